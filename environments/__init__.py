@@ -1,0 +1,5 @@
+"""Tasks for reinforcement learning as pure functions. Importing this package does not import JAX."""
+
+from environments.contract import Box, Discrete, EnvError, Environment, Step
+
+__all__ = ["Box", "Discrete", "EnvError", "Environment", "Step"]

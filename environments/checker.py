@@ -1,0 +1,162 @@
+"""Checking an environment against the contract: by tracing it, and by playing it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from environments.batch import TaskBatch
+from environments.contract import Box, Discrete, EnvError, Space, Step, as_space
+from environments.task import Task, zero_action
+
+PLAYED_COPIES = 8
+PLAYED_STEPS = 300
+
+
+@dataclass
+class CheckReport:
+    """What was seen of an environment that keeps the contract."""
+
+    facts: dict[str, str]
+    warnings: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        lines = [f"{name:<14}{value}" for name, value in self.facts.items()]
+        return "\n".join(lines + [f"warning: {warning}" for warning in self.warnings])
+
+
+def check_structure(env: Any) -> None:
+    """Refuse wrong attributes, shapes and dtypes, and code that JAX cannot trace. Compiles nothing."""
+    needed = ("reset", "step", "observation_space", "action_space")
+    if missing := [name for name in needed if not hasattr(env, name)]:
+        raise EnvError(f"env: {type(env).__name__} has no {', '.join(missing)}; see docs/environments.md")
+    observations, actions = as_space(env.observation_space), as_space(env.action_space)
+    if isinstance(actions, Discrete) and actions.n < 1:
+        raise EnvError("env: the action space is empty")
+    limit = getattr(env, "time_limit", None)
+    if limit is not None and not (isinstance(limit, int | np.integer) and limit > 0):
+        raise EnvError(f"env: time_limit must be None or a positive integer, not {limit!r}")
+
+    start = _trace("reset(key)", lambda: env.reset(jax.random.key(0)))
+    if not isinstance(start, tuple) or len(start) != 2:
+        raise EnvError("env: reset(key) must return (state, obs)")
+    _refuse(_observation_problems("reset, which returns (state, obs),", start[1], observations))
+    step = _trace(
+        "step(key, state, action)", lambda s: env.step(jax.random.key(0), s, zero_action(actions)), start[0]
+    )
+    if not isinstance(step, tuple) or len(step) not in (4, 5):
+        raise EnvError("env: step must return Step(state, obs, reward, terminated, metrics)")
+    _refuse(_step_problems(start, Step(*step), observations))
+
+
+def check_behaviour(make_task: Callable[[], Task]) -> CheckReport:
+    """Play random actions, compiled and batched as in training, on two tasks that must agree."""
+    task = make_task()
+    obs, next_obs, reward, terminated, truncated = played = _play(task)
+    if not (np.isfinite(obs).all() and np.isfinite(next_obs).all()):
+        raise EnvError("env: an observation is NaN or infinite under random actions")
+    if not np.isfinite(reward).all():
+        raise EnvError("env: a reward is NaN or infinite under random actions")
+    if not all(map(np.array_equal, played, _play(make_task()))):
+        raise EnvError("env: the same keys gave different results; draw every random number from `key`")
+    if getattr(task.env, "continuing", False) and terminated.any():
+        raise EnvError("env: it is marked `continuing`, yet it terminated")
+
+    report = CheckReport(
+        {
+            "observations": f"{obs.dtype} {list(obs.shape[2:])}",
+            "actions": _describe(task.action_space),
+            "kind": "episodic" if task.episodic else "continuing",
+            "time limit": str(task.time_limit or "none"),
+            "random play": f"{reward.size} steps, {terminated.sum()} terminations, "
+            f"{(truncated & ~terminated).sum()} truncations, rewards {reward.min():g} to {reward.max():g}",
+        }
+    )
+    space = as_space(task.env.observation_space)
+    if isinstance(space, Box) and ((next_obs < np.asarray(space.low)) | (next_obs > np.asarray(space.high))).any():
+        report.warnings.append("observations leave the bounds of observation_space")
+    if task.episodic and task.time_limit is None and not terminated.any():
+        report.warnings.append("no episode ended: set `time_limit`, or `continuing = True` if none ever does")
+    if truncated.any() and terminated[truncated].all():
+        report.warnings.append("every time-out is also a termination, so no value bootstraps past the limit")
+    return report
+
+
+def _trace(call: str, function: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return jax.eval_shape(function, *args)
+    except jax.errors.JAXTypeError as error:
+        raise EnvError(
+            f"env: {call} cannot be compiled: it uses an array as a Python or NumPy value "
+            f"({type(error).__name__}); use jnp.where for `if`, and jax.numpy for numpy"
+        ) from error
+    except Exception as error:
+        first_line = str(error).partition("\n")[0]
+        raise EnvError(f"env: {call} raised {type(error).__name__}: {first_line}") from error
+
+
+def _refuse(problems: Iterator[str]) -> None:
+    if found := [f"env: {problem}" for problem in problems]:
+        raise EnvError(*found)
+
+
+def _observation_problems(source: str, obs: Any, space: Space) -> Iterator[str]:
+    expected = () if isinstance(space, Discrete) else space.shape
+    if not isinstance(obs, jax.ShapeDtypeStruct):
+        yield f"{source} must give the observation as one array, not a {type(obs).__name__}"
+    elif obs.shape != expected:
+        yield f"{source} gives an observation of shape {obs.shape}, but observation_space says {expected}"
+
+
+def _step_problems(start: tuple[Any, Any], step: Step, space: Space) -> Iterator[str]:
+    state, obs = start
+    yield from _observation_problems("step", step.obs, space)
+    if getattr(step.obs, "dtype", obs.dtype) != obs.dtype:
+        yield f"observations are {obs.dtype} from reset, but {step.obs.dtype} from step"
+    if not isinstance(step.metrics, dict | None):
+        yield "step's fifth value must be a dict of metrics; time limits are `time_limit`, not a flag"
+        return
+    for name, value in {"reward": step.reward, "terminated": step.terminated, **(step.metrics or {})}.items():
+        if getattr(value, "shape", None) != ():
+            yield f"step's {name} must be a scalar, not of shape {getattr(value, 'shape', type(value))}"
+    if jax.tree.structure(state) != jax.tree.structure(step.state):
+        yield "reset and step return states of different structure"
+        return
+    for (path, old), new in zip(jax.tree.leaves_with_path(state), jax.tree.leaves(step.state), strict=True):
+        # A state keeps the dtypes of its reset, which must not round what step returns.
+        if old.shape != new.shape or not np.can_cast(_kind(new), _kind(old), "safe"):
+            name = f"state{jax.tree_util.keystr(path)}"
+            yield f"{name} is {old.dtype}{list(old.shape)} from reset, but {new.dtype}{list(new.shape)} from step"
+
+
+def _kind(array: Any) -> type:
+    if jnp.issubdtype(array.dtype, jnp.floating):
+        return float
+    return bool if array.dtype == bool else int
+
+
+def _play(task: Task) -> list[np.ndarray]:
+    """obs, next_obs, reward, terminated and truncated, each [T, E, ...]."""
+    batch = TaskBatch(task, PLAYED_COPIES)
+
+    def advance(current: Any, key: Array) -> tuple[Any, Any]:
+        action_key, step_key, reset_key = jax.random.split(key, 3)
+        result = batch.step(step_key, current[0], batch.random_actions(action_key))
+        following = batch.reset_where(reset_key, result.terminated | result.truncated, result.state, result.obs)
+        return following, [current[1], result.obs, result.reward, result.terminated, result.truncated]
+
+    def play() -> Any:
+        keys = jax.random.split(jax.random.key(0), PLAYED_STEPS + 1)
+        return jax.lax.scan(advance, batch.reset(keys[0]), keys[1:])[1]
+
+    return jax.device_get(jax.jit(play)())
+
+
+def _describe(space: Space) -> str:
+    if isinstance(space, Discrete):
+        return f"{space.n} discrete"
+    return f"continuous {list(space.shape)}, from {np.min(space.low):g} to {np.max(space.high):g}"

@@ -1,0 +1,59 @@
+"""Matching the names that people type, and importing what `module:name` points to."""
+
+import difflib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterable
+from functools import reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from environments.contract import EnvError
+
+
+def match_name(name: Any, known: Iterable[str]) -> str | None:
+    """The known spelling of `name`, whatever its letter case."""
+    if not isinstance(name, str):
+        return None
+    candidates = [candidate for candidate in known if candidate.lower() == name.strip().lower()]
+    return name if name in candidates else next(iter(candidates), None)
+
+
+def suggest(name: Any, known: Iterable[str]) -> str:
+    """The end of a sentence that refuses `name`."""
+    spellings = {candidate.lower(): candidate for candidate in known}
+    close = difflib.get_close_matches(str(name).lower()[:200], spellings, n=1)
+    if close:
+        return f"did you mean {spellings[close[0]]!r}?"
+    return "choose from " + ", ".join(spellings.values()) if spellings else "there are none"
+
+
+def import_object(reference: str) -> Any:
+    """What `module:name` names. The working directory is searched last, so it shadows nothing."""
+    module_name, _, attribute = reference.partition(":")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    importlib.invalidate_caches()
+    try:
+        module = _import_module(module_name)
+    except Exception as error:
+        raise EnvError(f"cannot import {module_name!r}: {type(error).__name__}: {error}") from error
+    try:
+        return reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        public = [name for name in vars(module) if not name.startswith("_")]
+        raise EnvError(f"{module_name!r} has no {attribute!r}; {suggest(attribute, public)}") from None
+
+
+def _import_module(name: str) -> ModuleType:
+    own_file = Path.cwd() / "environments.py"
+    if name != "environments" or not own_file.is_file():
+        return importlib.import_module(name)
+    # This package holds the name, so the user's file of the same name is loaded under another.
+    spec = importlib.util.spec_from_file_location("user_environments", own_file)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

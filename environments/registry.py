@@ -1,0 +1,81 @@
+"""From a name, a factory or an object to an environment. Listing the names imports nothing."""
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from environments.contract import EnvError, Environment
+from environments.names import import_object, match_name, suggest
+from environments.options import check_options, options_of
+
+BUILT_IN = {
+    "PanFlute": "environments.paper.pan_flute:PanFlute",
+    "ButtonGrid": "environments.paper.button_grid:ButtonGrid",
+    "ProcMaze": "environments.paper.proc_maze:ProcMaze",
+    "OpenGrid": "environments.paper.open_grid:OpenGrid",
+}
+
+# A family's function takes the name after the slash, the options, and the time limit asked for.
+FAMILIES = {"gymnax": "environments.adapters.gymnax:make_registered"}
+
+# A test keeps this equal to gymnax's own list, which takes seconds to import.
+GYMNAX_NAMES = (
+    *("CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0"),
+    *(f"{game}-MinAtar" for game in ("Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders")),
+    *(f"{task}-bsuite" for task in ("Catch", "DeepSea", "MemoryChain", "UmbrellaChain")),
+    *(f"{task}-bsuite" for task in ("DiscountingChain", "SimpleBandit")),
+    *(f"{task}-misc" for task in ("Snake", "FourRooms", "MetaMaze", "PointRobot", "BernoulliBandit")),
+    *(f"{task}-misc" for task in ("GaussianBandit", "Reacher", "Swimmer", "Pong", "FrozenLake")),
+)
+
+
+def environment_names() -> list[str]:
+    return [*BUILT_IN, *(f"gymnax/{name}" for name in GYMNAX_NAMES)]
+
+
+def canonical_name(name: str) -> str:
+    return match_name(name, environment_names()) or name
+
+
+def make(source: Any, options: Mapping[str, Any] | None = None, time_limit: int | None = None) -> Environment:
+    """Make the environment that `source` stands for.
+
+    `time_limit` reaches the libraries that keep their own clock; `Task` applies it to all.
+    """
+    options = options or {}
+    if isinstance(source, str):
+        family, slash, name = source.partition("/")
+        if slash and family.lower() in FAMILIES:
+            return import_object(FAMILIES[family.lower()])(name, options, time_limit)
+        source = _look_up(source)
+    if isinstance(source, type) or (callable(source) and not hasattr(source, "step")):
+        source, options = call_factory(source, check_options(options, *options_of(source))), {}
+    env, params = source if isinstance(source, tuple) and len(source) == 2 else (source, None)
+    if _is_gymnax(env):
+        return import_object("environments.adapters.gymnax:adapt")(env, params, options, time_limit)
+    check_options(options, {})
+    return env
+
+
+def call_factory(factory: Callable[..., Any], options: Mapping[str, Any]) -> Any:
+    try:
+        return factory(**options)
+    except EnvError:
+        raise
+    except Exception as error:
+        raise EnvError(f"env: making it raised {type(error).__name__}: {error}") from error
+
+
+def _look_up(name: str) -> Any:
+    if ":" in name:
+        return import_object(name)
+    if known := match_name(name, BUILT_IN):
+        return import_object(BUILT_IN[known])
+    hint = suggest(name, environment_names())
+    if not hint.startswith("did you mean"):
+        hint = "`worldmodel list` shows the names, and your own is module:factory"
+    raise EnvError(f"env.name: unknown environment {name!r}; {hint}")
+
+
+def _is_gymnax(env: Any) -> bool:
+    return "gymnax" in sys.modules and hasattr(env, "step_env")

@@ -1,0 +1,116 @@
+"""An environment as agents meet it: fixed dtypes, a time limit, repeated and sticky actions."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from environments.contract import Box, Discrete, Environment, Space, Step, as_space
+
+
+class TaskState(NamedTuple):
+    simulator: Any
+    elapsed: Array | None  # kept only under a time limit
+    last_action: Array | None  # kept only for sticky actions
+
+
+class Outcome(NamedTuple):
+    """One decision's result, before any reset. Both flags can be set; only `terminated` ends the return."""
+
+    state: TaskState
+    obs: Array
+    reward: Array
+    terminated: Array
+    truncated: Array
+    metrics: dict[str, Array]
+
+
+def select(condition: Array, if_true: Any, if_false: Any) -> Any:
+    """`where` over pytrees. The condition's axes are the leaves' leading axes."""
+
+    def choose(a: Array, b: Array) -> Array:
+        return jnp.where(jnp.expand_dims(condition, range(jnp.ndim(condition), jnp.ndim(a))), a, b)
+
+    return jax.tree.map(choose, if_true, if_false)
+
+
+def zero_action(space: Space) -> Array:
+    return jnp.zeros((), jnp.int32) if isinstance(space, Discrete) else jnp.zeros(space.shape, jnp.float32)
+
+
+def random_action(key: Array, space: Space) -> Array:
+    if isinstance(space, Discrete):
+        return jax.random.randint(key, (), 0, space.n, jnp.int32)
+    return jax.random.uniform(key, space.shape, jnp.float32, jnp.asarray(space.low), jnp.asarray(space.high))
+
+
+class Task:
+    """One copy of an environment. The time limit counts the environment's own steps, repeats included."""
+
+    def __init__(
+        self,
+        env: Environment,
+        max_episode_steps: int | None = None,
+        action_repeat: int = 1,
+        sticky_actions: float = 0.0,
+        episodic: bool | None = None,
+    ) -> None:
+        self.env = env
+        self.time_limit: int | None = max_episode_steps or getattr(env, "time_limit", None)
+        self.action_repeat = action_repeat
+        self.sticky_actions = sticky_actions
+        self.episodic = not getattr(env, "continuing", False) if episodic is None else episodic
+        self.action_space = as_space(env.action_space)
+        self._declared_observations = as_space(env.observation_space)
+        # Jitted so that each is traced once, however many programs use it.
+        self.reset = jax.jit(self._reset)
+        self.step = jax.jit(self._step)
+        self.state_spec, self.obs_spec = jax.eval_shape(self.reset, jax.eval_shape(jax.random.key, 0))
+
+    def _reset(self, key: Array) -> tuple[TaskState, Array]:
+        simulator, obs = self.env.reset(key)
+        state = TaskState(
+            simulator=jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), simulator),
+            elapsed=None if self.time_limit is None else jnp.int32(0),
+            last_action=zero_action(self.action_space) if self.sticky_actions else None,
+        )
+        return state, self._observation(obs)
+
+    def _step(self, key: Array, state: TaskState, action: Array) -> Outcome:
+        if self.action_repeat == 1:
+            return self._step_once(key, state, action)
+
+        def repeat(index: Array, so_far: Outcome) -> Outcome:
+            outcome = self._step_once(jax.random.fold_in(key, index), so_far.state, action)
+            outcome = outcome._replace(reward=so_far.reward + outcome.reward)
+            return select(so_far.terminated | so_far.truncated, so_far, outcome)
+
+        first = self._step_once(jax.random.fold_in(key, 0), state, action)
+        return jax.lax.fori_loop(1, self.action_repeat, repeat, first)
+
+    def _step_once(self, key: Array, state: TaskState, action: Array) -> Outcome:
+        if state.last_action is not None:
+            key, sticky_key = jax.random.split(key)
+            action = jnp.where(jax.random.bernoulli(sticky_key, self.sticky_actions), state.last_action, action)
+        step = Step(*self.env.step(key, state.simulator, action))
+        simulator = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), step.state, state.simulator)
+        elapsed = None if state.elapsed is None else state.elapsed + 1
+        truncated = jnp.asarray(False) if self.time_limit is None else jnp.asarray(elapsed) >= self.time_limit
+        if hasattr(self.env, "is_truncated"):
+            truncated |= self.env.is_truncated(simulator)
+        return Outcome(
+            state=TaskState(simulator, elapsed, None if state.last_action is None else action),
+            obs=self._observation(step.obs),
+            reward=jnp.asarray(step.reward, jnp.float32),
+            terminated=jnp.asarray(step.terminated, bool),
+            truncated=truncated,
+            metrics={name: jnp.asarray(value, jnp.float32) for name, value in (step.metrics or {}).items()},
+        )
+
+    def _observation(self, obs: Any) -> Array:
+        """A discrete observation names a state and is no quantity, so agents see it one-hot."""
+        if isinstance(self._declared_observations, Box):
+            obs = jnp.asarray(obs)
+            return obs.astype(jnp.float32 if jnp.issubdtype(obs.dtype, jnp.floating) else obs.dtype)
+        return jnp.arange(self._declared_observations.n) == obs

@@ -1,0 +1,25 @@
+"""The running mean and variance of a stream of vectors, as a dict that can be stored with parameters."""
+
+import jax.numpy as jnp
+from jax import Array
+
+Moments = dict[str, Array]
+
+
+def no_moments(size: int) -> Moments:
+    return {"count": jnp.zeros(()), "mean": jnp.zeros(size), "variance": jnp.zeros(size)}
+
+
+def update_moments(moments: Moments, values: Array, counted: Array) -> Moments:
+    """Add the rows of `values` [N, D] where `counted` [N] holds."""
+    count = moments["count"] + counted.sum()
+    share = counted[:, None] / jnp.maximum(count, 1)
+    before = values - moments["mean"][None]
+    mean = moments["mean"] + (share * before).sum(axis=0)
+    spread = (share * before * (values - mean[None])).sum(axis=0)
+    return {"count": count, "mean": mean, "variance": moments["variance"] * (1 - share.sum()) + spread}
+
+
+def standard_deviation(moments: Moments) -> Array:
+    """[D]. The floor keeps an entry that has not changed yet from dividing by zero."""
+    return jnp.maximum(jnp.sqrt(jnp.maximum(moments["variance"], 0)), 1e-4)

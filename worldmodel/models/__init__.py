@@ -1,0 +1,1 @@
+"""Where a learner's transitions come from."""

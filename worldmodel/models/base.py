@@ -1,0 +1,96 @@
+"""What one-step models share: acting on the observation alone, and the scan that imagines."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from environments import Discrete
+from environments.task import Task, TaskState, zero_action
+from worldmodel.models.contract import Percept, Policy, Rollout
+from worldmodel.networks.mlp import Params
+from worldmodel.networks.one_hot import Features, OneHot
+from worldmodel.replay.ring import Transition
+
+
+def flatten(obs: Array) -> Array:
+    """[B, ...] to float32 [B, O]."""
+    return obs.reshape(len(obs), -1).astype(jnp.float32)
+
+
+class OneStepModel:
+    """No memory, no parameters, and the flat observation as features, unless a subclass says otherwise."""
+
+    def __init__(self, options: Any, task: Task) -> None:
+        self.options = options
+        self.task = task
+        self.obs_size = math.prod(task.obs_spec.shape)
+
+    def init(self, key: Array) -> dict[str, Params]:
+        return {}
+
+    def initial_carry(self, num_envs: int) -> Any:
+        return None
+
+    def observe(self, params: Params, carry: Any, percept: Percept, key: Array) -> tuple[Any, Features]:
+        return carry, self.encode(params, percept.obs, key)
+
+    def encode(self, params: Params, obs: Array, key: Array) -> Features:
+        return flatten(obs)
+
+    def extras(self, state: TaskState) -> Any:
+        return None
+
+    def on_rows(self, params: Params, rows: Transition) -> Params:
+        return params
+
+    def starts(self, params: Params, rows: Transition, key: Array) -> Any:
+        return self.encode(params, rows.obs, key)
+
+
+class ImaginingModel(OneStepModel, ABC):
+    """A model that can be stepped under any action, and so rolled out under any policy."""
+
+    @abstractmethod
+    def step(self, params: Params, state: Any, action: Array, key: Array) -> Any:
+        """The next state [B, ...]."""
+
+    @abstractmethod
+    def outcomes(self, params: Params, states: Any, actions: Array, next_states: Any) -> tuple[Array, Array]:
+        """Rewards and continuations of steps with any leading axes."""
+
+    def features(self, state: Any) -> Features:
+        return state
+
+    def rollout(self, params: Params, starts: Any, policy: Policy, horizon: int, key: Array) -> Rollout:
+        def advance(state: Any, keys: Array) -> tuple[Any, Any]:
+            action = policy(keys[0], self.features(state))
+            following = self.step(params, state, action, keys[1])
+            return following, (action, following)
+
+        _, (actions, next_states) = jax.lax.scan(advance, starts, jax.random.split(key, (horizon, 2)))
+        states = jax.tree.map(lambda first, rest: jnp.concatenate([first[None], rest]), starts, next_states)
+        # Nothing in the scan needs the outcomes, so their networks run once on all H × B rows.
+        rewards, continuations = self.outcomes(params, without_last(states), actions, next_states)
+        return Rollout(self.features(states), actions, rewards, continuations)
+
+    def action_input(self, action: Array) -> Features:
+        """A discrete action [...] enters a network one-hot, a continuous one as it is."""
+        space = self.task.action_space
+        if isinstance(space, Discrete):
+            return OneHot(action[..., None], space.n)
+        return action.reshape(*action.shape[: action.ndim - len(space.shape)], -1)
+
+    def example_action(self) -> Features:
+        return self.action_input(zero_action(self.task.action_space)[None])
+
+
+def without_last(sequence: Any) -> Any:
+    return jax.tree.map(lambda x: x[:-1], sequence)
+
+
+def without_first(sequence: Any) -> Any:
+    return jax.tree.map(lambda x: x[1:], sequence)

@@ -1,0 +1,68 @@
+"""A model that predicts the next observation directly: the paper's "simple model"."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from environments.task import Task
+from worldmodel.config.agents import ObservationModelOptions
+from worldmodel.maths.distributions import bernoulli_nll, gaussian_nll
+from worldmodel.maths.moments import no_moments, standard_deviation, update_moments
+from worldmodel.models.base import flatten
+from worldmodel.models.contract import STATISTICS, Metrics
+from worldmodel.models.learned import ModelWithHeads, prediction_loss
+from worldmodel.networks.mlp import MLP, Params
+from worldmodel.networks.optimiser import Hyper
+from worldmodel.replay.ring import Transition
+
+
+class ObservationModel(ModelWithHeads):
+    """Its state is the flat observation [B, O].
+
+    For binary observations the network gives the next one's logits. For real ones it gives the change, in
+    standard deviations from the mean change: in raw units a step is too small beside the unit noise.
+    """
+
+    def __init__(self, options: ObservationModelOptions, task: Task) -> None:
+        super().__init__(options, task)
+        self.samples = (options.next_obs or ("sample" if self.binary else "mode")) == "sample"
+        self.dynamics = MLP(options.network, self.obs_size)
+
+    def init(self, key: Array) -> dict[str, Params]:
+        dynamics_key, heads_key = jax.random.split(key)
+        obs = jnp.zeros((1, self.obs_size))
+        params = {"next_obs": self.dynamics.init(dynamics_key, obs, self.example_action())}
+        statistics = {} if self.binary else {STATISTICS: no_moments(self.obs_size)}
+        return params | self.init_heads(heads_key, obs) | statistics
+
+    def on_rows(self, params: Params, rows: Transition) -> Params:
+        if self.binary:
+            return params
+        change = flatten(rows.next_obs) - flatten(rows.obs)
+        return params | {STATISTICS: update_moments(params[STATISTICS], change, ~rows.terminated)}
+
+    def loss(self, params: Params, hyper: Hyper, rows: Transition, key: Array) -> tuple[Array, Metrics]:
+        obs, next_obs = flatten(rows.obs), flatten(rows.next_obs)
+        prediction = self.dynamics(params["next_obs"], obs, self.action_input(rows.action))
+        if self.binary:
+            nll = bernoulli_nll(prediction, next_obs)
+        else:
+            mean, scale = self._change_scale(params)
+            nll = gaussian_nll(prediction, 1.0, (next_obs - obs - mean) / scale)
+        terms = self.head_losses(params, obs, rows) | {"obs_loss": jnp.where(rows.terminated, 0, nll.sum(-1))}
+        terms = jax.tree.map(jnp.mean, terms)
+        return prediction_loss(terms, hyper), terms
+
+    def step(self, params: Params, state: Array, action: Array, key: Array) -> Array:
+        prediction = self.dynamics(params["next_obs"], state, self.action_input(action))
+        if self.binary:
+            ones = jax.random.bernoulli(key, jax.nn.sigmoid(prediction)) if self.samples else prediction > 0
+            return ones.astype(jnp.float32)
+        if self.samples:
+            prediction += jax.random.normal(key, prediction.shape)
+        mean, scale = self._change_scale(params)
+        return state + mean + scale * prediction
+
+    def _change_scale(self, params: Params) -> tuple[Array, Array]:
+        """Each [1, O]."""
+        return params[STATISTICS]["mean"][None], standard_deviation(params[STATISTICS])[None]

@@ -1,0 +1,1 @@
+"""Haiku modules, and their optimiser."""

@@ -1,0 +1,1 @@
+"""The ring of real transitions, and ways to sample it."""

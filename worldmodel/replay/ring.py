@@ -1,0 +1,43 @@
+"""Replay: a [time, env] ring in the data's own dtypes."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+class Transition(NamedTuple):
+    """One row of experience. `next_obs` is from before any reset; only `terminated` stops bootstrapping."""
+
+    obs: Array
+    action: Array
+    reward: Array
+    next_obs: Array
+    terminated: Array
+    truncated: Array
+    extras: Any = None
+
+
+class Cursor(NamedTuple):
+    """How far a ring is written. All runs share one, so it is kept apart from the rows and never vmapped."""
+
+    head: Any  # the time slot written next
+    filled: Any  # the number of slots that hold data
+
+
+def cursor_after(writes: int, slots: int) -> Cursor:
+    """In host integers, which do not overflow."""
+    return Cursor(writes % slots, min(writes, slots))
+
+
+def empty_ring(rows: Transition, slots: int) -> Transition:
+    """Zeros [slots, E, ...] for rows [E, ...], of which only shapes and dtypes are read."""
+    return jax.tree.map(lambda row: jnp.zeros((slots, *row.shape), row.dtype), rows)
+
+
+def write(ring: Transition, cursor: Cursor, rows: Transition) -> tuple[Transition, Cursor]:
+    """Store one time step [E, ...] over the oldest."""
+    slots = len(ring.reward)
+    ring = jax.tree.map(lambda x, row: jax.lax.dynamic_update_index_in_dim(x, row, cursor.head, 0), ring, rows)
+    return ring, Cursor((cursor.head + 1) % slots, jnp.minimum(cursor.filled + 1, slots))

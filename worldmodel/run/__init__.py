@@ -1,0 +1,1 @@
+"""Building, compiling and driving experiments."""
