@@ -1,0 +1,113 @@
+"""From a dict to a `Config`, gathering every problem instead of stopping at the first."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from environments.names import match_name, suggest
+from environments.registry import canonical_name
+from worldmodel.config.schema import Config, EnvOptions
+from worldmodel.config.section import Section, kinds_of, section_classes
+from worldmodel.errors import brief
+
+
+@dataclass
+class Parsed:
+    """Both dicts map a dotted path to a reason. `config` has defaults in place of whatever was refused."""
+
+    config: Any = None
+    invalid: dict[str, str] = field(default_factory=dict)
+    idle: dict[str, str] = field(default_factory=dict)  # real options that do not apply to this set-up
+
+    def problems(self) -> list[str]:
+        return [f"{path}: {reason}" for path, reason in (self.invalid | self.idle).items()]
+
+
+def parse(raw: dict[str, Any]) -> Parsed:
+    parsed = Parsed()
+    parsed.config = _section(Config, raw, "", parsed)
+    return parsed
+
+
+def _section(cls: type[Section], raw: dict[str, Any], prefix: str, parsed: Parsed) -> Section | None:
+    values: dict[str, Any] = {}
+    for typed, value in raw.items():
+        name = match_name(typed, cls.model_fields)
+        if name is None and cls is EnvOptions:
+            values[typed] = value
+        elif name is None:
+            known = [*cls.model_fields, *(("extends", "sweep", "variants") if cls is Config else ())]
+            parsed.invalid[prefix + typed] = f"unknown option; {suggest(typed, known)}"
+        elif name in values:
+            parsed.invalid[prefix + name] = "given twice, in different letter case"
+        else:
+            values[name] = _value(cls.model_fields[name], value, prefix + name, parsed)
+    if cls is EnvOptions and isinstance(values.get("name"), str):
+        values["name"] = canonical_name(values["name"])
+    elif cls is EnvOptions and isinstance(values.get("name", ""), int | float | list | dict | None):
+        parsed.invalid[prefix + "name"] = f"must be an environment's name, not {brief(values['name'])}"
+
+    section = _validate(cls, values, prefix, parsed)
+    for name, mark in section.idle_options() if section else ():
+        if section and name in values and prefix + mark.switch not in parsed.invalid:
+            parsed.idle[prefix + name] = f"has no effect when {prefix}{mark.switch} is {section.value_at(mark.switch)!r}"
+    return section
+
+
+def _value(info: FieldInfo, value: Any, path: str, parsed: Parsed) -> Any:
+    classes = section_classes(info)
+    if not classes:
+        return match_name(value, _choices(info.annotation)) or value
+    if value is None and info.default is None:
+        return None
+    if not isinstance(value, dict):
+        example = '"name": ...' if classes == [EnvOptions] else '"kind": ...' if kinds_of(info) else "..."
+        parsed.invalid[path] = f"must be an object, {{{example}}}, not {brief(value)}"
+        return None
+    if not (kinds := kinds_of(info)):
+        return _section(classes[0], value, path + ".", parsed)
+
+    typed = value.get(match_name("kind", value) or "kind", getattr(info.default, "kind", None))
+    kind = match_name(typed, kinds)
+    if kind is None:
+        reason = "required" if typed is None else f"unknown kind {brief(typed)}"
+        parsed.invalid[path + ".kind"] = f"{reason}; {suggest(typed, kinds)}"
+        return _section(classes[0], {**value, "kind": next(iter(kinds))}, path + ".", parsed) if len(kinds) == 1 else None
+    of_other_kinds = {name for cls in classes for name in cls.model_fields} - set(kinds[kind].model_fields)
+    for name in of_other_kinds & {key.lower() for key in value}:
+        parsed.idle[f"{path}.{name}"] = f"has no effect when {path}.kind is {kind!r}"
+    own = {key: item for key, item in value.items() if key.lower() not in of_other_kinds}
+    return _section(kinds[kind], own, path + ".", parsed)
+
+
+def _validate(cls: type[Section], values: dict[str, Any], prefix: str, parsed: Parsed) -> Section | None:
+    try:
+        return cls.model_validate(values)
+    except ValidationError as error:
+        details = [item for item in error.errors() if item["type"] != "default_factory_not_called"]
+    for item in details:
+        name = str(item["loc"][0])
+        path = prefix + name
+        if not any(f"{known}.".startswith(f"{path}.") for known in parsed.invalid):
+            parsed.invalid[path] = _reason(item, cls.model_fields[name])
+    refused = {str(item["loc"][0]) for item in details}
+    if any(cls.model_fields[name].is_required() for name in refused):
+        return None
+    return cls.model_validate({name: value for name, value in values.items() if name not in refused})
+
+
+def _reason(item: Any, info: FieldInfo) -> str:
+    if item["type"] == "missing":
+        return "required"
+    if item["type"] == "literal_error":
+        return f"unknown value {brief(item['input'])}; {suggest(item['input'], _choices(info.annotation))}"
+    expectation = item["msg"].replace("Input should be", "must be").replace("a valid", "a").replace("a int", "an int")
+    return f"{expectation}, not {brief(item['input'])}"
+
+
+def _choices(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for argument in get_args(annotation) for choice in _choices(argument)]

@@ -1,0 +1,86 @@
+"""What a config asks for: its set-ups and their runs."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+from worldmodel.config import trees
+from worldmodel.config.flat import AGENT_TYPES, clean_flat, in_flat_terms, is_flat, model_kind, to_nested
+from worldmodel.config.reading import plain
+from worldmodel.config.sources import ConfigLike, find
+from worldmodel.config.sweeps import Point, expand
+from worldmodel.config.trees import Tree
+from worldmodel.errors import InputError
+
+MAX_RUNS = 100_000
+OBJECT_PREFIX = "<object> "
+
+
+@dataclass(frozen=True)
+class Run:
+    point: Point
+    index: int
+
+    def description(self) -> Tree:
+        """As `results["runs"]` holds it."""
+        point = self.point
+        return {"seed": point.config.seed, "index": self.index, "variant": point.variant, "sweep": storable(point.sweep)}
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    resolved: Tree  # plain JSON: training from it repeats the experiment
+    points: list[Point]
+    flat: Tree | None  # the keys of a config in the paper's format
+
+    def runs(self, only: Iterable[int] | None = None, shard: tuple[int, int] | None = None) -> list[Run]:
+        """In the order of the results' columns: by variant, then sweep point, then number."""
+        runs = [Run(point, index) for point in self.points for index in range(point.config.num_seeds)]
+        if only is not None:
+            numbers, count = set(only), max(point.config.num_seeds for point in self.points)
+            if not numbers or not numbers <= set(range(count)):
+                raise InputError(f"--only: the runs are numbered 0 to {count - 1}, not {sorted(numbers)}")
+            runs = [run for run in runs if run.index in numbers]
+        if shard is not None:
+            if not 0 <= shard[0] < shard[1] <= len(runs):
+                raise InputError(f"--shard I/N needs 0 <= I < N <= {len(runs)}, the number of runs")
+            runs = runs[shard[0] :: shard[1]]  # dealt in turn, so that every shard costs about the same
+        return runs
+
+
+def make_plan(
+    config: ConfigLike,
+    overrides: Mapping[str, Any] | None = None,
+    check: Callable[[list[Point]], list[str]] | None = None,
+) -> Plan:
+    """Resolve a config under dotted `overrides`. What `check` finds is reported with the config's own problems."""
+    source = find(config)
+    changes: Tree = reduce(trees.merge, (trees.nest(*item) for item in plain(overrides or {}).items()), {})
+    flat, problems = None, list[str]()
+    if is_flat(source.raw):
+        flat, problems = clean_flat(trees.merge(source.raw, changes))
+        flat |= {"agent_type": AGENT_TYPES[model_kind(flat)], "seed": flat.get("seed", 0)}
+        points, resolved, found = expand({}, to_nested(flat), {})
+    else:
+        parent = source.parent(trees.get(source.raw, "extends"))
+        points, resolved, found = expand(parent, source.own(), changes)
+    if sum(point.config.num_seeds for point in points) > MAX_RUNS:
+        found.append(f"num_seeds: more than {MAX_RUNS} runs in all, the limit; use several configs")
+    found += check(points) if check else []
+    problems += [in_flat_terms(problem, flat) if flat else problem for problem in found]
+    if problems:
+        raise InputError(*problems)
+    return Plan(source.name, storable(resolved), points, storable(flat))
+
+
+def storable(value: Any) -> Any:
+    """Plain JSON. Objects given in Python are replaced by their names."""
+
+    def name(item: Any) -> str:
+        named = item if hasattr(item, "__qualname__") else type(item)
+        return f"{OBJECT_PREFIX}{named.__qualname__}"
+
+    return json.loads(json.dumps(value, default=name))

@@ -1,0 +1,33 @@
+"""The configs that ship with the package."""
+
+from functools import cache, reduce
+from itertools import product
+from pathlib import Path
+
+from worldmodel.config import trees
+from worldmodel.config.reading import read_config_file
+from worldmodel.config.trees import Tree
+
+
+def _folder() -> Path:
+    """A wheel has the presets inside the package, a checkout beside it."""
+    package = Path(__file__).resolve().parents[1]
+    return package / "presets" if (package / "presets").is_dir() else package.parent / "configs"
+
+
+@cache
+def presets() -> dict[str, Tree]:
+    files = {path.stem: read_config_file(path) for path in sorted(_folder().glob("*.json"))}
+    return files | _paper_presets()
+
+
+def _paper_presets() -> dict[str, Tree]:
+    """Task × model × data regime, each with its tuned step size and temperature."""
+    table = read_config_file(_folder() / "paper" / "tuned.json")
+    made = {}
+    for task, model, regime in product(table["tasks"], table["models"], table["regimes"]):
+        lr, temperature = table["tuned"][task][model][regime]
+        tuned = trees.nest("agent.learner", {"lr": lr, "temperature": temperature})
+        parts = [table["shared"], table["tasks"][task], table["models"][model], table["regimes"][regime], tuned]
+        made[f"paper-{task}-{model}-{regime}"] = reduce(trees.merge, parts)
+    return made

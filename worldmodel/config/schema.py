@@ -1,0 +1,69 @@
+"""The options of one set-up. Sweeps and variants make several of these from one file."""
+
+from typing import Any
+
+from pydantic import ConfigDict, Field
+
+from worldmodel.config.agents import ModelBasedOptions
+from worldmodel.config.section import Period, Section, Size, Steps, Whole
+
+
+class EnvOptions(Section):
+    """Keys besides these are the environment's own options."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: Any = Field(description="A built-in name, `gymnax/ID` or `module:factory`.")
+    max_episode_steps: Size | None = Field(None, description="Truncate episodes here. Null: the task's own limit.")
+    action_repeat: Size = Field(1, description="Simulator steps per decision; their rewards are summed.")
+    sticky_actions: float = Field(0.0, ge=0, lt=1, description="The chance that the last action is kept instead.")
+    episodic: bool | None = Field(
+        None, description="Score by return (true) or reward per step (false). Null: as the task says."
+    )
+
+
+class LoopOptions(Section):
+    num_envs: Size = Field(1, description="Environments stepped together in each run.")
+    steps_per_iter: Size = Field(1, description="Steps in each environment per iteration.")
+    updates_per_iter: Size = Field(1, description="Updates per iteration.")
+    learning_starts: Steps = Field(1000, description="Steps before the first iteration with updates.")
+    random_steps: Steps = Field(0, description="Steps at the start that take uniform actions.")
+    buffer_size: Size = Field(100_000, description="Rows of replay.")
+
+
+class EvalOptions(Section):
+    every: Period = Field(1000, description="Steps between evaluations.")
+    episodes: Size = Field(32, description="Fresh environments per evaluation.")
+    max_steps: Size | None = Field(
+        None, description="Steps played in each. Null: the task's time limit, or 100 if it has none."
+    )
+    env: EnvOptions | None = Field(None, description="Evaluate on this task instead; same form as `env`.")
+    video_every: Period | None = Field(None, description="Steps between GIFs of each set-up's first run.")
+    keep_params: bool = Field(False, description="Store the parameters at every evaluation.")
+
+
+class CheckpointOptions(Section):
+    every: Period | None = Field(None, description="Steps between checkpoints. Null: every ten minutes.")
+    keep: Whole = Field(2, ge=0, le=10**6, description="Checkpoints kept. 0 writes none, so nothing can resume.")
+
+
+class WandbOptions(Section):
+    project: str = Field("worldmodel", description="The Weights & Biases project.")
+    entity: str | None = Field(None, description="The team. Null: your default.")
+
+
+class LogOptions(Section):
+    tensorboard: bool = Field(False, description="Write TensorBoard events into the run folder.")
+    wandb: WandbOptions | None = Field(None, description="Send metrics to Weights & Biases; `{}` is enough.")
+
+
+class Config(Section):
+    env: EnvOptions
+    agent: ModelBasedOptions
+    steps: Steps = Field(20_000, ge=1, description="Environment steps of each run, over all its environments.")
+    seed: Whole = Field(0, ge=0, lt=2**32, description="With its number, this fixes every draw of a run.")
+    num_seeds: Size = Field(4, description="Runs of each set-up, numbered from 0.")
+    loop: LoopOptions = LoopOptions()
+    eval: EvalOptions = EvalOptions()
+    checkpoint: CheckpointOptions = CheckpointOptions()
+    log: LogOptions = LogOptions()

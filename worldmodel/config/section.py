@@ -1,0 +1,85 @@
+"""The building blocks of the schema: sections, and the marks that their options carry."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import reduce
+from typing import Annotated, Any, ClassVar, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic.fields import FieldInfo
+
+from environments.names import import_object
+from environments.options import whole_number
+
+INT32_MAX = 2**31 - 1
+FLOAT32_MAX = 3e38
+
+# Marks an option that enters the compiled program as data, so that sweeping it needs no new compilation.
+TRACED = "traced"
+
+Whole = Annotated[int, BeforeValidator(whole_number)]
+Size = Annotated[int, Field(ge=1, le=INT32_MAX), BeforeValidator(whole_number)]
+Steps = Annotated[int, Field(ge=0, le=10**15), BeforeValidator(whole_number)]
+Period = Annotated[int, Field(ge=1, le=10**15), BeforeValidator(whole_number)]
+Weight = Annotated[float, Field(ge=0, le=FLOAT32_MAX), TRACED]
+Positive = Annotated[float, Field(ge=1e-30, le=FLOAT32_MAX), TRACED]
+Probability = Annotated[float, Field(ge=0, le=1), TRACED]
+
+
+@dataclass(frozen=True)
+class OnlyIf:
+    """Marks an option that has an effect only while `switch`, a dotted path from its section, is in `values`."""
+
+    switch: str
+    values: tuple[Any, ...]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+    def idle_options(self) -> Iterator[tuple[str, OnlyIf]]:
+        """This section's options that its other options leave without effect."""
+        for name, field in type(self).model_fields.items():
+            for mark in field.metadata:
+                if isinstance(mark, OnlyIf) and self.value_at(mark.switch) not in mark.values:
+                    yield name, mark
+
+    def value_at(self, path: str) -> Any:
+        return reduce(getattr, path.split("."), self)
+
+    def as_dict(self, traced: bool = True) -> dict[str, Any]:
+        """Every option in effect, defaults included; or only those that shape the compiled program."""
+        idle, fields = dict(self.idle_options()), type(self).model_fields
+        return {
+            name: value.as_dict(traced) if isinstance(value, Section) else value
+            for name, value in self
+            if name not in idle and (traced or name not in fields or TRACED not in fields[name].metadata)
+        }
+
+    def traced(self) -> dict[str, Any]:
+        """The traced options, nested as in the config."""
+        return {
+            name: value.traced() if isinstance(value, Section) else value
+            for name, value in self
+            if isinstance(value, Section) or TRACED in type(self).model_fields[name].metadata
+        }
+
+
+class Component(Section):
+    """The options of one `kind` of agent, model or learner. Naming its class as text keeps JAX unimported."""
+
+    implementation: ClassVar[str]
+
+    def build(self, task: Any) -> Any:
+        return import_object(self.implementation)(self, task)
+
+
+def section_classes(field: FieldInfo) -> list[type[Section]]:
+    """The sections that a field may hold: none for a plain option, several where a `kind` chooses."""
+    candidates = get_args(field.annotation) or (field.annotation,)
+    return [cls for cls in candidates if isinstance(cls, type) and issubclass(cls, Section)]
+
+
+def kinds_of(field: FieldInfo) -> dict[str, type[Section]]:
+    classes = [cls for cls in section_classes(field) if issubclass(cls, Component)]
+    return {cls.model_fields["kind"].default: cls for cls in classes}

@@ -1,0 +1,136 @@
+"""Sweeps and variants: from one config to the set-ups that it stands for, and back to one resolved config."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import reduce
+from itertools import product
+from typing import Any
+
+from worldmodel.config import trees
+from worldmodel.config.layers import inherit, overlay
+from worldmodel.config.parsing import Parsed, parse
+from worldmodel.config.reading import is_finite
+from worldmodel.config.schema import Config
+from worldmodel.config.trees import Tree
+from worldmodel.errors import InputError, brief
+
+MAX_POINTS = 10_000
+_UNSWEEPABLE = ("seed", "num_seeds", "extends", "sweep", "variants", "checkpoint", "log")
+
+
+@dataclass(frozen=True)
+class Point:
+    """One set-up of an experiment."""
+
+    variant: str | None
+    sweep: dict[str, Any]  # dotted key to this point's value
+    config: Config
+
+
+@dataclass
+class _Variant:
+    label: str | None
+    raw: Tree  # everything but the sweep
+    own: Tree  # what was written for this variant in particular
+    sweep: dict[str, list[Any]]
+
+    def settings(self) -> Iterator[dict[str, Any]]:
+        return (dict(zip(self.sweep, values, strict=True)) for values in product(*self.sweep.values()))
+
+
+def expand(parent: Tree, own: Tree, overrides: Tree) -> tuple[list[Point], Tree, list[str]]:
+    """The points in the order of their columns, the resolved config, and the problems of either."""
+    variants = _variants(parent, own, overrides)
+    if sum(math.prod(map(len, variant.sweep.values())) for variant in variants) > MAX_POINTS:
+        raise InputError(f"sweep: more than {MAX_POINTS} points, the limit; split it into several configs")
+    drafts = []
+    for variant in variants:
+        for setting in variant.settings():
+            raw = reduce(overlay, (trees.nest(*item) for item in setting.items()), variant.raw)
+            drafts.append((variant, setting, raw, parse(raw)))
+
+    idle_somewhere = {path for *_, parsed in drafts for path in parsed.idle}
+    in_use = {path for path in idle_somewhere for *_, raw, p in drafts if path not in p.idle and trees.has(raw, path)}
+    points, problems = [], []
+    for variant, setting, _, parsed in drafts:
+        # An option shared by several set-ups needs to have an effect in only one of them.
+        for path in in_use:
+            if not trees.has(variant.own, path) and not any(f"{key}.".startswith(f"{path}.") for key in setting):
+                parsed.idle.pop(path, None)
+        where = "" if variant.label is None else f" (in variant {brief(variant.label)})"
+        problems += [problem + where for problem in parsed.problems() + _non_finite_options(parsed)]
+        if parsed.config is not None:
+            options = parsed.config.as_dict()
+            sweep = {key: trees.get(options, key, value) for key, value in setting.items()}
+            points.append(Point(variant.label, sweep, parsed.config))
+    return points, {} if problems else _resolved(variants, points), problems
+
+
+def _variants(parent: Tree, own: Tree, overrides: Tree) -> list[_Variant]:
+    """From weakest to strongest: the config's parent, a variant's, the config, the variant, and `--set`."""
+    listed = trees.get(reduce(trees.merge, (parent, own, overrides)), "variants")
+    parent, own, overrides = (trees.without(tree, "variants") for tree in (parent, own, overrides))
+    if listed is not None and not (isinstance(listed, dict) and all(isinstance(v, dict) for v in listed.values())):
+        raise InputError('variants: must map each label to an object of options, {"label": {...}}')
+    variants = []
+    for label, variant in (listed or {None: {}}).items():
+        extended = trees.get(variant, "extends", {})
+        if not isinstance(extended, dict) or trees.has(variant, "variants") or trees.has(extended, "variants"):
+            raise InputError(f"variants.{label}: cannot hold variants, nor take its `extends` from --set")
+        variant = trees.without(variant, "extends")
+        raw = inherit(inherit(inherit(inherit(parent, extended), own), variant), overrides)
+        # Setting a swept option pins it; otherwise the sweep would silently win.
+        sweep = {
+            key: values
+            for key, values in _checked_sweep(trees.get(raw, "sweep")).items()
+            if not trees.has(overrides, key)
+            and not (trees.has(variant, key) and key not in _checked_sweep(trees.get(variant, "sweep")))
+        }
+        variants.append(_Variant(label, trees.without(raw, "sweep"), variant, sweep))
+    return variants
+
+
+def _checked_sweep(sweep: Any) -> dict[str, list[Any]]:
+    if not isinstance(sweep, dict | None):
+        raise InputError('sweep: must map dotted options to lists, {"agent.learner.lr": [0.001, 0.003]}')
+    checked, problems = {}, []
+    for typed, values in trees.leaves(sweep or {}):
+        head, dot, rest = typed.partition(".")
+        key = head.lower() + dot + (rest if head.lower() == "env" and rest.lower() != "name" else rest.lower())
+        if values is None:  # takes back an inherited sweep
+            continue
+        if head.lower() in _UNSWEEPABLE:
+            problems.append(f"sweep: {key} cannot be swept" + "; raise num_seeds" * ("seed" in key))
+        elif not isinstance(values, list) or not values:
+            problems.append(f"sweep: {key} needs a list of values, not {brief(values)}")
+        elif len(values) <= MAX_POINTS and any(value in values[:i] for i, value in enumerate(values)):
+            problems.append(f"sweep: {key} lists a value twice")
+        checked[key] = values
+    if problems:
+        raise InputError(*problems)
+    return checked
+
+
+def _non_finite_options(parsed: Parsed) -> list[str]:
+    """The schema refuses NaN in its own options, but knows nothing of an environment's."""
+    options = parsed.config.env.model_extra if parsed.config else {}
+    return [f"env.{name}: must be a finite number" for name, value in options.items() if not is_finite(value)]
+
+
+def _resolved(variants: list[_Variant], points: list[Point]) -> Tree:
+    """Every default is spelled out, unless it differs between points."""
+    resolved = []
+    for variant in variants:
+        options = [point.config.as_dict() for point in points if point.variant == variant.label]
+        written = [path for path, _ in trees.leaves(variant.raw)]
+        unused = [path for path in written if not any(trees.has(option, path) for option in options)]
+        shared = trees.common(options)
+        # Merging twice puts the schema's order and spelling first.
+        tree = trees.merge(trees.merge(shared, trees.without(variant.raw, *unused)), shared)
+        resolved.append(tree | ({"sweep": variant.sweep} if variant.sweep else {}))
+    if variants[0].label is None:
+        return resolved[0]
+    shared = trees.common([trees.without(tree, "sweep") for tree in resolved])
+    pairs = zip(variants, resolved, strict=True)
+    return shared | {"variants": {variant.label: trees.difference(tree, shared) for variant, tree in pairs}}

@@ -1,0 +1,49 @@
+"""One step of an agent in a batch of environments. Episode boundaries are handled here and nowhere else."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from environments.batch import TaskBatch
+from environments.task import Outcome, TaskState, zero_action
+from worldmodel.agents.contract import Agent, AgentState
+from worldmodel.models.contract import Percept
+from worldmodel.replay.ring import Transition
+
+
+class Episodes(NamedTuple):
+    """The episodes under way in E environments."""
+
+    simulator: TaskState
+    percept: Percept
+    carry: Any  # the agent's memory
+
+
+def begin_episodes(agent: Agent | None, envs: TaskBatch, key: Array) -> Episodes:
+    simulator, obs = envs.reset(key)
+    no_action = jnp.repeat(zero_action(envs.task.action_space)[None], envs.size, axis=0)
+    carry = agent.initial_carry(envs.size) if agent else None
+    return Episodes(simulator, Percept(obs, no_action, jnp.ones(envs.size, bool)), carry)
+
+
+def take_step(
+    envs: TaskBatch, episodes: Episodes, action: Array, key: Array, restart: bool = True
+) -> tuple[Episodes, Transition, Outcome]:
+    """The row keeps the last observation of an episode that ends; the agent next sees the new one's first."""
+    step_key, reset_key = jax.random.split(key)
+    outcome = envs.step(step_key, episodes.simulator, action)
+    done = outcome.terminated | outcome.truncated
+    simulator, obs = outcome.state, outcome.obs
+    if restart:
+        simulator, obs = envs.reset_where(reset_key, done, simulator, obs)
+    row = Transition(episodes.percept.obs, action, outcome.reward, outcome.obs, outcome.terminated, outcome.truncated)
+    return Episodes(simulator, Percept(obs, action, done), episodes.carry), row, outcome
+
+
+def choose_actions(
+    agent: Agent, state: AgentState, episodes: Episodes, key: Array, explore: bool
+) -> tuple[Episodes, Array]:
+    carry, action = agent.act(state, episodes.carry, episodes.percept, key, explore)
+    return episodes._replace(carry=carry), action

@@ -1,0 +1,74 @@
+"""From a config to its task and agent, with the checks that need an environment."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from environments import Box, EnvError
+from environments.checker import check_structure
+from environments.registry import make
+from environments.task import Task
+from worldmodel.agents.contract import Agent
+from worldmodel.config.plan import OBJECT_PREFIX
+from worldmodel.config.schema import Config, EnvOptions
+from worldmodel.errors import InputError
+from worldmodel.networks.optimiser import Hyper
+from worldmodel.run.schedule import Schedule
+
+UNLIMITED_EVAL_STEPS = 100  # the paper's choice for its tasks, which have no time limit
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Everything that is fixed at compile time. Set-ups that differ only in traced options share one."""
+
+    config: Config
+    task: Task
+    eval_task: Task
+    agent: Agent
+    schedule: Schedule
+
+    @property
+    def eval_steps(self) -> int:
+        task = self.eval_task
+        limit = -(-task.time_limit // task.action_repeat) if task.time_limit else UNLIMITED_EVAL_STEPS
+        return self.config.eval.max_steps or limit
+
+
+def build(config: Config) -> Setup:
+    task = eval_task = build_task(config.env)
+    if config.eval.env is not None:
+        eval_task = build_task(config.eval.env, "eval.")
+        if _interface(eval_task) != _interface(task):
+            raise InputError(f"eval.env: has {_interface(eval_task)}, but the agent trains on {_interface(task)}")
+    return Setup(config, task, eval_task, config.agent.build(task), Schedule(config))
+
+
+def build_task(options: EnvOptions, prefix: str = "") -> Task:
+    if isinstance(options.name, str) and options.name.startswith(OBJECT_PREFIX):
+        raise InputError(
+            f"{prefix}env.name: the environment was a Python object ({options.name.removeprefix(OBJECT_PREFIX)}); "
+            "pass it again as env=, or name it with --set env.name=module:factory"
+        )
+    try:
+        env = make(options.name, options.model_extra, options.max_episode_steps)
+        check_structure(env)
+    except EnvError as error:
+        raise InputError(*(prefix + problem for problem in error.problems)) from error
+    if options.episodic is not None and options.episodic == bool(getattr(env, "continuing", False)):
+        own, asked = ("continuing", "episodic") if options.episodic else ("episodic", "continuing")
+        warnings.warn(f"{options.name} is {own}, but the config treats it as {asked} (episodic_env)", stacklevel=2)
+    return Task(env, options.max_episode_steps, options.action_repeat, options.sticky_actions, options.episodic)
+
+
+def hyper_of(config: Config) -> Hyper:
+    return jax.tree.map(np.float32, config.agent.traced())
+
+
+def _interface(task: Task) -> str:
+    space: Any = task.action_space
+    actions = f"continuous actions {list(space.shape)}" if isinstance(space, Box) else f"{space.n} actions"
+    return f"observations {list(task.obs_spec.shape)} and {actions}"

@@ -1,0 +1,54 @@
+"""Which devices there are, and how XLA should compile for them. Nothing here happens at import."""
+
+import contextlib
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from worldmodel.errors import InputError
+
+MAX_CPU_DEVICES = 1024
+
+
+def usable_cores() -> int:
+    """As limited by a scheduler's affinity mask or a container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+def set_up_devices(count: int | None = None) -> list[Any]:
+    """The devices to train on. If JAX has not started, the CPU gets one per core, or `count`."""
+    if count is not None and not 1 <= count <= MAX_CPU_DEVICES:
+        raise InputError(f"--devices must be between 1 and {MAX_CPU_DEVICES}, not {count}")
+    chosen_by_user = jax.config.values["jax_num_cpu_devices"] > 0 or _user_set("xla_force_host_platform_device_count")
+    if not chosen_by_user:
+        with contextlib.suppress(RuntimeError):  # raised once JAX has started
+            jax.config.update("jax_num_cpu_devices", max(count or 0, usable_cores()))
+    devices = jax.local_devices()
+    if count is not None and count > len(devices):
+        raise InputError(f"--devices {count}: JAX has only {len(devices)} ({devices[0].platform})")
+    return devices[:count]
+
+
+def compiler_options(device: Any) -> dict[str, Any]:
+    """Options for our own programs alone, less those that the user set in XLA_FLAGS."""
+    options: dict[str, Any] = {}
+    if device.platform == "cpu" and _has_avx512():
+        options["xla_cpu_prefer_vector_width"] = 512
+    return {name: value for name, value in options.items() if not _user_set(name)}
+
+
+def _user_set(flag: str) -> bool:
+    return flag in os.environ.get("XLA_FLAGS", "")
+
+
+def _has_avx512() -> bool:
+    with contextlib.suppress(OSError):
+        return "avx512f" in Path("/proc/cpuinfo").read_text()
+    return False

@@ -1,0 +1,48 @@
+"""Scoring the greedy policy on fresh environments."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from environments.batch import TaskBatch
+from worldmodel.agents.contract import AgentState
+from worldmodel.models.contract import Metrics
+from worldmodel.run.acting import Episodes, begin_episodes, choose_actions, take_step
+from worldmodel.run.build import Setup
+
+
+class _Play(NamedTuple):
+    step: Array
+    episodes: Episodes
+    running: Array  # [E]
+    sums: Metrics  # each [E]
+
+
+def evaluate(setup: Setup, agent: AgentState, key: Array) -> Metrics:
+    """`score` is the first episode's return on an episodic task, else the reward per step.
+
+    The environment's own metrics are summed or averaged in the same way.
+    """
+    envs = TaskBatch(setup.eval_task, setup.config.eval.episodes)
+    episodic = envs.task.episodic
+    reset_key, play_key = jax.random.split(key)
+
+    def step(episodes: Episodes, key: Array) -> tuple[Episodes, Metrics]:
+        action_key, step_key = jax.random.split(key)
+        episodes, action = choose_actions(setup.agent, agent, episodes, action_key, explore=False)
+        episodes, row, outcome = take_step(envs, episodes, action, step_key, restart=not episodic)
+        values = {f"env_{name}": value for name, value in outcome.metrics.items()} | {"score": row.reward}
+        return episodes, values | ({"episode_length": jnp.ones(envs.size)} if episodic else {})
+
+    def advance(play: _Play) -> _Play:
+        episodes, values = step(play.episodes, jax.random.fold_in(play_key, play.step))
+        sums = jax.tree.map(lambda total, x: total + jnp.where(play.running, x, 0), play.sums, values)
+        return _Play(play.step + 1, episodes, play.running & ~(episodic & episodes.percept.first), sums)
+
+    episodes = begin_episodes(setup.agent, envs, reset_key)
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, episodes, key)[1])
+    start = _Play(jnp.int32(0), episodes, jnp.ones(envs.size, bool), zeros)
+    play = jax.lax.while_loop(lambda play: (play.step < setup.eval_steps) & play.running.any(), advance, start)
+    return {name: total.mean() / (1 if episodic else setup.eval_steps) for name, total in play.sums.items()}

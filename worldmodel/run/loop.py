@@ -1,0 +1,101 @@
+"""The one training loop, written for a single run: act, write to replay, update."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from environments.batch import TaskBatch
+from worldmodel.agents.contract import AgentState
+from worldmodel.models.contract import Metrics
+from worldmodel.networks.optimiser import Hyper
+from worldmodel.replay.ring import Cursor, Transition, empty_ring, write
+from worldmodel.run.acting import Episodes, begin_episodes, choose_actions, take_step
+from worldmodel.run.build import Setup
+from worldmodel.run.evaluation import evaluate
+from worldmodel.run.keys import Stream, run_key, stream_key
+from worldmodel.run.schedule import Clock, Phase
+from worldmodel.run.tally import Means, Tally
+
+
+class RunState(NamedTuple):
+    """With the iteration number, this is all there is to a run."""
+
+    key: Array  # never changes: every draw is folded from it and the clock
+    agent: AgentState
+    episodes: Episodes
+    returns: Array  # [E], of the episodes under way
+    ring: Transition
+    tally: Tally
+
+
+class Loop:
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.agent = setup.agent
+        self.envs = TaskBatch(setup.task, setup.config.loop.num_envs)
+        self._learn = jax.jit(self._sample_and_update)  # traced once, for `init` and `advance`
+
+    def init(self, seed: Array, index: Array, hyper: Hyper) -> RunState:
+        key = run_key(seed, index)
+        agent = self.agent.init(stream_key(key, Stream.PARAMETERS), hyper)
+        episodes = begin_episodes(self.agent, self.envs, stream_key(key, Stream.FIRST_EPISODES))
+
+        _, row, _ = jax.eval_shape(lambda: take_step(self.envs, episodes, episodes.percept.last_action, key))
+        ring = empty_ring(row._replace(extras=self.agent.extras(episodes.simulator)), self.setup.schedule.slots)
+        _, losses = jax.eval_shape(self._learn, agent, ring, self.setup.schedule.clock_at(0), key)
+        tally = Tally(Means.of(["train_reward"]), Means.of(["train_return"]), Means.of(list(losses)))
+        return RunState(jax.random.key_data(key), agent, episodes, jnp.zeros(self.envs.size), ring, tally)
+
+    def advance(self, state: RunState, clock: Clock, phase: Phase, iterations: Array) -> RunState:
+        return jax.lax.fori_loop(0, iterations, lambda _, now: self._iterate(*now, phase), (state, clock))[0]
+
+    def measure(self, state: RunState, iteration: Array) -> tuple[Metrics, Tally]:
+        """An evaluation with the training metrics since the last one, and a fresh tally."""
+        key = stream_key(jax.random.wrap_key_data(state.key), Stream.EVALUATION, iteration)
+        scores = evaluate(self.setup, state.agent, key)
+        numbers = jax.tree.leaves((state.agent.params, state.tally.updates))
+        finite = jnp.stack([jnp.isfinite(x).all() for x in numbers]).all()
+        return scores | state.tally.read() | {"finite": finite}, state.tally.cleared()
+
+    def _iterate(self, state: RunState, clock: Clock, phase: Phase) -> tuple[RunState, Clock]:
+        key = stream_key(jax.random.wrap_key_data(state.key), Stream.TRAINING, clock.iteration)
+        acting_key, update_key = jax.random.split(key)
+
+        def act(step: Array, now: tuple[RunState, Cursor]) -> tuple[RunState, Cursor]:
+            return self._act(*now, phase, jax.random.fold_in(acting_key, step))
+
+        state, cursor = jax.lax.fori_loop(0, self.setup.config.loop.steps_per_iter, act, (state, clock.cursor))
+
+        def update(step: Array, now: tuple[AgentState, Means]) -> tuple[AgentState, Means]:
+            moment = Clock(clock.iteration, clock.updates + step, cursor)
+            agent, metrics = self._learn(now[0], state.ring, moment, jax.random.fold_in(update_key, step))
+            return agent, now[1].add(metrics)
+
+        agent, losses = jax.lax.fori_loop(0, phase.updates, update, (state.agent, state.tally.updates))
+        state = state._replace(agent=agent, tally=state.tally._replace(updates=losses))
+        return state, Clock(clock.iteration + 1, clock.updates + phase.updates, cursor)
+
+    def _act(self, state: RunState, cursor: Cursor, phase: Phase, key: Array) -> tuple[RunState, Cursor]:
+        action_key, random_key, step_key = jax.random.split(key, 3)
+        episodes, action = choose_actions(self.agent, state.agent, state.episodes, action_key, explore=True)
+        if self.setup.config.loop.random_steps:
+            action = jnp.where(phase.random_actions, self.envs.random_actions(random_key), action)
+        following, row, _ = take_step(self.envs, episodes, action, step_key)
+        row = row._replace(extras=self.agent.extras(episodes.simulator))
+        ring, cursor = write(state.ring, cursor, row)
+
+        done, returns = following.percept.first, state.returns + row.reward
+        tally = state.tally._replace(
+            steps=state.tally.steps.add({"train_reward": row.reward.mean()}),
+            episodes=state.tally.episodes.add({"train_return": jnp.where(done, returns, 0).sum()}, done.sum()),
+        )
+        agent = self.agent.on_rows(state.agent, row)
+        return RunState(state.key, agent, following, jnp.where(done, 0, returns), ring, tally), cursor
+
+    def _sample_and_update(
+        self, agent: AgentState, ring: Transition, clock: Clock, key: Array
+    ) -> tuple[AgentState, Metrics]:
+        sample_key, update_key = jax.random.split(key)
+        return self.agent.update(agent, self.agent.sampler(sample_key, ring, clock.cursor), clock.updates, update_key)

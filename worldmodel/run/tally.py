@@ -1,0 +1,44 @@
+"""Means of the training metrics since the last evaluation, kept on the device.
+
+They are part of a run's state, so they do not depend on when the host wakes or a run is resumed.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from worldmodel.models.contract import Metrics
+
+
+class Means(NamedTuple):
+    """Running means, which unlike float32 sums stay accurate over millions of values."""
+
+    values: Metrics
+    count: Array
+
+    @staticmethod
+    def of(names: list[str]) -> "Means":
+        return Means({name: jnp.zeros(()) for name in names}, jnp.zeros(()))
+
+    def add(self, sums: Metrics, count: Array | int = 1) -> "Means":
+        """Take in `count` values of each metric, given as their sum."""
+        total = self.count + count
+        values = {name: mean + (sums[name] - count * mean) / jnp.maximum(total, 1) for name, mean in self.values.items()}
+        return Means(values, total)
+
+    def read(self) -> Metrics:
+        return {name: jnp.where(self.count > 0, mean, jnp.nan) for name, mean in self.values.items()}
+
+
+class Tally(NamedTuple):
+    steps: Means
+    episodes: Means
+    updates: Means
+
+    def read(self) -> Metrics:
+        return self.steps.read() | self.episodes.read() | self.updates.read() | {"train_episodes": self.episodes.count}
+
+    def cleared(self) -> "Tally":
+        return jax.tree.map(jnp.zeros_like, self)
