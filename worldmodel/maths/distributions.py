@@ -47,7 +47,7 @@ def cumulative_sum(x: Array) -> Array:
     """`cumsum` over the last axis. For a short axis, the CPU is faster multiplying by a triangle of ones."""
     size = x.shape[-1]
     if on_cpu() and size <= 64:
-        return x @ np.triu(np.ones((size, size), x.dtype))
+        return (x.reshape(-1, size) @ np.triu(np.ones((size, size), x.dtype))).reshape(x.shape)
     return jnp.cumsum(x, axis=-1)
 
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from environments.batch import TaskBatch
@@ -12,7 +13,7 @@ from worldmodel.models.contract import Metrics
 from worldmodel.networks.optimiser import Hyper
 from worldmodel.replay.ring import Cursor, Transition, empty_ring, write
 from worldmodel.run.acting import Episodes, begin_episodes, choose_actions, take_step
-from worldmodel.run.build import Setup
+from worldmodel.run.build import Setup, hyper_of
 from worldmodel.run.evaluation import evaluate
 from worldmodel.run.keys import Stream, run_key, stream_key
 from worldmodel.run.schedule import Clock, Phase
@@ -35,9 +36,13 @@ class Loop:
         self.setup = setup
         self.agent = setup.agent
         self.envs = TaskBatch(setup.task, setup.config.loop.num_envs)
-        self._learn = jax.jit(self._sample_and_update)  # traced once, for `init` and `advance`
+        # Jitted so that each is traced only once, though it is asked for its shapes as well.
+        self._learn = jax.jit(self._sample_and_update)
+        self.init = jax.jit(self._init)
+        self.identity_spec = (np.uint32(0), np.uint32(0), hyper_of(setup.config))
+        self.state_spec: RunState = jax.eval_shape(self.init, *self.identity_spec)
 
-    def init(self, seed: Array, index: Array, hyper: Hyper) -> RunState:
+    def _init(self, seed: Array, index: Array, hyper: Hyper) -> RunState:
         key = run_key(seed, index)
         agent = self.agent.init(stream_key(key, Stream.PARAMETERS), hyper)
         episodes = begin_episodes(self.agent, self.envs, stream_key(key, Stream.FIRST_EPISODES))

@@ -1,16 +1,16 @@
 """The loop of one run, compiled for many: sharded over devices, and vmapped within each."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from worldmodel.run.build import hyper_of
 from worldmodel.run.devices import compiler_options
 from worldmodel.run.loop import Loop
 
@@ -24,7 +24,7 @@ class Functions(NamedTuple):
 
 
 class Program:
-    """One call handles a slice of `width` runs on each device: a leading axis of `size` runs."""
+    """One call handles a slice of `size` runs: `width` on each device."""
 
     def __init__(self, loop: Loop, devices: list[Any], width: int) -> None:
         self.loop = loop
@@ -47,26 +47,44 @@ class Program:
         """Working memory on each device, beyond the runs' states."""
         return max(function.memory_analysis().temp_size_in_bytes for function in self.compiled)
 
-    def _lower(self) -> Any:
+    def to_devices(self, runs: list[Any]) -> Any:
+        """One slice, from `size` trees of NumPy arrays."""
+        stacked = jax.tree.map(lambda *xs: np.stack(xs).reshape(self._slice_shape(xs[0])), *runs)
+        return jax.device_put(stacked, self.sharding)
+
+    def to_host(self, part: Any, spec: Any) -> list[Any]:
+        """The inverse of `to_devices`, for runs whose arrays have the shapes of `spec`."""
+
+        def copy(array: jax.Array, like: Any) -> np.ndarray:
+            # `np.asarray(array)` would keep its copy alive, or share memory that is about to be donated.
+            shards = sorted(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
+            return np.concatenate([shard.data for shard in shards]).reshape(self.size, *like.shape)
+
+        arrays = jax.tree.map(copy, part, spec)
+        return [jax.tree.map(lambda x, row=row: x[row, ...], arrays) for row in range(self.size)]
+
+    def _slice_shape(self, run: Any) -> tuple[int, ...]:
+        """Without vmap, runs are joined along their own first axis: dropping an axis would copy the replay."""
+        if self.width == 1 and run.shape:
+            return (self.size * run.shape[0], *run.shape[1:])
+        return (self.size, *run.shape)
+
+    def _lower(self) -> Iterator[Any]:
         loop, schedule = self.loop, self.loop.setup.schedule
-        identity = self._slice_of((np.uint32(0), np.uint32(0), hyper_of(loop.setup.config)))
-        init = jax.jit(self._for_many(loop.init, 3, 0)).lower(*identity)
-        yield init
-        state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.sharding), init.out_info)
-        advance = jax.jit(self._for_many(loop.advance, 1, 3), donate_argnums=0)
-        yield advance.lower(state, schedule.clock_at(0), schedule.phase_at(0)[0], np.int32(0))
-        yield jax.jit(self._for_many(loop.measure, 1, 1)).lower(state, np.int32(0))
+        block = schedule.clock_at(0), schedule.phase_at(0)[0], np.int32(0)
+        yield self._lower_for_many(loop.init, loop.identity_spec)
+        yield self._lower_for_many(loop.advance, (loop.state_spec,), block, donate_argnums=0)
+        yield self._lower_for_many(loop.measure, (loop.state_spec,), (np.int32(0),))
 
-    def _slice_of(self, run: Any) -> Any:
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct((self.size, *x.shape), x.dtype, sharding=self.sharding), run)
-
-    def _for_many(self, function: Callable[..., Any], mapped: int, shared: int) -> Callable[..., Any]:
-        """The first `mapped` arguments, and the result, get the axis of runs."""
+    def _lower_for_many(self, function: Callable[..., Any], own: tuple, shared: tuple = (), **options: Any) -> Any:
+        """Each run has its `own` arguments and its own result; the `shared` arguments follow them."""
 
         def for_one(*args: Any) -> Any:
-            result = function(*jax.tree.map(lambda x: x[0], args[:mapped]), *args[mapped:])
-            return jax.tree.map(lambda x: x[None], result)
+            unpacked = jax.tree.map(lambda x, like: x.reshape(like.shape), args[: len(own)], own)
+            return jax.tree.map(jnp.atleast_1d, function(*unpacked, *args[len(own) :]))
 
-        on_device = for_one if self.width == 1 else jax.vmap(function, (0,) * mapped + (None,) * shared)
-        specs = (_RUNS,) * mapped + (_SHARED,) * shared
-        return jax.shard_map(on_device, mesh=self.sharding.mesh, in_specs=specs, out_specs=_RUNS, check_vma=False)
+        on_device = for_one if self.width == 1 else jax.vmap(function, (0,) * len(own) + (None,) * len(shared))
+        specs = (_RUNS,) * len(own) + (_SHARED,) * len(shared)
+        sharded = jax.shard_map(on_device, mesh=self.sharding.mesh, in_specs=specs, out_specs=_RUNS, check_vma=False)
+        slices = jax.tree.map(lambda x: jax.ShapeDtypeStruct(self._slice_shape(x), x.dtype, sharding=self.sharding), own)
+        return jax.jit(sharded, **options).lower(*slices, *shared)

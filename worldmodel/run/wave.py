@@ -51,24 +51,15 @@ class Wave:
 
     def on_host(self, select: Callable[[RunState], Any]) -> Iterator[Any]:
         """A part of each run's state in NumPy, copied a slice at a time."""
-        for number, part in enumerate(self._slices):
-            arrays = jax.tree.map(_host_copy, select(part))
-            for row in range(min(self.program.size, self.size - number * self.program.size)):
-                yield jax.tree.map(lambda x, row=row: x[row, ...], arrays)
+        spec = select(self.program.loop.state_spec)
+        return islice((run for part in self._slices for run in self.program.to_host(select(part), spec)), self.size)
 
     def params(self) -> list[Any]:
         return list(self.on_host(lambda state: state.agent.params))
 
 
-def _host_copy(array: jax.Array) -> np.ndarray:
-    """`np.asarray` would keep its copy alive with the array, or share memory that is about to be donated."""
-    shards = sorted(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
-    return np.concatenate([np.asarray(shard.data) for shard in shards])
-
-
 def _sliced(program: Program, runs: Iterable[Any]) -> Iterator[Any]:
-    """Stacks of runs on the devices. The last is filled up with repeats, whose results are dropped."""
+    """The last slice is filled up with repeats, whose results are dropped."""
     runs = iter(runs)
     while part := list(islice(runs, program.size)):
-        part += part[-1:] * (program.size - len(part))
-        yield jax.device_put(jax.tree.map(lambda *xs: np.stack(xs), *part), program.sharding)
+        yield program.to_devices(part + part[-1:] * (program.size - len(part)))
