@@ -45,9 +45,7 @@ def check_structure(env: Any) -> None:
     if not isinstance(start, tuple) or len(start) != 2:
         raise EnvError("env: reset(key) must return (state, obs)")
     _refuse(_observation_problems("reset, which returns (state, obs),", start[1], observations))
-    step = _trace(
-        "step(key, state, action)", lambda s: env.step(jax.random.key(0), s, zero_action(actions)), start[0]
-    )
+    step = _trace("step(key, state, action)", lambda s: env.step(jax.random.key(0), s, zero_action(actions)), start[0])
     if not isinstance(step, tuple) or len(step) not in (4, 5):
         raise EnvError("env: step must return Step(state, obs, reward, terminated, metrics)")
     _refuse(_step_problems(start, Step(*step), observations))

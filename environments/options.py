@@ -37,9 +37,7 @@ def options_of(factory: Callable[..., Any]) -> tuple[dict[str, Option], bool]:
     return named, any(p.kind is p.VAR_KEYWORD for p in parameters)
 
 
-def check_options(
-    given: Mapping[str, Any], known: Mapping[str, Option], takes_any: bool = False
-) -> dict[str, Any]:
+def check_options(given: Mapping[str, Any], known: Mapping[str, Option], takes_any: bool = False) -> dict[str, Any]:
     """`given` with known spellings and types, or an error that lists every problem."""
     checked: dict[str, Any] = {}
     problems = []

@@ -18,9 +18,7 @@ class PanFlute:
     continuing = True
 
     @validate_call
-    def __init__(
-        self, num_pipes: Annotated[int, Field(ge=1, le=256)] = 5, spontaneous_reward: bool = True
-    ) -> None:
+    def __init__(self, num_pipes: Annotated[int, Field(ge=1, le=256)] = 5, spontaneous_reward: bool = True) -> None:
         self.num_pipes = num_pipes
         self.luck = 1 / num_pipes**2 if spontaneous_reward else 0.0
         self._pipe, self._position = np.tril_indices(num_pipes)

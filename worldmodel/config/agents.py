@@ -112,9 +112,7 @@ class DQNOptions(Component):
     )
     double: bool = Field(False, description="Double DQN: the online network chooses the next action.")
     use_target: bool = Field(True, description="Bootstrap from a copy of Q instead of Q itself.")
-    target_period: Annotated[Size, OnlyIf("use_target", (True,))] = Field(
-        100, description="Updates between copies."
-    )
+    target_period: Annotated[Size, OnlyIf("use_target", (True,))] = Field(100, description="Updates between copies.")
     network: NetworkOptions = NetworkOptions()
     optimiser: OptimiserOptions = OptimiserOptions()
 

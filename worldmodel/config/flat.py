@@ -85,7 +85,7 @@ def clean_flat(raw: Tree) -> tuple[Tree, list[str]]:
             problems.append(f"{key}: given twice, in different letter case")
         elif key in _FLAGS and not isinstance(value, bool):
             problems.append(f"{key}: must be true or false, not {brief(value)}")
-        elif key == "env_config" and not isinstance(value, dict):
+        elif key == "env_config" and not isinstance(value, dict | None):
             problems.append(f"env_config: must be an object, not {brief(value)}")
         elif key == "save_frequency" and not _is_count(value):
             problems.append(f"save_frequency: must be a positive integer, not {brief(value)}")
@@ -103,7 +103,7 @@ def model_kind(flat: Tree) -> str:
 
 def to_nested(flat: Tree) -> Tree:
     kind = model_kind(flat)
-    options = {"agent.kind": "model_based", _MODEL + "kind": kind, "env": flat.get("env_config", {})}
+    options = {"agent.kind": "model_based", _MODEL + "kind": kind, "env": flat.get("env_config") or {}}
     options |= {path: flat[key] for key in _keys_in_use(flat) for path in RENAMED[key]}
     if "binary_obs" in flat:
         options[_MODEL + "obs_loss"] = "bernoulli" if flat["binary_obs"] else "gaussian"

@@ -52,7 +52,9 @@ def _section(cls: type[Section], raw: dict[str, Any], prefix: str, parsed: Parse
     section = _validate(cls, values, prefix, parsed)
     for name, mark in section.idle_options() if section else ():
         if section and name in values and prefix + mark.switch not in parsed.invalid:
-            parsed.idle[prefix + name] = f"has no effect when {prefix}{mark.switch} is {section.value_at(mark.switch)!r}"
+            parsed.idle[prefix + name] = (
+                f"has no effect when {prefix}{mark.switch} is {section.value_at(mark.switch)!r}"
+            )
     return section
 
 
@@ -74,7 +76,9 @@ def _value(info: FieldInfo, value: Any, path: str, parsed: Parsed) -> Any:
     if kind is None:
         reason = "required" if typed is None else f"unknown kind {brief(typed)}"
         parsed.invalid[path + ".kind"] = f"{reason}; {suggest(typed, kinds)}"
-        return _section(classes[0], {**value, "kind": next(iter(kinds))}, path + ".", parsed) if len(kinds) == 1 else None
+        return (
+            _section(classes[0], {**value, "kind": next(iter(kinds))}, path + ".", parsed) if len(kinds) == 1 else None
+        )
     of_other_kinds = {name for cls in classes for name in cls.model_fields} - set(kinds[kind].model_fields)
     for name in of_other_kinds & {key.lower() for key in value}:
         parsed.idle[f"{path}.{name}"] = f"has no effect when {path}.kind is {kind!r}"

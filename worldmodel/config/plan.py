@@ -26,7 +26,12 @@ class Run:
     def description(self) -> Tree:
         """As `results["runs"]` holds it."""
         point = self.point
-        return {"seed": point.config.seed, "index": self.index, "variant": point.variant, "sweep": storable(point.sweep)}
+        return {
+            "seed": point.config.seed,
+            "index": self.index,
+            "variant": point.variant,
+            "sweep": storable(point.sweep),
+        }
 
 
 @dataclass(frozen=True)

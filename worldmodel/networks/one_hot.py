@@ -58,9 +58,7 @@ def sum_of_rows(weights: Array, rows: Array, height: int) -> Array:
     # The barrier keeps XLA from recomputing the row numbers for every column. One gather per variable
     # fuses into a single vectorised pass, four times as fast as one gather and a reduction.
     rows = jax.lax.optimization_barrier(rows)
-    gathered = [
-        weights.at[variable].get(mode="promise_in_bounds", wrap_negative_indices=False) for variable in rows.T
-    ]
+    gathered = [weights.at[variable].get(mode="promise_in_bounds", wrap_negative_indices=False) for variable in rows.T]
     return sum(gathered[1:], gathered[0])
 
 

@@ -1,5 +1,6 @@
 """From a config to its task and agent, with the checks that need an environment."""
 
+import json
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from environments.checker import check_structure
 from environments.registry import make
 from environments.task import Task
 from worldmodel.agents.contract import Agent
+from worldmodel.config import trees
 from worldmodel.config.plan import OBJECT_PREFIX
 from worldmodel.config.schema import Config, EnvOptions
 from worldmodel.errors import InputError
@@ -66,6 +68,11 @@ def build_task(options: EnvOptions, prefix: str = "") -> Task:
 
 def hyper_of(config: Config) -> Hyper:
     return jax.tree.map(np.float32, config.agent.traced())
+
+
+def program_key(config: Config) -> str:
+    """Equal for configs that differ only in traced options and seeds."""
+    return json.dumps(trees.without(config.as_dict(traced=False), "seed", "num_seeds"), default=id, sort_keys=True)
 
 
 def _interface(task: Task) -> str:

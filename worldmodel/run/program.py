@@ -86,5 +86,7 @@ class Program:
         on_device = for_one if self.width == 1 else jax.vmap(function, (0,) * len(own) + (None,) * len(shared))
         specs = (_RUNS,) * len(own) + (_SHARED,) * len(shared)
         sharded = jax.shard_map(on_device, mesh=self.sharding.mesh, in_specs=specs, out_specs=_RUNS, check_vma=False)
-        slices = jax.tree.map(lambda x: jax.ShapeDtypeStruct(self._slice_shape(x), x.dtype, sharding=self.sharding), own)
+        slices = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(self._slice_shape(x), x.dtype, sharding=self.sharding), own
+        )
         return jax.jit(sharded, **options).lower(*slices, *shared)

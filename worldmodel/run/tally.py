@@ -25,7 +25,9 @@ class Means(NamedTuple):
     def add(self, sums: Metrics, count: Array | int = 1) -> "Means":
         """Take in `count` values of each metric, given as their sum."""
         total = self.count + count
-        values = {name: mean + (sums[name] - count * mean) / jnp.maximum(total, 1) for name, mean in self.values.items()}
+        values = {
+            name: mean + (sums[name] - count * mean) / jnp.maximum(total, 1) for name, mean in self.values.items()
+        }
         return Means(values, total)
 
     def read(self) -> Metrics:

@@ -1,0 +1,118 @@
+"""Drawing means with their intervals. Only `Figure` is used, so no window opens and no global state changes."""
+
+import io
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from worldmodel.analysis.curves import Curve, show
+from worldmodel.analysis.statistics import Estimate, mean_with_interval
+
+# Okabe and Ito's colours, which readers with colour blindness can tell apart.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333", "#999999")
+DASHES = ("-", "--", ":", "-.")
+MAX_POINTS = 400  # per line: more would not be seen
+MAX_LEGEND = len(COLOURS) * len(DASHES)
+PANEL_SIZE = (5.6, 3.7)
+
+
+class Line(NamedTuple):
+    label: str
+    x: Any
+    estimate: Estimate
+    style: int
+
+
+class NotebookFigure(Figure):
+    def _repr_png_(self) -> bytes:
+        """A notebook shows it even if pyplot was never imported."""
+        save_figure(self, buffer := io.BytesIO(), "png")
+        return buffer.getvalue()
+
+
+def learning_curve(curves: Sequence[Curve], window: int = 1) -> tuple[np.ndarray, Estimate]:
+    """The mean over runs, at the steps of the run that has come furthest."""
+    steps = max(curves, key=lambda curve: (not curve.diverged, curve.steps[-1])).steps
+    steps = steps[np.unique(np.linspace(0, len(steps) - 1, MAX_POINTS).round().astype(int))]
+    values = [np.interp(steps, c.steps, _smoothed(c.values, window), left=np.nan, right=np.nan) for c in curves]
+    return steps, mean_with_interval(np.transpose(values))
+
+
+def _smoothed(values: np.ndarray, window: int) -> np.ndarray:
+    """The mean of each value and the `window` − 1 before it, as far as they exist."""
+    known, ones = np.isfinite(values), np.ones(min(window, len(values)))
+    sums, counts = (np.convolve(x, ones)[: len(values)] for x in (np.where(known, values, 0), known))
+    return np.where(counts > 0, sums / np.maximum(counts, 1), np.nan)
+
+
+def draw(panels: dict[str, list[Line]], x_label: str, y_label: str, markers: bool = False, note: str = "") -> Figure:
+    """One legend serves all panels. Text from users is never read as mathematics."""
+    columns = min(len(panels), 3) if len(panels) != 4 else 2
+    rows = math.ceil(len(panels) / columns)
+    labels = {line.label for lines in panels.values() for line in lines}
+    longest = max(map(len, labels))
+    legend_columns = max(min(int(PANEL_SIZE[0] * columns / (0.075 * longest + 0.6)), len(labels)), 1)
+    legend_height = 0.21 * math.ceil(min(len(labels), MAX_LEGEND) / legend_columns)
+    width = max(PANEL_SIZE[0] * columns, min(0.075 * longest + 0.8, 20))
+    figure = NotebookFigure((width, PANEL_SIZE[1] * rows + legend_height), layout="constrained")
+    handles = {}
+    for number, (title, lines) in enumerate(panels.items()):
+        axes = figure.add_subplot(rows, columns, number + 1)
+        positions = _lay_out_x(axes, [x for line in lines for x in line.x]) if markers else None
+        for line in lines:
+            x = line.x if positions is None else [positions[show(value)] for value in line.x]
+            handles[line.label] = _draw_line(axes, line._replace(x=x), markers)
+        if x_label == "steps":
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.set_title(title, parse_math=False, fontsize=11)
+        axes.set_xlabel(x_label, parse_math=False)
+        axes.set_ylabel(y_label, parse_math=False)
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+    shown = list(handles)[:MAX_LEGEND]
+    if len(handles) > MAX_LEGEND:
+        note = f"{note}\nthe legend names {MAX_LEGEND} of {len(handles)} lines".strip()
+    legend = figure.legend(
+        [handles[label] for label in shown], shown, loc="outside lower center", ncols=legend_columns,
+        frameon=False, fontsize=9, title=note or None, title_fontsize=8,
+    )  # fmt: skip
+    for text in (*legend.get_texts(), legend.get_title()):
+        text.set_parse_math(False)
+    return figure
+
+
+def save_figure(figure: Figure, file: Path | IO[bytes], kind: str, dpi: int = 130) -> None:
+    """Text in SVG and PDF stays editable, in fonts that publishers accept."""
+    with mpl.rc_context({"svg.fonttype": "none", "pdf.fonttype": 42}):
+        figure.savefig(file, format=kind, dpi=dpi)
+
+
+def _draw_line(axes: Axes, line: Line, markers: bool) -> Any:
+    colour, dashes = COLOURS[line.style % len(COLOURS)], DASHES[line.style // len(COLOURS) % len(DASHES)]
+    value, low, high = line.estimate
+    marker = "o" if markers or np.isfinite(value).sum() == 1 else None
+    (handle,) = axes.plot(line.x, value, dashes, color=colour, marker=marker, markersize=4, label=line.label)
+    if markers:
+        axes.vlines(line.x, low, high, color=colour, alpha=0.6)
+    axes.fill_between(line.x, low, high, color=colour, alpha=0.15, linewidth=0)
+    return handle
+
+
+def _lay_out_x(axes: Axes, values: list[Any]) -> dict[str, float]:
+    """Each option value's position: itself if a number, on a log scale if they span a wide range."""
+    named = {show(value): value for value in values}
+    numeric = all(type(value) in (int, float) for value in values)
+    positions = named if numeric else {name: float(number) for number, name in enumerate(named)}
+    if numeric and min(values) > 0 and max(values) >= 8 * min(values):
+        axes.set_xscale("log")
+        axes.minorticks_off()
+    if len(positions) <= 12 or not numeric:
+        axes.set_xticks(list(positions.values()), list(positions), parse_math=False)
+    return positions

@@ -1,0 +1,114 @@
+"""Methods against tasks: the numbers of a report."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from worldmodel.analysis import statistics
+from worldmodel.analysis.curves import (
+    Curve,
+    describe,
+    group_by,
+    group_by_options,
+    score_ranges,
+    show,
+    varying_labels,
+)
+from worldmodel.analysis.selection import Choice, choose_best
+from worldmodel.analysis.statistics import Scores
+from worldmodel.config import trees
+from worldmodel.config.layers import idle_paths
+from worldmodel.config.trees import Tree
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One method on one task, at its best setting."""
+
+    method: str
+    task: str
+    setting: str
+    choice: Choice
+    tried: list[Curve]
+    finals: np.ndarray  # [scored runs]
+    areas: np.ndarray
+    score_range: tuple[float, float]
+
+    @property
+    def normalised(self) -> np.ndarray:
+        low, high = self.score_range
+        return (self.finals - low) / (high - low) if high > low else np.zeros_like(self.finals)
+
+    def config(self) -> Tree:
+        """A config that trains this setting alone."""
+        options = self.choice.curves[0].options
+        return trees.without(options, *idle_paths(options))
+
+
+class Comparison:
+    def __init__(self, curves: list[Curve], tuned: Sequence[str] | None, final: float) -> None:
+        """By default, swept numbers are tuned; a swept name or flag tells methods apart, and `env` tasks."""
+        self.curves = curves
+        self.final = final
+        varying = [
+            key for key in varying_labels(curves) if not key.startswith(("env.", "eval.env.")) or self._one_task(key)
+        ]
+        self.tuned = list(tuned or [key for key in varying if not key.startswith("env.") and self._is_numeric(key)])
+        task_names, ranges = _task_names(curves), score_ranges(curves)
+        self.cells = [
+            self._cell(method, task_names[task], members, ranges[task])
+            for method, runs in self._methods([key for key in varying if key not in self.tuned]).items()
+            for task, members in group_by(runs, lambda curve: curve.task).items()
+        ]
+        self.tasks = list(task_names.values())
+
+    def on_task(self, task: str) -> list[Cell]:
+        """The best first."""
+        return sorted((cell for cell in self.cells if cell.task == task), key=lambda cell: -cell.finals.mean())
+
+    def on_all_tasks(self) -> dict[str, Scores]:
+        """Final scores of the methods that ran on every task, the best first; normalised if there are several."""
+        scores: dict[str, list[np.ndarray]] = {}
+        for task in self.tasks:
+            for cell in self.on_task(task):
+                scores.setdefault(cell.method, []).append(cell.normalised if len(self.tasks) > 1 else cell.finals)
+        complete = {method: tasks for method, tasks in scores.items() if len(tasks) == len(self.tasks)}
+        return dict(sorted(complete.items(), key=lambda item: -statistics.interquartile_mean(item[1])))
+
+    def _is_numeric(self, key: str) -> bool:
+        return all(type(curve.value_of(key)) in (int, float, type(None)) for curve in self.curves)
+
+    def _one_task(self, key: str) -> bool:
+        """Whether an option of the training task varies while the task that is scored does not."""
+        return any(key in varying_labels(runs) for runs in group_by(self.curves, lambda curve: curve.task).values())
+
+    def _methods(self, keys: list[str]) -> dict[str, list[Curve]]:
+        """Runs from several folders or variants are one method if they differ only in their tasks."""
+        methods: list[tuple[str, list[str], list[Curve]]] = []
+        for runs in group_by_options(self.curves, keys):
+            name, tasks = describe(runs[0], keys) or runs[0].labels["source"], {curve.task for curve in runs}
+            ignored = ("env", "eval", "seed", "num_seeds", "checkpoint", "log", *self.tuned)
+            signature = json.dumps(trees.without(runs[0].options, *ignored), sort_keys=True)
+            same = (m for m in methods if m[0] == signature and not tasks & {curve.task for curve in m[2]})
+            if method := next(same, None):
+                method[1].append(name)
+                method[2].extend(runs)
+            else:
+                methods.append((signature, [name], runs))
+        return {" + ".join(names): runs for _, names, runs in methods}
+
+    def _cell(self, method: str, task: str, curves: list[Curve], score_range: tuple[float, float]) -> Cell:
+        choice = choose_best(curves, self.tuned, self.final)
+        finals = np.array([curve.final(self.final) for curve in choice.curves])
+        areas = np.array([statistics.area_under_curve(curve.steps, curve.values) for curve in choice.curves])
+        return Cell(method, task, describe(choice.curves[0], self.tuned), choice, curves, finals, areas, score_range)
+
+
+def _task_names(curves: list[Curve]) -> dict[str, str]:
+    envs: dict[str, Tree] = {curve.task: json.loads(curve.task) for curve in curves}
+    return {
+        task: " ".join([str(env.get("name")), *(f"{k}={show(v)}" for k, v in env.items() if k != "name")])
+        for task, env in envs.items()
+    }

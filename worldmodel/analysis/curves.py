@@ -1,0 +1,171 @@
+"""Every run of some results as a curve that knows its options, ready to be grouped and compared."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from environments.names import match_name, suggest
+from worldmodel.config import trees
+from worldmodel.config.trees import Tree
+from worldmodel.errors import InputError
+from worldmodel.results.loading import load
+from worldmodel.results.record import Results, run_options
+
+OneResult = Results | str | os.PathLike[str]
+ResultsLike = OneResult | Sequence[OneResult] | Mapping[str, OneResult]
+Key = TypeVar("Key", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Curve:
+    labels: dict[str, Any]  # what tells its set-up from the others: `source`, `variant`, and swept options
+    options: Tree
+    task: str  # equal for runs that were scored on the same task
+    identity: tuple[int, int]  # seed and number
+    diverged: bool
+    steps: np.ndarray
+    values: np.ndarray
+
+    def value_of(self, key: str) -> Any:
+        """A label or any option; None where this run has no such option."""
+        return self.labels[key] if key in self.labels else trees.get(self.options, key)
+
+    def final(self, share: float) -> float:
+        """The mean over the last `share` of its steps."""
+        late = self.values[self.steps >= (1 - share) * self.steps[-1] - 1e-6]
+        return float(np.nanmean(late)) if np.isfinite(late).any() else np.nan
+
+
+def named_results(results: ResultsLike) -> dict[str, Results]:
+    """A path is named after its last part, or in full where that would be ambiguous."""
+    if isinstance(results, Mapping) and not isinstance(results.get("runs"), list):
+        return {str(name): _opened(each) for name, each in results.items()}
+    listed: list[Any] = list(results) if isinstance(results, list | tuple) else [results]
+    names = [each["meta"].get("name", "run") if isinstance(each, dict) else _short_name(each) for each in listed]
+    named = {}
+    for number, (name, each) in enumerate(zip(names, listed, strict=True)):
+        if names.count(name) > 1:
+            name = f"{name} {number + 1}" if isinstance(each, dict) else str(each)
+        named[name] = _opened(each)
+    return named
+
+
+def curves_of(named: Mapping[str, Results], metric: str = "score") -> list[Curve]:
+    """Runs with no evaluation yet are left out.
+
+    From its divergence on, a run's score is the lowest that any run ever had on its task. Dropping it
+    instead would reward a method for being unstable.
+    """
+    known = {name: None for results in named.values() for name in results["metrics"]}
+    name = "score" if metric == "reward_rates" else match_name(metric, known)
+    if name is None:
+        raise InputError(f"there is no metric {metric!r}; {suggest(metric, known)}")
+    curves = [curve for source, results in named.items() for curve in _curves(source, results, name)]
+    if not curves:
+        raise InputError("there is no evaluation to show yet")
+    if name != "score":
+        return curves
+    floors = {task: low for task, (low, _) in score_ranges(curves).items()}
+    return [_floored(curve, floors[curve.task]) if curve.diverged else curve for curve in curves]
+
+
+def score_ranges(curves: Iterable[Curve]) -> dict[str, tuple[float, float]]:
+    """The lowest and highest score on each task, at any evaluation of any run."""
+    seen = {
+        task: np.concatenate([c.values for c in members])
+        for task, members in group_by(curves, lambda c: c.task).items()
+    }
+    return {task: (float(np.fmin.reduce(values)), float(np.fmax.reduce(values))) for task, values in seen.items()}
+
+
+def group_by(curves: Iterable[Curve], key: Callable[[Curve], Key]) -> dict[Key, list[Curve]]:
+    groups: dict[Key, list[Curve]] = {}
+    for curve in curves:
+        groups.setdefault(key(curve), []).append(curve)
+    return groups
+
+
+def group_by_options(curves: Iterable[Curve], keys: Sequence[str]) -> list[list[Curve]]:
+    return list(group_by(curves, lambda curve: json.dumps([curve.value_of(key) for key in keys])).values())
+
+
+def varying_labels(curves: Sequence[Curve]) -> list[str]:
+    keys = dict.fromkeys(key for curve in curves for key in curve.labels)
+    return [key for key in keys if len({repr(curve.value_of(key)) for curve in curves}) > 1]
+
+
+def resolve_keys(typed: str | Sequence[str] | None, curves: Sequence[Curve]) -> list[str]:
+    """Full keys for comma-separated ones. The end of a key is enough, where only one ends so."""
+    labels = dict.fromkeys(key for curve in curves for key in curve.labels)
+    distinct = {id(curve.options): curve.options for curve in curves}.values()
+    options = dict.fromkeys(path for each in distinct for path, _ in trees.leaves(each))
+    keys = []
+    for key in filter(None, map(str.strip, typed.split(",") if isinstance(typed, str) else typed or [])):
+        ending = [[known for known in pool if known.lower().endswith("." + key.lower())] for pool in (labels, options)]
+        matches = [exact] if (exact := match_name(key, labels | options)) else ending[0] or ending[1]
+        if len(matches) != 1:
+            hint = f"it could be {' or '.join(matches)}" if matches else suggest(key, labels)
+            raise InputError(f"these runs have no single option {key!r}; {hint}")
+        keys += matches
+    return keys
+
+
+def describe(curve: Curve, keys: Sequence[str]) -> str:
+    """A label such as `latent, lr=0.001`."""
+    endings = Counter(key.rpartition(".")[2] for key in keys)
+    parts = []
+    for key in keys:
+        value, ending = curve.value_of(key), key.rpartition(".")[2]
+        if value is not None:
+            name = ending if endings[ending] == 1 else key.removeprefix("agent.")
+            parts.append(str(value) if ending in ("source", "variant", "kind", "name") else f"{name}={show(value)}")
+    return ", ".join(parts)
+
+
+def show(value: Any) -> str:
+    return value if isinstance(value, str) else f"{value:g}" if isinstance(value, float) else json.dumps(value)
+
+
+def _curves(source: str, results: Results, metric: str) -> Iterable[Curve]:
+    all_steps = results["metrics"]["steps"]
+    all_values = results["metrics"].get(metric, np.full(all_steps.shape, np.nan))
+    setups: dict[str, tuple[Tree, str]] = {}
+    for column, run in enumerate(results["runs"]):
+        point = json.dumps([run["variant"], run["sweep"]])
+        if point not in setups:
+            options = run_options(results["config"], run)
+            setups[point] = options, json.dumps(scored_env(options), sort_keys=True)
+        evaluated = np.isfinite(all_steps[:, column])
+        if evaluated.any():
+            labels = {"source": source, "variant": run["variant"], **run["sweep"]}
+            steps, values = all_steps[evaluated, column], all_values[evaluated, column].astype(float)
+            yield Curve(labels, *setups[point], (run["seed"], run["index"]), run["status"] == "diverged", steps, values)
+
+
+def scored_env(options: Tree) -> Tree:
+    """The task on which runs were scored, without the options that change nothing."""
+    env = trees.get(options, "eval.env") or options.get("env", {})
+    neutral = {"max_episode_steps": None, "action_repeat": 1, "sticky_actions": 0}
+    return {key: value for key, value in env.items() if key != "episodic" and neutral.get(key, ...) != value}
+
+
+def _floored(curve: Curve, floor: float) -> Curve:
+    steps, values = curve.steps, np.where(np.isfinite(curve.values), curve.values, floor)
+    if curve.options.get("steps", 0) > steps[-1]:  # it was stopped early, with nothing left to learn
+        steps, values = np.append(steps, curve.options["steps"]), np.append(values, floor)
+    return replace(curve, steps=steps, values=values)
+
+
+def _opened(each: OneResult) -> Results:
+    return each if isinstance(each, dict) else load(each)
+
+
+def _short_name(path: str | os.PathLike[str]) -> str:
+    full = Path(path).resolve()
+    return full.parent.name if full.name == "results.pkl" else full.name.removesuffix(".out")

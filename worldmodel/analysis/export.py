@@ -1,0 +1,89 @@
+"""Results as tables for other tools."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from worldmodel.analysis.curves import ResultsLike, named_results
+from worldmodel.errors import InputError
+from worldmodel.results.files import check_output_file, replacing, write_pickle
+from worldmodel.results.paper import to_paper_results
+from worldmodel.results.record import Results
+
+FORMATS = {".csv": "csv", ".npz": "npz", ".out": "paper"}
+
+
+def to_dataframe(results: ResultsLike) -> pd.DataFrame:
+    """A row per run and evaluation: who the run is, a column per swept option, and the metrics.
+
+    Given several results, a first column `source` names each.
+    """
+    frames = {name: _frame(each) for name, each in named_results(results).items()}
+    if len(frames) == 1:
+        return frames.popitem()[1]
+    return pd.concat(frames, names=["source", None]).reset_index("source").reset_index(drop=True)
+
+
+def export(results: ResultsLike, output: str | os.PathLike[str], format: str | None = None) -> None:
+    """`format` is csv, npz or paper; by default the ending of `output` decides."""
+    path = Path(output)
+    format = format or FORMATS.get(path.suffix.lower())
+    if format not in FORMATS.values():
+        raise InputError("--format must be csv, npz or paper, unless the file ends in .csv, .npz or .out")
+    if path.name in ("results.pkl", "params.pkl", "config.json", "metrics.jsonl"):
+        raise InputError(f"{path.name} is the name of a run's own file; choose another")
+    check_output_file(path, ())
+    named = named_results(results)
+    if format != "csv" and len(named) > 1:
+        raise InputError(f"the {format} format holds one run folder; `merge` them first")
+    first = next(iter(named.values()))
+    if format == "paper":
+        write_pickle(path, to_paper_results(first))
+        return
+    with replacing(path) as file:
+        if format == "npz":
+            np.savez_compressed(file, allow_pickle=False, **_arrays(first))
+        else:
+            _inert_text(to_dataframe(named)).to_csv(file, index=False)
+
+
+def _frame(results: Results) -> pd.DataFrame:
+    runs = pd.DataFrame(
+        {"run": column, **{key: run[key] for key in ("seed", "index", "variant", "status")}}
+        | {f"sweep.{key}" if key in results["metrics"] else key: _cell(value) for key, value in run["sweep"].items()}
+        for column, run in enumerate(results["runs"])
+    )
+    column, row = np.nonzero(np.isfinite(results["metrics"]["steps"]).T)
+    metrics = pd.DataFrame({name: values[row, column] for name, values in results["metrics"].items()})
+    return pd.concat([runs.iloc[column].reset_index(drop=True), metrics.astype({"steps": int})], axis=1)
+
+
+def _cell(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, dict | list) else value
+
+
+def _inert_text(frame: pd.DataFrame) -> pd.DataFrame:
+    """A spreadsheet would run text that starts like a formula; after an apostrophe it stays text."""
+
+    def inert(value: Any) -> Any:
+        return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r")) else value
+
+    text = frame.select_dtypes(exclude=["number", "bool"])
+    return frame.assign(**{name: text[name].map(inert) for name in text}).rename(columns=inert)
+
+
+def _arrays(results: Results) -> dict[str, Any]:
+    """Each metric [N, R], who the runs are [R], and the config as JSON."""
+    runs = results["runs"]
+    return results["metrics"] | {
+        "run_seed": [run["seed"] for run in runs],
+        "run_index": [run["index"] for run in runs],
+        "run_variant": [run["variant"] or "" for run in runs],
+        "run_status": [run["status"] for run in runs],
+        "run_sweep": [json.dumps(run["sweep"]) for run in runs],
+        "config": json.dumps(results["config"]),
+    }

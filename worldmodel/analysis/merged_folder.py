@@ -1,0 +1,71 @@
+"""Writing shards, or several seeds of one config, as one run folder."""
+
+import os
+import shutil
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from worldmodel.analysis.plots import plot
+from worldmodel.errors import InputError
+from worldmodel.results.files import write_json, write_pickle, write_text, writing
+from worldmodel.results.folder import RunFolder
+from worldmodel.results.loading import load, load_params, stored_params
+from worldmodel.results.merging import merge_results
+from worldmodel.results.record import Results, json_lines
+
+
+def merge(
+    runs: Sequence[str | os.PathLike[str]], output: str | os.PathLike[str] | None = None, *, overwrite: bool = False
+) -> Results:
+    """A folder of shards stands for all of them. Checkpoints stay with the shards."""
+    folders = [shard for run in map(RunFolder, runs) for shard in run.shards() or [run]]
+    if not folders:
+        raise InputError("there is nothing to merge")
+    results, origins = merge_results([(str(folder.path), load(folder.path)) for folder in folders])
+    if shards := results["meta"]["shards"]:
+        warnings.warn(f"only {len(shards)} of {shards[0][1]} shards are here", stacklevel=2)
+    if not results["meta"]["finished"]:
+        warnings.warn("some of these runs have not finished", stacklevel=2)
+    if output is None:
+        return results
+
+    target = RunFolder(output)
+    if target.path.resolve() in {folder.path.resolve() for folder in folders}:
+        raise InputError(f"{target.path} is one of the runs to merge; choose another --output")
+    params = [load_params(folder.params) if folder.params.is_file() else None for folder in folders]
+    target.check_available(True)
+    with target.locked():
+        if not overwrite and (found := target.contents()):
+            raise InputError(f"{found[0]} exists; choose another --output, or pass --overwrite")
+        target.clear()
+        write_json(target.config, results["config"])
+        write_text(target.metrics, _metric_lines(results))
+        write_pickle(target.params, stored_params([(each := params[i]) and each[column] for i, column in origins]))
+        for column, (source, old_column) in enumerate(origins):
+            _copy_run_files(folders[source], old_column, target, column)
+        write_pickle(target.results, results)
+        plot(results, target.curve)
+    return results
+
+
+def _metric_lines(results: Results) -> str:
+    """Runs that were evaluated at the same steps share their lines."""
+    metrics, together = results["metrics"], dict[bytes, list[int]]()
+    for column, steps in enumerate(metrics["steps"].T):
+        together.setdefault(steps[np.isfinite(steps)].tobytes(), []).append(column)
+    lines = []
+    for columns in together.values():
+        evaluated: Any = np.isfinite(metrics["steps"][:, columns[0]])
+        lines.append(json_lines(columns, {name: values[evaluated][:, columns] for name, values in metrics.items()}))
+    return "".join(lines)
+
+
+def _copy_run_files(source: RunFolder, old_column: int, target: RunFolder, column: int) -> None:
+    for file_of in (RunFolder.snapshot, RunFolder.video):
+        old, new = file_of(source, old_column, 0).parent, file_of(target, column, 0).parent
+        if old.is_dir():
+            with writing(new):
+                shutil.copytree(old, new)

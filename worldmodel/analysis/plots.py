@@ -1,0 +1,118 @@
+"""Learning curves, and the final score against an option."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from worldmodel.analysis.charts import Line, draw, learning_curve, save_figure
+from worldmodel.analysis.curves import (
+    Curve,
+    ResultsLike,
+    curves_of,
+    describe,
+    group_by_options,
+    named_results,
+    resolve_keys,
+    varying_labels,
+)
+from worldmodel.analysis.selection import choose_best
+from worldmodel.analysis.statistics import Estimate, mean_with_interval
+from worldmodel.errors import InputError
+from worldmodel.results.files import check_output_file, replacing
+
+MAX_PANELS = 36
+Keys = str | Sequence[str] | None
+
+
+def plot(
+    results: ResultsLike,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    metric: str = "score",
+    window: int = 1,
+    by: Keys = None,
+    panel: Keys = None,
+    x: str | None = None,
+    final: float = 0.1,
+    best_over: Keys = None,
+) -> Figure:
+    """Means over runs with 95% intervals, one line per set-up or per value of `by`.
+
+    `results` is what `train` or `load` returns, a path, a list of either, or a dict of them by name.
+    With `x`, it shows the mean over the last `final` share of training against that option.
+    """
+    check_final(final)
+    if window < 1 or (window > 1 and x):
+        raise InputError("--window must be at least 1, and applies to learning curves, not to --x")
+    if output is not None:
+        check_output_file(Path(output), (".png", ".pdf", ".svg"))
+    named = named_results(results)
+    curves, scores = curves_of(named, metric), curves_of(named)
+    line_keys, panel_keys, x_keys, tuned = (resolve_keys(keys, curves) for keys in (by, panel, x, best_over))
+    if len(x_keys) > 1 or set(tuned) & {*line_keys, *panel_keys, *x_keys}:
+        raise InputError("--x takes one option, and an option in --best-over cannot also be shown")
+
+    untuned = [key for key in varying_labels(curves) if key not in tuned]
+    line_keys = line_keys or [key for key in untuned if key not in panel_keys + x_keys]
+    note = ""
+    if tuned:
+        curves, note = _best_settings(curves, scores, untuned, tuned, final)
+    shown = line_keys + panel_keys + x_keys
+    if pooled := {key for cell in group_by_options(curves, shown) for key in varying_labels(cell) if key in untuned}:
+        warnings.warn(f"lines pool runs that differ in {', '.join(sorted(pooled))}; see --best-over", stacklevel=2)
+
+    panels = _panels(curves, line_keys, panel_keys, x_keys, window, final)
+    y_label = f"{metric}, last {final:.0%} of training" if x_keys else metric
+    figure = draw(panels, x_keys[0] if x_keys else "steps", y_label, markers=bool(x_keys), note=note)
+    if output is not None:
+        with replacing(Path(output)) as file:
+            save_figure(figure, file, Path(output).suffix[1:].lower())
+    return figure
+
+
+def check_final(final: float) -> None:
+    if not 0 <= final <= 1:
+        raise InputError(f"--final is a share of training, from 0 to 1, not {final}")
+
+
+def counted(label: str, curves: Sequence[Curve]) -> str:
+    diverged = sum(curve.diverged for curve in curves)
+    return f"{label} ({len(curves)} run{'s' * (len(curves) > 1)}{f', {diverged} diverged' * (diverged > 0)})"
+
+
+def _best_settings(
+    curves: list[Curve], scores: list[Curve], untuned: list[str], tuned: list[str], final: float
+) -> tuple[list[Curve], str]:
+    """The score chooses, whichever metric is shown."""
+    choices = [choose_best(cell, tuned, final) for cell in group_by_options(scores, untuned)]
+    kept = {id(curve) for choice in choices for curve in choice.curves}
+    note = "\n".join(dict.fromkeys(choice.method() for choice in choices if choice.settings > 1))
+    return [curve for curve, score in zip(curves, scores, strict=True) if id(score) in kept], note
+
+
+def _panels(
+    curves: list[Curve], line_keys: list[str], panel_keys: list[str], x_keys: list[str], window: int, final: float
+) -> dict[str, list[Line]]:
+    panels: dict[str, list[Line]] = {
+        describe(group[0], panel_keys): [] for group in group_by_options(curves, panel_keys)
+    }
+    if len(panels) > MAX_PANELS:
+        raise InputError(f"--panel would make {len(panels)} panels; the limit is {MAX_PANELS}")
+    for style, line in enumerate(group_by_options(curves, line_keys)):
+        label = counted(describe(line[0], line_keys) or line[0].labels["source"], line)
+        for members in group_by_options(line, panel_keys):
+            points = _final_scores(members, x_keys[0], final) if x_keys else learning_curve(members, window)
+            panels[describe(members[0], panel_keys)].append(Line(label, *points, style))
+    return panels
+
+
+def _final_scores(curves: list[Curve], key: str, final: float) -> tuple[list, Estimate]:
+    groups = group_by_options(curves, [key])
+    if all(type(group[0].value_of(key)) in (int, float) for group in groups):
+        groups.sort(key=lambda group: group[0].value_of(key))
+    estimates = [mean_with_interval(np.array([curve.final(final) for curve in group])) for group in groups]
+    return [group[0].value_of(key) for group in groups], Estimate(*np.transpose(estimates))

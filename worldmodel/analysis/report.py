@@ -1,0 +1,140 @@
+"""One self-contained page of statistics and plots."""
+
+import os
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from worldmodel.analysis import statistics, tables
+from worldmodel.analysis.charts import Line, draw, learning_curve
+from worldmodel.analysis.comparison import Cell, Comparison
+from worldmodel.analysis.curves import ResultsLike, curves_of, named_results, resolve_keys
+from worldmodel.analysis.page import Page
+from worldmodel.analysis.plots import Keys, check_final, counted
+from worldmodel.analysis.statistics import Scores
+from worldmodel.results.files import check_output_file, write_json, write_text
+from worldmodel.results.record import Results
+
+# These bound the page's size and its time. The tables still hold every method and task.
+MAX_LINES, MAX_COMPARED, MAX_TASK_PLOTS = 8, 6, 24
+
+
+def report(
+    results: ResultsLike, output: str | os.PathLike[str] | None = None, *, final: float = 0.1, best_over: Keys = None
+) -> str:
+    """Write the page, and beside it the winning configs of any sweep. Returns the tables as text."""
+    check_final(final)
+    if output is not None:
+        check_output_file(Path(output), (".html", ".htm"))
+    named = named_results(results)
+    curves = curves_of(named)
+    comparison = Comparison(curves, resolve_keys(best_over, curves), final)
+    page = Page(f"Report: {', '.join(named)}", draws=output is not None)
+    for warning in _warnings(named, comparison):
+        page.note(warning, "warning")
+    _across_tasks(page, comparison)
+    for number, task in enumerate(comparison.tasks):
+        _one_task(page, comparison, task, number < MAX_TASK_PLOTS)
+    _explanation(page, comparison, named)
+    if output is not None:
+        write_text(Path(output), page.html())
+        page.text += _write_winners(comparison, Path(output))
+    return "\n".join(page.text).strip()
+
+
+def _warnings(named: dict[str, Results], comparison: Comparison) -> list[str]:
+    found = []
+    for name, results in named.items():
+        if not results["meta"].get("finished", True):
+            found.append(f"{name} has not finished: each run is scored on how far it has come, if it has started.")
+        if shards := results["meta"].get("shards"):
+            found.append(f"{name} holds only {len(shards)} of {shards[0][1]} shards.")
+    if diverged := sum(curve.diverged for curve in comparison.curves):
+        found.append(
+            f"{diverged} of {len(comparison.curves)} runs diverged. They count with the lowest score seen on their task."
+        )
+    return found
+
+
+def _across_tasks(page: Page, comparison: Comparison) -> None:
+    scores = comparison.on_all_tasks()
+    several = len(comparison.tasks) > 1
+    if several and scores:
+        page.heading(f"All {len(comparison.tasks)} tasks, normalised")
+        page.table(tables.aggregate_table(scores))
+    if len(scores) > 1:
+        page.heading("Probability of improvement" + f", among the best {MAX_COMPARED}" * (len(scores) > MAX_COMPARED))
+        page.table(tables.improvement_table(dict(list(scores.items())[:MAX_COMPARED])))
+    if len(scores) > 1 or (several and scores):
+        page.figure(_profiles(comparison, dict(list(scores.items())[:MAX_LINES])), "Performance profiles")
+
+
+def _profiles(comparison: Comparison, scores: dict[str, Scores]) -> Figure:
+    every = np.concatenate([task for tasks in scores.values() for task in tasks])
+    margin = 0.05 * np.ptp(every) or 0.5
+    thresholds = np.linspace(every.min() - margin, every.max() + margin, 80)
+    profile = partial(statistics.performance_profile, thresholds=thresholds)
+    lines = [
+        Line(name, thresholds, statistics.bootstrap(profile, tasks), _style(comparison, name))
+        for name, tasks in scores.items()
+    ]
+    x_label = "normalised final score" if len(comparison.tasks) > 1 else "final score"
+    return draw({"Performance profiles": lines}, x_label, "share of runs above")
+
+
+def _one_task(page: Page, comparison: Comparison, task: str, with_plot: bool) -> None:
+    cells = comparison.on_task(task)
+    page.heading(task)
+    page.table(tables.task_table(comparison, task))
+    tuned = [cell for cell in cells if cell.choice.settings > 1]
+    for method in dict.fromkeys(cell.choice.method() for cell in tuned):
+        page.note(f"{', '.join(cell.method for cell in tuned if cell.choice.method() == method)}: {method}.")
+    if with_plot:
+        lines = [
+            Line(
+                counted(cell.method, cell.choice.curves),
+                *learning_curve(cell.choice.curves),
+                _style(comparison, cell.method),
+            )
+            for cell in cells[:MAX_LINES]
+        ]
+        note = f"the best {MAX_LINES} of {len(cells)} methods" * (len(cells) > MAX_LINES)
+        page.figure(draw({"": lines}, "steps", "score", note=note), f"Learning curves on {task}")
+    for cell in tuned:
+        summary = f"{cell.method}: every setting on all seeds, and the winning config"
+        page.folded(summary, tables.settings_table(comparison, cell), cell.config())
+
+
+def _style(comparison: Comparison, method: str) -> int:
+    """A method keeps its colour in every plot."""
+    return list(dict.fromkeys(cell.method for cell in comparison.cells)).index(method)
+
+
+def _explanation(page: Page, comparison: Comparison, named: dict[str, Results]) -> None:
+    points = [
+        f"A run's final score is the mean of its evaluations in the last {comparison.final:.0%} of its steps.",
+        "Brackets are 95% percentile bootstrap intervals, resampling runs within each task. With under "
+        "ten runs they are too narrow. Bands around learning curves are 95% t intervals of the mean.",
+        "IQM is the mean of the middle half of the runs. Area under the curve is the mean score over training.",
+    ]
+    if len(comparison.tasks) > 1:
+        points.append(
+            "Normalised scores run from 0 to 1 between the lowest and highest evaluation of any run on the task. "
+            "Across tasks, the mean and median are those of the tasks' means, for methods that ran on all."
+        )
+    for name, results in named.items():
+        versions = ", ".join(f"{package} {version}" for package, version in results["meta"].get("versions", {}).items())
+        points.append(f"{name}: {len(results['runs'])} runs" + (f", with {versions}." if versions else "."))
+    page.aside("Method", points)
+
+
+def _write_winners(comparison: Comparison, page: Path) -> list[str]:
+    winners: list[Cell] = [cell for cell in comparison.cells if cell.choice.settings > 1]
+    lines = ["\nWinning configs"] if winners else []
+    for number, cell in enumerate(winners, 1):
+        path = page.with_name(f"{page.stem}-best-{number}.json")
+        write_json(path, cell.config())
+        lines.append(f"{path}: {cell.method} on {cell.task}, {cell.setting}")
+    return lines

@@ -1,0 +1,31 @@
+"""Record transitions as a dataset."""
+
+from argparse import ArgumentParser, Namespace
+
+import worldmodel
+from worldmodel.cli.arguments import add_set, add_trust_code, count
+from worldmodel.config.reading import parse_assignments
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help="a run folder; with --random, also a config or preset")
+    parser.add_argument("--steps", type=count, required=True, metavar="N", help="rows to record")
+    parser.add_argument("-o", "--output", required=True, metavar="FILE.npz")
+    parser.add_argument("--random", action="store_true", help="take uniform actions")
+    parser.add_argument("--explore", action="store_true", help="act as in training instead of greedily")
+    parser.add_argument("--run", type=count, default=0, metavar="I", help="the column of the results that acts")
+    parser.add_argument("-s", "--seed", type=count, default=0)
+    add_set(parser, "env.grid_size=5")
+    parser.add_argument("--overwrite", action="store_true", help="replace the file")
+    add_trust_code(parser)
+
+
+def run(options: Namespace) -> None:
+    names = ("source", "steps", "output", "random", "explore", "run", "seed", "overwrite", "trust_code")
+    data = worldmodel.collect(
+        overrides=parse_assignments(options.set), **{name: getattr(options, name) for name in names}
+    )
+    episodes = int((data["terminals"] | data["timeouts"]).sum())
+    print(
+        f"{options.output}: {options.steps} rows, {episodes} finished episodes, {data['rewards'].mean():.4g} reward per step"
+    )

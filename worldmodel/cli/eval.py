@@ -1,0 +1,35 @@
+"""Play the stored parameters of a run on fresh episodes."""
+
+import json
+import math
+from argparse import ArgumentParser, Namespace
+
+import worldmodel
+from worldmodel.cli.arguments import add_set, add_trust_code, count
+from worldmodel.config.reading import parse_assignments
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="RUN", help="a run folder")
+    parser.add_argument("--episodes", type=count, help="default: as in training")
+    parser.add_argument("--run", type=count, metavar="I", help="only this column of the results")
+    parser.add_argument("--at", type=count, metavar="STEPS", help="play a snapshot of eval.keep_params")
+    parser.add_argument("-s", "--seed", type=count, help="draw other episodes")
+    add_set(parser, "env.sticky_actions=0.1")
+    parser.add_argument("--video", metavar="FILE.gif", help="record one episode of the first run played")
+    parser.add_argument("--json", action="store_true", help='print {"score": [one per run], ...}')
+    add_trust_code(parser)
+
+
+def run(options: Namespace) -> None:
+    names = ("run", "episodes", "seed", "at", "video", "trust_code")
+    scores = worldmodel.evaluate_run(
+        options.folder, overrides=parse_assignments(options.set), **{name: getattr(options, name) for name in names}
+    )
+    if options.json:
+        print(json.dumps({name: [x if math.isfinite(x) else None for x in values] for name, values in scores.items()}))
+        return
+    for column, episodes, score in zip(scores["run"], scores["episodes"], scores["score"], strict=True):
+        print(
+            f"run {column}: " + (f"score {score:.4g} over {episodes} episodes" if math.isfinite(score) else "diverged")
+        )

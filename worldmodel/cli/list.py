@@ -1,0 +1,17 @@
+"""Show the presets, environments, agents, models and learners."""
+
+from argparse import ArgumentParser, Namespace
+
+import worldmodel
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    topics = ("presets", "environments", "agents", "models", "learners")
+    parser.add_argument("topic", nargs="?", choices=topics, help="show only these")
+
+
+def run(options: Namespace) -> None:
+    for topic, names in worldmodel.list_names().items():
+        if options.topic in (None, topic):
+            width = max(map(len, names))
+            print(f"{topic}:", *(f"  {name:<{width}}  {about}".rstrip() for name, about in names.items()), sep="\n")

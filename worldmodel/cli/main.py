@@ -1,0 +1,54 @@
+"""The `worldmodel` command. Each subcommand imports what it needs only when it runs."""
+
+import argparse
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from worldmodel import refuse_shadowed_environments
+from worldmodel.errors import InputError
+
+COMMANDS = ("train", "list", "plot", "report", "export", "eval", "collect", "check-env", "submit", "merge")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see `{self.prog} --help`")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        try:
+            refuse_shadowed_environments()
+            options = _parser().parse_args(arguments)
+            status = options.handler(options) or 0
+            sys.stdout.flush()
+            return status
+        except InputError as error:
+            print(f"worldmodel: error: {error}", file=sys.stderr)
+            return 2
+        except KeyboardInterrupt:
+            return 130
+        except BrokenPipeError:  # the reader, such as `head`, has seen enough
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    description = "Learn a world model, and train an agent in its imagination. Try: worldmodel train quickstart"
+    parser = _Parser(prog="worldmodel", description=description)
+    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name in COMMANDS:
+        command = importlib.import_module(f"worldmodel.cli.{name.replace('-', '_')}")
+        subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
+        command.add_arguments(subparser)
+        subparser.set_defaults(handler=command.run)
+    return parser
+
+
+def _show_warning(message: Any, *_: Any, **__: Any) -> None:
+    print(f"warning: {message}", file=sys.stderr)

@@ -1,0 +1,63 @@
+"""Train the runs of a config."""
+
+import json
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from pathlib import Path
+from typing import Any
+
+from worldmodel.cli.arguments import add_experiment, count, experiment_of
+from worldmodel.run.signals import EXIT_STOPPED, catching_stop_signals
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_experiment(parser)
+    parser.add_argument("--shard", type=_shard, metavar="I/N", help="train share I (from 0) of N; see `merge`")
+
+
+def run(options: Namespace) -> int:
+    config, overrides = experiment_of(options)
+    with catching_stop_signals() as stop:
+        from worldmodel.results.folder import RunFolder
+        from worldmodel.run.experiment import Experiment
+        from worldmodel.run.training import Training
+
+        experiment = Experiment(config, overrides, options.only, options.shard, options.devices)
+        if options.dry_run:
+            print(experiment.describe(), file=sys.stderr)
+            print(json.dumps(experiment.plan.resolved, indent=2))
+            return 0
+        folder = RunFolder(options.output or Path("runs") / experiment.plan.name)
+        if options.shard and not options.output:
+            folder = folder.shard(*options.shard)
+        results = Training(experiment, folder, stop).run(options.resume, options.overwrite)
+    if not results["meta"]["finished"]:
+        print(f"stopped; to go on, repeat the command with --resume ({folder.path})", file=sys.stderr)
+        return EXIT_STOPPED
+    print(_summary(results))
+    print(f"results: {folder.results}\ncurve:   {folder.curve}")
+    if all(run["status"] == "diverged" for run in results["runs"]):
+        print("worldmodel: every run diverged; try a smaller step size", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _summary(results: dict[str, Any]) -> str:
+    from worldmodel.analysis.curves import curves_of, describe, group_by_options, varying_labels
+    from worldmodel.analysis.plots import counted
+
+    if all(run["status"] == "diverged" for run in results["runs"]):
+        return f"all {len(results['runs'])} runs diverged"
+    curves = curves_of({"": results})
+    keys, lines = varying_labels(curves), []
+    for runs in group_by_options(curves, keys):
+        score = f"last score {sum(curve.values[-1] for curve in runs) / len(runs):.4g}"
+        lines.append(counted(", ".join(filter(None, [describe(runs[0], keys), score])), runs))
+    return "\n".join(lines)
+
+
+def _shard(text: str) -> tuple[int, int]:
+    number, slash, total = text.partition("/")
+    if not slash:
+        raise ArgumentTypeError("write it as I/N, such as 0/4")
+    return count(number), count(total)

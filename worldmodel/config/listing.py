@@ -1,0 +1,32 @@
+"""The names that a config can use."""
+
+from environments.registry import environment_names
+from worldmodel.config import trees
+from worldmodel.config.agents import ModelBasedOptions
+from worldmodel.config.presets import presets
+from worldmodel.config.schema import Config
+from worldmodel.config.section import kinds_of
+from worldmodel.config.sources import find
+
+
+def list_names() -> dict[str, dict[str, str]]:
+    """Presets, environments, agents, models and learners, each with a line about it where there is one."""
+    fields = {
+        "agents": Config.model_fields["agent"],
+        "models": ModelBasedOptions.model_fields["model"],
+        "learners": ModelBasedOptions.model_fields["learner"],
+    }
+    return {
+        "presets": {name: _about(name) for name in presets()},
+        "environments": dict.fromkeys(environment_names(), "") | {"MODULE:FACTORY": "your own"},
+        **{
+            title: {kind: cls.__doc__ or "" for kind, cls in kinds_of(field).items()} for title, field in fields.items()
+        },
+    }
+
+
+def _about(preset: str) -> str:
+    options = find({}).parent(preset)
+    model = trees.get(options, "agent.model.latent") or trees.get(options, "agent.model.kind")
+    subject = f"{len(options['variants'])} variants" if "variants" in options else f"{model} model"
+    return f"{subject} on {trees.get(options, 'env.name')}, {int(options['steps']):,} steps"

@@ -1,0 +1,82 @@
+"""The run folder: where everything lies, and who may write it."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from worldmodel.errors import InputError
+from worldmodel.results.files import check_writable, writing
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.config = self.path / "config.json"
+        self.results = self.path / "results.pkl"
+        self.metrics = self.path / "metrics.jsonl"
+        self.params = self.path / "params.pkl"
+        self.curve = self.path / "curve.png"
+        self.checkpoints = self.path / "checkpoints"
+        self.snapshots = self.path / "snapshots"
+        self.videos = self.path / "videos"
+        self.tensorboard = self.path / "tensorboard"
+        self.paper_results = Path(f"{os.path.abspath(self.path)}.out")  # noqa: PTH100 (keeps symbolic links)
+        self.paper_params = self.paper_results.with_suffix(".params")
+
+    def snapshot(self, run: int, steps: int) -> Path:
+        return self.snapshots / f"run-{run}" / f"{steps}.pkl"
+
+    def video(self, run: int, steps: int) -> Path:
+        return self.videos / f"run-{run}" / f"{steps}.gif"
+
+    def shard(self, number: int, count: int) -> "RunFolder":
+        return RunFolder(self.path / f"shard-{number}-of-{count}")
+
+    def shards(self) -> list["RunFolder"]:
+        return [RunFolder(path.parent) for path in sorted(self.path.glob("shard-*-of-*/results.pkl"))]
+
+    def contents(self, paper_files: bool = False) -> list[Path]:
+        """Those of a run's files that exist. Anything else in the folder is the user's, and never touched."""
+        paths = [self.results, self.config, self.metrics, self.params, self.curve]
+        paths += [self.checkpoints, self.snapshots, self.videos, self.tensorboard]
+        paths += [self.paper_results, self.paper_params] if paper_files else []
+        return [path for path in paths if path.exists()]
+
+    def check_available(self, may_hold_a_run: bool, paper_files: bool = False) -> None:
+        check_writable(self.path)
+        if paper_files:
+            check_writable(self.paper_results.parent)
+        if not may_hold_a_run and (found := self.contents(paper_files)):
+            raise InputError(f"{found[0]} exists; choose another --output, or pass --resume or --overwrite")
+
+    def clear(self, paper_files: bool = False) -> None:
+        for path in self.contents(paper_files):
+            with writing(path):
+                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the folder's only writer. The system drops the lock with the process, however that ends."""
+        created = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        lock = FileLock(self.path / ".lock", blocking=False)
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except Timeout:
+                raise InputError(f"another process is writing {self.path}; wait, or choose another --output") from None
+            for leftover in self.path.glob(".*.partial"):
+                leftover.unlink()
+        try:
+            yield
+        finally:
+            if created and not self.contents():  # a refused run leaves nothing behind
+                with suppress(OSError):
+                    Path(lock.lock_file).unlink()
+                    for path in created:
+                        path.rmdir()
+            lock.release()

@@ -1,0 +1,75 @@
+"""Opening stored results and parameters."""
+
+import os
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from worldmodel.errors import InputError
+from worldmodel.results.folder import RunFolder
+from worldmodel.results.merging import merge_results
+from worldmodel.results.paper import from_paper_results
+from worldmodel.results.record import FORMAT, Results
+from worldmodel.results.safe_pickle import read_pickle
+
+
+def load(path: str | os.PathLike[str]) -> Results:
+    """The results in a run folder, a folder of shards, a `results.pkl`, or a `.out` file of the paper."""
+    folder = RunFolder(path)
+    if os.path.isdir(folder.path) and not folder.results.exists():  # noqa: PTH112 (never raises)
+        if shards := folder.shards():
+            return merge_results([(str(shard.path), load(shard.path)) for shard in shards])[0]
+        raise InputError(f"{folder.path} holds no results.pkl; is it a run folder, and has the run started?")
+    file = folder.results if os.path.isdir(folder.path) else folder.path  # noqa: PTH112
+    stored = _read_versioned(file)
+    try:
+        results = from_paper_results(stored) if isinstance(stored.get("config"), SimpleNamespace) else stored
+        _check_layout(results)
+    except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise InputError(f"{file} is not a results file: {cause}") from error
+    return results
+
+
+def load_params(file: Path) -> list[Any]:
+    """One tree of NumPy arrays per run; None for a run that has not started."""
+    params = _read_versioned(file).get("params")
+    if not isinstance(params, list):
+        raise InputError(f"{file} holds no parameters")
+    return params
+
+
+def stored_params(params: list[Any]) -> dict[str, Any]:
+    return {"format": FORMAT, "params": params}
+
+
+def _read_versioned(file: Path) -> dict[str, Any]:
+    stored = read_pickle(file)
+    if not isinstance(stored, dict):
+        raise InputError(f"{file} holds a {type(stored).__name__}, not a run's data")
+    version = stored.get("format", FORMAT)
+    if type(version) is not int or version > FORMAT:
+        raise InputError(f"{file} has format {version!r}, newer than this release's {FORMAT}; upgrade worldmodel")
+    return stored
+
+
+def _check_layout(results: Results) -> None:
+    runs, metrics = results["runs"], results["metrics"]
+    if not (isinstance(results["config"], dict) and isinstance(results["meta"], dict) and len(runs)):
+        raise TypeError("config and meta must be dicts, and there must be runs")
+    for run in runs:
+        kinds = {
+            "seed": int | np.integer,
+            "index": int | np.integer,
+            "variant": str | None,
+            "sweep": dict,
+            "status": str,
+        }
+        if wrong := [key for key, kind in kinds.items() if not isinstance(run[key], kind)]:  # type: ignore[arg-type]
+            raise TypeError(f"a run's {wrong[0]} has the wrong type")
+    shape = (len(metrics["steps"]), len(runs))
+    for name, values in (("score", metrics["score"]), *metrics.items()):
+        if not isinstance(values, np.ndarray) or values.dtype.kind not in "fiu" or values.shape[:2] != shape:
+            raise ValueError(f"metric {name} is not an array of {shape[0]} evaluations by {shape[1]} runs")

@@ -1,0 +1,90 @@
+"""The results of an experiment, as they grow."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from worldmodel.config import trees
+from worldmodel.config.layers import overlay
+from worldmodel.config.trees import Tree
+
+FORMAT = 1
+CLOCKS = ("steps", "updates", "seconds")
+
+Results = dict[str, Any]
+Table = dict[str, np.ndarray]  # each metric [evaluations, runs]
+
+
+class Record:
+    """Runs may be evaluated at different times and different numbers of times; the gaps are NaN."""
+
+    def __init__(self, config: Tree, runs: list[Tree], meta: Tree) -> None:
+        self.config = config
+        self.runs = runs
+        self.meta = meta
+        self.diverged = np.zeros(len(runs), bool)
+        self._lengths = np.zeros(len(runs), int)
+        self._capacity = 16
+        self._table: Table = {name: np.full((self._capacity, len(runs)), np.nan) for name in (*CLOCKS, "score")}
+
+    def append(self, columns: Sequence[int], rows: Table) -> None:
+        """Add evaluations [n, len(columns)] of runs that have had equally many."""
+        start = self._lengths[columns[0]]
+        stop = start + len(rows["steps"])
+        if stop > self._capacity:
+            extra, self._capacity = 2 * stop - self._capacity, 2 * stop
+            self._table = {k: np.pad(x, ((0, extra), (0, 0)), constant_values=np.nan) for k, x in self._table.items()}
+        for name, values in rows.items():
+            if name not in self._table:
+                self._table[name] = np.full((self._capacity, len(self.runs)), np.nan)
+            self._table[name][start:stop, columns] = values
+        self._lengths[columns] = stop
+
+    def table(self, columns: Sequence[int]) -> Table:
+        length = self._lengths[columns].max()
+        return {name: self._table[name][:length][:, columns] for name in self._names()}
+
+    def results(self) -> Results:
+        statuses = ("diverged" if diverged else "ok" for diverged in self.diverged)
+        return {
+            "format": FORMAT,
+            "config": self.config,
+            "meta": dict(self.meta),
+            "runs": [run | {"status": status} for run, status in zip(self.runs, statuses, strict=True)],
+            "metrics": self.table(range(len(self.runs))),
+        }
+
+    def _names(self) -> list[str]:
+        return [*CLOCKS, "score", *sorted(set(self._table) - {*CLOCKS, "score"})]
+
+
+def json_lines(columns: Sequence[int], rows: Table) -> str:
+    """A line of metrics.jsonl for each evaluation. A metric has a value per run, null for NaN."""
+    lines = []
+    for row in range(len(rows["steps"])):
+        steps, updates, seconds = (float(rows[name][row, 0]) for name in CLOCKS)
+        line: Tree = {"steps": int(steps)}
+        if math.isfinite(seconds):  # the paper's files record only steps
+            line |= {"updates": int(updates), "seconds": round(seconds, 3)}
+        line["runs"] = list(columns)
+        for name in sorted(set(rows) - set(CLOCKS)):
+            if not np.isnan(rows[name][row]).all() or name == "score":
+                line[name] = [x if math.isfinite(x) else None for x in rows[name][row].tolist()]
+        lines.append(json.dumps(line) + "\n")
+    return "".join(lines)
+
+
+def variant_options(config: Tree, variant: str | None) -> Tree:
+    """A resolved config as one variant sees it, sweep included."""
+    return trees.merge(trees.without(config, "variants"), config.get("variants", {}).get(variant, {}))
+
+
+def run_options(config: Tree, run: Tree) -> Tree:
+    """The options of one run: its variant's, at its sweep point."""
+    options = trees.without(variant_options(config, run["variant"]), "sweep")
+    for key, value in run["sweep"].items():
+        options = overlay(options, trees.nest(key, value))
+    return options

@@ -1,0 +1,138 @@
+"""A wave's checkpoints: `ITERATION/` holds the states (orbax), the metrics so far, and a checksum of each file."""
+
+import json
+import shutil
+import warnings
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from worldmodel.errors import InputError
+from worldmodel.results.files import write_text, writing
+from worldmodel.results.record import Table
+from worldmodel.run.loop import RunState
+from worldmodel.run.memory import tree_bytes
+from worldmodel.run.wave import Wave
+
+CHECKPOINT_FORMAT = 1
+PART_BYTES = 64_000_000  # states are copied and written in parts, so that saving takes little extra memory
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    iteration: int
+    parts: int
+    seconds: float
+    diverged: list[bool]
+
+    def metrics(self) -> Table:
+        with np.load(self.path / "metrics.npz") as file:
+            return dict(file)
+
+    def states(self, spec: RunState) -> Iterator[RunState]:
+        """One per run, in NumPy."""
+        named, structure = _named_leaves(spec), jax.tree.structure(spec)
+        for number in range(self.parts):
+            stored = _checkpointer().restore(self.path.absolute() / f"part-{number}")
+            for name, like in named.items():
+                found = stored.get(name)
+                if like.size and (found is None or (found.shape[1:], found.dtype) != (like.shape, like.dtype)):
+                    raise InputError(f"{self.path} does not fit this set-up at {name}; has the environment changed?")
+            for run in range(len(stored["key"])):
+                leaves = (stored[name][run] if x.size else np.zeros(x.shape, x.dtype) for name, x in named.items())
+                yield jax.tree.unflatten(structure, leaves)
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, keep: int) -> None:
+        self.folder = folder
+        self.keep = keep
+
+    def latest(self) -> Checkpoint | None:
+        """The newest one that is whole."""
+        for path in reversed(self._saved()):
+            try:
+                manifest = json.loads((path / "manifest.json").read_text())
+                if manifest["format"] > CHECKPOINT_FORMAT:
+                    raise InputError(f"{path} has a newer format than this release reads; upgrade worldmodel")
+                if manifest["checksums"] == _checksums(path):
+                    return Checkpoint(
+                        path, int(path.name), manifest["parts"], manifest["seconds"], manifest["diverged"]
+                    )
+            except InputError:
+                raise
+            except (OSError, ValueError, KeyError, TypeError):
+                pass
+            warnings.warn(f"the checkpoint {path} is damaged; going back to before it", stacklevel=2)
+        return None
+
+    def save(self, wave: Wave, metrics: Table, diverged: np.ndarray, seconds: float) -> None:
+        """A checkpoint gets its name only when whole, and older ones are removed only after that."""
+        if not self.keep:
+            return
+        path, partial = self.folder / str(wave.iteration), self.folder / "partial"
+        try:
+            with writing(path):
+                shutil.rmtree(partial, ignore_errors=True)
+                partial.mkdir(parents=True)
+                np.savez(partial / "metrics.npz", allow_pickle=False, **metrics)
+                manifest = {"format": CHECKPOINT_FORMAT, "seconds": seconds, "diverged": diverged.tolist()}
+                manifest |= {"parts": _save_states(wave, partial), "checksums": _checksums(partial)}
+                write_text(partial / "manifest.json", json.dumps(manifest, indent=1))
+                for damaged in (old for old in self._saved() if int(old.name) >= wave.iteration):
+                    shutil.rmtree(damaged)
+                partial.rename(path)
+                for old in self._saved()[: -self.keep]:
+                    shutil.rmtree(old.rename(partial))
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def _saved(self) -> list[Path]:
+        return sorted(
+            (path for path in self.folder.glob("*") if path.name.isdecimal()), key=lambda path: int(path.name)
+        )
+
+
+def _save_states(wave: Wave, folder: Path) -> int:
+    states, parts = wave.on_host(lambda state: state), 0
+    runs_per_part = max(PART_BYTES // tree_bytes(wave.program.loop.state_spec), 1)
+    while runs := list(islice(states, runs_per_part)):
+        stacked = jax.tree.map(lambda *xs: np.stack(xs) if len(xs) > 1 else xs[0][None], *runs)
+        del runs
+        arrays = {name: x for name, x in _named_leaves(stacked).items() if x.size}  # orbax refuses empty arrays
+        try:
+            _checkpointer().save(folder.absolute() / f"part-{parts}", arrays)
+        except ValueError as error:  # how orbax's storage layer reports a full disk
+            raise OSError(str(error).partition(" [")[0]) from error
+        parts += 1
+    return parts
+
+
+def _named_leaves(state: RunState) -> dict[str, Any]:
+    """By name, not position, so that a later release can add to the state."""
+    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(state)}
+
+
+def _checkpointer() -> Any:
+    import orbax.checkpoint as orbax  # slow, and not needed until the first save
+
+    return orbax.Checkpointer(orbax.PyTreeCheckpointHandler())
+
+
+def _checksums(folder: Path) -> dict[str, int]:
+    checksums = {}
+    for path in folder.rglob("*"):
+        if path.is_file() and path.name != "manifest.json" and not path.name.startswith("."):
+            checksum = 0
+            with path.open("rb") as file:
+                while block := file.read(1 << 20):
+                    checksum = zlib.crc32(block, checksum)
+            checksums[path.relative_to(folder).as_posix()] = checksum
+    return checksums

@@ -1,0 +1,145 @@
+"""Laying an experiment out: runs that share a program form a group, and a group goes in waves that fit."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from worldmodel.config.plan import make_plan
+from worldmodel.config.sources import ConfigLike
+from worldmodel.config.sweeps import Point
+from worldmodel.errors import InputError
+from worldmodel.run.build import Setup, build, program_key
+from worldmodel.run.devices import set_up_devices
+from worldmodel.run.loop import Loop
+from worldmodel.run.memory import Footprint, free_device_memory, free_host_memory, in_words, tree_bytes
+from worldmodel.run.program import Program
+
+# The share of free memory for the runs' states. On an accelerator, working memory grows with the runs too.
+CPU_SHARE, ACCELERATOR_SHARE = 0.8, 0.5
+
+
+@dataclass
+class Group:
+    loop: Loop
+    columns: list[int]  # of the results
+
+    @property
+    def footprint(self) -> Footprint:
+        return Footprint.of(self.loop.state_spec)
+
+
+class Experiment:
+    """A config, checked against its environments and this machine. Nothing is compiled or written yet."""
+
+    def __init__(
+        self,
+        config: ConfigLike,
+        overrides: Mapping[str, Any] | None = None,
+        only: Iterable[int] | None = None,
+        shard: tuple[int, int] | None = None,
+        devices: int | None = None,
+    ) -> None:
+        self.devices = set_up_devices(devices)
+        self.shard = shard
+        self._setups: dict[str, Setup] = {}
+        self._keys: dict[int, str] = {}
+        self.plan = make_plan(config, overrides, self._build_all)
+        self.runs = self.plan.runs(only, shard)
+        columns: dict[str, list[int]] = {}
+        for column, run in enumerate(self.runs):
+            columns.setdefault(self._keys[id(run.point)], []).append(column)
+        self.groups = [Group(Loop(self._setups[key]), members) for key, members in columns.items()]
+        self._groups = {column: group for group in self.groups for column in group.columns}
+
+    def group_of(self, column: int) -> Group:
+        return self._groups[column]
+
+    def waves(self) -> list[list[int]]:
+        """The columns that train together, in order; or an error that says what to lower."""
+        kept, waves = self._bytes_kept(), []
+        if kept > CPU_SHARE * free_host_memory():
+            self._refuse_single_runs(free_host_memory())
+            raise InputError(
+                f"the results and parameters of {len(self.runs):,} runs need {in_words(kept)} of memory, and "
+                f"{in_words(free_host_memory())} is free; lower num_seeds, raise eval.every, or use --shard"
+            )
+        free = free_device_memory(self.devices)
+        budget = CPU_SHARE * free - kept if self.devices[0].platform == "cpu" else ACCELERATOR_SHARE * free
+        self._refuse_single_runs(budget if self.devices[0].platform == "cpu" else budget / len(self.devices))
+        for group in self.groups:
+            fitting = int(budget // sum(group.footprint))
+            turn = min(len(self.devices), fitting)  # a wave is padded to a multiple of its devices
+            count = math.ceil(len(group.columns) / (fitting // turn * turn))
+            size = math.ceil(len(group.columns) / count / turn) * turn
+            waves += [group.columns[start : start + size] for start in range(0, len(group.columns), size)]
+        return waves
+
+    def check_waves(self, waves: list[list[int]]) -> None:
+        """Refuse waves that were laid out with more memory than there is now."""
+        needed = max(len(wave) * sum(self.group_of(wave[0]).footprint) for wave in waves)
+        if needed > (free := free_device_memory(self.devices)):
+            raise InputError(f"resuming needs {in_words(needed)} of memory at once, and {in_words(free)} is free")
+
+    def program(self, group: Group, runs: int) -> Program:
+        """A CPU core takes its runs one at a time, which keeps them in its cache; an accelerator all at once."""
+        devices = self.devices[:runs]
+        return Program(group.loop, devices, 1 if devices[0].platform == "cpu" else math.ceil(runs / len(devices)))
+
+    def check_fits(self, program: Program, runs: int) -> None:
+        """With the working memory, which is known only after compiling."""
+        scratch = program.scratch_bytes() * len(program.devices)
+        needed, free = scratch + runs * tree_bytes(program.loop.state_spec), free_device_memory(program.devices)
+        if needed > free:
+            raise InputError(
+                f"training needs {in_words(needed)} of memory, {in_words(scratch)} of it for one update or "
+                f"evaluation, and {in_words(free)} is free; lower agent.batch_size, agent.horizon or eval.episodes"
+            )
+
+    def describe(self) -> str:
+        """Parameter counts and expected memory."""
+        waves, lines = self.waves(), []
+        for group in self.groups:
+            params, footprint = group.loop.state_spec.agent.params, group.footprint
+            counts = {name: sum(math.prod(x.shape) for x in jax.tree.leaves(part)) for name, part in params.items()}
+            sizes = [len(wave) for wave in waves if self.group_of(wave[0]) is group]
+            lines += [
+                f"{len(group.columns)} runs on {self.runs[group.columns[0]].description()['variant'] or self.plan.name}",
+                "  parameters: " + ", ".join(f"{name} {count:,}" for name, count in counts.items()),
+                f"  memory per run: {in_words(sum(footprint))} "
+                f"(replay {in_words(footprint.replay)}, agent {in_words(footprint.agent)})",
+                f"  memory at once: {in_words(sum(footprint) * sizes[0])}"
+                + (f", in each of {len(sizes)} waves" if len(sizes) > 1 else ""),
+            ]
+        free = in_words(free_device_memory(self.devices))
+        return "\n".join([*lines, f"{len(self.devices)} {self.devices[0].platform} devices, {free} free"])
+
+    def _build_all(self, points: list[Point]) -> list[str]:
+        problems: dict[str, tuple[str, ...]] = {}
+        for point in points:
+            key = self._keys[id(point)] = program_key(point.config)
+            if key not in self._setups and key not in problems:
+                try:
+                    self._setups[key] = build(point.config)
+                except InputError as error:
+                    problems[key] = error.problems
+        return [problem for found in problems.values() for problem in found]
+
+    def _bytes_kept(self) -> int:
+        """The host keeps every run's metrics (about 16, with room to grow) and its latest parameters."""
+        total = 0
+        for group in self.groups:
+            config = group.loop.setup.config
+            evaluations = min(config.steps // config.eval.every, group.loop.setup.schedule.iterations) + 2
+            total += len(group.columns) * (tree_bytes(group.loop.state_spec.agent.params) + evaluations * 16 * 8 * 3)
+        return total
+
+    def _refuse_single_runs(self, budget: float) -> None:
+        for footprint in (group.footprint for group in self.groups):
+            if sum(footprint) > budget:
+                raise InputError(
+                    f"one run needs {in_words(sum(footprint))} of memory (replay {in_words(footprint.replay)}, agent "
+                    f"{in_words(footprint.agent)}), and {in_words(max(budget, 0))} can be used; {footprint.advice()}"
+                )

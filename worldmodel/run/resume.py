@@ -1,0 +1,58 @@
+"""Whether a folder's run is the one that a config asks for, and how it was laid out."""
+
+import json
+
+from worldmodel.config import trees
+from worldmodel.config.plan import make_plan
+from worldmodel.config.trees import Tree
+from worldmodel.errors import InputError, brief
+from worldmodel.results.files import write_text
+from worldmodel.results.folder import RunFolder
+from worldmodel.results.record import variant_options
+
+
+def check_same_experiment(folder: RunFolder, config: Tree) -> bool:
+    """Refuse every change but more `steps`, and say whether there are more."""
+    stored = make_plan(folder.config).resolved  # resolved again, for options added since it was written
+    labels = list(config.get("variants", [None]))
+    if list(stored.get("variants", [None])) != labels:
+        raise InputError(f"cannot resume {folder.path}: variants changed")
+    problems, extended = [], False
+    for label in labels:
+        old, new = variant_options(stored, label), variant_options(config, label)
+        if list(old.get("sweep", {})) != list(new.get("sweep", {})):
+            problems.append("sweep has other keys, or another order")
+        before, after = dict(trees.leaves(old)), dict(trees.leaves(new))
+        for path in trees.changed_paths(old, new):
+            if path == "steps" and after.get(path, 0) > before.get(path, 0):
+                extended = True
+            else:
+                problems.append(f"{path} was {brief(before.get(path))} and is now {brief(after.get(path))}")
+    if problems:
+        changes = "; ".join(dict.fromkeys(problems))
+        raise InputError(f"cannot resume {folder.path}: {changes}. Only a larger `steps` may differ")
+    return extended
+
+
+def check_same_runs(folder: RunFolder, stored: list[Tree], runs: list[Tree]) -> None:
+    if [trees.without(run, "status") for run in stored] != runs:
+        raise InputError(f"cannot resume {folder.path}: it holds other runs; give the same --only and --shard")
+
+
+def save_waves(folder: RunFolder, waves: list[list[int]], runs: list[Tree]) -> None:
+    """Which runs went together depends on the memory that was free, so it cannot be worked out again."""
+    write_text(folder.checkpoints / "waves.json", json.dumps({"waves": waves, "runs": runs}))
+
+
+def stored_waves(folder: RunFolder, runs: list[Tree]) -> list[list[int]] | None:
+    """None if there is no checkpoint to go on from."""
+    if not any(folder.checkpoints.glob("wave-*/[0-9]*")):
+        return None
+    path = folder.checkpoints / "waves.json"
+    try:
+        layout = json.loads(path.read_text())
+        stored_runs, waves = layout["runs"], layout["waves"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"cannot resume: {path} is missing or damaged; start again with --overwrite") from error
+    check_same_runs(folder, stored_runs, runs)
+    return waves

@@ -1,0 +1,132 @@
+"""Sending metrics to TensorBoard and Weights & Biases. Their failures never stop training."""
+
+import hashlib
+import importlib.util
+import math
+import struct
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from worldmodel.config.schema import Config, LogOptions
+from worldmodel.errors import InputError
+from worldmodel.results.folder import RunFolder
+from worldmodel.results.record import Record
+from worldmodel.run.observers import Evaluation, Observer
+
+
+def check_sinks(options: LogOptions, has_folder: bool) -> None:
+    for extra, module in (("tensorboard", "tensorboardX"), ("wandb", "wandb")):
+        if getattr(options, extra) and not has_folder:
+            raise InputError(f"log.{extra}: needs an output folder")
+        if getattr(options, extra):
+            require_extra(module, extra, f"log.{extra}")
+
+
+def require_extra(module: str, extra: str, purpose: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise InputError(f'{purpose} needs the `{extra}` extra; in the project\'s folder: pip install ".[{extra}]"')
+
+
+def make_sinks(config: Config, folder: RunFolder, record: Record) -> list[Observer]:
+    sinks: list[Observer] = [_TensorBoard(folder)] if config.log.tensorboard else []
+    sinks += [_WeightsAndBiases(config, folder, record)] if config.log.wandb else []
+    return [_Guarded(sink) for sink in sinks]
+
+
+def _finite_values(evaluation: Evaluation) -> Iterator[tuple[int, str, float]]:
+    for name, values in evaluation.metrics.items():
+        pairs = zip(evaluation.columns, values.tolist(), strict=True)
+        yield from ((column, name, value) for column, value in pairs if name != "steps" and math.isfinite(value))
+
+
+class _TensorBoard(Observer):
+    """A folder of events per run, so that TensorBoard overlays the runs."""
+
+    name = "TensorBoard"
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+
+    def evaluated(self, evaluation: Evaluation) -> None:
+        # Appending to closed files, without the library's background writer, lets a failure be seen
+        # here instead of blocking its queue, and holds no thread or descriptor per run.
+        from tensorboardX.proto.event_pb2 import Event
+        from tensorboardX.record_writer import masked_crc32c
+
+        events = {column: Event(step=evaluation.steps, wall_time=time.time()) for column in evaluation.columns}
+        for column, name, value in _finite_values(evaluation):
+            events[column].summary.value.add(tag=name, simple_value=value)
+        for column, event in events.items():
+            path = self._folder.tensorboard / f"run-{column}" / "events.out.tfevents.worldmodel"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            data = event.SerializeToString()
+            with path.open("ab") as file:
+                for part in (struct.pack("<Q", len(data)), data):
+                    file.write(part + struct.pack("<I", masked_crc32c(part)))
+
+
+class _WeightsAndBiases(Observer):
+    """One W&B run per wave, with each metric's mean and its value in every run."""
+
+    name = "Weights & Biases"
+
+    def __init__(self, config: Config, folder: RunFolder, record: Record) -> None:
+        self._options: Any = config.log.wandb
+        self._folder = folder
+        self._record = record
+        self._run: Any = None
+
+    def evaluated(self, evaluation: Evaluation) -> None:
+        self._run = self._run or self._start(evaluation.columns)
+        values = {f"run-{column}/{name}": value for column, name, value in _finite_values(evaluation)}
+        self._run.log(values | {name: float(x.mean()) for name, x in evaluation.metrics.items()})
+
+    def close(self) -> None:
+        if self._run is not None:
+            self._run.finish()
+
+    def _start(self, columns: list[int]) -> Any:
+        import wandb
+
+        name = self._folder.path.absolute().name
+        identity = f"{self._folder.path.absolute()} {self._record.meta['started']} {columns[0]}"
+        run = wandb.init(
+            project=self._options.project,
+            entity=self._options.entity,
+            group=name,
+            name=f"{name} from run {columns[0]}" if columns[0] else name,
+            id=hashlib.sha256(identity.encode()).hexdigest()[:16],  # a resumed run goes on in the same one
+            resume="allow",
+            dir=self._folder.path,
+            config=self._record.config | {"runs": [self._record.runs[column] for column in columns]},
+            reinit="create_new",
+            settings=wandb.Settings(silent=True, console="off"),
+        )
+        run.define_metric("*", step_metric="steps")
+        return run
+
+
+class _Guarded(Observer):
+    def __init__(self, sink: Any) -> None:
+        self._sink = sink
+        self._failed = False
+
+    def evaluated(self, evaluation: Evaluation) -> None:
+        if not self._failed:
+            with self._surviving():
+                self._sink.evaluated(evaluation)
+
+    def close(self) -> None:
+        with self._surviving():
+            self._sink.close()
+
+    @contextmanager
+    def _surviving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._failed = True
+            warnings.warn(f"{self._sink.name} failed, and training goes on without it: {error}", stacklevel=2)

@@ -1,0 +1,184 @@
+"""Training an experiment from start to finish: its folder, its waves, and going on where it stopped."""
+
+import contextlib
+import platform
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import Any
+
+from worldmodel.errors import InputError
+from worldmodel.results.folder import RunFolder
+from worldmodel.results.loading import load, load_params
+from worldmodel.results.record import Record, Results
+from worldmodel.run import resume as resuming
+from worldmodel.run.checkpoints import Checkpoint, Checkpoints
+from worldmodel.run.driver import Driver
+from worldmodel.run.experiment import Experiment
+from worldmodel.run.observers import Callback, Observer, OnEval, Videos
+from worldmodel.run.output import Output
+from worldmodel.run.policy import Actor
+from worldmodel.run.program import Program
+from worldmodel.run.progress import Progress
+from worldmodel.run.signals import StopRequest
+from worldmodel.run.sinks import check_sinks, make_sinks
+from worldmodel.run.wave import Wave
+
+
+class Training:
+    def __init__(
+        self, experiment: Experiment, folder: RunFolder | None, stop: StopRequest, on_eval: OnEval | None = None
+    ) -> None:
+        self.experiment = experiment
+        self.folder = folder
+        self.stop = stop
+        self.on_eval = on_eval
+        plan = experiment.plan
+        self.record = Record(plan.resolved, [run.description() for run in experiment.runs], _meta(experiment))
+        self.output = Output(folder, plan, self.record) if folder else None
+        self._is_flat = plan.flat is not None
+        self._latest: dict[int, Checkpoint] = {}  # by wave
+
+    def run(self, resume: bool = False, overwrite: bool = False, progress: bool = True) -> Results:
+        """Nothing in the folder changes until the first program has compiled and is known to fit."""
+        if resume and overwrite:
+            raise InputError("choose one of --resume and --overwrite")
+        self._check_options_have_a_folder(resume)
+        if self.folder is None:
+            return self._train(self.experiment.waves(), progress)
+        self.folder.check_available(True, self._is_flat)
+        with self.folder.locked():
+            resumes = resume and self.folder.config.exists()
+            if resume and not resumes and (found := self.folder.contents(self._is_flat)):
+                raise InputError(f"cannot resume: {found[0]} exists, but {self.folder.config} does not")
+            self.folder.check_available(resumes or overwrite, self._is_flat)
+            if not resumes:
+                return self._train(self.experiment.waves(), progress, clear=True)
+            return self._resume(self.folder, progress)
+
+    def _check_options_have_a_folder(self, resume: bool) -> None:
+        if resume and self.folder is None:
+            raise InputError("resume needs an output folder")
+        for config in (group.loop.setup.config for group in self.experiment.groups):
+            check_sinks(config.log, self.folder is not None)
+            if self.folder is None and (config.eval.keep_params or config.eval.video_every):
+                raise InputError("eval.keep_params and eval.video_every need an output folder")
+
+    def _resume(self, folder: RunFolder, progress: bool) -> Results:
+        extended = resuming.check_same_experiment(folder, self.record.config)
+        waves = resuming.stored_waves(folder, self.record.runs)
+        stored: Results = {"meta": {}}
+        with contextlib.suppress(InputError):  # the checkpoints hold all that is needed
+            stored = load(folder.path)
+        if stored["meta"].get("finished"):
+            resuming.check_same_runs(folder, stored["runs"], self.record.runs)
+            if not extended and stored["config"] == self.record.config and folder.curve.exists():
+                return stored
+            if waves is None:
+                raise InputError(f"cannot extend {folder.path}: it has no checkpoints; train again with --overwrite")
+        if waves is None:
+            return self._train(self.experiment.waves(), progress)
+
+        self.experiment.check_waves(waves)
+        self.record.meta |= {
+            key: stored["meta"][key] for key in ("started", "compile_seconds") if key in stored["meta"]
+        }
+        for number, columns in enumerate(waves):
+            checkpoints = self._checkpoints(number, columns)
+            if checkpoints and (latest := checkpoints.latest()):
+                self._take_up(number, columns, latest)
+        with contextlib.suppress(InputError):  # so that a stop loses none of the waves not yet reached
+            if self.output and len(params := load_params(folder.params)) == len(self.record.runs):
+                self.output.params = params
+        return self._train(waves, progress)
+
+    def _take_up(self, number: int, columns: list[int], checkpoint: Checkpoint) -> None:
+        setup, table = self.experiment.group_of(columns[0]).loop.setup, checkpoint.metrics()
+        schedule, iteration = setup.schedule, checkpoint.iteration
+        evaluated_as_the_end = table["steps"][-1, 0] == schedule.steps_at(iteration)
+        evaluated_as_the_end &= not schedule.is_due(iteration, setup.config.eval.every)
+        if evaluated_as_the_end and iteration < schedule.iterations:  # a longer run never made that evaluation
+            table = {name: values[:-1] for name, values in table.items()}
+        self.record.append(columns, table)
+        self.record.diverged[columns] = checkpoint.diverged
+        self.record.meta["training_seconds"] += checkpoint.seconds
+        self._latest[number] = checkpoint
+
+    def _train(self, waves: list[list[int]], show_progress: bool, clear: bool = False) -> Results:
+        schedules = [self.experiment.group_of(columns[0]).loop.setup.schedule for columns in waves]
+        total = sum(schedule.steps_at(schedule.iterations) for schedule in schedules)
+        done = sum(schedules[number].steps_at(latest.iteration) for number, latest in self._latest.items())
+        program, finished = None, []
+        with contextlib.closing(Progress(total, done, show_progress)) as progress:
+            for number, columns in enumerate(waves):
+                group, latest = self.experiment.group_of(columns[0]), self._latest.get(number)
+                if program is None or program.loop is not group.loop:
+                    program = self.experiment.program(group, len(columns))
+                if not self.stop and (latest is None or latest.iteration < schedules[number].iterations):
+                    self._compile(program, len(columns), progress)
+                if self.stop:
+                    break
+                if number == 0:
+                    self._open_folder(waves, clear)
+                progress.training(f"wave {number + 1}/{len(waves)}" if len(waves) > 1 else "training")
+                finished.append(self._train_wave(program, number, columns, progress))
+        self.record.meta["finished"] = sum(finished) == len(waves)
+        if self.output and finished:
+            self.output.finish()
+        return self.record.results()
+
+    def _compile(self, program: Program, runs: int, progress: Progress) -> None:
+        if not program.compile_seconds:
+            progress.compiling()
+            self.experiment.check_fits(program, runs)
+            self.record.meta["compile_seconds"] += program.compile_seconds
+            self.record.meta["compilations"] += 1
+
+    def _open_folder(self, waves: list[list[int]], clear: bool) -> None:
+        if self.folder and self.output:
+            if clear:
+                self.folder.clear(self._is_flat)
+            self.output.begin(waves)
+            resuming.save_waves(self.folder, waves, self.record.runs)
+
+    def _train_wave(self, program: Program, number: int, columns: list[int], progress: Progress) -> bool:
+        if latest := self._latest.get(number):
+            wave = Wave.restore(program, latest.states(program.loop.state_spec), len(columns), latest.iteration)
+        else:
+            wave = Wave.start(program, [self.experiment.runs[column] for column in columns])
+        checkpoints, seconds = self._checkpoints(number, columns), latest.seconds if latest else 0.0
+        with contextlib.ExitStack() as stack:
+            observers = [stack.enter_context(contextlib.closing(each)) for each in self._observers(program, columns)]
+            driver = Driver(
+                wave, columns, self.record, progress, self.stop, observers, self.output, checkpoints, seconds
+            )
+            return driver.run()
+
+    def _checkpoints(self, number: int, columns: list[int]) -> Checkpoints | None:
+        keep = self.experiment.runs[columns[0]].point.config.checkpoint.keep
+        return Checkpoints(self.folder.checkpoints / f"wave-{number}", keep) if self.folder else None
+
+    def _observers(self, program: Program, columns: list[int]) -> list[Observer]:
+        setup = program.loop.setup
+        observers = make_sinks(setup.config, self.folder, self.record) if self.folder else []
+        if self.folder and setup.config.eval.video_every:
+            observers.append(Videos(self.experiment, self.folder, columns))
+        if self.on_eval:
+            observers.append(Callback(self.on_eval, Actor(setup), len(self.record.runs)))
+        return observers
+
+
+def _meta(experiment: Experiment) -> dict[str, Any]:
+    packages = ("worldmodel", "jax", "jaxlib", "dm-haiku", "optax", "gymnax", "numpy")
+    return {
+        "name": experiment.plan.name,
+        "versions": {"python": platform.python_version()} | {package: version(package) for package in packages},
+        "device": experiment.devices[0].device_kind,
+        "devices": len(experiment.devices),
+        "started": datetime.now(UTC).isoformat(timespec="seconds"),
+        "compilations": 0,
+        "compile_seconds": 0.0,
+        "training_seconds": 0.0,
+        "finished": False,
+        "shards": [list(experiment.shard)] if experiment.shard else [],
+        "paper_config": experiment.plan.flat,
+    }

@@ -1,0 +1,55 @@
+"""An episode as a GIF."""
+
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from PIL import Image
+
+from environments.drawing import draw_observation
+from worldmodel.agents.contract import AgentState
+from worldmodel.results.files import replacing
+from worldmodel.run.playback import Player
+
+MAX_FRAMES = 1000
+SMALLEST_SIDE = 192
+
+
+def save_video(player: Player, agent: AgentState, key: Array, path: Path) -> None:
+    """Until the episode ends, or for as many steps as an evaluation plays."""
+    moments = list(islice(_episode(player, agent, key), min(player.setup.eval_steps + 1, MAX_FRAMES)))
+    env: Any = player.task.env
+    if hasattr(env, "render"):
+        pictures = [env.render(state) for state, _ in moments]
+    elif hasattr(env, "render_observation"):
+        pictures = [env.render_observation(obs) for _, obs in moments]
+    else:
+        scale = np.abs(np.array([obs for _, obs in moments], float)).max(axis=0)
+        pictures = [draw_observation(obs, scale) for _, obs in moments]
+    frames = [_enlarged(Image.fromarray(np.asarray(picture, np.uint8))) for picture in pictures]
+    with replacing(path) as file:
+        milliseconds = 200 if len(frames) <= 101 else 40
+        frames[0].save(file, "GIF", save_all=True, append_images=frames[1:], duration=milliseconds, loop=0)
+
+
+def _episode(player: Player, agent: AgentState, key: Array) -> Iterator[tuple[Any, np.ndarray]]:
+    """(simulator state, observation) from the first to the last."""
+
+    def at(tree: Any, step: int) -> Any:
+        return jax.tree.map(lambda x: x[step], tree)
+
+    for rows, before, after in player.play(agent, key):
+        for step in range(len(rows.reward)):
+            yield at(before.simulator, step), rows.obs[step]
+            if rows.terminated[step] or rows.truncated[step]:
+                yield at(after.simulator, step), rows.next_obs[step]
+                return
+
+
+def _enlarged(image: Image.Image) -> Image.Image:
+    factor = -(-SMALLEST_SIDE // max(image.size))
+    return image.resize((image.width * factor, image.height * factor), Image.Resampling.NEAREST)
