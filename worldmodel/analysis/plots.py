@@ -105,8 +105,8 @@ def _panels(
     for style, line in enumerate(group_by_options(curves, line_keys)):
         label = counted(describe(line[0], line_keys) or line[0].labels["source"], line)
         for members in group_by_options(line, panel_keys):
-            points = _final_scores(members, x_keys[0], final) if x_keys else learning_curve(members, window)
-            panels[describe(members[0], panel_keys)].append(Line(label, *points, style))
+            x, estimate = _final_scores(members, x_keys[0], final) if x_keys else learning_curve(members, window)
+            panels[describe(members[0], panel_keys)].append(Line(label, x, estimate, style))
     return panels
 
 

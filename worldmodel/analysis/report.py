@@ -53,7 +53,7 @@ def _warnings(named: dict[str, Results], comparison: Comparison) -> list[str]:
             found.append(f"{name} holds only {len(shards)} of {shards[0][1]} shards.")
     if diverged := sum(curve.diverged for curve in comparison.curves):
         found.append(
-            f"{diverged} of {len(comparison.curves)} runs diverged. They count with the lowest score seen on their task."
+            f"{diverged} of {len(comparison.curves)} runs diverged, and count as the lowest score on their task."
         )
     return found
 

@@ -19,9 +19,10 @@ class Choice:
     def method(self) -> str:
         if self.settings == 1:
             return "one setting, so no choice"
+        best = f"best of {self.settings} settings"
         if self.chosen_on:
-            return f"best of {self.settings} settings, chosen on {self.chosen_on} seeds and scored on {len(self.curves)} others"
-        return f"best of {self.settings} settings, chosen and scored on the same seeds, which is optimistic"
+            return f"{best}, chosen on {self.chosen_on} seeds and scored on {len(self.curves)} others"
+        return f"{best}, chosen and scored on the same seeds, which is optimistic"
 
 
 def choose_best(curves: Sequence[Curve], keys: Sequence[str], final: float) -> Choice:

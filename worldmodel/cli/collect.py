@@ -26,6 +26,5 @@ def run(options: Namespace) -> None:
         overrides=parse_assignments(options.set), **{name: getattr(options, name) for name in names}
     )
     episodes = int((data["terminals"] | data["timeouts"]).sum())
-    print(
-        f"{options.output}: {options.steps} rows, {episodes} finished episodes, {data['rewards'].mean():.4g} reward per step"
-    )
+    reward = data["rewards"].mean()
+    print(f"{options.output}: {options.steps} rows, {episodes} finished episodes, {reward:.4g} reward per step")

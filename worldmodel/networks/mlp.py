@@ -41,7 +41,7 @@ class MLP:
                 inputs = (ACTIVATIONS[options.activation](Linear(options.hidden_units)(*inputs)),)
             return Linear(outputs)(*inputs).reshape(*leading, outputs)
 
-        self._network = hk.without_apply_rng(hk.transform(forward))
+        self._network: Any = hk.without_apply_rng(hk.transform(forward))
 
     def init(self, key: Array, *inputs: Features) -> Params:
         return self._network.init(key, *inputs)

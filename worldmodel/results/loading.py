@@ -67,7 +67,7 @@ def _check_layout(results: Results) -> None:
             "sweep": dict,
             "status": str,
         }
-        if wrong := [key for key, kind in kinds.items() if not isinstance(run[key], kind)]:  # type: ignore[arg-type]
+        if wrong := [key for key, kind in kinds.items() if not isinstance(run[key], kind)]:
             raise TypeError(f"a run's {wrong[0]} has the wrong type")
     shape = (len(metrics["steps"]), len(runs))
     for name, values in (("score", metrics["score"]), *metrics.items()):

@@ -67,7 +67,7 @@ def from_paper_results(stored: dict[str, Any]) -> Results:
     config = written.get("nested") or to_nested(flat)
     if (parsed := parse(trees.without(config, *idle_paths(config)))).config is not None and not parsed.invalid:
         config = parsed.config.as_dict()
-    run = {"seed": flat.get("seed", 0), "variant": None, "sweep": {}}
+    run: dict[str, Any] = {"seed": flat.get("seed", 0), "variant": None, "sweep": {}}
     diverged = np.isnan(scores).any(axis=0)
     unknown = np.full_like(scores, np.nan)
     return {

@@ -106,7 +106,7 @@ class Experiment:
             counts = {name: sum(math.prod(x.shape) for x in jax.tree.leaves(part)) for name, part in params.items()}
             sizes = [len(wave) for wave in waves if self.group_of(wave[0]) is group]
             lines += [
-                f"{len(group.columns)} runs on {self.runs[group.columns[0]].description()['variant'] or self.plan.name}",
+                f"{self.runs[group.columns[0]].point.variant or self.plan.name}: {len(group.columns)} runs",
                 "  parameters: " + ", ".join(f"{name} {count:,}" for name, count in counts.items()),
                 f"  memory per run: {in_words(sum(footprint))} "
                 f"(replay {in_words(footprint.replay)}, agent {in_words(footprint.agent)})",

@@ -54,7 +54,10 @@ class Loop:
         return RunState(jax.random.key_data(key), agent, episodes, jnp.zeros(self.envs.size), ring, tally)
 
     def advance(self, state: RunState, clock: Clock, phase: Phase, iterations: Array) -> RunState:
-        return jax.lax.fori_loop(0, iterations, lambda _, now: self._iterate(*now, phase), (state, clock))[0]
+        def iterate(_: Array, now: tuple[RunState, Clock]) -> tuple[RunState, Clock]:
+            return self._iterate(*now, phase)
+
+        return jax.lax.fori_loop(0, iterations, iterate, (state, clock))[0]
 
     def measure(self, state: RunState, iteration: Array) -> tuple[Metrics, Tally]:
         """An evaluation with the training metrics since the last one, and a fresh tally."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -32,8 +32,9 @@ class Evaluation:
         return dict(zip(self.columns, states, strict=True))
 
 
-class Observer(Protocol):
-    def evaluated(self, evaluation: Evaluation) -> None: ...
+class Observer:
+    def evaluated(self, evaluation: Evaluation) -> None:
+        raise NotImplementedError
 
     def close(self) -> None:
         """The wave has ended."""

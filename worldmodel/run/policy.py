@@ -59,6 +59,6 @@ class Policy:
             raise InputError(f"the policy takes observations of shape {shape}, or a batch of them, not {obs.shape}")
         if key is None:
             key, self._calls = jax.random.key(self._calls), self._calls + 1
-        actions = self._actor.act(self.state(run), obs.reshape(-1, *shape), key, explore)
+        actions: Any = self._actor.act(self.state(run), obs.reshape(-1, *shape), key, explore)
         actions = actions if isinstance(actions, jax.core.Tracer) else np.asarray(actions)
         return actions[0] if obs.shape == shape else actions

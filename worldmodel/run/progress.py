@@ -37,6 +37,7 @@ class Progress:
 
     def training(self, label: str) -> None:
         self._bar.bar_format = _FORMAT.replace("|{bar}|", "") if self._logs else _FORMAT
+        self._logged_at = time.monotonic()
         self._bar.unpause()  # the rate leaves out compiling
         self._bar.set_description_str(label)
 

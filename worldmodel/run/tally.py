@@ -16,7 +16,7 @@ class Means(NamedTuple):
     """Running means, which unlike float32 sums stay accurate over millions of values."""
 
     values: Metrics
-    count: Array
+    seen: Array
 
     @staticmethod
     def of(names: list[str]) -> "Means":
@@ -24,14 +24,14 @@ class Means(NamedTuple):
 
     def add(self, sums: Metrics, count: Array | int = 1) -> "Means":
         """Take in `count` values of each metric, given as their sum."""
-        total = self.count + count
+        total = self.seen + count
         values = {
             name: mean + (sums[name] - count * mean) / jnp.maximum(total, 1) for name, mean in self.values.items()
         }
         return Means(values, total)
 
     def read(self) -> Metrics:
-        return {name: jnp.where(self.count > 0, mean, jnp.nan) for name, mean in self.values.items()}
+        return {name: jnp.where(self.seen > 0, mean, jnp.nan) for name, mean in self.values.items()}
 
 
 class Tally(NamedTuple):
@@ -40,7 +40,7 @@ class Tally(NamedTuple):
     updates: Means
 
     def read(self) -> Metrics:
-        return self.steps.read() | self.episodes.read() | self.updates.read() | {"train_episodes": self.episodes.count}
+        return self.steps.read() | self.episodes.read() | self.updates.read() | {"train_episodes": self.episodes.seen}
 
     def cleared(self) -> "Tally":
         return jax.tree.map(jnp.zeros_like, self)

@@ -36,7 +36,7 @@ def save_video(player: Player, agent: AgentState, key: Array, path: Path) -> Non
         frames[0].save(file, "GIF", save_all=True, append_images=frames[1:], duration=milliseconds, loop=0)
 
 
-def _episode(player: Player, agent: AgentState, key: Array) -> Iterator[tuple[Any, np.ndarray]]:
+def _episode(player: Player, agent: AgentState, key: Array) -> Iterator[tuple[Any, Any]]:
     """(simulator state, observation) from the first to the last."""
 
     def at(tree: Any, step: int) -> Any:

@@ -1,0 +1,88 @@
+import json
+from functools import reduce
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from worldmodel.config import trees
+from worldmodel.config.plan import make_plan
+from worldmodel.results.loading import load, load_params
+from worldmodel.run.build import build, hyper_of
+
+NETWORK = {"hidden_layers": 1, "hidden_units": 16}
+MODELS = {
+    "replay": {"kind": "replay"},
+    "perfect": {"kind": "perfect"},
+    "observation": {"kind": "observation", "network": NETWORK},
+    "categorical": {"kind": "latent", "num_latents": 3, "num_classes": 4, "network": NETWORK},
+    "gaussian": {"kind": "latent", "latent": "gaussian", "num_latents": 3, "network": NETWORK},
+    "tanh_gaussian": {"kind": "latent", "latent": "tanh_gaussian", "num_latents": 3, "network": NETWORK},
+}
+
+
+def tiny(model="replay", env=None, **changes):
+    """A config that trains in an instant. In `changes`, a double underscore stands for a dot."""
+    config = {
+        "env": env or {"name": "OpenGrid", "grid_size": 3},
+        "agent": {"kind": "model_based", "batch_size": 8, "model": MODELS[model], "learner": {"network": NETWORK}},
+        "steps": 60,
+        "num_seeds": 2,
+        "loop": {"learning_starts": 10, "buffer_size": 40},
+        "eval": {"every": 20, "episodes": 4, "max_steps": 10},
+    }
+    return reduce(trees.merge, (trees.nest(key.replace("__", "."), value) for key, value in changes.items()), config)
+
+
+def agent_of(config):
+    """The agent of a config, and a fresh state for it."""
+    checked = make_plan(config).points[0].config
+    agent = build(checked).agent
+    return agent, jax.jit(agent.init)(jax.random.key(0), hyper_of(checked))
+
+
+def saved(config, name="config.json"):
+    Path(name).write_text(json.dumps(config))
+    return name
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def assert_same_trees(first, second):
+    assert jax.tree.structure(first) == jax.tree.structure(second)
+    for x, y in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True):
+        np.testing.assert_array_equal(x, y, strict=True)
+
+
+def timeless(results, columns=slice(None)):
+    return {name: values[:, columns] for name, values in results["metrics"].items() if name != "seconds"}
+
+
+def assert_same_run(first, second):
+    """Two run folders agree bit for bit, timings aside."""
+    assert load(first)["runs"] == load(second)["runs"]
+    assert_same_trees(timeless(load(first)), timeless(load(second)))
+    assert_same_trees(*(load_params(Path(folder) / "params.pkl") for folder in (first, second)))
+    lines = [
+        [
+            trees.without(json.loads(line), "seconds")
+            for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()
+        ]
+        for folder in (first, second)
+    ]
+    assert lines[0] == lines[1]
+
+
+def made_up_results(config, score, evaluations=5):
+    """Results without training: `score(run, progress)` gives each run's curve, NaN once it has diverged."""
+    plan = make_plan(config)
+    runs = [run.description() for run in plan.runs()]
+    progress = np.linspace(0, 1, evaluations)
+    scores = np.transpose([np.broadcast_to(score(run, progress), evaluations) for run in runs]).astype(float)
+    steps = np.repeat(np.round(progress * plan.points[0].config.steps)[:, None], len(runs), axis=1)
+    for run, curve in zip(runs, scores.T, strict=True):
+        run["status"] = "diverged" if np.isnan(curve).any() else "ok"
+    metrics = {"steps": steps, "updates": steps, "seconds": steps / 100, "score": scores}
+    return {"format": 1, "config": plan.resolved, "meta": {"finished": True}, "runs": runs, "metrics": metrics}
