@@ -37,7 +37,7 @@ class Loop:
         self.agent = setup.agent
         self.envs = TaskBatch(setup.task, setup.config.loop.num_envs)
         # Jitted so that each is traced only once, though it is asked for its shapes as well.
-        self._learn = jax.jit(self._sample_and_update)
+        self.learn = jax.jit(self._sample_and_update)
         self.init = jax.jit(self._init)
         self.identity_spec = (np.uint32(0), np.uint32(0), hyper_of(setup.config))
         self.state_spec: RunState = jax.eval_shape(self.init, *self.identity_spec)
@@ -49,7 +49,7 @@ class Loop:
 
         _, row, _ = jax.eval_shape(lambda: take_step(self.envs, episodes, episodes.percept.last_action, key))
         ring = empty_ring(row._replace(extras=self.agent.extras(episodes.simulator)), self.setup.schedule.slots)
-        _, losses = jax.eval_shape(self._learn, agent, ring, self.setup.schedule.clock_at(0), key)
+        _, losses = jax.eval_shape(self.learn, agent, ring, self.setup.schedule.clock_at(0), key)
         tally = Tally(Means.of(["train_reward"]), Means.of(["train_return"]), Means.of(list(losses)))
         return RunState(jax.random.key_data(key), agent, episodes, jnp.zeros(self.envs.size), ring, tally)
 
@@ -78,7 +78,7 @@ class Loop:
 
         def update(step: Array, now: tuple[AgentState, Means]) -> tuple[AgentState, Means]:
             moment = Clock(clock.iteration, clock.updates + step, cursor)
-            agent, metrics = self._learn(now[0], state.ring, moment, jax.random.fold_in(update_key, step))
+            agent, metrics = self.learn(now[0], state.ring, moment, jax.random.fold_in(update_key, step))
             return agent, now[1].add(metrics)
 
         agent, losses = jax.lax.fori_loop(0, phase.updates, update, (state.agent, state.tally.updates))
