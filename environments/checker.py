@@ -121,7 +121,7 @@ def _step_problems(start: tuple[Any, Any], step: Step, space: Space) -> Iterator
     for name, value in {"reward": step.reward, "terminated": step.terminated, **(step.metrics or {})}.items():
         if getattr(value, "shape", None) != ():
             yield f"step's {name} must be a scalar, not of shape {getattr(value, 'shape', type(value))}"
-    if jax.tree.structure(state) != jax.tree.structure(step.state):
+    if len({jax.tree.structure(state), jax.tree.structure(step.state)}) > 1:
         yield "reset and step return states of different structure"
         return
     for (path, old), new in zip(jax.tree.leaves_with_path(state), jax.tree.leaves(step.state), strict=True):

@@ -165,7 +165,7 @@ def test_encoding_both_observations_in_one_batch_gives_the_plain_kl():
     now, following = (latents.posterior(model.to_latent(params["encoder"], obs)) for obs in (rows.obs, rows.next_obs))
     prior = latents.prior(model.to_latent(params["prior"], latents.sample(KEY, now), jnp.array([[0.0, 1]])))
     assert model.loss(params, hyper, rows, KEY)[1]["kl_loss"] == pytest.approx(
-        latents.kl(following, prior)[0], rel=1e-5
+        latents.kl(following, prior).item(), rel=1e-5
     )
 
 

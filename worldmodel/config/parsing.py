@@ -1,7 +1,7 @@
 """From a dict to a `Config`, gathering every problem instead of stopping at the first."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 from environments.names import match_name, suggest
 from environments.registry import canonical_name
 from worldmodel.config.schema import Config, EnvOptions
-from worldmodel.config.section import Section, kinds_of, section_classes
+from worldmodel.config.section import Section, choices_of, kinds_of, section_classes
 from worldmodel.errors import brief
 
 
@@ -61,7 +61,7 @@ def _section(cls: type[Section], raw: dict[str, Any], prefix: str, parsed: Parse
 def _value(info: FieldInfo, value: Any, path: str, parsed: Parsed) -> Any:
     classes = section_classes(info)
     if not classes:
-        return match_name(value, _choices(info.annotation)) or value
+        return match_name(value, choices_of(info.annotation)) or value
     if value is None and info.default is None:
         return None
     if not isinstance(value, dict):
@@ -106,12 +106,6 @@ def _reason(item: Any, info: FieldInfo) -> str:
     if item["type"] == "missing":
         return "required"
     if item["type"] == "literal_error":
-        return f"unknown value {brief(item['input'])}; {suggest(item['input'], _choices(info.annotation))}"
+        return f"unknown value {brief(item['input'])}; {suggest(item['input'], choices_of(info.annotation))}"
     expectation = item["msg"].replace("Input should be", "must be").replace("a valid", "a").replace("a int", "an int")
     return f"{expectation}, not {brief(item['input'])}"
-
-
-def _choices(annotation: Any) -> list[str]:
-    if get_origin(annotation) is Literal:
-        return list(get_args(annotation))
-    return [choice for argument in get_args(annotation) for choice in _choices(argument)]

@@ -48,19 +48,21 @@ class CheckpointOptions(Section):
 
 
 class WandbOptions(Section):
+    """Off unless given; `{}` is enough."""
+
     project: str = Field("worldmodel", description="The Weights & Biases project.")
     entity: str | None = Field(None, description="The team. Null: your default.")
 
 
 class LogOptions(Section):
     tensorboard: bool = Field(False, description="Write TensorBoard events into the run folder.")
-    wandb: WandbOptions | None = Field(None, description="Send metrics to Weights & Biases; `{}` is enough.")
+    wandb: WandbOptions | None = None
 
 
 class Config(Section):
     env: EnvOptions
     agent: ModelBasedOptions
-    steps: Steps = Field(20_000, ge=1, description="Environment steps of each run, over all its environments.")
+    steps: Period = Field(20_000, description="Environment steps of each run, over all its environments.")
     seed: Whole = Field(0, ge=0, lt=2**32, description="With its number, this fixes every draw of a run.")
     num_seeds: Size = Field(4, description="Runs of each set-up, numbered from 0.")
     loop: LoopOptions = LoopOptions()

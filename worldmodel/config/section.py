@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
-from typing import Annotated, Any, ClassVar, get_args
+from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic.fields import FieldInfo
@@ -83,3 +83,9 @@ def section_classes(field: FieldInfo) -> list[type[Section]]:
 def kinds_of(field: FieldInfo) -> dict[str, type[Section]]:
     classes = [cls for cls in section_classes(field) if issubclass(cls, Component)]
     return {cls.model_fields["kind"].default: cls for cls in classes}
+
+
+def choices_of(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for argument in get_args(annotation) for choice in choices_of(argument)]

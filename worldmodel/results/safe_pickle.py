@@ -56,6 +56,7 @@ _ALLOWED: dict[str, Any] = {
     "builtins.set": set,
     "builtins.frozenset": frozenset,
     "_codecs.encode": lambda text, _encoding: text.encode("latin-1"),  # bytes, in protocol 2
+    "__builtin__.bytes": lambda: b"",
     "numpy.dtype": _DType,
     "numpy.ndarray": _Array,
     "numpy._core.multiarray._reconstruct": _Array,
