@@ -54,7 +54,12 @@ def adapt(env: Any, params: Any, options: Mapping[str, Any], time_limit: int | N
         if changes.get("max_steps_in_episode", time_limit) != time_limit:
             raise EnvError("env.max_steps_in_episode and env.max_episode_steps disagree; give only one")
         changes["max_steps_in_episode"] = time_limit
-    return GymnaxEnvironment(env, params.replace(**changes))
+    # Some fields are declared int but hold a float, and the task's code depends on that.
+    changes = {
+        name: float(value) if isinstance(getattr(params, name), float) and isinstance(value, int) else value
+        for name, value in changes.items()
+    }
+    return call_factory(GymnaxEnvironment, {"env": env, "params": params.replace(**changes)})
 
 
 def make_registered(name: str, options: Mapping[str, Any], time_limit: int | None) -> GymnaxEnvironment:

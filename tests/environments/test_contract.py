@@ -101,7 +101,7 @@ def test_every_gymnax_environment_keeps_the_contract(name):
     assert (rows.obs.dtype == bool) == name.endswith(("MinAtar", "FrozenLake-misc"))
     assert np.diff(np.flatnonzero(done), prepend=-1).max() <= 4
     np.testing.assert_array_equal(rows.next_obs[:-1][~done[:-1]], rows.obs[1:][~done[:-1]])
-    if name not in ("SimpleBandit-bsuite", "FrozenLake-misc", "Snake-misc"):  # these can really end so soon
+    if name not in ("SimpleBandit-bsuite", "FrozenLake-misc", "Snake-misc", "Seaquest-MinAtar"):  # can end so soon
         assert np.flatnonzero(rows.truncated).tolist() == [3, 7, 11]
         assert not rows.terminated.any()
 

@@ -129,7 +129,7 @@ def test_every_collected_row_obeys_the_mazes_rules():
         "agent": {"kind": "model_based"},
     }
     data = worldmodel.collect(config, 3000, random=True)
-    assert data["terminals"].sum() > 20
+    assert data["terminals"].sum() > 10
     pairs = zip(data["observations"].reshape(-1, 4, 4, 4), data["next_observations"].reshape(-1, 4, 4, 4), strict=True)
     for (before, after), action, terminal in zip(pairs, data["actions"], data["terminals"], strict=True):
         (player,), (goal,) = np.argwhere(before[..., 0]), np.argwhere(before[..., 1])

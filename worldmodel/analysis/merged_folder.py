@@ -36,7 +36,7 @@ def merge(
     if target.path.resolve() in {folder.path.resolve() for folder in folders}:
         raise InputError(f"{target.path} is one of the runs to merge; choose another --output")
     params = [load_params(folder.params) if folder.params.is_file() else None for folder in folders]
-    target.check_available(True)
+    target.check_writable()
     with target.locked():
         if not overwrite and (found := target.contents()):
             raise InputError(f"{found[0]} exists; choose another --output, or pass --overwrite")

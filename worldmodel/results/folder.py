@@ -46,12 +46,10 @@ class RunFolder:
         paths += [self.paper_results, self.paper_params] if paper_files else []
         return [path for path in paths if path.exists()]
 
-    def check_available(self, may_hold_a_run: bool, paper_files: bool = False) -> None:
+    def check_writable(self, paper_files: bool = False) -> None:
         check_writable(self.path)
         if paper_files:
             check_writable(self.paper_results.parent)
-        if not may_hold_a_run and (found := self.contents(paper_files)):
-            raise InputError(f"{found[0]} exists; choose another --output, or pass --resume or --overwrite")
 
     def clear(self, paper_files: bool = False) -> None:
         for path in self.contents(paper_files):

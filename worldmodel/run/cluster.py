@@ -69,7 +69,7 @@ def submit(
     parent = RunFolder(Path(output or Path("runs") / plan.name).expanduser().absolute())
     executor = resources.executor(cluster, parent.path / "logs")
     folders = [parent.shard(number, shards) for number in range(shards)]
-    parent.check_available(True)
+    parent.check_writable()
     if others := {path.name for path in parent.path.glob("shard-*-of-*")} - {folder.path.name for folder in folders}:
         raise InputError(f"{parent.path} holds {min(others)}; give the same --shards, or another --output")
 

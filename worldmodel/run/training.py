@@ -45,15 +45,20 @@ class Training:
         self._check_options_have_a_folder(resume)
         if self.folder is None:
             return self._train(self.experiment.waves(), progress)
-        self.folder.check_available(True, self._is_flat)
+        self._check_folder(self.folder, resume, overwrite)  # a refusal leaves not even a lock file
         with self.folder.locked():
-            resumes = resume and self.folder.config.exists()
-            if resume and not resumes and (found := self.folder.contents(self._is_flat)):
-                raise InputError(f"cannot resume: {found[0]} exists, but {self.folder.config} does not")
-            self.folder.check_available(resumes or overwrite, self._is_flat)
-            if not resumes:
-                return self._train(self.experiment.waves(), progress, clear=True)
-            return self._resume(self.folder, progress)
+            self._check_folder(self.folder, resume, overwrite)
+            if resume and self.folder.config.exists():
+                return self._resume(self.folder, progress)
+            return self._train(self.experiment.waves(), progress, clear=True)
+
+    def _check_folder(self, folder: RunFolder, resume: bool, overwrite: bool) -> None:
+        folder.check_writable(self._is_flat)
+        found = folder.contents(self._is_flat)
+        if found and resume and not folder.config.exists():
+            raise InputError(f"cannot resume: {found[0]} exists, but {folder.config} does not")
+        if found and not resume and not overwrite:
+            raise InputError(f"{found[0]} exists; choose another --output, or pass --resume or --overwrite")
 
     def _check_options_have_a_folder(self, resume: bool) -> None:
         if resume and self.folder is None:
