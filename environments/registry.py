@@ -15,6 +15,14 @@ BUILT_IN = {
     "OpenGrid": "environments.paper.open_grid:OpenGrid",
 }
 
+# Known without importing JAX, so that a config can switch tasks and keep what they share. A test checks it.
+BUILT_IN_OPTIONS = {
+    "PanFlute": ("num_pipes", "spontaneous_reward"),
+    "ButtonGrid": ("grid_size", "num_buttons", "spontaneous_reset", "activate_on_reset"),
+    "ProcMaze": ("grid_size", "spontaneous_termination", "teleport_on_termination"),
+    "OpenGrid": ("grid_size", "spontaneous_termination", "teleport_on_termination"),
+}
+
 # A family's function takes the name after the slash, the options, and the time limit asked for.
 FAMILIES = {"gymnax": "environments.adapters.gymnax:make_registered"}
 

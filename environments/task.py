@@ -45,6 +45,10 @@ def random_action(key: Array, space: Space) -> Array:
     return jax.random.uniform(key, space.shape, jnp.float32, jnp.asarray(space.low), jnp.asarray(space.high))
 
 
+def _is_key(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
 class Task:
     """One copy of an environment. The time limit counts the environment's own steps, repeats included."""
 
@@ -63,15 +67,33 @@ class Task:
         self.episodic = not getattr(env, "continuing", False) if episodic is None else episodic
         self.action_space = as_space(env.action_space)
         self._declared_observations = as_space(env.observation_space)
+        key = jax.eval_shape(jax.random.key, 0)
+        self._simulator_spec = jax.eval_shape(lambda key: env.reset(key)[0], key)
         # Jitted so that each is traced once, however many programs use it.
         self.reset = jax.jit(self._reset)
         self.step = jax.jit(self._step)
-        self.state_spec, self.obs_spec = jax.eval_shape(self.reset, jax.eval_shape(jax.random.key, 0))
+        self.obs_spec = jax.eval_shape(self.reset, key)[1]
+
+    def simulator(self, state: TaskState) -> Any:
+        """The environment's own state."""
+
+        def restore(x: Array, like: Any) -> Array:
+            return jax.random.wrap_key_data(x) if _is_key(like) else x
+
+        return jax.tree.map(restore, state.simulator, self._simulator_spec)
+
+    def _stored(self, simulator: Any) -> Any:
+        """In the dtypes of a reset, and with random keys as plain numbers, which NumPy can hold."""
+
+        def store(x: Any, like: Any) -> Array:
+            return jax.random.key_data(x) if _is_key(like) else jnp.asarray(x, like.dtype)
+
+        return jax.tree.map(store, simulator, self._simulator_spec)
 
     def _reset(self, key: Array) -> tuple[TaskState, Array]:
         simulator, obs = self.env.reset(key)
         state = TaskState(
-            simulator=jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), simulator),
+            simulator=self._stored(simulator),
             elapsed=None if self.time_limit is None else jnp.int32(0),
             last_action=zero_action(self.action_space) if self.sticky_actions else None,
         )
@@ -93,14 +115,13 @@ class Task:
         if state.last_action is not None:
             key, sticky_key = jax.random.split(key)
             action = jnp.where(jax.random.bernoulli(sticky_key, self.sticky_actions), state.last_action, action)
-        step = Step(*self.env.step(key, state.simulator, action))
-        simulator = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), step.state, state.simulator)
+        step = Step(*self.env.step(key, self.simulator(state), action))
         elapsed = None if state.elapsed is None else state.elapsed + 1
         truncated = jnp.asarray(False) if self.time_limit is None else jnp.asarray(elapsed) >= self.time_limit
         if hasattr(self.env, "is_truncated"):
-            truncated |= self.env.is_truncated(simulator)
+            truncated |= self.env.is_truncated(step.state)
         return Outcome(
-            state=TaskState(simulator, elapsed, None if state.last_action is None else action),
+            state=TaskState(self._stored(step.state), elapsed, None if state.last_action is None else action),
             obs=self._observation(step.obs),
             reward=jnp.asarray(step.reward, jnp.float32),
             terminated=jnp.asarray(step.terminated, bool),

@@ -41,7 +41,7 @@ def check(scratch: Path) -> int:
 
     stops = [min(int(path.name) for path in saved.iterdir()) for saved in checkpoints]
     worldmodel.merge([folder.path], scratch / "merged")
-    worldmodel.train(CONFIG, scratch / "whole", progress=False)
+    worldmodel.train(CONFIG, scratch / "whole", devices=1, progress=False)
     different = differences(scratch / "whole", scratch / "merged")
     print(f"the shards were stopped at steps {stops} of {CONFIG['steps']}")
     print(f"different: {', '.join(different)}" if different else "merged, they are bit-identical to one process")

@@ -14,6 +14,7 @@ os.environ["WANDB_MODE"] = "offline"
 
 import hypothesis
 import jax
+import submitit  # noqa: F401 (its import closes the streams of old log handlers, so it must precede capturing)
 
 from worldmodel.cli.main import main
 

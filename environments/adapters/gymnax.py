@@ -32,7 +32,7 @@ class GymnaxEnvironment:
         # Some tasks start with other dtypes than they step to, and a compiled loop needs one type.
         action = jnp.zeros(self.action_space.shape) if isinstance(self.action_space, Box) else jnp.int32(0)
         stepped = jax.eval_shape(lambda: self.env.step_env(key, state, action, self.params)[:2])
-        obs, state = jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), (obs, state), stepped)
+        obs, state = jax.tree.map(_with_dtype_of, (obs, state), stepped)
         return state, self._observation(obs)
 
     def step(self, key: Array, state: Any, action: Array) -> Step:
@@ -54,7 +54,7 @@ def adapt(env: Any, params: Any, options: Mapping[str, Any], time_limit: int | N
         if changes.get("max_steps_in_episode", time_limit) != time_limit:
             raise EnvError("env.max_steps_in_episode and env.max_episode_steps disagree; give only one")
         changes["max_steps_in_episode"] = time_limit
-    # Some fields are declared int but hold a float, and the task's code depends on that.
+    # A field that holds a float, as one time limit does, must stay one: gymnax does not convert.
     changes = {
         name: float(value) if isinstance(getattr(params, name), float) and isinstance(value, int) else value
         for name, value in changes.items()
@@ -75,6 +75,10 @@ def make_registered(name: str, options: Mapping[str, Any], time_limit: int | Non
     given = {key: checked.pop(key) for key in arguments if key in checked}
     env, params = call_factory(lambda **kwargs: gymnax.make(known, **kwargs), given)
     return adapt(env, params, checked, time_limit)
+
+
+def _with_dtype_of(value: Any, like: Any) -> Any:
+    return value if getattr(value, "dtype", None) == like.dtype else jnp.asarray(value, like.dtype)
 
 
 def _fields(params: Any) -> dict[str, Option]:

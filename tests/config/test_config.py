@@ -211,3 +211,11 @@ def test_the_thirty_tuned_presets():
     assert (config.agent.learner.lr, config.agent.learner.temperature, config.agent.model.lr) == (1.6e-3, 0.05, 2e-4)
     assert (config.steps, config.loop.updates_per_iter, config.eval.every) == (100_000, 10, 50)
     assert (config.agent.learner.target_period, config.env.num_pipes) == (100, 7)
+
+
+def test_another_environment_keeps_the_options_that_it_takes():
+    maze = MINIMAL | {"env": {"name": "ProcMaze", "grid_size": 4, "teleport_on_termination": False, "action_repeat": 2}}
+    env = resolved(maze, "env.name=buttongrid")["env"]
+    assert (env["grid_size"], env["action_repeat"], "teleport_on_termination" in env) == (4, 2, False)
+    swept = points_of(maze, 'sweep.env.name=["ProcMaze", "mine:Task"]')
+    assert [options["env"]["grid_size"] for *_, options in swept] == [4, 4]

@@ -12,7 +12,8 @@ import worldmodel
 from environments import Box, Discrete, EnvError, Step
 from environments.batch import TaskBatch
 from environments.checker import check_structure
-from environments.registry import GYMNAX_NAMES, make
+from environments.options import options_of
+from environments.registry import BUILT_IN, BUILT_IN_OPTIONS, GYMNAX_NAMES, make
 from environments.task import Task
 from worldmodel import InputError
 from worldmodel.run.acting import begin_episodes, take_step
@@ -195,3 +196,7 @@ def test_check_env_describes_and_warns():
     assert not report.warnings
     assert "no episode ended" in str(worldmodel.check_env(Counter))
     assert "every time-out is also a termination" in str(worldmodel.check_env(broken(time_limit=2)))
+
+
+def test_the_listed_options_are_the_tasks_own():
+    assert {name: tuple(options_of(type(make(name)))[0]) for name in BUILT_IN} == BUILT_IN_OPTIONS

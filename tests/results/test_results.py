@@ -132,3 +132,20 @@ def test_merging_seeds_sorts_them_and_refuses_mixtures_and_repeats():
         with pytest.raises(InputError, match=message):
             worldmodel.merge(runs, output)
     assert not Path("new").exists()
+
+
+def test_merging_restores_the_order_however_swept_values_were_typed():
+    sweep = {"agent.learner.temperature": [3, 1, 0.5], "agent.model.kind": ["Replay", "perfect"]}
+    whole = made_up_results(tiny(num_seeds=1, sweep=sweep), lambda *_: 0)
+    for name, part in [("odd", slice(1, None, 2)), ("even", slice(0, None, 2))]:
+        metrics = {key: values[:, part] for key, values in whole["metrics"].items()}
+        write_pickle(Path(name) / "results.pkl", whole | {"runs": whole["runs"][part], "metrics": metrics})
+    assert worldmodel.merge(["odd", "even"])["runs"] == whole["runs"]
+
+
+@pytest.mark.parametrize("config", [{"environment": "mine:Task"}, tiny(eval__env={"name": "mine:Task"})])
+def test_no_key_of_a_stored_config_imports_code_untrusted(config):
+    write_pickle(Path("run/results.pkl"), RESULTS | {"config": config})
+    write_pickle(Path("run/params.pkl"), {"params": [{}, {}]})
+    with pytest.raises(InputError, match="would import mine:Task"):
+        worldmodel.load_policy("run")

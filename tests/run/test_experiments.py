@@ -29,10 +29,9 @@ def whole(tmp_path_factory):
     return train(CONFIG, folder), load_params(folder / "params.pkl")
 
 
-@pytest.mark.parametrize("devices", [1, 2])
-def test_the_number_of_devices_changes_nothing(whole, devices):
+def test_two_devices_give_the_same_bits_as_three(whole):
     assert whole[0]["meta"]["devices"] == 3
-    assert_same_trees(timeless(train(CONFIG, "run", devices=devices)), timeless(whole[0]))
+    assert_same_trees(timeless(train(CONFIG, "run", devices=2)), timeless(whole[0]))
     assert_same_trees(load_params(Path("run/params.pkl")), whole[1])
 
 
@@ -79,9 +78,12 @@ def test_runs_that_do_not_fit_together_go_in_waves(whole, monkeypatch):
     assert_same_trees(timeless(results), timeless(whole[0]))
 
 
-def test_vmapping_as_on_an_accelerator_gives_the_same_runs(whole):
+@pytest.mark.parametrize(("devices", "width"), [(1, 1), (2, 4)], ids=["one device", "vmapped as on an accelerator"])
+def test_other_programs_start_the_same_and_differ_only_in_rounding(whole, devices, width):
     experiment = Experiment(CONFIG)
-    wave = Wave.start(Program(experiment.groups[0].loop, experiment.devices, width=3), experiment.runs)
+    loop = experiment.groups[0].loop
+    wave = Wave.start(Program(loop, experiment.devices[:devices], width), experiment.runs)
+    assert_same_trees(wave.params(), Wave.start(Program(loop, experiment.devices, 1), experiment.runs).params())
     while wave.iteration < 60:
         wave.advance(60)
     for ours, expected in zip(jax.tree.leaves(wave.params()), jax.tree.leaves(whole[1]), strict=True):

@@ -7,11 +7,14 @@ import sys
 import time
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import pytest
 from helpers import assert_same_run, saved, snapshot, tiny
+from probes import Constant
 
 import worldmodel
-from worldmodel import InputError
+from worldmodel import InputError, Step
 from worldmodel.results.folder import RunFolder
 from worldmodel.run import checkpoints
 from worldmodel.run.experiment import Experiment
@@ -130,7 +133,16 @@ def test_two_processes_cannot_write_one_folder():
     assert (second.returncode, "another process is writing" in second.stderr) == (2, True)
 
 
-@pytest.mark.parametrize(("name", "status"), [("SIGTERM", 75), ("SIGUSR1", 75), ("SIGINT", 75), ("SIGKILL", -9)])
+@pytest.mark.parametrize("name", ["SIGUSR1", "SIGINT"])
+def test_the_other_signals_also_exit_75_after_a_checkpoint(cli, monkeypatch, name):
+    monkeypatch.setattr(
+        "worldmodel.run.progress.Progress.advance", lambda *_: signal.raise_signal(signal.Signals[name])
+    )
+    assert cli("train", saved(CONFIG), "-o", "run")[0] == 75
+    assert Path("run/checkpoints/wave-0/1/manifest.json").exists()
+
+
+@pytest.mark.parametrize(("name", "status"), [("SIGTERM", 75), ("SIGKILL", -9)])
 def test_a_signalled_process_resumes_exactly(whole, name, status):
     with subprocess.Popen(command(), stderr=subprocess.PIPE, text=True) as process:
         # The first checkpoint is being written, or just was.
@@ -157,6 +169,21 @@ def test_a_full_disk_gives_a_message_and_loses_nothing(whole):
         env=os.environ | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "1000"},
     )
     assert (process.returncode, "Traceback" in process.stderr) == (2, False), process.stderr
-    assert "cannot write run/checkpoints/wave-0/60" in process.stderr
+    assert "cannot write run/checkpoints/wave-0/60: File too large" in process.stderr
     train("run", resume=True)
     assert_same_run("run", whole)
+
+
+def test_a_state_may_hold_random_keys():
+    class Noisy(Constant):
+        def reset(self, key):
+            return key, jnp.ones(1, bool)
+
+        def step(self, key, state, action):
+            return Step(jax.random.split(state)[0], jnp.ones(1, bool), jax.random.uniform(state), False)
+
+    config = tiny("perfect", {"name": Noisy, "action_repeat": 2}, num_seeds=1)
+    train("whole", config)
+    train("run", config, stop_at=20)
+    train("run", Path("run/config.json"), env=Noisy, resume=True)
+    assert_same_run("run", "whole")

@@ -1,17 +1,33 @@
 """Putting one config over another, as `extends`, variants, sweeps and `--set` all do."""
 
+from typing import Any
+
+from environments.registry import BUILT_IN_OPTIONS, canonical_name
 from worldmodel.config import trees
 from worldmodel.config.parsing import parse
 from worldmodel.config.trees import Tree
 
+# How a stored config names an environment that was given as a Python object.
+OBJECT_PREFIX = "<object> "
+_OPTIONS_OF_ANY_TASK = ("max_episode_steps", "action_repeat", "sticky_actions")
+
 
 def overlay(base: Tree, changes: Tree) -> Tree:
-    """A deep merge, except that another environment does not inherit the old one's options."""
+    """A deep merge, except that another environment inherits only the options that it is known to take."""
     for section in ("env", "eval.env"):
         old, new = trees.get(base, f"{section}.name"), trees.get(changes, f"{section}.name")
-        if old is not None and new is not None and str(old).lower() != str(new).lower():
-            base = trees.without(base, section)
+        if None in (old, new) or str(old).lower() == str(new).lower() or str(old).startswith(OBJECT_PREFIX):
+            continue
+        kept = (*_OPTIONS_OF_ANY_TASK, *BUILT_IN_OPTIONS.get(canonical_name(str(new)), ()))
+        base = trees.without(base, *(f"{section}.{key}" for key in trees.get(base, section) if key.lower() not in kept))
     return trees.merge(base, changes)
+
+
+def at_sweep_point(options: Tree, setting: dict[str, Any]) -> Tree:
+    """Swept names share the `env` options written beside them, so none is dropped unseen."""
+    for key, value in setting.items():
+        options = (trees.merge if key.endswith("env.name") else overlay)(options, trees.nest(key, value))
+    return options
 
 
 def inherit(base: Tree, changes: Tree) -> Tree:

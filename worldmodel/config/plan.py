@@ -8,6 +8,7 @@ from typing import Any
 
 from worldmodel.config import trees
 from worldmodel.config.flat import AGENT_TYPES, clean_flat, in_flat_terms, is_flat, model_kind, to_nested
+from worldmodel.config.layers import OBJECT_PREFIX
 from worldmodel.config.reading import plain
 from worldmodel.config.sources import ConfigLike, find
 from worldmodel.config.sweeps import Point, expand
@@ -15,7 +16,6 @@ from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError
 
 MAX_RUNS = 100_000
-OBJECT_PREFIX = "<object> "
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ class EvalOptions(Section):
         None, description="Steps played in each. Null: the task's time limit, or 100 if it has none."
     )
     env: EnvOptions | None = Field(None, description="Evaluate on this task instead; same form as `env`.")
-    video_every: Period | None = Field(None, description="Steps between GIFs of each set-up's first run.")
+    video_every: Period | None = Field(None, description="Steps between GIFs, each made at the next evaluation.")
     keep_params: bool = Field(False, description="Store the parameters at every evaluation.")
 
 

@@ -8,7 +8,7 @@ from itertools import product
 from typing import Any
 
 from worldmodel.config import trees
-from worldmodel.config.layers import inherit, overlay
+from worldmodel.config.layers import at_sweep_point, inherit
 from worldmodel.config.parsing import Parsed, parse
 from worldmodel.config.reading import is_finite
 from worldmodel.config.schema import Config
@@ -47,7 +47,7 @@ def expand(parent: Tree, own: Tree, overrides: Tree) -> tuple[list[Point], Tree,
     drafts = []
     for variant in variants:
         for setting in variant.settings():
-            raw = reduce(overlay, (trees.nest(*item) for item in setting.items()), variant.raw)
+            raw = at_sweep_point(variant.raw, setting)
             drafts.append((variant, setting, raw, parse(raw)))
 
     idle_somewhere = {path for *_, parsed in drafts for path in parsed.idle}
@@ -62,7 +62,7 @@ def expand(parent: Tree, own: Tree, overrides: Tree) -> tuple[list[Point], Tree,
         problems += [problem + where for problem in parsed.problems() + _non_finite_options(parsed)]
         if parsed.config is not None:
             options = parsed.config.as_dict()
-            sweep = {key: trees.get(options, key, value) for key, value in setting.items()}
+            sweep = {key: v if isinstance(v, dict) else trees.get(options, key, v) for key, v in setting.items()}
             points.append(Point(variant.label, sweep, parsed.config))
     return points, {} if problems else _resolved(variants, points), problems
 
@@ -122,13 +122,16 @@ def _resolved(variants: list[_Variant], points: list[Point]) -> Tree:
     """Every default is spelled out, unless it differs between points."""
     resolved = []
     for variant in variants:
-        options = [point.config.as_dict() for point in points if point.variant == variant.label]
+        own = [point for point in points if point.variant == variant.label]
+        options = [point.config.as_dict() for point in own]
+        # The values as the runs name them: 1.0 for a temperature of 1, "replay" for "Replay".
+        sweep = {key: list({repr(p.sweep[key]): p.sweep[key] for p in own}.values()) for key in variant.sweep}
         written = [path for path, _ in trees.leaves(variant.raw)]
         unused = [path for path in written if not any(trees.has(option, path) for option in options)]
         shared = trees.common(options)
         # Merging twice puts the schema's order and spelling first.
         tree = trees.merge(trees.merge(shared, trees.without(variant.raw, *unused)), shared)
-        resolved.append(tree | ({"sweep": variant.sweep} if variant.sweep else {}))
+        resolved.append(tree | ({"sweep": sweep} if sweep else {}))
     if variants[0].label is None:
         return resolved[0]
     shared = trees.common([trees.without(tree, "sweep") for tree in resolved])

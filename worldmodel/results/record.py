@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from worldmodel.config import trees
-from worldmodel.config.layers import overlay
+from worldmodel.config.layers import at_sweep_point
 from worldmodel.config.trees import Tree
 
 FORMAT = 1
@@ -84,7 +84,4 @@ def variant_options(config: Tree, variant: str | None) -> Tree:
 
 def run_options(config: Tree, run: Tree) -> Tree:
     """The options of one run: its variant's, at its sweep point."""
-    options = trees.without(variant_options(config, run["variant"]), "sweep")
-    for key, value in run["sweep"].items():
-        options = overlay(options, trees.nest(key, value))
-    return options
+    return at_sweep_point(trees.without(variant_options(config, run["variant"]), "sweep"), run["sweep"])

@@ -14,7 +14,7 @@ from environments.registry import make
 from environments.task import Task
 from worldmodel.agents.contract import Agent
 from worldmodel.config import trees
-from worldmodel.config.plan import OBJECT_PREFIX
+from worldmodel.config.layers import OBJECT_PREFIX
 from worldmodel.config.schema import Config, EnvOptions
 from worldmodel.errors import InputError
 from worldmodel.networks.optimiser import Hyper
@@ -46,7 +46,10 @@ def build(config: Config) -> Setup:
         eval_task = build_task(config.eval.env, "eval.")
         if _interface(eval_task) != _interface(task):
             raise InputError(f"eval.env: has {_interface(eval_task)}, but the agent trains on {_interface(task)}")
-    return Setup(config, task, eval_task, config.agent.build(task), Schedule(config))
+    schedule = Schedule(config)
+    if not schedule.updates_at(schedule.iterations):
+        warnings.warn("nothing will be learned, as loop.learning_starts is not below steps", stacklevel=2)
+    return Setup(config, task, eval_task, config.agent.build(task), schedule)
 
 
 def build_task(options: EnvOptions, prefix: str = "") -> Task:

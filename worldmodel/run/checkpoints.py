@@ -1,7 +1,9 @@
 """A wave's checkpoints: `ITERATION/` holds the states (orbax), the metrics so far, and a checksum of each file."""
 
 import json
+import os
 import shutil
+import tempfile
 import warnings
 import zlib
 from collections.abc import Iterator
@@ -107,12 +109,21 @@ def _save_states(wave: Wave, folder: Path) -> int:
         stacked = jax.tree.map(lambda *xs: np.stack(xs) if len(xs) > 1 else xs[0][None], *runs)
         del runs
         arrays = {name: x for name, x in _named_leaves(stacked).items() if x.size}  # orbax refuses empty arrays
+        _check_room(folder, tree_bytes(arrays))
         try:
             _checkpointer().save(folder.absolute() / f"part-{parts}", arrays)
         except ValueError as error:  # how orbax's storage layer reports a full disk
             raise OSError(str(error).partition(" [")[0]) from error
         parts += 1
     return parts
+
+
+def _check_room(folder: Path, size: int) -> None:
+    """Meet a full disk here: inside orbax, every pending write would print a traceback of its own."""
+    size += size // 100 + 100_000  # for its index
+    with tempfile.TemporaryFile(dir=folder) as probe:
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(probe.fileno(), 0, size)
 
 
 def _named_leaves(state: RunState) -> dict[str, Any]:

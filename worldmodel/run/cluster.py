@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from worldmodel.config import trees
+from worldmodel.config.layers import OBJECT_PREFIX
 from worldmodel.config.sources import ConfigLike
 from worldmodel.errors import InputError
 from worldmodel.results.files import write_json, write_text, writing
@@ -66,6 +68,8 @@ def submit(
     require_extra("submitit", "cluster", "submit")
     resources, only = resources or Resources(), None if only is None else list(only)
     plan = Experiment(config, overrides, only, (0, shards)).plan  # refused here, not after hours in a queue
+    if any(str(value).startswith(OBJECT_PREFIX) for _, value in trees.leaves(plan.resolved)):
+        raise InputError("a job cannot be given a Python object; name the environment as module:factory")
     parent = RunFolder(Path(output or Path("runs") / plan.name).expanduser().absolute())
     executor = resources.executor(cluster, parent.path / "logs")
     folders = [parent.shard(number, shards) for number in range(shards)]

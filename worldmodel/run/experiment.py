@@ -86,7 +86,13 @@ class Experiment:
     def program(self, group: Group, runs: int) -> Program:
         """A CPU core takes its runs one at a time, which keeps them in its cache; an accelerator all at once."""
         devices = self.devices[:runs]
-        return Program(group.loop, devices, 1 if devices[0].platform == "cpu" else math.ceil(runs / len(devices)))
+        if devices[0].platform != "cpu":
+            return Program(group.loop, devices, math.ceil(runs / len(devices)))
+        # XLA rounds a program for one device differently. To repeat a run of a batch exactly, a twin joins it.
+        from_a_batch = len(group.columns) == 1 < len(self.plan.runs())
+        if from_a_batch and 2 * sum(group.footprint) < CPU_SHARE * free_host_memory():
+            devices = self.devices[:2]
+        return Program(group.loop, devices, 1)
 
     def check_fits(self, program: Program, runs: int) -> None:
         """With the working memory, which is known only after compiling."""

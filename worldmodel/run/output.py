@@ -69,8 +69,10 @@ class Output:
 
         write_pickle(self.folder.params, stored_params(self.params))
         self.write_paper_params()
-        self._write_results()
-        plot(self.record.results(), self.folder.curve)
+        try:
+            plot(self.record.results(), self.folder.curve)
+        finally:
+            self._write_results()  # last, as it is what says that the run has finished
 
     def _write_results(self) -> None:
         results = self.record.results()

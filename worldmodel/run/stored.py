@@ -70,13 +70,17 @@ class StoredRun:
         if identity not in self._configs:
             options = trees.without(run_options(self.results["config"], run), "extends", "variants")
             options = trees.without(options, *idle_paths(options))  # those of other points of its sweep
-            config = self._configs[identity] = make_plan(options, self._overrides).points[0].config
-            for section in ("env", "eval.env"):
-                name = trees.get(config.as_dict(), f"{section}.name")
-                from_file = name == trees.get(options, f"{section}.name") and f"{section}.name" not in self._overrides
-                if from_file and ":" in str(name) and not self._trust_code:
-                    raise InputError(f"this run would import {name}; pass --trust-code (trust_code=True) to allow it")
+            config = make_plan(options, self._overrides).points[0].config
+            self._refuse_untrusted_code(config)
+            self._configs[identity] = config
         return self._configs[identity]
+
+    def _refuse_untrusted_code(self, config: Config) -> None:
+        """What the caller names is trusted; what comes from the file, by whatever key, is not."""
+        for path in ("env.name", "eval.env.name"):
+            name = trees.get(config.as_dict(), path)
+            if isinstance(name, str) and ":" in name and name != self._overrides.get(path) and not self._trust_code:
+                raise InputError(f"this run would import {name}; pass --trust-code (trust_code=True) to allow it")
 
     def _params_of(self, run: int) -> Any:
         if self._at is None:

@@ -71,12 +71,12 @@ class Training:
     def _resume(self, folder: RunFolder, progress: bool) -> Results:
         extended = resuming.check_same_experiment(folder, self.record.config)
         waves = resuming.stored_waves(folder, self.record.runs)
-        stored: Results = {"meta": {}}
+        stored: Results = {"meta": {}, "runs": self.record.runs}
         with contextlib.suppress(InputError):  # the checkpoints hold all that is needed
             stored = load(folder.path)
+        resuming.check_same_runs(folder, stored["runs"], self.record.runs)
         if stored["meta"].get("finished"):
-            resuming.check_same_runs(folder, stored["runs"], self.record.runs)
-            if not extended and stored["config"] == self.record.config and folder.curve.exists():
+            if not extended and stored["config"] == self.record.config:
                 return stored
             if waves is None:
                 raise InputError(f"cannot extend {folder.path}: it has no checkpoints; train again with --overwrite")

@@ -24,7 +24,7 @@ def save_video(player: Player, agent: AgentState, key: Array, path: Path) -> Non
     moments = list(islice(_episode(player, agent, key), min(player.setup.eval_steps + 1, MAX_FRAMES)))
     env: Any = player.task.env
     if hasattr(env, "render"):
-        pictures = [env.render(state) for state, _ in moments]
+        pictures = [env.render(player.task.simulator(state)) for state, _ in moments]
     elif hasattr(env, "render_observation"):
         pictures = [env.render_observation(obs) for _, obs in moments]
     else:
@@ -37,16 +37,16 @@ def save_video(player: Player, agent: AgentState, key: Array, path: Path) -> Non
 
 
 def _episode(player: Player, agent: AgentState, key: Array) -> Iterator[tuple[Any, Any]]:
-    """(simulator state, observation) from the first to the last."""
+    """(state, observation) from the first to the last."""
 
     def at(tree: Any, step: int) -> Any:
         return jax.tree.map(lambda x: x[step], tree)
 
     for rows, before, after in player.play(agent, key):
         for step in range(len(rows.reward)):
-            yield at(before.simulator, step), rows.obs[step]
+            yield at(before, step), rows.obs[step]
             if rows.terminated[step] or rows.truncated[step]:
-                yield at(after.simulator, step), rows.next_obs[step]
+                yield at(after, step), rows.next_obs[step]
                 return
 
 
