@@ -38,8 +38,11 @@ def set_up_devices(count: int | None = None) -> list[Any]:
 
 def compiler_options(device: Any) -> dict[str, Any]:
     """Options for our own programs alone, less those that the user set in XLA_FLAGS."""
-    options: dict[str, Any] = {}
-    if device.platform == "cpu" and _has_avx512():
+    if device.platform != "cpu":
+        return {}
+    # Leave YNNPACK the reductions only: at these sizes, Eigen's matrix products are faster.
+    options: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
+    if _has_avx512():
         options["xla_cpu_prefer_vector_width"] = 512
     return {name: value for name, value in options.items() if not _user_set(name)}
 
