@@ -195,3 +195,15 @@ def test_every_kind_of_model_is_covered():
     from worldmodel import list_names
 
     assert {options["kind"] for options in MODELS.values()} == set(list_names()["models"])
+
+
+def test_the_cpus_tuned_update_equals_the_plain_one_of_accelerators(monkeypatch):
+    def metrics():
+        agent, state = agent_of(tiny("categorical", {"name": Corridor}, agent__model__num_classes=32))
+        batch = jax.tree.map(lambda x: jnp.repeat(x, 8, 0)[:, None], row())
+        update = jax.jit(agent.update)
+        return jax.tree.map(float, update(update(state, batch, 0, KEY)[0], batch, 1, KEY)[1])
+
+    tuned = metrics()
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert metrics() == pytest.approx(tuned, rel=1e-4)

@@ -128,3 +128,15 @@ def test_on_eval_sees_each_evaluation_and_nothing_is_written_without_an_output()
     assert not seen[0][2].params["learner"]["q"]["linear"]["b"].any(), "an early policy is not changed by training"
     assert results["config"]["env"]["name"] == "<object> Corridor"
     assert not list(Path().iterdir())
+
+
+def test_a_run_can_be_read_while_it_trains(monkeypatch):
+    monkeypatch.setattr("worldmodel.run.output.CHEAP_SECONDS", 1e9)
+    seen = []
+
+    def read(steps, *_):
+        results = worldmodel.load("run")
+        seen.append((results["metrics"]["steps"][-1, 0], results["meta"]["finished"]))
+
+    worldmodel.train(CORRIDOR, "run", overrides={"eval.every": 200}, on_eval=read, progress=False)
+    assert seen == [(0, False), (200, False), (400, False)]

@@ -5,14 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 from worldmodel.config.plan import Plan
-from worldmodel.results.files import write_json, write_pickle, write_text, writing
+from worldmodel.results.files import write_pickle, write_text, writing
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.loading import stored_params
 from worldmodel.results.paper import to_paper_params, to_paper_results
 from worldmodel.results.record import Record, Table, json_lines
 from worldmodel.run.wave import Wave
 
-WRITING_SHARE = 0.02  # of the time, at most, goes into rewriting each large file
+# A file that takes longer than this to write is rewritten only so often that it costs this share of the time.
+CHEAP_SECONDS, WRITING_SHARE = 0.05, 0.02
 
 
 class _Throttle:
@@ -23,7 +24,8 @@ class _Throttle:
         started = time.monotonic()
         if started >= self._not_before:
             write()
-            self._not_before = started + (time.monotonic() - started) / WRITING_SHARE
+            seconds = time.monotonic() - started
+            self._not_before = started + (seconds / WRITING_SHARE if seconds > CHEAP_SECONDS else 0)
 
 
 class Output:
@@ -39,7 +41,6 @@ class Output:
 
     def begin(self, waves: list[list[int]]) -> None:
         """The log of metrics is written afresh, without what a resumed run is about to repeat."""
-        write_json(self.folder.config, self.plan.resolved)
         write_text(self.folder.metrics, "".join(json_lines(wave, self.record.table(wave)) for wave in waves))
 
     def evaluated(self, wave: Wave, columns: list[int], row: Table) -> None:

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from typing import Any
 
 from worldmodel.errors import InputError
+from worldmodel.results.files import write_json
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.loading import load, load_params
 from worldmodel.results.record import Record, Results
@@ -36,6 +37,7 @@ class Training:
         self.record = Record(plan.resolved, [run.description() for run in experiment.runs], _meta(experiment))
         self.output = Output(folder, plan, self.record) if folder else None
         self._is_flat = plan.flat is not None
+        self._extended = False
         self._latest: dict[int, Checkpoint] = {}  # by wave
 
     def run(self, resume: bool = False, overwrite: bool = False, progress: bool = True) -> Results:
@@ -69,14 +71,14 @@ class Training:
                 raise InputError("eval.keep_params and eval.video_every need an output folder")
 
     def _resume(self, folder: RunFolder, progress: bool) -> Results:
-        extended = resuming.check_same_experiment(folder, self.record.config)
+        self._extended = resuming.check_same_experiment(folder, self.record.config)
         waves = resuming.stored_waves(folder, self.record.runs)
         stored: Results = {"meta": {}, "runs": self.record.runs}
         with contextlib.suppress(InputError):  # the checkpoints hold all that is needed
             stored = load(folder.path)
         resuming.check_same_runs(folder, stored["runs"], self.record.runs)
         if stored["meta"].get("finished"):
-            if not extended and stored["config"] == self.record.config:
+            if not self._extended and stored["config"] == self.record.config:
                 return stored
             if waves is None:
                 raise InputError(f"cannot extend {folder.path}: it has no checkpoints; train again with --overwrite")
@@ -142,6 +144,8 @@ class Training:
         if self.folder and self.output:
             if clear:
                 self.folder.clear(self._is_flat)
+            if clear or self._extended:  # otherwise it already says the same, perhaps in the user's own words
+                write_json(self.folder.config, self.record.config)
             self.output.begin(waves)
             resuming.save_waves(self.folder, waves, self.record.runs)
 
