@@ -12,7 +12,7 @@ from worldmodel.analysis.charts import save_figure
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2024; background: #fff; }
-body { max-width: 70rem; margin: 0 auto; padding: 1rem; }
+body { max-width: 82rem; margin: 0 auto; padding: 1rem; }
 h1, h2, h3, p, li, summary { overflow-wrap: anywhere; }
 h2 { margin-top: 2.2rem; border-bottom: 1px solid #d5d9de; }
 img { max-width: 100%; width: 42rem; display: block; }
