@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -15,7 +16,7 @@ import numpy as np
 import worldmodel
 from worldmodel.results.loading import load_params
 
-STEPS_PER_KILL = 400
+STEPS_PER_KILL = 300
 
 
 def differences(first: Path, second: Path) -> list[str]:
@@ -31,29 +32,24 @@ def differences(first: Path, second: Path) -> list[str]:
 
 
 def kill_once(command: list[str], folder: Path, during_save: bool, chance: random.Random) -> bool:
-    """Say whether the kill left half a checkpoint behind."""
-    log, partial, launched = folder / "metrics.jsonl", folder / "checkpoints" / "wave-0" / "partial", time.time()
+    """Kill it some time after it has made a new checkpoint, and say whether that left half of the next."""
+    saved = folder / "checkpoints" / "wave-0"
+    before = set(saved.glob("[0-9]*"))
     with subprocess.Popen(command, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as process:
 
-        def wait_for_change(path: Path) -> None:
-            while process.poll() is None:
-                try:
-                    if path.stat().st_mtime > launched:
-                        return
-                except FileNotFoundError:
-                    pass
-                time.sleep(0.002)
+        def wait_until(condition: Callable[[], object]) -> None:
+            while process.poll() is None and not condition():
+                time.sleep(0.02)
 
-        wait_for_change(log)  # it has compiled
-        time.sleep(chance.uniform(0, 2))
+        wait_until(lambda: set(saved.glob("[0-9]*")) - before)
+        time.sleep(chance.uniform(0, 0.5))
         if during_save:
-            launched = time.time()
-            wait_for_change(partial)
-            time.sleep(chance.uniform(0, 0.2))
+            wait_until(lambda: any(saved.glob("partial/part-*")))
+            time.sleep(chance.uniform(0, 0.1))
         if process.poll() is not None:
             sys.exit(f"the run ended by itself, with status {process.returncode}")
         process.kill()
-    return partial.exists()
+    return (saved / "partial").exists()
 
 
 def main() -> int:
@@ -62,13 +58,15 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     chance = random.Random(options.seed)
-    settings = [f"steps={options.kills * STEPS_PER_KILL}", "checkpoint.every=130", "eval.every=100", "num_seeds=2"]
+    settings = [f"steps={options.kills * STEPS_PER_KILL}", "checkpoint.every=70", "eval.every=100", "num_seeds=2"]
+    settings += ["loop.learning_starts=50", "loop.buffer_size=500", "agent.horizon=3"]
+    settings += [f"agent.{part}.network.hidden_layers=1" for part in ("model", "learner")]
     train = [sys.executable, "-m", "worldmodel", "train", "quickstart", "--resume", *(f"--set={s}" for s in settings)]
 
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{scratch}/cache")
         calm, killed = Path(scratch, "calm"), Path(scratch, "killed")
-        subprocess.run([*train, "-o", str(calm)], check=True, capture_output=True)
+        subprocess.run([*train, "--set=checkpoint.every=null", "-o", str(calm)], check=True, capture_output=True)
         torn = sum(kill_once([*train, "-o", str(killed)], killed, n % 2 == 1, chance) for n in range(options.kills))
         reached = worldmodel.load(killed)["metrics"]["steps"][-1, 0]
         subprocess.run([*train, "-o", str(killed)], check=True, capture_output=True)
