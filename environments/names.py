@@ -57,3 +57,10 @@ def _import_module(name: str) -> ModuleType:
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def missing_extra(module: str, extra: str, purpose: str) -> str | None:
+    """What to tell the user if `module` is not installed."""
+    if importlib.util.find_spec(module) is not None:
+        return None
+    return f'{purpose} needs the `{extra}` extra; in the project\'s folder: pip install ".[{extra}]"'

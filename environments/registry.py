@@ -24,7 +24,10 @@ BUILT_IN_OPTIONS = {
 }
 
 # A family's function takes the name after the slash, the options, and the time limit asked for.
-FAMILIES = {"gymnax": "environments.adapters.gymnax:make_registered"}
+FAMILIES = {
+    "gymnax": "environments.adapters.gymnax:make_registered",
+    "playground": "environments.adapters.playground:make_registered",
+}
 
 # A test keeps this equal to gymnax's own list, which takes seconds to import.
 GYMNAX_NAMES = (

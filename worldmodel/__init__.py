@@ -20,6 +20,8 @@ _HOMES = {
     "to_dataframe": "worldmodel.analysis.export",
     "merge": "worldmodel.analysis.merged_folder",
     "load_policy": "worldmodel.run.stored",
+    "load_model": "worldmodel.dream.model",
+    "dream_run": "worldmodel.dream.dreaming",
     "evaluate_run": "worldmodel.run.stored",
     "collect": "worldmodel.run.collect",
     "check_env": "worldmodel.run.check_env",

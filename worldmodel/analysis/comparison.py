@@ -19,7 +19,7 @@ from worldmodel.analysis.curves import (
 from worldmodel.analysis.selection import Choice, choose_best
 from worldmodel.analysis.statistics import Scores
 from worldmodel.config import trees
-from worldmodel.config.layers import idle_paths
+from worldmodel.config.layers import without_idle
 from worldmodel.config.trees import Tree
 
 
@@ -44,7 +44,7 @@ class Cell:
     def config(self) -> Tree:
         """A config that trains this setting alone."""
         options = self.choice.curves[0].options
-        return trees.without(options, *idle_paths(options))
+        return without_idle(options)
 
 
 class Comparison:

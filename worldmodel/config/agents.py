@@ -1,125 +1,28 @@
-"""The options of agents, models and learners. A new kind joins its union here."""
+"""The options of the agents. A new kind of model or learner joins its union here."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from worldmodel.config.section import (
-    TRACED,
-    Component,
-    OnlyIf,
-    Positive,
-    Probability,
-    Section,
-    Size,
-    Weight,
-    Whole,
+from worldmodel.config.learners import ActorCriticOptions, DQNOptions
+from worldmodel.config.models import (
+    LatentModelOptions,
+    ObservationModelOptions,
+    PerfectModelOptions,
+    ReplayModelOptions,
+    RSSMOptions,
 )
+from worldmodel.config.networks import NetworkOptions as NetworkOptions
+from worldmodel.config.networks import OptimiserOptions as OptimiserOptions
+from worldmodel.config.section import Component, OnlyIf, Size
 
-Decay = Annotated[float, Field(ge=0, le=0.9999999), TRACED]
-IF_GAUSSIAN = OnlyIf("latent", ("gaussian", "tanh_gaussian"))
-IF_IMAGINING = OnlyIf("model.kind", ("perfect", "observation", "latent"))
-IF_LEARNED = OnlyIf("model.kind", ("observation", "latent"))
-
-
-class NetworkOptions(Section):
-    hidden_layers: Whole = Field(3, ge=0, le=256, description="Hidden layers of each MLP.")
-    hidden_units: Size = Field(200, description="Units in each hidden layer.")
-    activation: Literal["elu", "relu", "silu"] = Field("elu", description="The hidden layers' activation.")
+IF_IMAGINING = OnlyIf("model.kind", ("perfect", "observation", "latent", "rssm"))
+IF_ONE_STEP_LEARNED = OnlyIf("model.kind", ("observation", "latent"))
 
 
-class OptimiserOptions(Section):
-    b1: Decay = Field(0.9, description="Adam's decay of the mean gradient.")
-    b2: Decay = Field(0.99, description="Adam's decay of the squared gradient.")
-    eps: Positive = Field(1e-5, description="Added to Adam's denominator.")
-    weight_decay: Probability = Field(1e-6, description="The share taken off each weight, not scaled by `lr`.")
-
-
-class ReplayModelOptions(Component):
-    """The stored transitions themselves."""
-
-    implementation = "worldmodel.models.replay:ReplayModel"
-    kind: Literal["replay"] = "replay"
-
-
-class PerfectModelOptions(Component):
-    """The true simulator, started from stored states."""
-
-    implementation = "worldmodel.models.perfect:PerfectModel"
-    kind: Literal["perfect"] = "perfect"
-
-
-class LearnedModelOptions(Component):
-    kind: str
-    lr: Weight = Field(2e-4, description="The model's step size.")
-    obs_loss: Literal["bernoulli", "gaussian"] | None = Field(
-        None, description="The observations' likelihood. Null: Bernoulli for bool, else Gaussian."
-    )
-    obs_weight: Weight = Field(1.0, description="Weight of the observation loss.")
-    reward_weight: Weight = Field(1.0, description="Weight of the reward loss.")
-    continuation_weight: Weight = Field(1.0, description="Weight of the continuation loss.")
-    network: NetworkOptions = NetworkOptions()
-    optimiser: OptimiserOptions = OptimiserOptions()
-
-
-class ObservationModelOptions(LearnedModelOptions):
-    """A learned model of the next observation."""
-
-    implementation = "worldmodel.models.observation:ObservationModel"
-    kind: Literal["observation"] = "observation"
-    next_obs: Literal["sample", "mode"] | None = Field(
-        None, description="How rollouts draw observations. Null: sample if Bernoulli, else mode."
-    )
-
-
-class LatentModelOptions(LearnedModelOptions):
-    """A learned model of a categorical, Gaussian or tanh-Gaussian latent state."""
-
-    implementation = "worldmodel.models.latent:LatentModel"
-    kind: Literal["latent"] = "latent"
-    latent: Literal["categorical", "gaussian", "tanh_gaussian"] = Field(
-        "categorical", description="The kind of latent variable."
-    )
-    num_latents: Size = Field(32, description="Latent variables.")
-    num_classes: Annotated[Size, OnlyIf("latent", ("categorical",))] = Field(
-        32, description="Classes of each variable."
-    )
-    std_act: Annotated[Literal["softplus", "sigmoid", "sigmoid2"], IF_GAUSSIAN] = Field(
-        "softplus", description="Makes σ positive; `sigmoid2` is 2·sigmoid(x/2)."
-    )
-    min_std: Annotated[float, IF_GAUSSIAN] = Field(0.0, ge=0, le=1e6, description="Added to the posterior's σ.")
-    learn_obs_std: bool = Field(False, description="Learn a Gaussian decoder's σ instead of fixing it at 1.")
-    kl_prior_weight: Weight = Field(0.8, description="Weight of the KL that trains the prior.")
-    kl_posterior_weight: Weight = Field(0.2, description="Weight of the KL that trains the encoder.")
-    entropy_weight: Weight = Field(0.0, description="Weight of the posterior's KL to uniform, or to N(0, I).")
-
-
-class DQNOptions(Component):
-    """Q-learning, for discrete actions."""
-
-    implementation = "worldmodel.learners.dqn:DQN"
-    kind: Literal["dqn"] = "dqn"
-    lr: Weight = Field(2e-4, description="Q's step size.")
-    gamma: Probability = Field(0.9, description="The discount.")
-    exploration: Literal["softmax", "epsilon_greedy"] = Field(
-        "softmax", description="The policy of training, real and imagined."
-    )
-    temperature: Annotated[Positive, OnlyIf("exploration", ("softmax",))] = Field(
-        0.1, description="Actions are drawn from softmax(Q / temperature)."
-    )
-    epsilon: Annotated[Probability, OnlyIf("exploration", ("epsilon_greedy",))] = Field(
-        0.1, description="The chance of a uniform action."
-    )
-    double: bool = Field(False, description="Double DQN: the online network chooses the next action.")
-    use_target: bool = Field(True, description="Bootstrap from a copy of Q instead of Q itself.")
-    target_period: Annotated[Size, OnlyIf("use_target", (True,))] = Field(100, description="Updates between copies.")
-    network: NetworkOptions = NetworkOptions()
-    optimiser: OptimiserOptions = OptimiserOptions()
-
-
-def _default_batch_size(options: dict[str, Any]) -> int:
-    """Replay has no rollouts, so it takes as many rows as the others imagine."""
-    return 320 if isinstance(options.get("model"), ReplayModelOptions) else 32
+def _kind(options: dict[str, Any], part: str) -> str:
+    return getattr(options.get(part), "kind", "")
 
 
 class ModelBasedOptions(Component):
@@ -127,14 +30,35 @@ class ModelBasedOptions(Component):
 
     implementation = "worldmodel.agents.model_based:ModelBasedAgent"
     kind: Literal["model_based"] = "model_based"
-    model: ReplayModelOptions | PerfectModelOptions | ObservationModelOptions | LatentModelOptions = (
+    model: ReplayModelOptions | PerfectModelOptions | ObservationModelOptions | LatentModelOptions | RSSMOptions = (
         LatentModelOptions()
     )
-    learner: DQNOptions = DQNOptions()
+    learner: DQNOptions | ActorCriticOptions = DQNOptions()
+    # Replay has no rollouts, so it takes as many rows as the others imagine.
     batch_size: Size = Field(
-        default_factory=_default_batch_size, description="Real rows per update: 32, or 320 for `replay`."
+        default_factory=lambda options: {"replay": 320, "rssm": 16}.get(_kind(options, "model"), 32),
+        description="Windows of real rows per update: 32, or 320 for `replay` and 16 for `rssm`.",
     )
-    horizon: Annotated[Size, IF_IMAGINING] = Field(10, description="Steps in each rollout.")
-    rollout_batch_size: Annotated[Size | None, IF_LEARNED] = Field(
+    window_length: Size = Field(
+        default_factory=lambda options: 16 if _kind(options, "model") == "rssm" else 1,
+        description="Consecutive rows in each window: 1, or 16 for `rssm`.",
+    )
+    window_starts: Annotated[Size | None, IF_IMAGINING] = Field(
+        None, description="Rollouts start from this many rows at the end of each window. Null: from all."
+    )
+    horizon: Annotated[Size, IF_IMAGINING] = Field(
+        default_factory=lambda options: 15 if _kind(options, "learner") == "actor_critic" else 10,
+        description="Steps in each rollout: 10, or 15 for `actor_critic`.",
+    )
+    rollout_batch_size: Annotated[Size | None, IF_ONE_STEP_LEARNED] = Field(
         None, description="Start rollouts from a fresh batch of this size. Null: from the model's batch."
     )
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        if (self.model.kind, self.learner.kind) == ("replay", "actor_critic"):
+            reason = "it learns from rollouts of its own policy, and `replay` holds only the actions of older ones"
+            yield "learner.kind", f"actor_critic needs a model that imagines: {reason}"
+        if getattr(self.learner, "encoder", None) == "conv" and self.model.kind in ("latent", "rssm"):
+            yield "learner.encoder", "Q sees latents here, not a grid; set agent.model.encoder instead"
+        if (self.window_starts or 0) > self.window_length:
+            yield "window_starts", f"must be at most window_length ({self.window_length}), not {self.window_starts}"

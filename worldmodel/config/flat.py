@@ -5,7 +5,7 @@ from typing import Any
 
 from environments.names import match_name, suggest
 from worldmodel.config import trees
-from worldmodel.config.layers import idle_paths
+from worldmodel.config.layers import without_idle
 from worldmodel.config.trees import Tree
 from worldmodel.errors import brief
 
@@ -112,7 +112,7 @@ def to_nested(flat: Tree) -> Tree:
     if _is_count(period) and _is_count(updates):
         options[_LEARNER + "target_period"] = period * updates  # flat configs count environment steps
     nested = reduce(trees.merge, (trees.nest(path, value) for path, value in options.items()))
-    return trees.without(nested, *idle_paths(nested))
+    return without_idle(nested)
 
 
 def in_flat_terms(problem: str, flat: Tree) -> str:

@@ -39,3 +39,7 @@ def inherit(base: Tree, changes: Tree) -> Tree:
 
 def idle_paths(raw: Tree) -> set[str]:
     return set(parse(raw).idle)
+
+
+def without_idle(raw: Tree) -> Tree:
+    return trees.without(raw, *idle_paths(raw))

@@ -18,7 +18,11 @@ def list_names() -> dict[str, dict[str, str]]:
     }
     return {
         "presets": {name: _about(name) for name in presets()},
-        "environments": dict.fromkeys(environment_names(), "") | {"MODULE:FACTORY": "your own"},
+        "environments": dict.fromkeys(environment_names(), "")
+        | {
+            "playground/NAME": "MuJoCo Playground's control suite, such as CartpoleSwingup",
+            "MODULE:FACTORY": "your own",
+        },
         **{
             title: {kind: cls.__doc__ or "" for kind, cls in kinds_of(field).items()} for title, field in fields.items()
         },

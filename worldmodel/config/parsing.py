@@ -55,6 +55,9 @@ def _section(cls: type[Section], raw: dict[str, Any], prefix: str, parsed: Parse
             parsed.idle[prefix + name] = (
                 f"has no effect when {prefix}{mark.switch} is {section.value_at(mark.switch)!r}"
             )
+    # A refused option stands at its default, which may conflict where the user's value would not.
+    if section and not any(path.startswith(prefix) for path in parsed.invalid):
+        parsed.invalid |= {prefix + path: reason for path, reason in section.conflicts()}
     return section
 
 

@@ -1,5 +1,6 @@
 """The options of one set-up. Sweeps and variants make several of these from one file."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic import ConfigDict, Field
@@ -13,7 +14,7 @@ class EnvOptions(Section):
 
     model_config = ConfigDict(extra="allow")
 
-    name: Any = Field(description="A built-in name, `gymnax/ID` or `module:factory`.")
+    name: Any = Field(description="A built-in name, `gymnax/ID`, `playground/NAME` or `module:factory`.")
     max_episode_steps: Size | None = Field(None, description="Truncate episodes here. Null: the task's own limit.")
     action_repeat: Size = Field(1, description="Simulator steps per decision; their rewards are summed.")
     sticky_actions: float = Field(0.0, ge=0, lt=1, description="The chance that the last action is kept instead.")
@@ -40,6 +41,7 @@ class EvalOptions(Section):
     env: EnvOptions | None = Field(None, description="Evaluate on this task instead; same form as `env`.")
     video_every: Period | None = Field(None, description="Steps between GIFs, each made at the next evaluation.")
     keep_params: bool = Field(False, description="Store the parameters at every evaluation.")
+    model_errors: bool = Field(True, description="Measure a learned model's open-loop errors at every evaluation.")
 
 
 class CheckpointOptions(Section):
@@ -69,3 +71,10 @@ class Config(Section):
     eval: EvalOptions = EvalOptions()
     checkpoint: CheckpointOptions = CheckpointOptions()
     log: LogOptions = LogOptions()
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        length = getattr(self.agent, "window_length", 1)
+        rows = length * self.loop.num_envs
+        for name in ("learning_starts", "buffer_size"):
+            if length > 1 and (given := getattr(self.loop, name)) < rows:
+                yield f"loop.{name}", f"must be at least agent.window_length × loop.num_envs = {rows}, not {given}"

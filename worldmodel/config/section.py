@@ -1,11 +1,12 @@
 """The building blocks of the schema: sections, and the marks that their options carry."""
 
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass
 from functools import reduce
 from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model
 from pydantic.fields import FieldInfo
 
 from environments.names import import_object
@@ -44,6 +45,10 @@ class Section(BaseModel):
                 if isinstance(mark, OnlyIf) and self.value_at(mark.switch) not in mark.values:
                     yield name, mark
 
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        """(dotted path, reason) for options that are valid alone, but not together."""
+        return iter(())
+
     def value_at(self, path: str) -> Any:
         return reduce(getattr, path.split("."), self)
 
@@ -74,9 +79,21 @@ class Component(Section):
         return import_object(self.implementation)(self, task)
 
 
+def with_defaults(section: type[Section], **defaults: Any) -> Any:
+    """A subclass of `section` whose options differ only in these defaults."""
+    fields: dict[str, Any] = {}
+    for name, default in defaults.items():
+        field = copy(section.model_fields[name])
+        field.default, field.default_factory = default, None
+        fields[name] = (field.annotation, field)
+    return create_model(section.__name__, __base__=section, **fields)
+
+
 def section_classes(field: FieldInfo) -> list[type[Section]]:
     """The sections that a field may hold: none for a plain option, several where a `kind` chooses."""
     candidates = get_args(field.annotation) or (field.annotation,)
+    if len(candidates) == 1 and isinstance(field.default, Section):
+        candidates = (type(field.default),)  # it may have defaults of its own
     return [cls for cls in candidates if isinstance(cls, type) and issubclass(cls, Section)]
 
 

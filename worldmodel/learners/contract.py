@@ -1,6 +1,6 @@
 """What the model-based agent needs of a learner."""
 
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from jax import Array
 
@@ -10,6 +10,15 @@ from worldmodel.networks.one_hot import Features
 from worldmodel.networks.optimiser import Hyper
 
 
+class RealSteps(NamedTuple):
+    """What really followed a rollout's starts, which are the last K rows of B windows."""
+
+    rewards: Array  # [B, K]
+    terminated: Array  # [B, K]
+    truncated: Array  # [B, K]
+    next_features: Features  # [B × K, F], from before any reset
+
+
 class Learner(Protocol):
     """It sees only features, and never sends a gradient into the model."""
 
@@ -17,9 +26,12 @@ class Learner(Protocol):
         """The parameters that acting needs, and the state that only training does."""
 
     def act(self, params: Params, hyper: Hyper, features: Features, key: Array, explore: bool) -> Array:
-        """Actions [B, ...] for features [B, F]."""
+        """Actions [B, ...] for features [B, F]. Continuous ones are clipped by whatever takes them."""
+
+    def value(self, params: Params, features: Features) -> Array:
+        """The expected discounted return, [...]."""
 
     def update(
-        self, params: Params, state: Any, hyper: Hyper, rollout: Rollout, updates: Array
+        self, params: Params, state: Any, hyper: Hyper, rollout: Rollout, updates: Array, real: RealSteps
     ) -> tuple[Params, Any, Metrics]:
         """One step, after `updates` earlier ones."""

@@ -9,12 +9,15 @@ from jax import Array
 
 from environments import Discrete
 from environments.task import Task
-from worldmodel.config.agents import DQNOptions
+from worldmodel.config.learners import DQNOptions
 from worldmodel.errors import InputError
+from worldmodel.learners.contract import RealSteps
 from worldmodel.maths.distributions import sample_categorical
 from worldmodel.maths.returns import q_learning_targets, survival_weights, value_of
 from worldmodel.models.base import without_first, without_last
 from worldmodel.models.contract import Metrics, Rollout
+from worldmodel.networks.conv import ConvMLP, grid_of
+from worldmodel.networks.layers import Network
 from worldmodel.networks.mlp import MLP, Params
 from worldmodel.networks.one_hot import Features
 from worldmodel.networks.optimiser import Hyper, init_optimiser, optimiser_step
@@ -28,16 +31,20 @@ class DQNState(NamedTuple):
 class DQN:
     def __init__(self, options: DQNOptions, task: Task) -> None:
         if not isinstance(task.action_space, Discrete):
-            raise InputError("agent.learner: dqn needs discrete actions, and this environment's are continuous")
+            raise InputError(
+                "agent.learner: dqn needs discrete actions, and this environment's are continuous; use actor_critic"
+            )
         self.options = options
         self.episodic = task.episodic
         self.num_actions = task.action_space.n
-        self.q = MLP(options.network, self.num_actions)
+        self.q: Network = MLP(options.network, self.num_actions)
+        if options.encoder == "conv":
+            self.q = ConvMLP(options.network, grid_of(task.obs_spec.shape, "agent.learner.encoder"), self.num_actions)
 
     def init(self, key: Array, features: Features) -> tuple[Params, DQNState]:
         params = {"q": self.q.init(key, features)}
         target = jax.tree.map(jnp.copy, params) if self.options.use_target else None
-        return params, DQNState(target, init_optimiser(params))
+        return params, DQNState(target, init_optimiser(params, self.options.optimiser))
 
     def act(self, params: Params, hyper: Hyper, features: Features, key: Array, explore: bool) -> Array:
         q = self.q(params["q"], features)
@@ -49,14 +56,23 @@ class DQN:
         chance = hyper["epsilon"] / self.num_actions + (1 - hyper["epsilon"]) * jax.nn.one_hot(greedy, q.shape[-1])
         return sample_categorical(key, jnp.log(chance))
 
+    def value(self, params: Params, features: Features) -> Array:
+        return self.q(params["q"], features).max(axis=-1)
+
     def update(
-        self, params: Params, state: DQNState, hyper: Hyper, rollout: Rollout, updates: Array
+        self,
+        params: Params,
+        state: DQNState,
+        hyper: Hyper,
+        rollout: Rollout,
+        updates: Array,
+        real: RealSteps | None = None,
     ) -> tuple[Params, DQNState, Metrics]:
         target = state.target
         if target is not None:
             target = jax.lax.cond(updates % self.options.target_period == 0, lambda: params, lambda: state.target)
         gradients, metrics = jax.grad(self.loss, has_aux=True)(params, target or params, hyper, rollout)
-        params, optimiser = optimiser_step(params, state.optimiser, gradients, hyper)
+        params, optimiser = optimiser_step(params, state.optimiser, gradients, hyper, self.options.optimiser)
         return params, DQNState(target, optimiser), metrics
 
     def loss(self, params: Params, target: Params, hyper: Hyper, rollout: Rollout) -> tuple[Array, Metrics]:

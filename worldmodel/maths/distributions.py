@@ -31,9 +31,29 @@ def categorical_kl(logits_q: Array, logits_p: Array) -> Array:
     return jnp.sum(jnp.exp(log_q) * (log_q - log_p), axis=-1)
 
 
-def sample_categorical(key: Array, logits: Array) -> Array:
-    """Classes [...] for logits [..., C], from one uniform number each where Gumbel noise takes C."""
-    return inverse_cdf(logits, jax.random.uniform(key, logits.shape[:-1]))
+def gaussian_entropy(std: Array) -> Array:
+    """Elementwise."""
+    return jnp.log(std) + 0.5 * math.log(2 * math.pi * math.e)
+
+
+def categorical_entropy(logits: Array) -> Array:
+    """[..., C] to [...]."""
+    log_p = jax.nn.log_softmax(logits)
+    return -jnp.sum(jnp.exp(log_p) * log_p, axis=-1)
+
+
+def mix_with_uniform(logits: Array, share: float) -> Array:
+    """The logits of (1 − share)·softmax + share/C, which rules no class out."""
+    return jnp.log((1 - share) * jax.nn.softmax(logits) + share / logits.shape[-1]) if share else logits
+
+
+def sample_categorical(key: Array, logits: Array, unimix: float = 0.0) -> Array:
+    """Classes [...] for `mix_with_uniform` of logits [..., C], from one uniform number each; Gumbel noise takes C."""
+    uniform, classes = jax.random.uniform(key, logits.shape[:-1]), logits.shape[-1]
+    if not unimix:
+        return inverse_cdf(logits, uniform)
+    any_class = jnp.minimum((uniform * (classes / unimix)).astype(jnp.int32), classes - 1)
+    return jnp.where(uniform < unimix, any_class, inverse_cdf(logits, (uniform - unimix) / (1 - unimix)))
 
 
 def inverse_cdf(logits: Array, uniform: Array) -> Array:
@@ -51,7 +71,7 @@ def cumulative_sum(x: Array) -> Array:
     return jnp.cumsum(x, axis=-1)
 
 
-def straight_through(classes: Array, logits: Array) -> Array:
+def straight_through(classes: Array, logits: Array, unimix: float = 0.0) -> Array:
     """One-hot `classes` [..., C], with the gradient of the probabilities."""
-    probabilities = jax.nn.softmax(logits)
+    probabilities = (1 - unimix) * jax.nn.softmax(logits)
     return jax.nn.one_hot(classes, logits.shape[-1]) + (probabilities - jax.lax.stop_gradient(probabilities))

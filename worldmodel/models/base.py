@@ -1,18 +1,19 @@
-"""What one-step models share: acting on the observation alone, and the scan that imagines."""
+"""What models share: the defaults of one without memory, and the scan that imagines."""
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from environments import Discrete
 from environments.task import Task, TaskState, zero_action
 from worldmodel.models.contract import Percept, Policy, Rollout
+from worldmodel.networks.actions import action_input
 from worldmodel.networks.mlp import Params
-from worldmodel.networks.one_hot import Features, OneHot
+from worldmodel.networks.one_hot import Features, dense
 from worldmodel.replay.ring import Transition
 
 
@@ -21,7 +22,7 @@ def flatten(obs: Array) -> Array:
     return obs.reshape(len(obs), -1).astype(jnp.float32)
 
 
-class OneStepModel:
+class BasicModel:
     """No memory, no parameters, and the flat observation as features, unless a subclass says otherwise."""
 
     def __init__(self, options: Any, task: Task) -> None:
@@ -47,11 +48,17 @@ class OneStepModel:
     def on_rows(self, params: Params, rows: Transition) -> Params:
         return params
 
+    def follow(self, params: Params, windows: Transition, key: Array) -> Transition:
+        return windows
+
     def starts(self, params: Params, rows: Transition, key: Array) -> Any:
         return self.encode(params, rows.obs, key)
 
+    def arrivals(self, params: Params, rows: Transition, key: Array) -> Features:
+        return self.encode(params, rows.next_obs, key)
 
-class ImaginingModel(OneStepModel, ABC):
+
+class ImaginingModel(BasicModel, ABC):
     """A model that can be stepped under any action, and so rolled out under any policy."""
 
     @abstractmethod
@@ -65,27 +72,39 @@ class ImaginingModel(OneStepModel, ABC):
     def features(self, state: Any) -> Features:
         return state
 
+    def decode(self, params: Params, features: Features) -> Array:
+        """The expected observation, flat: [..., O]."""
+        return dense(features)
+
     def rollout(self, params: Params, starts: Any, policy: Policy, horizon: int, key: Array) -> Rollout:
-        def advance(state: Any, keys: Array) -> tuple[Any, Any]:
-            action = policy(keys[0], self.features(state))
+        return self._unroll(params, starts, lambda _, key, features: policy(key, features), horizon, key)
+
+    def imagine(self, params: Params, starts: Any, actions: Array, key: Array) -> Rollout:
+        """A rollout under given actions [H, B, ...]."""
+        return self._unroll(params, starts, lambda step, *_: actions[step], len(actions), key)
+
+    def action_input(self, action: Array) -> Features:
+        return action_input(self.task.action_space, action)
+
+    def no_action(self) -> Array:
+        """[1, ...], for initialising networks."""
+        return zero_action(self.task.action_space)[None]
+
+    def _unroll(
+        self, params: Params, starts: Any, choose: Callable[[Array, Array, Features], Array], horizon: int, key: Array
+    ) -> Rollout:
+        def advance(state: Any, inputs: tuple[Array, Array]) -> tuple[Any, Any]:
+            step, keys = inputs
+            action = choose(step, keys[0], self.features(state))
             following = self.step(params, state, action, keys[1])
             return following, (action, following)
 
-        _, (actions, next_states) = jax.lax.scan(advance, starts, jax.random.split(key, (horizon, 2)))
+        inputs = jnp.arange(horizon), jax.random.split(key, (horizon, 2))
+        _, (actions, next_states) = jax.lax.scan(advance, starts, inputs)
         states = jax.tree.map(lambda first, rest: jnp.concatenate([first[None], rest]), starts, next_states)
         # Nothing in the scan needs the outcomes, so their networks run once on all H × B rows.
         rewards, continuations = self.outcomes(params, without_last(states), actions, next_states)
         return Rollout(self.features(states), actions, rewards, continuations)
-
-    def action_input(self, action: Array) -> Features:
-        """A discrete action [...] enters a network one-hot, a continuous one as it is."""
-        space = self.task.action_space
-        if isinstance(space, Discrete):
-            return OneHot(action[..., None], space.n)
-        return action.reshape(*action.shape[: action.ndim - len(space.shape)], -1)
-
-    def example_action(self) -> Features:
-        return self.action_input(zero_action(self.task.action_space)[None])
 
 
 def without_last(sequence: Any) -> Any:

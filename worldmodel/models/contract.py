@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+import jax.numpy as jnp
 from jax import Array
 
-from environments.task import TaskState
+from environments import Box, Discrete
+from environments.task import TaskState, zero_action
 from worldmodel.networks.mlp import Params
 from worldmodel.networks.one_hot import Features
 from worldmodel.networks.optimiser import Hyper
@@ -25,12 +27,16 @@ class Percept(NamedTuple):
     last_action: Array  # [E, ...], meaningless where `first`
     first: Array  # [E], true at the start of an episode
 
+    @staticmethod
+    def at_start(obs: Array, actions: Box | Discrete) -> "Percept":
+        return Percept(obs, jnp.repeat(zero_action(actions)[None], len(obs), axis=0), jnp.ones(len(obs), bool))
+
 
 class Rollout(NamedTuple):
     """H steps from B starts. Reward and continuation t belong to the step from features t to t + 1."""
 
     features: Features  # [H + 1, B, F]
-    actions: Array  # [H, B, ...]
+    actions: Array  # [H, B, ...], as the policy drew them: continuous ones may lie outside their bounds
     rewards: Array  # [H, B]
     continuations: Array  # [H, B], the chance of not terminating
 
@@ -50,13 +56,21 @@ class Model(Protocol):
     def on_rows(self, params: Params, rows: Transition) -> Params:
         """Update the statistics with new real rows [E, ...]."""
 
+    def follow(self, params: Params, windows: Transition, key: Array) -> Transition:
+        """Real windows [B, L, ...], with whatever each row needs of its history put into `extras`."""
+
     def starts(self, params: Params, rows: Transition, key: Array) -> Any:
-        """The states from which to roll out, one for each real row [B, ...]."""
+        """The states from which to roll out, one for each followed row [B, ...]."""
+
+    def arrivals(self, params: Params, rows: Transition, key: Array) -> Features:
+        """The features [B, F] after each followed row's next observation."""
 
     def rollout(self, params: Params, starts: Any, policy: Policy, horizon: int, key: Array) -> Rollout: ...
 
 
 @runtime_checkable
 class LearnedModel(Model, Protocol):
-    def loss(self, params: Params, hyper: Hyper, rows: Transition, key: Array) -> tuple[Array, Metrics]:
-        """The mean loss of real rows [B, ...], and its terms."""
+    def window_loss(
+        self, params: Params, hyper: Hyper, windows: Transition, key: Array
+    ) -> tuple[Array, tuple[Metrics, Transition]]:
+        """The mean loss of real windows [B, L, ...], its terms, and the windows as it followed them."""

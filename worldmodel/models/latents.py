@@ -1,65 +1,92 @@
 """The kinds of latent variable. Each reads a network's output [..., outputs] as a distribution."""
 
-from typing import Any, NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from worldmodel.config.agents import LatentModelOptions
-from worldmodel.maths.distributions import categorical_kl, gaussian_kl, sample_categorical, straight_through
+from worldmodel.config.models import LatentModelOptions, LatentVariableOptions
+from worldmodel.maths.distributions import (
+    categorical_entropy,
+    categorical_kl,
+    gaussian_entropy,
+    gaussian_kl,
+    mix_with_uniform,
+    sample_categorical,
+    straight_through,
+)
 from worldmodel.networks.activations import STD_ACTIVATIONS
 from worldmodel.networks.one_hot import Features, OneHot
 
 SMALLEST_STD = 1e-6
 
 
-class Latents(Protocol):
+class Latents(ABC):
     outputs: int  # of the network that gives the distribution
     size: int  # of a flat sample
 
+    @abstractmethod
     def prior(self, output: Array) -> Any: ...
 
-    def posterior(self, output: Array) -> Any: ...
+    def posterior(self, output: Array) -> Any:
+        return self.prior(output)
 
+    @abstractmethod
     def uninformed(self, like: Any) -> Any:
         """Uniform, or N(0, I)."""
 
+    @abstractmethod
     def sample(self, key: Array, distribution: Any) -> Features:
         """[..., size], in the cheapest form: for acting and imagining, where no gradient is needed."""
 
+    @abstractmethod
     def differentiable_sample(self, key: Array, distribution: Any) -> Array:
         """[..., size]."""
 
+    @abstractmethod
+    def entropies(self, distribution: Any) -> Array:
+        """Of each variable, [..., N]."""
+
+    @abstractmethod
+    def kls(self, q: Any, p: Any) -> Array:
+        """KL(q ‖ p) of each variable, [..., N]."""
+
     def kl(self, q: Any, p: Any) -> Array:
-        """KL(q ‖ p) summed over the variables, [...]."""
+        return self.kls(q, p).sum(axis=-1)
 
 
-class CategoricalLatents:
-    """A distribution is its logits [..., N, C]."""
+class CategoricalLatents(Latents):
+    """A distribution is its logits [..., N, C], before they are mixed with the uniform one."""
 
-    def __init__(self, options: LatentModelOptions) -> None:
+    def __init__(self, options: LatentVariableOptions) -> None:
         self.num_classes = options.num_classes
+        self.unimix = options.unimix
         self.outputs = self.size = options.num_latents * options.num_classes
 
     def prior(self, output: Array) -> Array:
         return output.reshape(*output.shape[:-1], -1, self.num_classes)
 
-    posterior = prior
-
     def uninformed(self, like: Array) -> Array:
         return jnp.zeros_like(like)
 
     def sample(self, key: Array, distribution: Array) -> OneHot:
-        return OneHot(sample_categorical(key, distribution), self.num_classes)
+        return OneHot(sample_categorical(key, distribution, self.unimix), self.num_classes)
 
     def differentiable_sample(self, key: Array, distribution: Array) -> Array:
-        sample = straight_through(sample_categorical(key, stop_gradient(distribution)), distribution)
+        sample = straight_through(self.sample(key, stop_gradient(distribution)).classes, distribution, self.unimix)
         return sample.reshape(*sample.shape[:-2], self.size)
 
-    def kl(self, q: Array, p: Array) -> Array:
-        return categorical_kl(q, p).sum(axis=-1)
+    def entropies(self, distribution: Array) -> Array:
+        return categorical_entropy(self.mixed(distribution))
+
+    def kls(self, q: Array, p: Array) -> Array:
+        return categorical_kl(self.mixed(q), self.mixed(p))
+
+    def mixed(self, distribution: Array) -> Array:
+        return mix_with_uniform(distribution, self.unimix)
 
 
 class Normal(NamedTuple):
@@ -67,22 +94,22 @@ class Normal(NamedTuple):
     std: Array  # [..., N]
 
 
-class GaussianLatents:
+class GaussianLatents(Latents):
     """`tanh_gaussian` squashes the sample. That is a bijection, so the KL stays the Gaussians'."""
 
-    def __init__(self, options: LatentModelOptions) -> None:
+    def __init__(self, options: LatentVariableOptions, std_act: str, min_stds: tuple[float, float]) -> None:
+        """`min_stds` are added to the prior's σ and the posterior's."""
         self.options = options
         self.size = options.num_latents
         self.outputs = 2 * options.num_latents
+        self._positive = STD_ACTIVATIONS[std_act]
+        self._min_stds = min_stds
 
     def prior(self, output: Array) -> Normal:
-        mean, raw_std = jnp.split(output, 2, axis=-1)
-        return Normal(mean, jnp.maximum(STD_ACTIVATIONS[self.options.std_act](raw_std), SMALLEST_STD))
+        return self._normal(output, self._min_stds[0])
 
     def posterior(self, output: Array) -> Normal:
-        """Only the posterior has `min_std`: the paper's tuned settings depend on that."""
-        mean, std = self.prior(output)
-        return Normal(mean, std + self.options.min_std)
+        return self._normal(output, self._min_stds[1])
 
     def uninformed(self, like: Normal) -> Normal:
         return Normal(jnp.zeros_like(like.mean), jnp.ones_like(like.std))
@@ -93,16 +120,36 @@ class GaussianLatents:
 
     differentiable_sample = sample
 
-    def kl(self, q: Normal, p: Normal) -> Array:
-        return gaussian_kl(*q, *p).sum(axis=-1)
+    def entropies(self, distribution: Normal) -> Array:
+        return gaussian_entropy(distribution.std)
+
+    def kls(self, q: Normal, p: Normal) -> Array:
+        return gaussian_kl(*q, *p)
+
+    def _normal(self, output: Array, min_std: float) -> Normal:
+        mean, raw_std = jnp.split(output, 2, axis=-1)
+        return Normal(mean, jnp.maximum(self._positive(raw_std), SMALLEST_STD) + min_std)
 
 
-def make_latents(options: LatentModelOptions) -> Latents:
-    return CategoricalLatents(options) if options.latent == "categorical" else GaussianLatents(options)
+def make_latents(options: LatentVariableOptions) -> Latents:
+    if options.latent == "categorical":
+        return CategoricalLatents(options)
+    if isinstance(options, LatentModelOptions):  # the paper's tuned settings depend on a prior with no `min_std`
+        return GaussianLatents(options, options.std_act, (0.0, options.min_std))
+    return GaussianLatents(options, "sigmoid2", (0.1, 0.1))
 
 
-def balanced_kl(latents: Latents, posterior: Any, prior: Any, prior_weight: Array, posterior_weight: Array) -> Array:
-    """KL(posterior ‖ prior), [...], pulling on each side with that side's weight."""
+def balanced_kl(
+    latents: Latents,
+    posterior: Any,
+    prior: Any,
+    prior_weight: Array,
+    posterior_weight: Array,
+    free_nats: Array | None = None,
+) -> Array:
+    """KL(posterior ‖ prior), [...], pulling on each side with that side's weight, and not at all below `free_nats`."""
     trains_prior = latents.kl(stop_gradient(posterior), prior)
     trains_posterior = latents.kl(posterior, stop_gradient(prior))
+    if free_nats is not None:
+        trains_prior, trains_posterior = jnp.maximum(trains_prior, free_nats), jnp.maximum(trains_posterior, free_nats)
     return prior_weight * trains_prior + posterior_weight * trains_posterior

@@ -5,12 +5,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from environments.task import Task
-from worldmodel.config.agents import ObservationModelOptions
+from worldmodel.config.models import ObservationModelOptions
 from worldmodel.maths.distributions import bernoulli_nll, gaussian_nll
 from worldmodel.maths.moments import no_moments, standard_deviation, update_moments
 from worldmodel.models.base import flatten
 from worldmodel.models.contract import STATISTICS, Metrics
-from worldmodel.models.learned import ModelWithHeads, prediction_loss
+from worldmodel.models.learned import ModelWithHeads, weighted_sum
 from worldmodel.networks.mlp import MLP, Params
 from worldmodel.networks.optimiser import Hyper
 from worldmodel.replay.ring import Transition
@@ -25,13 +25,14 @@ class ObservationModel(ModelWithHeads):
 
     def __init__(self, options: ObservationModelOptions, task: Task) -> None:
         super().__init__(options, task)
+        self.binary = (options.obs_loss or ("bernoulli" if task.obs_spec.dtype == bool else "gaussian")) == "bernoulli"
         self.samples = (options.next_obs or ("sample" if self.binary else "mode")) == "sample"
         self.dynamics = MLP(options.network, self.obs_size)
 
     def init(self, key: Array) -> dict[str, Params]:
         dynamics_key, heads_key = jax.random.split(key)
         obs = jnp.zeros((1, self.obs_size))
-        params = {"next_obs": self.dynamics.init(dynamics_key, obs, self.example_action())}
+        params = {"next_obs": self.dynamics.init(dynamics_key, obs, self.action_input(self.no_action()))}
         statistics = {} if self.binary else {STATISTICS: no_moments(self.obs_size)}
         return params | self.init_heads(heads_key, obs) | statistics
 
@@ -51,7 +52,7 @@ class ObservationModel(ModelWithHeads):
             nll = gaussian_nll(prediction, 1.0, (next_obs - obs - mean) / scale)
         terms = self.head_losses(params, obs, rows) | {"obs_loss": jnp.where(rows.terminated, 0, nll.sum(-1))}
         terms = jax.tree.map(jnp.mean, terms)
-        return prediction_loss(terms, hyper), terms
+        return weighted_sum(terms, hyper), terms
 
     def step(self, params: Params, state: Array, action: Array, key: Array) -> Array:
         prediction = self.dynamics(params["next_obs"], state, self.action_input(action))

@@ -8,6 +8,7 @@ from jax import Array
 from environments.batch import TaskBatch
 from environments.task import TaskState, select
 from worldmodel.models.base import ImaginingModel, flatten
+from worldmodel.networks.actions import within_bounds
 from worldmodel.networks.mlp import Params
 from worldmodel.replay.ring import Transition
 
@@ -30,6 +31,7 @@ class PerfectModel(ImaginingModel):
         return Simulated(rows.extras, flatten(rows.obs), zeros, zeros.astype(bool))
 
     def step(self, params: Params, state: Simulated, action: Array, key: Array) -> Simulated:
+        action = within_bounds(self.task.action_space, action)
         outcome = TaskBatch(self.task, len(action)).step(key, state.task, action)
         following = Simulated(outcome.state, flatten(outcome.obs), outcome.reward, outcome.terminated)
         # Past its end a simulator may return anything, even NaN, so the rollout stays where it ended.

@@ -3,13 +3,13 @@
 import jax.numpy as jnp
 from jax import Array
 
-from worldmodel.models.base import OneStepModel, flatten
+from worldmodel.models.base import BasicModel, flatten
 from worldmodel.models.contract import Policy, Rollout
 from worldmodel.networks.mlp import Params
 from worldmodel.replay.ring import Transition
 
 
-class ReplayModel(OneStepModel):
+class ReplayModel(BasicModel):
     def starts(self, params: Params, rows: Transition, key: Array) -> Transition:
         return rows
 

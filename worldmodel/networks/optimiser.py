@@ -1,24 +1,54 @@
-"""The paper's optimiser: Adam, with a weight decay that the step size does not scale."""
+"""AdamW as the paper has it, and DreamerV3's LaProp."""
 
 from typing import Any
 
+import jax.numpy as jnp
 import optax
 
+from worldmodel.config.networks import OptimiserOptions
+from worldmodel.networks.flat import Flat
 from worldmodel.networks.mlp import Params
 
 # A section's traced options, nested as in the config: scalar arrays that a sweep can vary without compiling.
 Hyper = dict[str, Any]
 
+ADAMW = OptimiserOptions()
 
-def init_optimiser(params: Params) -> optax.OptState:
-    return optax.scale_by_adam().init(params)
+
+def init_optimiser(params: Params, options: OptimiserOptions = ADAMW) -> optax.OptState:
+    return _direction(options, options.traced()).init(params)
 
 
 def optimiser_step(
-    params: Params, state: optax.OptState, gradients: Params, hyper: Hyper
+    params: Params, state: optax.OptState, gradients: Params, hyper: Hyper, options: OptimiserOptions = ADAMW
 ) -> tuple[Params, optax.OptState]:
-    """x ← x − lr·m̂/(√v̂ + eps) − weight_decay·x, with `hyper`'s `lr` and `optimiser`."""
-    options = hyper["optimiser"]
-    direction, state = optax.scale_by_adam(options["b1"], options["b2"], options["eps"]).update(gradients, state)
-    change = optax.tree.add_scale(optax.tree.scale(-hyper["lr"], direction), -options["weight_decay"], params)
+    """x ← x − lr·direction − weight_decay·x, with `hyper`'s `lr` and `optimiser`."""
+    lr, traced = hyper["lr"], hyper["optimiser"]
+    if options.clip_norm:
+        gradients, _ = optax.clip_by_global_norm(options.clip_norm).update(gradients, optax.EmptyState())
+    if options.warm_up:
+        updates = (state[-1] if options.method == "laprop" else state).count
+        lr *= jnp.minimum(updates / options.warm_up, 1)
+    direction, state = _direction(options, traced).update(gradients, state, params)
+    change = optax.tree.add_scale(optax.tree.scale(-lr, direction), -traced["weight_decay"], params)
     return optax.apply_updates(params, change), state
+
+
+def _direction(options: OptimiserOptions, traced: Hyper) -> optax.GradientTransformation:
+    make = laprop if options.method == "laprop" else optax.scale_by_adam
+    return make(traced["b1"], traced["b2"], traced["eps"])
+
+
+def laprop(b1: float, b2: float, eps: float) -> optax.GradientTransformation:
+    """Clip each tensor's gradient to 0.3 of its weights' norm, divide by its running size, then average."""
+    chain = optax.chain(optax.scale_by_rms(b2, eps, eps_in_sqrt=False, bias_correction=True), optax.ema(b1))
+
+    def update(gradients: Params, state: optax.OptState, params: Params) -> tuple[Params, optax.OptState]:
+        flat = Flat(params)
+        gradient = flat.pack(gradients)
+        # Optax's adaptive clipping works unit by unit.
+        largest = 0.3 * jnp.maximum(flat.tensor_norms(flat.pack(params)), 1e-3)
+        direction, state = chain.update(gradient * (largest / jnp.maximum(flat.tensor_norms(gradient), largest)), state)
+        return flat.unpack(direction), state
+
+    return optax.GradientTransformation(lambda params: chain.init(Flat(params).pack(params)), update)

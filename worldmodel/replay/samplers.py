@@ -34,3 +34,8 @@ class UniformWindows:
 def as_rows(windows: Transition) -> Transition:
     """[B, L, ...] to [B × L, ...]."""
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), windows)
+
+
+def episode_starts(windows: Transition) -> Array:
+    """[B, L]: the rows before which nothing of their episode is in the window."""
+    return jnp.roll(windows.terminated | windows.truncated, 1, axis=1).at[:, 0].set(True)

@@ -7,7 +7,7 @@ import numpy as np
 
 from worldmodel.config import trees
 from worldmodel.config.flat import AGENT_TYPES, clean_flat, to_nested
-from worldmodel.config.layers import idle_paths
+from worldmodel.config.layers import without_idle
 from worldmodel.config.parsing import parse
 from worldmodel.config.reading import plain
 from worldmodel.errors import InputError
@@ -65,7 +65,7 @@ def from_paper_results(stored: dict[str, Any]) -> Results:
         steps += flat["eval_frequency"]
     scores = scores.reshape(len(steps), -1 if len(steps) else flat["num_seeds"])
     config = written.get("nested") or to_nested(flat)
-    if (parsed := parse(trees.without(config, *idle_paths(config)))).config is not None and not parsed.invalid:
+    if (parsed := parse(without_idle(config))).config is not None and not parsed.invalid:
         config = parsed.config.as_dict()
     run: dict[str, Any] = {"seed": flat.get("seed", 0), "variant": None, "sweep": {}}
     diverged = np.isnan(scores).any(axis=0)

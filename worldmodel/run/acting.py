@@ -3,11 +3,10 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from environments.batch import TaskBatch
-from environments.task import Outcome, TaskState, zero_action
+from environments.task import Outcome, TaskState
 from worldmodel.agents.contract import Agent, AgentState
 from worldmodel.models.contract import Percept
 from worldmodel.replay.ring import Transition
@@ -23,9 +22,8 @@ class Episodes(NamedTuple):
 
 def begin_episodes(agent: Agent | None, envs: TaskBatch, key: Array) -> Episodes:
     simulator, obs = envs.reset(key)
-    no_action = jnp.repeat(zero_action(envs.task.action_space)[None], envs.size, axis=0)
     carry = agent.initial_carry(envs.size) if agent else None
-    return Episodes(simulator, Percept(obs, no_action, jnp.ones(envs.size, bool)), carry)
+    return Episodes(simulator, Percept.at_start(obs, envs.task.action_space), carry)
 
 
 def take_step(

@@ -44,6 +44,8 @@ class Checkpoint:
         for number in range(self.parts):
             stored = _checkpointer().restore(self.path.absolute() / f"part-{number}")
             for name, like in named.items():
+                if name.startswith("tally.updates.values."):  # a loss that the checkpoint's release did not log
+                    stored.setdefault(name, np.zeros(len(stored["key"]), like.dtype))
                 found = stored.get(name)
                 if like.size and (found is None or (found.shape[1:], found.dtype) != (like.shape, like.dtype)):
                     raise InputError(f"{self.path} does not fit this set-up at {name}; has the environment changed?")

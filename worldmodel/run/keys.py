@@ -15,6 +15,7 @@ class Stream(IntEnum):
     TRAINING = 2
     EVALUATION = 3
     PLAYBACK = 4  # videos, and playing or recording a stored run
+    DREAM = 5
 
 
 def run_key(seed: Array | int, index: Array | int) -> Array:

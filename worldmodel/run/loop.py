@@ -9,13 +9,14 @@ from jax import Array
 
 from environments.batch import TaskBatch
 from worldmodel.agents.contract import AgentState
-from worldmodel.models.contract import Metrics
+from worldmodel.models.contract import LearnedModel, Metrics
 from worldmodel.networks.optimiser import Hyper
 from worldmodel.replay.ring import Cursor, Transition, empty_ring, write
 from worldmodel.run.acting import Episodes, begin_episodes, choose_actions, take_step
 from worldmodel.run.build import Setup, hyper_of
 from worldmodel.run.evaluation import evaluate
 from worldmodel.run.keys import Stream, run_key, stream_key
+from worldmodel.run.open_loop import model_errors
 from worldmodel.run.schedule import Clock, Phase
 from worldmodel.run.tally import Means, Tally
 
@@ -61,10 +62,12 @@ class Loop:
 
     def measure(self, state: RunState, iteration: Array) -> tuple[Metrics, Tally]:
         """An evaluation with the training metrics since the last one, and a fresh tally."""
-        key = stream_key(jax.random.wrap_key_data(state.key), Stream.EVALUATION, iteration)
-        scores = evaluate(self.setup, state.agent, key)
+        key, model = jax.random.wrap_key_data(state.key), getattr(self.agent, "model", None)
+        scores = evaluate(self.setup, state.agent, stream_key(key, Stream.EVALUATION, iteration))
+        if self.setup.config.eval.model_errors and isinstance(model, LearnedModel):
+            scores |= model_errors(self.setup, model, state.agent, stream_key(key, Stream.DREAM, iteration))
         numbers = jax.tree.leaves((state.agent.params, state.tally.updates))
-        finite = jnp.stack([jnp.isfinite(x).all() for x in numbers]).all()
+        finite = jnp.isfinite(jnp.concatenate([x.ravel() for x in numbers])).all()
         return scores | state.tally.read() | {"finite": finite}, state.tally.cleared()
 
     def _iterate(self, state: RunState, clock: Clock, phase: Phase) -> tuple[RunState, Clock]:

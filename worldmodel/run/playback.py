@@ -1,15 +1,16 @@
-"""Playing one environment, episode after episode, and keeping what happens."""
+"""Playing episode after episode, and keeping what happens."""
 
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
 from environments.batch import TaskBatch
-from environments.task import Task, TaskState
-from worldmodel.agents.contract import AgentState
+from environments.task import Task, TaskState, select
+from worldmodel.agents.contract import Agent, AgentState
 from worldmodel.replay.ring import Transition
 from worldmodel.run.acting import Episodes, begin_episodes, choose_actions, take_step
 from worldmodel.run.keys import Stream, run_key, stream_key
@@ -17,16 +18,48 @@ from worldmodel.run.keys import Stream, run_key, stream_key
 BLOCK_STEPS = 500
 
 
+class Script(NamedTuple):
+    """Actions [T, ...] that replace the agent's in every environment, at the steps where `forced` [T] holds."""
+
+    actions: Array
+    forced: Array
+
+
+def play(
+    agent: Agent | None,
+    state: Any,
+    envs: TaskBatch,
+    episodes: Episodes,
+    key: Array,
+    steps: int,
+    explore: bool = False,
+    script: Script | None = None,
+) -> tuple[Episodes, tuple[Transition, TaskState, TaskState]]:
+    """Rows [steps, E, ...], and the simulator's states before and after each. No agent means uniform actions."""
+
+    def step(episodes: Episodes, inputs: tuple[Array, Script | None]) -> tuple[Episodes, Any]:
+        keys, line = inputs
+        if agent is None:
+            action = envs.random_actions(keys[0])
+        else:
+            episodes, action = choose_actions(agent, state, episodes, keys[0], explore)
+        if line is not None:
+            action = select(line.forced, line.actions[None], action)
+        following, row, outcome = take_step(envs, episodes, action, keys[1])
+        return following, (row, episodes.simulator, outcome.state)
+
+    return jax.lax.scan(step, episodes, (jax.random.split(key, (steps, 2)), script))
+
+
 class Player:
-    """Without a set-up, it takes uniform actions."""
+    """Plays one environment. Without a set-up, it takes uniform actions."""
 
     def __init__(self, setup: Any, task: Task, explore: bool = False) -> None:
         self.setup = setup
         self.task = task
         self._agent = setup.agent if setup else None
         self._envs = TaskBatch(task, 1)
-        self._explore = explore
-        self._play_block = jax.jit(self._block)
+        self._play_block = jax.jit(partial(play, self._agent, envs=self._envs, steps=BLOCK_STEPS, explore=explore))
 
     @staticmethod
     def key(seed: int, index: int) -> Array:
@@ -39,16 +72,5 @@ class Player:
         agent = jax.device_put(agent)
         while True:
             key, block_key = jax.random.split(key)
-            episodes, block = self._play_block(agent, episodes, block_key)
+            episodes, block = self._play_block(agent, episodes=episodes, key=block_key)
             yield jax.tree.map(lambda x: np.asarray(x)[:, 0], block)
-
-    def _block(self, agent: AgentState, episodes: Episodes, key: Array) -> tuple[Episodes, Any]:
-        def step(episodes: Episodes, keys: Array) -> tuple[Episodes, Any]:
-            if self._agent is None:
-                action = self._envs.random_actions(keys[0])
-            else:
-                episodes, action = choose_actions(self._agent, agent, episodes, keys[0], self._explore)
-            following, row, outcome = take_step(self._envs, episodes, action, keys[1])
-            return following, (row, episodes.simulator, outcome.state)
-
-        return jax.lax.scan(step, episodes, jax.random.split(key, (BLOCK_STEPS, 2)))

@@ -9,11 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from environments.task import zero_action
 from worldmodel.agents.contract import AgentState
 from worldmodel.errors import InputError
 from worldmodel.models.contract import Percept
 from worldmodel.run.build import Setup
+
+Memory = tuple[Any, Array]  # the agent's carry, and its last actions [B, ...]
+
+
+def batch_of(values: Any, shape: tuple[int, ...], what: str) -> tuple[Array, bool]:
+    """[B, *shape], and whether `values` was a single one."""
+    values = jnp.asarray(values)
+    if shape not in (values.shape, values.shape[1:]):
+        raise InputError(f"{what} of shape {shape}, or a batch of them, not {values.shape}")
+    return values.reshape(-1, *shape), values.shape == shape
 
 
 class Actor:
@@ -23,25 +32,33 @@ class Actor:
         self.setup = setup
 
     @cached_property
-    def act(self) -> Callable[..., Array]:
-        def act(state: AgentState, obs: Array, key: Array, explore: bool) -> Array:
-            agent, count = self.setup.agent, len(obs)
-            no_action = jnp.repeat(zero_action(self.setup.task.action_space)[None], count, axis=0)
-            percept = Percept(obs, no_action, jnp.ones(count, bool))
-            return agent.act(state, agent.initial_carry(count), percept, key, explore)[1]
+    def act(self) -> Callable[..., Memory]:
+        def act(state: AgentState, memory: Memory | None, obs: Array, first: Any, key: Array, explore: bool) -> Memory:
+            carry, percept = (
+                self.setup.agent.initial_carry(len(obs)),
+                Percept.at_start(obs, self.setup.task.action_space),
+            )
+            if memory is not None:
+                carry, percept = memory[0], Percept(obs, memory[1], jnp.broadcast_to(first, len(obs)))
+            return self.setup.agent.act(state, carry, percept, key, explore)
 
-        return jax.jit(act, static_argnums=3)
+        return jax.jit(act, static_argnums=5)
 
 
 class Policy:
-    """Call it with one observation or a batch [B, ...], to get one action or [B, ...]."""
+    """Call it with one observation or a batch [B, ...], to get one action or [B, ...].
+
+    A recurrent one remembers its earlier calls, so tell it where episodes begin: with `reset()`, or `first`.
+    """
 
     def __init__(self, actor: Actor, states: Mapping[int, AgentState]) -> None:
         self.setup = actor.setup
         self.runs = list(states)  # columns of the results; the first is the default
+        self.recurrent = actor.setup.agent.initial_carry(1) is not None
         self._actor = actor
         self._states = states
         self._calls = 0
+        self._memories: dict[int, Memory] = {}  # by run
 
     def state(self, run: int | None = None) -> AgentState:
         if run is not None and run not in self._states:
@@ -52,13 +69,40 @@ class Policy:
     def params(self) -> dict[str, Any]:
         return self.state().params
 
-    def __call__(self, obs: Any, key: Array | None = None, *, run: int | None = None, explore: bool = False) -> Any:
-        """Greedy unless `explore`. Latents are sampled either way: give a `key` to fix them, or under `jit`."""
-        obs, shape = jnp.asarray(obs), self.setup.task.obs_spec.shape
-        if shape not in (obs.shape, obs.shape[1:]):
-            raise InputError(f"the policy takes observations of shape {shape}, or a batch of them, not {obs.shape}")
+    def reset(self) -> None:
+        """The next observation begins an episode."""
+        self._memories.clear()
+
+    def __call__(
+        self, obs: Any, key: Array | None = None, *, run: int | None = None, explore: bool = False, first: Any = False
+    ) -> Any:
+        """As in evaluation, unless `explore`. Both may sample: give a `key` to fix the draws, or under `jit`."""
         if key is None:
             key, self._calls = jax.random.key(self._calls), self._calls + 1
-        actions: Any = self._actor.act(self.state(run), obs.reshape(-1, *shape), key, explore)
-        actions = actions if isinstance(actions, jax.core.Tracer) else np.asarray(actions)
-        return actions[0] if obs.shape == shape else actions
+        run = self.runs[0] if run is None else run
+        memory, actions = self.step(self._memories.get(run), obs, key, run=run, explore=explore, first=first)
+        traced = isinstance(actions, jax.core.Tracer)
+        if self.recurrent and traced:
+            raise InputError("a recurrent policy cannot keep its memory under jit or vmap; use policy.step")
+        if self.recurrent:
+            self._memories[run] = memory
+        return actions if traced else np.asarray(actions)[()]
+
+    def step(
+        self,
+        memory: Memory | None,
+        obs: Any,
+        key: Array,
+        *,
+        run: int | None = None,
+        explore: bool = False,
+        first: Any = False,
+    ) -> tuple[Memory, Array]:
+        """The pure form: (next memory, action). The memory starts as None, and is forgotten where `first` [B] holds."""
+        batch, single = batch_of(obs, self.setup.task.obs_spec.shape, "the policy takes observations")
+        if memory is not None and len(memory[1]) != len(batch):
+            raise InputError(f"the policy remembers {len(memory[1])} episodes, not {len(batch)}; call reset() first")
+        if np.shape(first) not in ((), (len(batch),)):
+            raise InputError(f"first must be one flag, or {len(batch)} of them, not of shape {np.shape(first)}")
+        memory = self._actor.act(self.state(run), memory, batch, jnp.asarray(first, bool), key, explore)
+        return memory, memory[1][0] if single else memory[1]

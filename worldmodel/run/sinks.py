@@ -1,7 +1,6 @@
 """Sending metrics to TensorBoard and Weights & Biases. Their failures never stop training."""
 
 import hashlib
-import importlib.util
 import math
 import struct
 import time
@@ -10,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from environments.names import missing_extra
 from worldmodel.config.schema import Config, LogOptions
 from worldmodel.errors import InputError
 from worldmodel.results.folder import RunFolder
@@ -26,8 +26,8 @@ def check_sinks(options: LogOptions, has_folder: bool) -> None:
 
 
 def require_extra(module: str, extra: str, purpose: str) -> None:
-    if importlib.util.find_spec(module) is None:
-        raise InputError(f'{purpose} needs the `{extra}` extra; in the project\'s folder: pip install ".[{extra}]"')
+    if problem := missing_extra(module, extra, purpose):
+        raise InputError(problem)
 
 
 def make_sinks(config: Config, folder: RunFolder, record: Record) -> list[Observer]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from worldmodel.agents.contract import AgentState
 from worldmodel.config import trees
-from worldmodel.config.layers import idle_paths
+from worldmodel.config.layers import without_idle
 from worldmodel.config.plan import make_plan
 from worldmodel.config.schema import Config
 from worldmodel.config.trees import Tree
@@ -69,7 +69,7 @@ class StoredRun:
         identity = json.dumps([run["variant"], run["sweep"]])
         if identity not in self._configs:
             options = trees.without(run_options(self.results["config"], run), "extends", "variants")
-            options = trees.without(options, *idle_paths(options))  # those of other points of its sweep
+            options = without_idle(options)  # those of other points of its sweep
             config = make_plan(options, self._overrides).points[0].config
             self._refuse_untrusted_code(config)
             self._configs[identity] = config

@@ -25,15 +25,32 @@ def save_video(player: Player, agent: AgentState, key: Array, path: Path) -> Non
     env: Any = player.task.env
     if hasattr(env, "render"):
         pictures = [env.render(player.task.simulator(state)) for state, _ in moments]
-    elif hasattr(env, "render_observation"):
-        pictures = [env.render_observation(obs) for _, obs in moments]
     else:
-        scale = np.abs(np.array([obs for _, obs in moments], float)).max(axis=0)
-        pictures = [draw_observation(obs, scale) for _, obs in moments]
-    frames = [_enlarged(Image.fromarray(np.asarray(picture, np.uint8))) for picture in pictures]
+        observations = np.array([obs for _, obs in moments])
+        pictures = draw_observations(env, observations, observations)
+    save_gif([enlarged(picture) for picture in pictures], path)
+
+
+def draw_observations(env: Any, observations: np.ndarray, real: np.ndarray) -> list[np.ndarray]:
+    """As the task draws them, or else on the scale of its `real` ones. Both are [N, ...]."""
+    if not hasattr(env, "render_observation"):
+        return [draw_observation(obs, np.abs(real.astype(float)).max(axis=0)) for obs in observations]
+    try:
+        return [env.render_observation(obs) for obs in observations]
+    except (TypeError, IndexError):  # a task that indexes with its observation cannot draw a decoder's means
+        return [env.render_observation(obs) for obs in observations.astype(float).round().astype(real.dtype)]
+
+
+def enlarged(picture: np.ndarray) -> Image.Image:
+    image = Image.fromarray(np.asarray(picture, np.uint8))
+    factor = -(-SMALLEST_SIDE // max(image.size))
+    return image.resize((image.width * factor, image.height * factor), Image.Resampling.NEAREST)
+
+
+def save_gif(frames: list[Image.Image], path: Path, milliseconds: int | None = None) -> None:
+    duration = milliseconds or (200 if len(frames) <= 101 else 40)
     with replacing(path) as file:
-        milliseconds = 200 if len(frames) <= 101 else 40
-        frames[0].save(file, "GIF", save_all=True, append_images=frames[1:], duration=milliseconds, loop=0)
+        frames[0].save(file, "GIF", save_all=True, append_images=frames[1:], duration=duration, loop=0)
 
 
 def _episode(player: Player, agent: AgentState, key: Array) -> Iterator[tuple[Any, Any]]:
@@ -48,8 +65,3 @@ def _episode(player: Player, agent: AgentState, key: Array) -> Iterator[tuple[An
             if rows.terminated[step] or rows.truncated[step]:
                 yield at(after, step), rows.next_obs[step]
                 return
-
-
-def _enlarged(image: Image.Image) -> Image.Image:
-    factor = -(-SMALLEST_SIDE // max(image.size))
-    return image.resize((image.width * factor, image.height * factor), Image.Resampling.NEAREST)

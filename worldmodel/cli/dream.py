@@ -1,0 +1,43 @@
+"""Show what a run's model imagines, beside what really happens."""
+
+from argparse import ArgumentParser, Namespace
+
+import worldmodel
+from worldmodel.cli.arguments import add_set, add_trust_code, count
+from worldmodel.config.reading import parse_assignments
+
+COLUMNS = {
+    "horizon": "steps",
+    "count": "episodes",
+    "obs_error": "imagined",
+    "repeat_error": "repeated",
+    "reconstruction_error": "observed",
+    "reward_error": "reward",
+}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="RUN", help="a run folder")
+    parser.add_argument("-o", "--output", required=True, metavar="DIR", help="for the pictures and dream.json")
+    parser.add_argument(
+        "--actions", metavar="0,1,2", help="take these instead of the policy's; vectors as [[0.5,-1],[0,0]]"
+    )
+    parser.add_argument("--horizon", type=count, help="steps to imagine (default: 15, or one for each action)")
+    parser.add_argument("--context", type=count, help="steps to observe first (default: 5)")
+    parser.add_argument("--episodes", type=count, help="default: 128")
+    parser.add_argument("--run", type=count, metavar="I", help="the column of the results (default: 0)")
+    parser.add_argument("--at", type=count, metavar="STEPS", help="use a snapshot of eval.keep_params")
+    parser.add_argument("-s", "--seed", type=count, help="draw other episodes")
+    add_set(parser, "env.sticky_actions=0.1")
+    add_trust_code(parser)
+
+
+def run(options: Namespace) -> None:
+    names = ("output", "actions", "horizon", "context", "episodes", "run", "at", "seed", "trust_code")
+    given = {name: value for name in names if (value := getattr(options, name)) is not None}
+    table = worldmodel.dream_run(options.folder, overrides=parse_assignments(options.set), **given)["open_loop"]
+    print("squared error of observations: imagined, the last one repeated, and observed; absolute error of the reward")
+    print(*(f"{title:>10}" for title in COLUMNS.values()))
+    for row in zip(*(table[name] for name in COLUMNS), strict=True):
+        print(*(f"{'-':>10}" if value is None else f"{value:>10.5g}" for value in row))
+    print(f"pictures and dream.json: {options.output}")

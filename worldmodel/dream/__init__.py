@@ -1,0 +1,1 @@
+"""Imagined beside real: what a stored model has learned."""

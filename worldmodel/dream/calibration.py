@@ -1,0 +1,113 @@
+"""Whether predicted rewards, endings and values come true, and how much of its latent a model uses."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from worldmodel.agents.contract import AgentState
+from worldmodel.models.latents import CategoricalLatents
+from worldmodel.models.learned import LatentVariableModel
+from worldmodel.replay.ring import Transition
+from worldmodel.replay.samplers import as_rows
+from worldmodel.run.build import Setup
+from worldmodel.run.open_loop import record_windows
+
+ENVIRONMENTS, MAX_STEPS = 16, 1000
+ACTIVE_NATS = 0.01
+
+
+def calibrate(setup: Setup, state: AgentState, key: Array) -> dict[str, Any]:
+    """From one imagined step at every row of fresh play, since a posterior has already seen the outcome."""
+    agent: Any = setup.agent
+    model, params, steps = agent.model, state.params["model"], min(setup.eval_steps, MAX_STEPS)
+
+    def predict(window: Transition, key: Array) -> dict[str, Array]:
+        follow_key, start_key, imagine_key, belief_key = jax.random.split(key, 4)
+        rows = as_rows(model.follow(params, jax.tree.map(lambda x: x[None], window), follow_key))
+        starts = model.starts(params, rows, start_key)
+        imagined = model.imagine(params, starts, rows.action[None], imagine_key)
+        value = agent.learner.value(state.params["learner"], model.features(starts))
+        found = {"reward": imagined.rewards[0], "continuation": imagined.continuations[0], "value": value}
+        return found | (_beliefs(model, params, rows, belief_key) if isinstance(model, LatentVariableModel) else {})
+
+    def run(key: Array) -> tuple[Transition, dict[str, Array]]:
+        play_key, *keys = jax.random.split(key, 1 + ENVIRONMENTS)
+        windows = record_windows(setup, state, play_key, ENVIRONMENTS, steps)
+        return windows._replace(extras=None), jax.lax.map(lambda x: predict(*x), (windows, jax.numpy.stack(keys)))
+
+    real, predicted = jax.device_get(jax.jit(run)(key))
+    returns = returns_of_terminated_episodes(real, float(state.hyper["learner"]["gamma"]))
+    report = {"calibration": calibration_of(real, predicted, returns)}
+    if "kl" in predicted:
+        report["latents"] = latent_usage(predicted, state.hyper["model"].get("free_nats"))
+    return report
+
+
+def calibration_of(real: Transition, predicted: dict[str, Any], returns: np.ndarray) -> dict[str, Any]:
+    """All arrays are [E, T]."""
+    chance, continued, known = predicted["continuation"], ~real.terminated, np.isfinite(returns)
+    signs = {"negative": real.reward < 0, "zero": real.reward == 0, "positive": real.reward > 0}
+    tenths = np.minimum((chance * 10).astype(int), 9)
+    edges: Any = np.unique(np.percentile(predicted["value"][known], range(10, 100, 10))) if known.any() else []
+    deciles = np.where(known, np.digitize(predicted["value"], edges), -1)
+    groups = {
+        "reward": _means(predicted["reward"], real.reward, signs),
+        "continuation": _means(chance, continued, {"continued": continued, "terminated": ~continued}),
+        "continuation_bins": _means(chance, continued, {f"{i / 10}-{(i + 1) / 10}": tenths == i for i in range(10)}),
+        "value": _means(predicted["value"], returns, {"terminated episodes": known}),
+        "value_bins": _means(predicted["value"], returns, {f"decile {i + 1}": deciles == i for i in range(10)}),
+    }
+    return {name: group for name, group in groups.items() if group}
+
+
+def returns_of_terminated_episodes(rows: Transition, gamma: float) -> np.ndarray:
+    """Discounted, [E, T]; NaN where an episode was cut off, as its return is then unknown."""
+    returns, following = np.zeros(rows.reward.shape), np.full(len(rows.reward), np.nan)
+    for t in reversed(range(rows.reward.shape[1])):
+        following = np.where(rows.terminated[:, t], 0, np.where(rows.truncated[:, t], np.nan, following))
+        returns[:, t] = following = rows.reward[:, t] + gamma * following
+    return returns
+
+
+def latent_usage(predicted: dict[str, Any], free_nats: Any) -> dict[str, Any]:
+    """From each state's KLs and entropies [E, T, N], and probabilities [E, T, N, C] if it has classes."""
+    per_variable, per_state = predicted["kl"].mean(axis=(0, 1)), predicted["kl"].sum(axis=-1)
+    usage = {
+        "count": per_state.size,
+        "kl": float(per_state.mean()),
+        "kl_per_variable": per_variable.tolist(),
+        "active_share": float((per_variable > ACTIVE_NATS).mean()),
+        **{name: float(predicted[name].sum(axis=-1).mean()) for name in ("prior_entropy", "posterior_entropy")},
+    }
+    if free_nats is not None:
+        usage["share_under_free_nats"] = float((per_state < free_nats).mean())
+    if "probabilities" in predicted:
+        mean = predicted["probabilities"].mean(axis=(0, 1))
+        usage["perplexity"] = np.exp(-(mean * np.log(np.maximum(mean, 1e-30))).sum(axis=-1)).tolist()
+    return usage
+
+
+def _beliefs(model: LatentVariableModel, params: Any, rows: Transition, key: Array) -> dict[str, Array]:
+    latents, (posterior, prior) = model.latents, model.beliefs(params, rows, key)
+    found = {
+        "kl": latents.kls(posterior, prior),
+        "prior_entropy": latents.entropies(prior),
+        "posterior_entropy": latents.entropies(posterior),
+    }
+    if isinstance(latents, CategoricalLatents):
+        found["probabilities"] = jax.nn.softmax(latents.mixed(posterior))
+    return found
+
+
+def _means(predicted: np.ndarray, real: Any, groups: dict[str, Any]) -> dict[str, dict[str, float]]:
+    return {
+        name: {
+            "count": int(where.sum()),
+            "predicted": float(predicted[where].mean()),
+            "real": float(real[where].mean()),
+        }
+        for name, where in groups.items()
+        if where.any()
+    }

@@ -1,0 +1,90 @@
+"""The open loop, step by step: its errors by horizon, and one episode to draw."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from worldmodel.agents.contract import AgentState
+from worldmodel.models.learned import LatentVariableModel
+from worldmodel.replay.samplers import as_rows
+from worldmodel.run.build import Setup
+from worldmodel.run.open_loop import open_loop, record_windows
+from worldmodel.run.playback import Script
+
+SAMPLES = 8
+
+
+class Episode(NamedTuple):
+    """T steps, of which the model saw the first `observed`. Entry t is what action t led to."""
+
+    observed: int
+    actions: np.ndarray  # [T, ...]
+    real: np.ndarray  # [T, *obs_shape]
+    imagined: np.ndarray  # [S, T, *obs_shape]; reconstructions while it observes
+    rewards: np.ndarray  # [T]
+    imagined_rewards: np.ndarray  # [S, T − observed]
+
+
+def compare(
+    setup: Setup, agent: AgentState, key: Array, episodes: int, context: int, horizon: int, script: Script | None
+) -> tuple[dict[str, list], Episode]:
+    """A list over the horizons for each measure, as far as any episode lasted; and the longest episode."""
+    model, params = getattr(setup.agent, "model"), agent.params["model"]  # noqa: B009 (not every agent has one)
+
+    def run(agent: AgentState, key: Array) -> Any:
+        play_key, follow_key, imagine_key, arrival_key = jax.random.split(key, 4)
+        windows = model.follow(
+            params, record_windows(setup, agent, play_key, episodes, context + horizon, script), follow_key
+        )
+        seen = open_loop(model, params, windows, context, SAMPLES, imagine_key)
+        reconstructed = model.decode(params, model.arrivals(params, as_rows(windows), arrival_key))
+        reconstructed = reconstructed.reshape(episodes, context + horizon, -1)
+        truth = seen.real.next_obs
+        errors = seen.errors() | {
+            "ensemble_error": jnp.square(seen.decoded.mean(axis=1) - truth).mean(axis=-1),
+            "reconstruction_error": jnp.square(reconstructed[:, context:].swapaxes(0, 1) - truth).mean(axis=-1),
+        }
+        if isinstance(model, LatentVariableModel):
+            target = model.decoder.prepare(truth.reshape(horizon * episodes, -1)).reshape(truth.shape)[:, None]
+            errors["decoder_loss"] = model.decoder.loss(params["decoder"], seen.imagined.features, target).mean(axis=1)
+        return windows._replace(extras=None), reconstructed, seen, errors
+
+    windows, reconstructed, seen, errors = jax.device_get(jax.jit(run)(agent, key))
+    reached = int(seen.running.any(axis=1).sum())
+    running = seen.running[:reached]
+    table = {"horizon": list(range(1, reached + 1)), "count": running.sum(axis=1).tolist()}
+    table |= {name: error[:reached].mean(axis=1, where=running).tolist() for name, error in errors.items()}
+    if setup.task.obs_spec.dtype == bool:
+        table |= _set_cells(seen.decoded[:reached] > 0.5, seen.real.next_obs[:reached, None] > 0.5, running)
+
+    chosen, end = running.sum(axis=0).argmax(), context + reached
+    earlier_ends = np.flatnonzero((windows.terminated | windows.truncated)[chosen, :context])
+    start = int(earlier_ends.max(initial=-1)) + 1
+    observed = np.broadcast_to(
+        reconstructed[chosen, start:context], (SAMPLES, context - start, reconstructed.shape[-1])
+    )
+    imagined = np.concatenate([observed, seen.decoded[:reached, :, chosen].swapaxes(0, 1)], axis=1)
+    return table, Episode(
+        observed=context - start,
+        actions=windows.action[chosen, start:end],
+        real=windows.next_obs[chosen, start:end],
+        imagined=imagined.reshape(SAMPLES, end - start, *setup.task.obs_spec.shape),
+        rewards=windows.reward[chosen, start:end],
+        imagined_rewards=seen.imagined.rewards[:reached, :, chosen].T,
+    )
+
+
+def _set_cells(imagined: np.ndarray, real: np.ndarray, running: np.ndarray) -> dict[str, list]:
+    """An empty frame is mostly right, so count the set cells alone. [H, S, E, O], [H, 1, E, O] and [H, E]."""
+
+    def total(cells: np.ndarray) -> np.ndarray:
+        return (np.broadcast_to(cells, imagined.shape) & running[:, None, :, None]).sum(axis=(1, 2, 3))
+
+    hits = total(imagined & real)
+    return {
+        name: [hit / count if count else None for hit, count in zip(hits.tolist(), total(cells).tolist(), strict=True)]
+        for name, cells in (("precision", imagined), ("recall", real))
+    }

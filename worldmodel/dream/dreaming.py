@@ -1,0 +1,126 @@
+"""Playing a stored run, imagining the same steps with its model, and writing down how they differ."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from worldmodel.analysis.charts import save_figure
+from worldmodel.dream import figures, frames
+from worldmodel.dream.actions import checked_actions, read_actions
+from worldmodel.dream.calibration import calibrate
+from worldmodel.dream.comparison import SAMPLES, Episode, compare
+from worldmodel.errors import InputError
+from worldmodel.models.base import ImaginingModel
+from worldmodel.results.files import check_writable, replacing, write_json, writing
+from worldmodel.run.build import Setup
+from worldmodel.run.keys import Stream, run_key, stream_key
+from worldmodel.run.memory import free_host_memory, in_words
+from worldmodel.run.open_loop import CONTEXT, HORIZON
+from worldmodel.run.playback import Script
+from worldmodel.run.stored import PathLike, StoredRun
+from worldmodel.run.video import save_gif
+
+FORMAT = 1
+EPISODES = 128
+MAX_STEPS = 1000
+FIGURES = ("strip.png", "curves.png", "errors.png", "calibration.png", "latents.png")
+
+
+def dream_run(
+    path: PathLike,
+    output: PathLike | None = None,
+    *,
+    run: int = 0,
+    actions: Any = None,
+    horizon: int | None = None,
+    context: int = CONTEXT,
+    episodes: int = EPISODES,
+    seed: int | None = None,
+    at: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    trust_code: bool = False,
+) -> dict[str, Any]:
+    """Observe `context` steps of the policy, then imagine `horizon` more. Returns what `dream.json` holds.
+
+    `actions` replace the policy's while the model imagines, and are repeated to fill a longer horizon.
+    """
+    _check_counts(horizon, context, episodes)
+    if output is not None:
+        check_writable(Path(output))
+    stored = StoredRun(path, {**(overrides or {}), **({} if seed is None else {"seed": seed})}, trust_code, at)
+    policy = stored.policy(run)
+    setup, agent, description = policy.setup, policy.state(), stored.results["runs"][run]
+    if not isinstance(getattr(setup.agent, "model", None), ImaginingModel):
+        raise InputError(
+            f"run {run} has no model that imagines; train with agent.model.kind latent, rssm or observation"
+        )
+    if not all(np.isfinite(x).all() for x in jax.tree.leaves(agent.params)):
+        raise InputError(f"run {run} diverged; choose another with --run")
+    script = None if actions is None else _script(setup, actions, context, horizon)
+    horizon = (horizon or HORIZON) if script is None else len(script.forced) - context
+    _check_memory(setup, episodes * (context + horizon))
+
+    key = run_key(np.uint32(description["seed"] if seed is None else seed), description["index"])  # type: ignore[arg-type]
+    compare_key, calibrate_key = jax.random.split(stream_key(key, Stream.DREAM))
+    agent = jax.device_put(agent)
+    table, episode = compare(setup, agent, compare_key, episodes, context, horizon, script)
+    report: dict[str, Any] = {"format": FORMAT, "run": run, "episodes": episodes, "samples": SAMPLES, "context": context}
+    report |= {"actions": None if script is None else script.actions[context:].tolist(), "open_loop": table}
+    report |= calibrate(setup, agent, calibrate_key)
+    report = json.loads(json.dumps(report), parse_constant=lambda _: None)  # strict JSON has no NaN
+    if output is not None:
+        _write(Path(output), report, episode, setup.eval_task.env)
+    return report
+
+
+def _check_counts(horizon: int | None, context: int, episodes: int) -> None:
+    limits = {
+        "--horizon": (horizon, 1, MAX_STEPS),
+        "--context": (context, 0, MAX_STEPS),
+        "--episodes": (episodes, 1, 10**5),
+    }
+    for flag, (value, low, high) in limits.items():
+        if value is not None and not low <= value <= high:
+            raise InputError(f"{flag} must be between {low} and {high}, not {value}")
+
+
+def _check_memory(setup: Setup, rows: int) -> None:
+    """A rough bound: a few arrays of observations, and a few layers, for each imagined step."""
+    needed = 4 * rows * SAMPLES * (8 * math.prod(setup.task.obs_spec.shape) + 2048)
+    if needed > free_host_memory():
+        raise InputError(f"this dream needs about {in_words(needed)} of memory; lower --episodes or --horizon")
+
+
+def _script(setup: Setup, actions: Any, context: int, horizon: int | None) -> Script:
+    given = read_actions(actions) if isinstance(actions, str) else actions
+    given = checked_actions(given, setup.task.action_space, "--actions")
+    if len(given) > (horizon or MAX_STEPS):
+        raise InputError(f"--actions: {len(given)} are more than the horizon of {horizon or MAX_STEPS} steps")
+    steps = np.arange(-context, horizon or len(given))
+    return jax.device_put(Script(given[steps % len(given)], steps >= 0))  # type: ignore[arg-type]
+
+
+def _write(folder: Path, report: dict[str, Any], episode: Episode, env: Any) -> None:
+    pictures = frames.frames_of(env, episode)
+    is_vector = episode.real.ndim == 2 and episode.real.dtype != bool
+    drawn = (
+        frames.strip(pictures, episode),
+        figures.curves_figure(episode) if is_vector else None,
+        figures.errors_figure(report["open_loop"]),
+        figures.calibration_figure(report["calibration"]),
+        figures.latents_figure(report["latents"]) if "latents" in report else None,
+    )
+    for name, figure in zip(FIGURES, drawn, strict=True):
+        if figure is None:
+            with writing(folder / name):
+                (folder / name).unlink(missing_ok=True)  # it would be taken for a part of this dream
+        else:
+            with replacing(folder / name) as file:
+                save_figure(figure, file, "png")
+    save_gif(frames.animation(pictures, episode), folder / "dream.gif", 400 if len(episode.real) <= 50 else 100)
+    write_json(folder / "dream.json", report)

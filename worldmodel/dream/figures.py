@@ -1,0 +1,94 @@
+"""The charts of a dream."""
+
+import math
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from worldmodel.analysis.charts import COLOURS, NotebookFigure
+from worldmodel.dream.comparison import Episode
+
+MAX_CURVES = 23
+ERROR_PANELS = {
+    "observation: squared error": {
+        "obs_error": "imagined",
+        "repeat_error": "repeating the last one seen",
+        "reconstruction_error": "reconstructed",
+    },
+    "reward: absolute error": {"reward_error": "imagined"},
+    "continuation: Brier score": {"continuation_error": "imagined"},
+    "set cells": {"precision": "precision", "recall": "recall"},
+}
+
+
+def errors_figure(table: dict[str, list]) -> Figure:
+    panels = {title: lines for title, lines in ERROR_PANELS.items() if set(lines) <= set(table)}
+    figure, all_axes = _panels(list(panels), columns=2 if len(panels) == 4 else 3)
+    for axes, lines in zip(all_axes, panels.values(), strict=True):
+        for (name, label), colour in zip(lines.items(), COLOURS, strict=False):
+            axes.plot(table["horizon"], np.array(table[name], float), ".-", color=colour, label=label)
+        axes.set(xlabel="steps imagined", ylim=(0, None))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        if len(lines) > 1:
+            axes.legend(frameon=False, fontsize=9)
+    return figure
+
+
+def curves_figure(episode: Episode) -> Figure:
+    """Each entry of a vector observation, and the reward, with every imagined sample."""
+    entries = min(episode.real.shape[1], MAX_CURVES)
+    figure, all_axes = _panels([*(f"observation[{i}]" for i in range(entries)), "reward"], columns=3, height=2.3)
+    steps = np.arange(len(episode.real)) + 1 - episode.observed
+    curves = [(episode.real[:, i], episode.imagined[..., i]) for i in range(entries)]
+    for axes, (real, imagined) in zip(all_axes, [*curves, (episode.rewards, episode.imagined_rewards)], strict=True):
+        samples = axes.plot(steps[-imagined.shape[1] :], imagined.T, color=COLOURS[0], alpha=0.4, linewidth=1)
+        truth = axes.plot(steps, real, ".-", color="black")
+        marker = axes.axvline(0.5, color=COLOURS[1])
+        axes.set_xlabel("steps imagined")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    labels = ["real", "imagined", "observing stops"]
+    figure.legend([truth[0], samples[0], marker], labels, loc="outside lower center", ncols=3, frameon=False)
+    return figure
+
+
+def calibration_figure(calibration: dict[str, Any]) -> Figure:
+    """A calibrated model's points lie on the diagonal."""
+    titles = {"reward": "reward, by its real sign", "continuation_bins": "continuation", "value_bins": "value"}
+    shown = {name: title for name, title in titles.items() if name in calibration}
+    figure, all_axes = _panels(list(shown.values()), columns=3)
+    for axes, name in zip(all_axes, shown, strict=True):
+        for group in calibration[name].values():
+            point = group["predicted"], group["real"]
+            axes.plot(*point, "o", color=COLOURS[0])
+            axes.annotate(f"{group['count']:,}", point, xytext=(5, -9), textcoords="offset points", fontsize=8)
+        low, high = min(axes.get_xlim()[0], axes.get_ylim()[0]), max(axes.get_xlim()[1], axes.get_ylim()[1])
+        axes.plot([low, high], [low, high], ":", color="grey")
+        axes.set(xlabel="predicted", ylabel="real")
+    figure.supxlabel("each point is the mean of as many steps as its label says", fontsize=9)
+    return figure
+
+
+def latents_figure(usage: dict[str, Any]) -> Figure:
+    titles = {"kl_per_variable": "KL from the prior, in nats", "perplexity": "classes in use (1 is a dead variable)"}
+    shown = {name: title for name, title in titles.items() if name in usage}
+    figure, all_axes = _panels(list(shown.values()), columns=2)
+    for axes, name in zip(all_axes, shown, strict=True):
+        axes.bar(range(len(usage[name])), usage[name], color=COLOURS[0])
+        axes.set_xlabel("latent variable")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return figure
+
+
+def _panels(titles: list[str], columns: int, height: float = 3.1) -> tuple[Figure, list[Axes]]:
+    columns = min(columns, len(titles))
+    rows = math.ceil(len(titles) / columns)
+    figure = NotebookFigure((4.2 * columns, height * rows), layout="constrained")
+    all_axes = [figure.add_subplot(rows, columns, number + 1) for number in range(len(titles))]
+    for axes, title in zip(all_axes, titles, strict=True):
+        axes.set_title(title, fontsize=11)
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure, all_axes

@@ -1,0 +1,97 @@
+"""A stored world model, as functions of NumPy arrays."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from worldmodel.dream.actions import checked_actions
+from worldmodel.errors import InputError
+from worldmodel.models.contract import Percept
+from worldmodel.models.learned import ModelWithHeads
+from worldmodel.networks.one_hot import dense
+from worldmodel.run.policy import Policy, batch_of
+from worldmodel.run.stored import PathLike, load_policy
+
+
+class Imagined(NamedTuple):
+    """Entry t is what action t leads to."""
+
+    states: np.ndarray  # [H, ..., F]
+    rewards: np.ndarray  # [H, ...], expected
+    continuations: np.ndarray  # [H, ...], the chance of not terminating
+
+
+class WorldModel:
+    """A state is a vector [F], or a batch of them [B, F]. Each call samples afresh, unless it is given a `key`."""
+
+    def __init__(self, policy: Policy) -> None:
+        agent: Any = policy.setup.agent
+        if not isinstance(getattr(agent, "model", None), ModelWithHeads):
+            raise InputError("this run has no learned model; train with agent.model.kind observation, latent or rssm")
+        self.params = policy.params["model"]
+        self._model, self._task, self._calls = agent.model, policy.setup.task, 0
+        self._observe = jax.jit(lambda *arguments: dense(agent.model.observe(*arguments)[1]))
+        self._step = jax.jit(self._imagine_one_step)
+        self._decode = jax.jit(agent.model.decode)
+        self.state_size: int = self.encode(np.zeros(self._task.obs_spec.shape), key=jax.random.key(0)).size
+
+    def encode(self, obs: Any, previous: Any = None, action: Any = None, *, key: Array | None = None) -> np.ndarray:
+        """The state after one observation, or a batch.
+
+        Alone, `obs` begins an episode. To go on with one, give the `previous` state and the `action` taken in it;
+        only a recurrent model reads them.
+        """
+        batch, single = batch_of(obs, self._task.obs_spec.shape, "the model takes observations")
+        percept, carry = Percept.at_start(batch, self._task.action_space), self._model.initial_carry(len(batch))
+        if (previous is None) != (action is None):
+            raise InputError("encode needs both the previous state and the action taken in it, or neither")
+        if previous is not None:
+            carry, _ = batch_of(previous, (self.state_size,), "the model takes states")
+            actions = checked_actions([action] if single else action, self._task.action_space, "action")
+            if not len(carry) == len(actions) == len(batch):
+                raise InputError(
+                    f"encode got {len(batch)} observations, {len(carry)} states and {len(actions)} actions"
+                )
+            percept = Percept(batch, jax.numpy.asarray(actions), ~percept.first)
+        states = np.asarray(self._observe(self.params, carry, percept, self._key(key)))
+        return states[0] if single else states
+
+    def imagine(self, state: Any, actions: Any, *, key: Array | None = None) -> Imagined:
+        """Take `actions` [H, ...] in the environment's units; for a batch of states, also [H, B, ...]."""
+        starts, single = batch_of(state, (self.state_size,), "the model takes states")
+        space = self._task.action_space
+        shape = getattr(space, "shape", ())
+        if not single and np.shape(actions)[1:] == (len(starts), *shape):
+            taken = checked_actions(np.reshape(actions, (-1, *shape)), space, "actions").reshape(np.shape(actions))
+        else:
+            taken = np.repeat(checked_actions(actions, space, "actions")[:, None], len(starts), axis=1)
+        steps = []
+        for action, step_key in zip(taken, jax.random.split(self._key(key), len(taken)), strict=True):
+            starts, *outcomes = self._step(self.params, starts, action, step_key)
+            steps.append((starts, *outcomes))
+        return Imagined(*(np.stack(x)[:, 0] if single else np.stack(x) for x in zip(*steps, strict=True)))
+
+    def decode(self, states: Any) -> np.ndarray:
+        """The expected observations of states [..., F]: for bool observations, each entry's probability."""
+        states = np.asarray(states, np.float32)
+        if states.shape[-1:] != (self.state_size,):
+            raise InputError(f"the model takes states of shape [..., {self.state_size}], not {list(states.shape)}")
+        return np.asarray(self._decode(self.params, states)).reshape(states.shape[:-1] + self._task.obs_spec.shape)
+
+    def _imagine_one_step(self, params: Any, state: Array, action: Array, key: Array) -> tuple[Array, ...]:
+        """Compiled by the step, so that a new horizon needs no new compilation."""
+        following = dense(self._model.step(params, state, action, key))
+        return following, *self._model.outcomes(params, state, action, following)
+
+    def _key(self, key: Array | None) -> Array:
+        self._calls += key is None
+        return jax.random.key(self._calls) if key is None else key
+
+
+def load_model(
+    path: PathLike, run: int = 0, *, env: Any = None, at: int | None = None, trust_code: bool = False
+) -> WorldModel:
+    """The model of one column of the results; `at` takes the snapshot made at that many steps."""
+    return WorldModel(load_policy(path, run, env=env, at=at, trust_code=trust_code))

@@ -1,0 +1,150 @@
+"""Dreamer's actor-critic: λ-returns along imagined rollouts train a critic, and an actor by REINFORCE."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.lax import stop_gradient
+
+from environments import Discrete
+from environments.task import Task
+from worldmodel.config.learners import ActorCriticOptions
+from worldmodel.errors import InputError
+from worldmodel.learners.contract import RealSteps
+from worldmodel.learners.policies import NormalPolicy, SoftmaxPolicy
+from worldmodel.maths.returns import lambda_returns, survival_weights, track_percentiles
+from worldmodel.models.base import without_last
+from worldmodel.models.contract import Metrics, Rollout
+from worldmodel.networks.flat import norm
+from worldmodel.networks.heads import scalar_head
+from worldmodel.networks.mlp import MLP, Params
+from worldmodel.networks.one_hot import Features
+from worldmodel.networks.optimiser import Hyper, init_optimiser, optimiser_step
+
+DEFAULT_UNIMIX = 0.01
+
+
+class ActorCriticState(NamedTuple):
+    slow_critic: Params
+    return_range: Array  # [2]: running 5th and 95th percentiles
+    optimisers: dict[str, optax.OptState]
+
+
+class Targets(NamedTuple):
+    """Constants of both losses, each [H, B]."""
+
+    returns: Array
+    values: Array
+    weights: Array
+
+
+class ActorCritic:
+    def __init__(self, options: ActorCriticOptions, task: Task) -> None:
+        self.options = options
+        self.policy: SoftmaxPolicy | NormalPolicy
+        if isinstance(space := task.action_space, Discrete):
+            self.policy = SoftmaxPolicy(space.n, DEFAULT_UNIMIX if options.unimix is None else options.unimix)
+        elif options.unimix:
+            raise InputError("agent.learner.unimix: has no effect, as this environment's actions are continuous")
+        else:
+            self.policy = NormalPolicy(space)
+        self.actor = MLP(options.network, self.policy.outputs, output_scale=0.01)
+        self.critic = scalar_head(options.network, options.critic_head)
+
+    def init(self, key: Array, features: Features) -> tuple[Params, ActorCriticState]:
+        actor_key, critic_key = jax.random.split(key)
+        params = {"actor": self.actor.init(actor_key, features), "critic": self.critic.init(critic_key, features)}
+        optimisers = {name: init_optimiser(part, self.options.optimiser) for name, part in params.items()}
+        return params, ActorCriticState(jax.tree.map(jnp.copy, params["critic"]), jnp.zeros(2), optimisers)
+
+    def act(self, params: Params, hyper: Hyper, features: Features, key: Array, explore: bool) -> Array:
+        output = self.actor(params["actor"], features)
+        return self.policy.mode(output) if self.options.eval_greedy and not explore else self.policy.sample(key, output)
+
+    def value(self, params: Params, features: Features) -> Array:
+        return self._value(params["critic"], features)
+
+    def update(
+        self, params: Params, state: ActorCriticState, hyper: Hyper, rollout: Rollout, updates: Array, real: RealSteps
+    ) -> tuple[Params, ActorCriticState, Metrics]:
+        gradients = {}
+        gradients["critic"], (targets, metrics) = jax.grad(self.critic_loss, has_aux=True)(
+            params["critic"], state.slow_critic, hyper, rollout, real
+        )
+        return_range = track_percentiles(state.return_range, targets.returns)
+        scale = jnp.maximum(return_range[1] - return_range[0], 1) if self.options.return_norm else jnp.ones(())
+        gradients["actor"], actor_metrics = jax.grad(self.actor_loss, has_aux=True)(
+            params["actor"], hyper, rollout, targets, scale
+        )
+
+        trained, optimisers = {}, {}
+        for name, gradient in gradients.items():
+            trained[name], optimisers[name] = optimiser_step(
+                params[name],
+                state.optimisers[name],
+                gradient,
+                hyper | {"lr": hyper[f"{name}_lr"]},
+                self.options.optimiser,
+            )
+            metrics[f"{name}_grad_norm"] = norm(gradient)
+        tau = jnp.where((updates + 1) % self.options.target_period == 0, hyper["tau"], 0)
+        slow_critic = optax.incremental_update(trained["critic"], state.slow_critic, tau)
+        return trained, ActorCriticState(slow_critic, return_range, optimisers), metrics | actor_metrics
+
+    def critic_loss(
+        self, critic: Params, slow_critic: Params, hyper: Hyper, rollout: Rollout, real: RealSteps
+    ) -> tuple[Array, tuple[Targets, Metrics]]:
+        output = self.critic(critic, rollout.features)
+        slow_values = self._value(slow_critic, rollout.features)
+        values = slow_values if self.options.slow_target else stop_gradient(self.critic.mean(output))
+
+        discounts = hyper["gamma"] * rollout.continuations
+        returns = lambda_returns(rollout.rewards, discounts, values[1:], hyper["return_lambda"])
+        weights = survival_weights(discounts) if self.options.weighting else jnp.ones_like(discounts)
+        pull = hyper["slow_weight"] * self.critic.loss(output, slow_values)
+        # Slicing the losses, not the outputs, lets the mean and both losses share one softmax.
+        losses = self.critic.loss(output, jnp.concatenate([returns, values[-1:]])) + pull
+        imagined_loss = jnp.mean(weights * losses[:-1])
+
+        arrival_values = self._value(slow_critic if self.options.slow_target else critic, real.next_features)
+        replayed = replay_returns(real, stop_gradient(arrival_values), returns[0], hyper)
+        replay_loss = jnp.mean(self.critic.loss(output[0], replayed) + pull[0])
+
+        loss = imagined_loss + hyper["replay_weight"] * replay_loss
+        metrics = {
+            "critic_loss": loss,
+            "critic_replay_loss": replay_loss,
+            "value_mean": values[0].mean(),
+            "rollout_weight": weights.mean(),
+        }
+        return loss, (Targets(returns, values[:-1], weights), metrics)
+
+    def actor_loss(
+        self, actor: Params, hyper: Hyper, rollout: Rollout, targets: Targets, scale: Array
+    ) -> tuple[Array, Metrics]:
+        output = self.actor(actor, without_last(rollout.features))
+        advantages = (targets.returns - targets.values) / scale
+        entropy = self.policy.entropy(output)
+        objective = (
+            self.policy.log_probability(output, rollout.actions) * advantages + hyper["entropy_weight"] * entropy
+        )
+        loss = -jnp.mean(targets.weights * objective)
+        return loss, {"actor_loss": loss, "actor_entropy": entropy.mean(), "return_scale": scale}
+
+    def _value(self, critic: Params, features: Features) -> Array:
+        return self.critic.mean(self.critic(critic, features))
+
+
+def replay_returns(real: RealSteps, arrival_values: Array, imagined_returns: Array, hyper: Hyper) -> Array:
+    """λ-returns along the real rows, which bootstrap from the return imagined from the next row.
+
+    Where an episode or the window ends there is no next row, so they take the value of the state arrived in.
+    The arguments and the result are [B × K], in the order of the starts.
+    """
+    windows = real.rewards.shape
+    ends = (real.terminated | real.truncated).at[:, -1].set(True)
+    next_values = jnp.where(ends, arrival_values.reshape(windows), jnp.roll(imagined_returns.reshape(windows), -1, 1))
+    steps = real.rewards, hyper["gamma"] * ~real.terminated, next_values, hyper["return_lambda"] * ~ends
+    return lambda_returns(*(x.T for x in steps)).T.ravel()

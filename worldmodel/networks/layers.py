@@ -1,0 +1,78 @@
+"""What networks are made of. A hidden layer is linear, norm, activation."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from worldmodel.config.networks import NetworkOptions
+from worldmodel.networks.activations import ACTIVATIONS
+from worldmodel.networks.one_hot import Features, concatenated_product, width
+
+Params = Any
+
+TRUNCATED_NORMAL_STD = 0.87962566103423978  # of a unit normal cut at ±2
+
+
+class Network:
+    """A Haiku function of inputs [B, width], made to take any leading axes."""
+
+    def __init__(self, forward: Callable[..., Array]) -> None:
+        self._forward: Any = hk.without_apply_rng(hk.transform(forward))
+        self._apply = jax.jit(self._on_any_axes)  # a network that is used often is traced once for each shape
+
+    def init(self, key: Array, *inputs: Features) -> Params:
+        return self._forward.init(key, *_as_matrices(inputs))
+
+    def __call__(self, params: Params, *inputs: Features) -> Array:
+        return self._apply(params, *inputs)
+
+    def _on_any_axes(self, params: Params, *inputs: Features) -> Array:
+        output = self._forward.apply(params, *_as_matrices(inputs))
+        return output.reshape(*jax.tree.leaves(inputs)[0].shape[:-1], output.shape[-1])
+
+
+def _as_matrices(inputs: tuple[Features, ...]) -> tuple[Features, ...]:
+    return jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), inputs)
+
+
+def weight_initialiser(options: NetworkOptions, fan_in: int, scale: float = 1.0) -> hk.initializers.Initializer:
+    correction = TRUNCATED_NORMAL_STD if options.init == "lecun_normal" else 1.0
+    return hk.initializers.TruncatedNormal(scale / math.sqrt(fan_in) / correction)
+
+
+class Linear(hk.Module):
+    """Over several inputs [B, ...] as if they were concatenated. `scale` multiplies the initial weights."""
+
+    def __init__(self, options: NetworkOptions, units: int, scale: float = 1.0) -> None:
+        super().__init__()
+        self.options = options
+        self.units = units
+        self.scale = scale
+
+    def __call__(self, *inputs: Features) -> Array:
+        fan_in = sum(map(width, inputs))
+        weights = hk.get_parameter("w", (fan_in, self.units), init=weight_initialiser(self.options, fan_in, self.scale))
+        bias = hk.get_parameter("b", (self.units,), init=jnp.zeros)
+        return concatenated_product(inputs, weights) + bias[None]
+
+
+def norm_and_activate(options: NetworkOptions, x: Array) -> Array:
+    if options.norm == "rms":
+        x = hk.RMSNorm(axis=-1, eps=1e-4)(x)
+    return ACTIVATIONS[options.activation](x)
+
+
+def hidden_layer(options: NetworkOptions, *inputs: Features) -> Array:
+    return norm_and_activate(options, Linear(options, options.hidden_units)(*inputs))
+
+
+def hidden_layers(options: NetworkOptions, *inputs: Features) -> tuple[Features, ...]:
+    """What the next layer takes: the inputs themselves if there are no hidden layers."""
+    for _ in range(options.hidden_layers):
+        inputs = (hidden_layer(options, *inputs),)
+    return inputs

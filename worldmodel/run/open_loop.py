@@ -1,0 +1,78 @@
+"""Imagining what really happened next: a model watches a few steps, then is given only the actions."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from environments.batch import TaskBatch
+from worldmodel.agents.contract import AgentState
+from worldmodel.maths.returns import survival_weights
+from worldmodel.models.base import without_first
+from worldmodel.models.contract import Metrics, Rollout
+from worldmodel.networks.mlp import Params
+from worldmodel.replay.ring import Transition
+from worldmodel.run.acting import begin_episodes
+from worldmodel.run.build import Setup
+from worldmodel.run.playback import Script, play
+
+CONTEXT, HORIZON = 5, 15
+
+
+class OpenLoop(NamedTuple):
+    """H steps of E episodes, each imagined S times. Observations are flat."""
+
+    real: Transition  # [H, E, ...]
+    running: Array  # [H, E]: false past the episode's end
+    imagined: Rollout  # [H, S, E, ...]; its features are those arrived in
+    decoded: Array  # [H, S, E, O]
+
+    def errors(self) -> Metrics:
+        """Each [H, E]. Those of observations are squared, and averaged over the entries."""
+        real, imagined = self.real, self.imagined
+        return {
+            "obs_error": jnp.square(self.decoded - real.next_obs[:, None]).mean(axis=(1, 3)),
+            "repeat_error": jnp.square(real.obs[:1] - real.next_obs).mean(axis=-1),
+            "reward_error": jnp.abs(imagined.rewards - real.reward[:, None]).mean(axis=1),
+            "continuation_error": jnp.square(imagined.continuations - ~real.terminated[:, None]).mean(axis=1),
+        }
+
+
+def record_windows(
+    setup: Setup, agent: AgentState, key: Array, count: int, steps: int, script: Script | None = None
+) -> Transition:
+    """Windows [count, steps, ...] of the evaluation policy in fresh environments, which restart when they end."""
+    envs, (reset_key, play_key) = TaskBatch(setup.eval_task, count), jax.random.split(key)
+    episodes = begin_episodes(setup.agent, envs, reset_key)
+    _, (rows, simulator, _) = play(setup.agent, agent, envs, episodes, play_key, steps, script=script)
+    return jax.tree.map(lambda x: x.swapaxes(0, 1), rows._replace(extras=setup.agent.extras(simulator)))
+
+
+def open_loop(model: Any, params: Params, followed: Transition, context: int, samples: int, key: Array) -> OpenLoop:
+    """From followed windows [E, context + H, ...]."""
+    real = jax.tree.map(lambda x: x[:, context:].swapaxes(0, 1), followed)
+    horizon, episodes = real.reward.shape
+    start_key, imagine_key = jax.random.split(key)
+    start_rows = jax.tree.map(lambda x: jnp.concatenate([x[0]] * samples), real)
+    actions = jnp.concatenate([real.action] * samples, axis=1)
+    imagined = model.imagine(params, model.starts(params, start_rows, start_key), actions, imagine_key)
+    imagined = imagined._replace(features=without_first(imagined.features))
+    imagined = jax.tree.map(lambda x: x.reshape(horizon, samples, episodes, *x.shape[2:]), imagined)
+
+    obs, next_obs = (x.reshape(horizon, episodes, -1).astype(jnp.float32) for x in (real.obs, real.next_obs))
+    running = survival_weights(1.0 - (real.terminated | real.truncated)) > 0
+    return OpenLoop(
+        real._replace(obs=obs, next_obs=next_obs), running, imagined, model.decode(params, imagined.features)
+    )
+
+
+def model_errors(setup: Setup, model: Any, agent: AgentState, key: Array) -> Metrics:
+    """What training logs: the open loop's errors, averaged over its steps."""
+    play_key, follow_key, imagine_key = jax.random.split(key, 3)
+    params = agent.params["model"]
+    windows = record_windows(setup, agent, play_key, setup.config.eval.episodes, CONTEXT + HORIZON)
+    seen = open_loop(model, params, model.follow(params, windows, follow_key), CONTEXT, 1, imagine_key)
+    errors = seen.errors()
+    means = {f"open_loop_{name}": error.mean(where=seen.running) for name, error in errors.items()}
+    return means | {"one_step_obs_error": errors["obs_error"][0].mean()}
