@@ -5,9 +5,11 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from environments.batch import TaskBatch
 from worldmodel.config import trees
 from worldmodel.config.plan import make_plan
 from worldmodel.results.loading import load, load_params
+from worldmodel.run.acting import begin_episodes, take_step
 from worldmodel.run.build import build, hyper_of
 
 NETWORK = {"hidden_layers": 1, "hidden_units": 16}
@@ -19,18 +21,33 @@ MODELS = {
     "gaussian": {"kind": "latent", "latent": "gaussian", "num_latents": 3, "network": NETWORK},
     "tanh_gaussian": {"kind": "latent", "latent": "tanh_gaussian", "num_latents": 3, "network": NETWORK},
 }
+RSSM = {
+    "kind": "rssm",
+    "num_latents": 3,
+    "num_classes": 4,
+    "recurrent_units": 8,
+    "encoder_layers": 1,
+    "network": NETWORK,
+}
 
 
 def tiny(model="replay", env=None, **changes):
     """A config that trains in an instant. In `changes`, a double underscore stands for a dot."""
     config = {
         "env": env or {"name": "OpenGrid", "grid_size": 3},
-        "agent": {"kind": "model_based", "batch_size": 8, "model": MODELS[model], "learner": {"network": NETWORK}},
+        "agent": {
+            "kind": "model_based",
+            "batch_size": 8,
+            "model": (MODELS | {"rssm": RSSM})[model],
+            "learner": {"network": NETWORK},
+        },
         "steps": 60,
         "num_seeds": 2,
         "loop": {"learning_starts": 10, "buffer_size": 40},
-        "eval": {"every": 20, "episodes": 4, "max_steps": 10},
+        "eval": {"every": 20, "episodes": 4, "max_steps": 10, "model_errors": False},
     }
+    if model == "rssm":
+        config["agent"]["window_length"] = 4
     return reduce(trees.merge, (trees.nest(key.replace("__", "."), value) for key, value in changes.items()), config)
 
 
@@ -39,6 +56,19 @@ def agent_of(config):
     checked = make_plan(config).points[0].config
     agent = build(checked).agent
     return agent, jax.jit(agent.init)(jax.random.key(0), hyper_of(checked))
+
+
+def play(task, steps, actions=None):
+    """Rows [steps, ...] of one environment."""
+    envs, key = TaskBatch(task, 1), jax.random.key(0)
+
+    def step(episodes, inputs):
+        action = envs.random_actions(inputs[0][0]) if actions is None else inputs[1][None]
+        return take_step(envs, episodes, action, inputs[0][1])[:2]
+
+    inputs = jax.random.split(key, (steps, 2)), None if actions is None else np.array(actions)
+    rows = jax.jit(lambda: jax.lax.scan(step, begin_episodes(None, envs, key), inputs)[1])()
+    return jax.tree.map(lambda x: np.asarray(x)[:, 0], rows)
 
 
 def saved(config, name="config.json"):

@@ -64,3 +64,25 @@ class Drift:
     def step(self, key, state, action):
         position = state + 0.001 + 0.002 * action
         return Step(position, position, 0.0, False)
+
+
+class Bandit:
+    """One step, which pays 1 for action 1."""
+
+    observation_space = Box(0, 1, (1,), bool)
+    action_space = Discrete(3)
+
+    def reset(self, key):
+        return (), jnp.ones(1, bool)
+
+    def step(self, key, state, action):
+        return Step((), jnp.ones(1, bool), action == 1, True)
+
+
+class Dial(Bandit):
+    """One step, best at 3. An action outside the bounds gives NaN."""
+
+    action_space = Box(0, 4, (1,))
+
+    def step(self, key, state, action):
+        return Step((), jnp.ones(1, bool), jnp.where(abs(action[0] - 2) <= 2, -((action[0] - 3) ** 2), jnp.nan), True)

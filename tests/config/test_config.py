@@ -219,3 +219,30 @@ def test_another_environment_keeps_the_options_that_it_takes():
     assert (env["grid_size"], env["action_repeat"], "teleport_on_termination" in env) == (4, 2, False)
     swept = points_of(maze, 'sweep.env.name=["ProcMaze", "mine:Task"]')
     assert [options["env"]["grid_size"] for *_, options in swept] == [4, 4]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"agent.model.kind": "replay"}, "agent.learner.kind: actor_critic needs a model that imagines"),
+        ({"agent.window_starts": 17}, "agent.window_starts: must be at most window_length"),
+        ({"agent.learner.critic_head.bins": 40}, "agent.learner.critic_head.bins: must be odd"),
+        ({"agent.model.blocks": 3}, "agent.model.blocks: must divide recurrent_units"),
+        ({"agent.model.core": "gru", "agent.model.blocks": 2}, "agent.model.blocks: has no effect"),
+        ({"agent.model.reward_head.bins": 5}, "agent.model.reward_head.bins: has no effect"),
+        ({"loop.learning_starts": 127}, "loop.learning_starts: must be at least .* = 128"),
+        ({"loop.buffer_size": 127}, "loop.buffer_size: must be at least"),
+        ({"agent.learner": {"kind": "dqn", "encoder": "conv"}}, "agent.learner.encoder: Q sees latents"),
+        ({"agent.window_length": 1.5, "agent.window_starts": 20}, "^agent.window_length: must be an int"),
+    ],
+)
+def test_options_that_conflict_are_refused(changes, message):
+    with pytest.raises(InputError, match=message):
+        make_plan("dreamer-cartpole", changes)
+
+
+def test_a_section_given_in_part_keeps_the_defaults_of_its_place():
+    changes = {"agent.model": {"network": {"hidden_units": 5}, "optimiser": {"b1": 0.5}}}
+    agent = make_plan("dreamer-cartpole", changes | {"agent.learner.optimiser.method": "adamw"}).resolved["agent"]
+    assert (agent["model"]["network"]["norm"], agent["model"]["optimiser"]["eps"]) == ("rms", 1e-20)
+    assert (agent["learner"]["optimiser"]["eps"], agent["learner"]["optimiser"]["warm_up"]) == (1e-5, 100)

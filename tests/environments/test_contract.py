@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import play
 from probes import Constant, Corridor, Counter
 
 import worldmodel
@@ -16,22 +17,8 @@ from environments.options import options_of
 from environments.registry import BUILT_IN, BUILT_IN_OPTIONS, GYMNAX_NAMES, make
 from environments.task import Task
 from worldmodel import InputError
-from worldmodel.run.acting import begin_episodes, take_step
 
 KEY = jax.random.key(0)
-
-
-def play(task, steps, actions=None):
-    """Rows [steps, ...] of one environment."""
-    envs = TaskBatch(task, 1)
-
-    def step(episodes, inputs):
-        action = envs.random_actions(inputs[0][0]) if actions is None else inputs[1][None]
-        return take_step(envs, episodes, action, inputs[0][1])[:2]
-
-    inputs = jax.random.split(KEY, (steps, 2)), None if actions is None else jnp.array(actions)
-    rows = jax.jit(lambda: jax.lax.scan(step, begin_episodes(None, envs, KEY), inputs)[1])()
-    return jax.tree.map(lambda x: np.asarray(x)[:, 0], rows)
 
 
 def test_a_row_keeps_the_final_observation_and_the_next_starts_afresh():

@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from worldmodel.maths import distributions as d
+from worldmodel.maths.distributions import mix_with_uniform, sample_categorical
 from worldmodel.maths.moments import no_moments, update_moments
-from worldmodel.maths.returns import q_learning_targets, survival_weights
+from worldmodel.maths.returns import lambda_returns, q_learning_targets, survival_weights, track_percentiles
+from worldmodel.maths.two_hot import Bins
 
 
 def test_gaussian_kl_worked_example():
@@ -75,3 +77,48 @@ def test_running_moments_match_numpy(seed, batches):
         moments = update_moments(moments, *batch)
     np.testing.assert_allclose(moments["mean"], values[counted].mean(0), rtol=1e-4)
     np.testing.assert_allclose(moments["variance"], values[counted].var(0), atol=1e-4)
+
+
+def test_lambda_returns_worked_example():
+    rewards, discounts = jnp.array([[1.0], [0], [2], [5]]), 0.9 * jnp.array([[1], [0.5], [0], [1]])
+    next_values = jnp.array([[1.0], [2], [3], [4]])
+    np.testing.assert_allclose(lambda_returns(rewards, discounts, next_values, 0.8)[:, 0], [1.828, 0.9, 2, 8.6], 1e-5)
+    np.testing.assert_allclose(survival_weights(discounts)[:, 0], [1, 0.9, 0.405, 0], 1e-5)
+    firsts = [lambda_returns(rewards, discounts, next_values, lambda_)[0, 0] for lambda_ in (0, 1)]
+    np.testing.assert_allclose(firsts, [1.9, 1.81], 1e-5)
+
+
+def test_return_percentiles_worked_example():
+    def track(low_and_high, _):
+        return (track_percentiles(low_and_high, jnp.array([-10.0, 0, 10, 20, 100])),) * 2
+
+    history = np.asarray(jax.lax.scan(track, jnp.zeros(2), length=100)[1])
+    np.testing.assert_allclose(history[[0, 1, 99]], [[-0.08, 0.84], [-0.1592, 1.6716], [-5.071741, 53.253283]], 1e-5)
+
+
+def test_two_hot_worked_example():
+    bins = Bins(5, 2)
+    np.testing.assert_allclose(bins.values, [-6.389056, -1.718282, 0, 1.718282, 6.389056], 1e-6)
+    # The cross-entropy's gradient at equal logits is 1/5 less the target.
+    targets = 0.2 - jax.grad(lambda x: bins.cross_entropy(x, jnp.array([3, -0.5, 10, -1e30])).sum())(jnp.zeros((4, 5)))
+    expected = [[0, 0, 0, 0.725588, 0.274412], [0, 0.290988, 0.709012, 0, 0], [0, 0, 0, 0, 1], [1, 0, 0, 0, 0]]
+    np.testing.assert_allclose(targets, expected, atol=1e-6)
+    logits = jnp.array([0.0, 0, 1, 2, 1])
+    assert (bins.mean(logits), bins.cross_entropy(logits, jnp.array(3.0))) == pytest.approx((1.480977, 0.970769), 1e-5)
+
+
+def test_a_two_hot_target_decodes_to_itself_even_at_the_bins():
+    bins = Bins(255, 20)
+    values = np.concatenate([bins.values, np.random.default_rng(0).normal(size=200) * np.logspace(-3, 7, 200)])
+    below, share = jax.jit(bins.two_hot)(values.astype(np.float32))
+    logits = jnp.log(
+        jax.nn.one_hot(below, 255) * (1 - share[:, None]) + jax.nn.one_hot(below + 1, 255) * share[:, None]
+    )
+    np.testing.assert_allclose(jax.jit(bins.mean)(logits), values, rtol=2e-5, atol=1e-6)
+
+
+def test_unimix_samples_follow_the_mixture():
+    logits = jnp.broadcast_to(jnp.array([-50.0, 0, np.log(3)]), (100_000, 3))
+    frequencies = np.bincount(sample_categorical(jax.random.key(0), logits, 0.3)) / len(logits)
+    np.testing.assert_allclose(frequencies, [0.1, 0.275, 0.625], atol=0.005)
+    np.testing.assert_allclose(jnp.exp(mix_with_uniform(logits[0], 0.3)), [0.1, 0.275, 0.625], 1e-5)

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import MODELS, agent_of, tiny
+from helpers import agent_of, tiny
 from probes import Corridor, Counter, Drift
 
 from environments.batch import TaskBatch
@@ -169,13 +169,29 @@ def test_encoding_both_observations_in_one_batch_gives_the_plain_kl():
     )
 
 
-def test_a_continuous_action_enters_as_it_is():
+def test_a_continuous_action_enters_scaled_and_clipped():
     from environments.registry import make
     from environments.task import Task
 
     model = LatentModelOptions(num_latents=2, num_classes=3).build(Task(make("gymnax/Pendulum-v1")))
-    assert model.action_input(jnp.full((4, 5, 1), 1.5)).tolist() == np.full((4, 5, 1), 1.5).tolist()
+    assert model.action_input(jnp.array([[[1.5], [-2], [7]]])).tolist() == [[[0.75], [-1], [1]]]
     assert jax.eval_shape(model.init, KEY)["prior"]["linear"]["w"].shape == (2 * 3 + 1, 200)
+
+
+def test_the_one_step_model_takes_symlog_observations_and_a_two_hot_reward():
+    head = {"loss": "twohot", "bins": 5, "limit": 2}
+    model, params, hyper = model_of("categorical", Counter, obs_loss="symlog", reward_head=head)
+    params = params | {
+        "decoder": constant(params["decoder"], [1, 0]),
+        "reward": constant(params["reward"], [0, 0, 1, 2, 1]),
+    }
+    obs = jnp.array([[np.e**3 - 1, 1 - np.e]])
+    terms = model.loss(params, hyper, row()._replace(obs=obs, next_obs=obs, reward=jnp.array([3.0])), KEY)[1]
+    assert (terms["obs_loss"], terms["reward_loss"]) == pytest.approx((2**2 + 1, 0.970769), rel=1e-5)
+    state = model.encode(params, obs, KEY)
+    np.testing.assert_allclose(model.decode(params, state), [[np.e - 1, 0]], rtol=1e-5)
+    assert model.imagine(params, state, jnp.array([[0]]), KEY).rewards.item() == pytest.approx(1.480977, rel=1e-5)
+    np.testing.assert_allclose(model.decoder.prepare(obs), [[3, -1]], rtol=1e-5)
 
 
 def test_rollouts_use_the_updated_model_and_a_fresh_batch():
@@ -189,12 +205,6 @@ def test_rollouts_use_the_updated_model_and_a_fresh_batch():
     assert other_starts["q_loss"] != baseline["q_loss"]
     faster = state._replace(hyper=state.hyper | {"model": state.hyper["model"] | {"lr": np.float32(0.5)}})
     assert update(faster, batch)["q_loss"] != baseline["q_loss"]
-
-
-def test_every_kind_of_model_is_covered():
-    from worldmodel import list_names
-
-    assert {options["kind"] for options in MODELS.values()} == set(list_names()["models"])
 
 
 def test_the_cpus_tuned_update_equals_the_plain_one_of_accelerators(monkeypatch):

@@ -4,8 +4,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from worldmodel.config.agents import NetworkOptions
+from environments import Box
+from worldmodel import InputError
+from worldmodel.config.networks import HeadOptions, NetworkOptions, OptimiserOptions, RSSMNetworkOptions
+from worldmodel.networks.actions import ActionScale
 from worldmodel.networks.activations import STD_ACTIVATIONS, elu_with_exp
+from worldmodel.networks.conv import ConvDecoder, ConvMLP, grid_of
+from worldmodel.networks.cores import block_core
+from worldmodel.networks.heads import scalar_head
+from worldmodel.networks.layers import Network
 from worldmodel.networks.mlp import MLP
 from worldmodel.networks.one_hot import OneHot, concatenated_product, dense
 from worldmodel.networks.optimiser import init_optimiser, optimiser_step
@@ -57,3 +64,97 @@ def test_the_mlp_is_haikus_with_its_initialiser(activation):
     key, x = jax.random.key(1), jax.random.normal(jax.random.key(2), (4, 5, 6))
     expected = theirs.apply(theirs.init(key, x), None, x)
     np.testing.assert_allclose(ours(ours.init(key, x), x[..., :2], x[..., 2:]), expected, atol=1e-5)
+
+
+KEY = jax.random.key(0)
+
+
+def steps_of(options, params, gradients):
+    hyper, state, history = {"lr": 0.1, "optimiser": options.traced()}, init_optimiser(params, options), []
+    step = jax.jit(lambda *arguments: optimiser_step(*arguments, hyper, options))
+    for gradient in gradients:
+        params, state = step(params, state, gradient)
+        history.append(params)
+    return history
+
+
+def test_laprop_clips_each_tensor_then_normalises_then_averages_and_warms_up():
+    random = np.random.default_rng(0)
+    params = {"big": random.normal(size=(9, 11)), "small": random.normal(size=3) / 10, "zero": np.zeros(2)}
+    gradients = [{name: random.normal(size=x.shape) * size for name, x in params.items()} for size in (5, 0.01, 0.1, 1)]
+    found = steps_of(OptimiserOptions(method="laprop", warm_up=2), params, gradients)
+    for name, x in params.items():
+        squares = mean = 0
+        for count, (gradient, ramp) in enumerate(zip(gradients, (0, 0.5, 1, 1), strict=True), 1):
+            g = gradient[name] * min(0.3 * max(np.linalg.norm(x), 1e-3) / np.linalg.norm(gradient[name]), 1)
+            squares = 0.999 * squares + 0.001 * g**2
+            mean = 0.9 * mean + 0.1 * g / np.sqrt(squares / (1 - 0.999**count))
+            x = x - 0.1 * ramp * mean / (1 - 0.9**count)
+            np.testing.assert_allclose(found[count - 1][name], x, atol=2e-5)
+
+
+def test_clip_norm_scales_the_whole_gradient():
+    params, small = jnp.ones(2), jnp.array([0.1, -0.1])
+    clipped = steps_of(OptimiserOptions(clip_norm=5), params, [jnp.array([30.0, 40]), small])
+    np.testing.assert_allclose(clipped, steps_of(OptimiserOptions(), params, [jnp.array([3.0, 4]), small]), 1e-6)
+
+
+def test_a_fresh_two_hot_head_gives_exactly_zero():
+    head, x = scalar_head(RSSMNetworkOptions(), HeadOptions(loss="twohot", bins=255, limit=20)), jnp.eye(7)
+    assert jax.jit(lambda: head.mean(head(head.init(KEY, x), x)))().tolist() == [0] * 7
+
+
+def test_dreamers_layers_have_unit_fan_in_variance_and_a_scaled_output():
+    params = MLP(RSSMNetworkOptions(hidden_units=400), 50, output_scale=0.01).init(KEY, jnp.zeros((1, 100)))
+    assert params["linear"]["w"].var() == pytest.approx(1 / 100, rel=0.03)
+    assert params["linear_1"]["w"].var() == pytest.approx(1e-4 / 400, rel=0.03)
+    assert list(params["rms_norm"]) == ["scale"]
+
+
+def test_the_block_core_against_its_formula():
+    core = Network(lambda *inputs: block_core(RSSMNetworkOptions(hidden_units=5), 2, *inputs))
+    random = np.random.default_rng(0)
+    h, z, a = (random.normal(size=size).astype(np.float32) for size in (6, 4, 2))
+    p = jax.tree.map(lambda x: random.normal(size=x.shape), jax.eval_shape(core.init, KEY, h, z, a))
+
+    def sigmoid(x):
+        return 1 / (1 + np.exp(-x))
+
+    def finish(x, suffix):
+        x = x / np.sqrt(np.mean(x**2) + 1e-4) * p["rms_norm" + suffix]["scale"]
+        return x * sigmoid(x)
+
+    def by_block(name, blocks):
+        return [x @ w + b for x, w, b in zip(blocks, p[name]["w"], p[name]["b"], strict=True)]
+
+    layers = zip((h, z, a), ("", "_1", "_2"), strict=True)
+    shared = np.concatenate([finish(x @ p["linear" + n]["w"] + p["linear" + n]["b"], n) for x, n in layers])
+    x = finish(np.concatenate(by_block("block_linear", [np.append(part, shared) for part in np.split(h, 2)])), "_3")
+    reset, candidate, update = np.hstack([np.split(y, 3) for y in by_block("block_linear_1", np.split(x, 2))])
+    k = sigmoid(update - 1)
+    np.testing.assert_allclose(core(p, h, z, a), (1 - k) * h + k * np.tanh(sigmoid(reset) * candidate), atol=1e-5)
+
+
+def test_the_convolutions_have_the_published_sizes():
+    def weights(network, width):
+        params = jax.eval_shape(network.init, KEY, jnp.zeros((1, width)))
+        return sorted(part["w"].shape for part in params.values() if "w" in part), params
+
+    options, grid = RSSMNetworkOptions(hidden_layers=0), grid_of((10, 10, 4), "")
+    assert weights(ConvMLP(options, grid, 3), 400)[0] == [(3, 3, 4, 16), (3, 3, 16, 32), (3, 3, 32, 64), (1024, 3)]
+    decoder = ConvDecoder(options, grid)
+    shapes, params = weights(decoder, 9)
+    assert shapes == [(3, 3, 4, 32), (3, 3, 32, 64), (3, 3, 64, 64), (9, 1024)]
+    assert jax.eval_shape(decoder, params, jnp.zeros((2, 5, 9))).shape == (2, 5, 400)
+    assert grid_of((7, 8), "") == (7, 8, 1)
+    for shape in ((6, 10, 4), (100,)):
+        with pytest.raises(InputError, match="sides of at least 7"):
+            grid_of(shape, "")
+
+
+def test_actions_are_scaled_between_their_bounds():
+    scale = ActionScale(Box(np.array([0, -1]), np.array([4, 0]), (2,)))
+    unit, actions = jnp.array([[-1.0, -1], [0, 0], [1, 1]]), jnp.array([[0.0, -1], [2, -0.5], [4, 0]])
+    assert (scale.from_unit(unit).tolist(), scale.to_unit(actions).tolist()) == (actions.tolist(), unit.tolist())
+    with pytest.raises(InputError, match="finite bounds"):
+        ActionScale(Box(0, np.inf, (2,)))

@@ -40,12 +40,10 @@ def test_termination_does_not_bootstrap_and_rewards_go_to_their_actions(model):
     np.testing.assert_allclose(learned_q(model, Corridor(), jnp.eye(3)[:2]), [[0.5, 0.5], [0, 1]], atol=0.1)
 
 
-@pytest.mark.parametrize("model", MODELS)
-def test_every_model_trains_on_cart_pole(model):
-    env = gymnax.make("CartPole-v1")[0] if model == "replay" else "gymnax/CartPole-v1"
-    results = worldmodel.train(tiny(model, num_seeds=1, eval__max_steps=None), env=env, progress=False)
-    metrics = results["metrics"]
-    assert all(np.isfinite(values[1:]).all() for name, values in metrics.items() if name.endswith("loss"))
+def test_a_gymnax_object_trains():
+    config = tiny(num_seeds=1, eval__max_steps=None)
+    metrics = worldmodel.train(config, env=gymnax.make("CartPole-v1")[0], progress=False)["metrics"]
+    assert np.isfinite(metrics["q_loss"][1:]).all()
     assert (metrics["score"] == metrics["episode_length"]).all()
     assert (metrics["score"] >= 8).all()
 

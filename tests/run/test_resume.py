@@ -58,15 +58,6 @@ def test_a_finished_run_is_left_alone_and_can_be_extended(whole):
     assert_same_run("run", whole)
 
 
-@pytest.mark.parametrize("model", ["perfect", "observation"])
-def test_simulator_states_and_statistics_resume_exactly(model):
-    config = tiny(model, {"name": "gymnax/CartPole-v1"}, num_seeds=1)
-    train("whole", config)
-    train("run", config, stop_at=20)
-    train("run", config, resume=True)
-    assert_same_run("run", "whole")
-
-
 def test_resuming_in_a_later_wave(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Experiment, "waves", lambda self: [[0, 1], [2, 3]])

@@ -69,7 +69,13 @@ def dream_run(
     compare_key, calibrate_key = jax.random.split(stream_key(key, Stream.DREAM))
     agent = jax.device_put(agent)
     table, episode = compare(setup, agent, compare_key, episodes, context, horizon, script)
-    report: dict[str, Any] = {"format": FORMAT, "run": run, "episodes": episodes, "samples": SAMPLES, "context": context}
+    report: dict[str, Any] = {
+        "format": FORMAT,
+        "run": run,
+        "episodes": episodes,
+        "samples": SAMPLES,
+        "context": context,
+    }
     report |= {"actions": None if script is None else script.actions[context:].tolist(), "open_loop": table}
     report |= calibrate(setup, agent, calibrate_key)
     report = json.loads(json.dumps(report), parse_constant=lambda _: None)  # strict JSON has no NaN

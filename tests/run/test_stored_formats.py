@@ -1,0 +1,32 @@
+"""Runs that earlier releases stored. Each archive has one that was stopped at 40 steps, and the same one finished."""
+
+import zipfile
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from helpers import timeless
+
+import worldmodel
+from worldmodel.results.loading import load_params
+
+
+@pytest.mark.parametrize("archive", sorted(Path(__file__).parents[1].glob("stored/*.zip")), ids=lambda path: path.stem)
+def test_a_stored_run_opens_and_resumes_to_the_same_end(archive):
+    with zipfile.ZipFile(archive) as files:
+        files.extractall()
+    policy = worldmodel.load_policy("whole")
+    assert policy(np.zeros(policy.setup.task.obs_spec.shape)).shape == getattr(
+        policy.setup.task.action_space, "shape", ()
+    )
+
+    evaluated = []
+    resumed = worldmodel.train(
+        "stopped/config.json", "stopped", resume=True, on_eval=lambda at, *_: evaluated.append(at)
+    )
+    assert evaluated == [60]
+    for name, values in timeless(worldmodel.load("whole")).items():
+        np.testing.assert_allclose(resumed["metrics"][name], values, rtol=1e-4, err_msg=name)
+    params = (load_params(Path(folder, "params.pkl")) for folder in ("stopped", "whole"))
+    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-5), *params)
