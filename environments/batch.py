@@ -25,7 +25,7 @@ class TaskBatch:
         """Start new episodes where `done`, and spend nothing on making mazes when none is."""
 
         def reset(pending: tuple[Array, Any]) -> tuple[Array, Any]:
-            return pending[0] & False, select(done, self.reset(key), pending[1])
+            return pending[0] & False, self._restarted(key, done, *pending[1])
 
         # A loop of at most one turn: under vmap, a `cond` would always run both branches.
         return jax.lax.while_loop(lambda pending: pending[0], reset, (done.any(), (state, obs)))[1]
@@ -33,3 +33,9 @@ class TaskBatch:
     def random_actions(self, key: Array) -> Array:
         keys = jax.random.split(key, self.size)
         return jax.vmap(lambda key: random_action(key, self.task.action_space))(keys)
+
+    def release(self, state: TaskState) -> None:
+        """These episodes will not be stepped again. Only environments on the host have anything to give back."""
+
+    def _restarted(self, key: Array, done: Array, state: TaskState, obs: Array) -> tuple[TaskState, Array]:
+        return select(done, self.reset(key), (state, obs))

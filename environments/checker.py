@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from environments.batch import TaskBatch
 from environments.contract import Box, Discrete, EnvError, Space, Step, as_space
+from environments.goal import Goal
 from environments.task import Task, zero_action
 
 PLAYED_COPIES = 8
@@ -41,6 +41,9 @@ def check_structure(env: Any) -> None:
     if limit is not None and not (isinstance(limit, int | np.integer) and limit > 0):
         raise EnvError(f"env: time_limit must be None or a positive integer, not {limit!r}")
 
+    if isinstance(goal := getattr(env, "goal", None), Goal):
+        _refuse(goal.problems(getattr(observations, "shape", ())))
+
     start = _trace("reset(key)", lambda: env.reset(jax.random.key(0)))
     if not isinstance(start, tuple) or len(start) != 2:
         raise EnvError("env: reset(key) must return (state, obs)")
@@ -54,7 +57,7 @@ def check_structure(env: Any) -> None:
 def check_behaviour(make_task: Callable[[], Task]) -> CheckReport:
     """Play random actions, compiled and batched as in training, on two tasks that must agree."""
     task = make_task()
-    obs, next_obs, reward, terminated, truncated = played = _play(task)
+    obs, action, next_obs, reward, terminated, truncated = played = _play(task)
     if not (np.isfinite(obs).all() and np.isfinite(next_obs).all()):
         raise EnvError("env: an observation is NaN or infinite under random actions")
     if not np.isfinite(reward).all():
@@ -74,6 +77,11 @@ def check_behaviour(make_task: Callable[[], Task]) -> CheckReport:
             f"{(truncated & ~terminated).sum()} truncations, rewards {reward.min():g} to {reward.max():g}",
         }
     )
+    if task.goal:
+        report.facts["goal"] = f"the last {len(task.goal.indices)} entries, for the state's {list(task.goal.indices)}"
+        rows = (jnp.asarray(x).reshape(-1, *x.shape[2:]) for x in (obs, action, next_obs))
+        if task.action_repeat == 1 and not np.allclose(task.goal.rewards(*rows), reward.ravel(), atol=1e-4):
+            report.warnings.append("step's rewards are not those of `goal`, which hindsight replay would mix with them")
     space = as_space(task.env.observation_space)
     if isinstance(space, Box) and ((next_obs < np.asarray(space.low)) | (next_obs > np.asarray(space.high))).any():
         report.warnings.append("observations leave the bounds of observation_space")
@@ -138,14 +146,15 @@ def _kind(array: Any) -> type:
 
 
 def _play(task: Task) -> list[np.ndarray]:
-    """obs, next_obs, reward, terminated and truncated, each [T, E, ...]."""
-    batch = TaskBatch(task, PLAYED_COPIES)
+    """obs, action, next_obs, reward, terminated and truncated, each [T, E, ...]."""
+    batch = task.batch(PLAYED_COPIES)
 
     def advance(current: Any, key: Array) -> tuple[Any, Any]:
         action_key, step_key, reset_key = jax.random.split(key, 3)
-        result = batch.step(step_key, current[0], batch.random_actions(action_key))
+        action = batch.random_actions(action_key)
+        result = batch.step(step_key, current[0], action)
         following = batch.reset_where(reset_key, result.terminated | result.truncated, result.state, result.obs)
-        return following, [current[1], result.obs, result.reward, result.terminated, result.truncated]
+        return following, [current[1], action, result.obs, result.reward, result.terminated, result.truncated]
 
     def play() -> Any:
         keys = jax.random.split(jax.random.key(0), PLAYED_STEPS + 1)

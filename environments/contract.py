@@ -53,6 +53,7 @@ class Environment(Protocol):
     Optional attributes:
         time_limit: steps after which an episode is truncated.
         continuing: True if episodes never end, so that the score is the reward per step.
+        goal: a `Goal`, if observations end in one.
         is_truncated(state): a further reason to cut an episode short.
         render(state), render_observation(obs): a uint8 picture [height, width, 3].
     """

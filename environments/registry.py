@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from environments.contract import EnvError, Environment
@@ -13,6 +14,9 @@ BUILT_IN = {
     "ButtonGrid": "environments.paper.button_grid:ButtonGrid",
     "ProcMaze": "environments.paper.proc_maze:ProcMaze",
     "OpenGrid": "environments.paper.open_grid:OpenGrid",
+    "PointMaze": "environments.goals.point_maze:PointMaze",
+    "Reacher": "environments.goals.reacher:Reacher",
+    "Pusher": "environments.goals.pusher:Pusher",
 }
 
 # Known without importing JAX, so that a config can switch tasks and keep what they share. A test checks it.
@@ -21,12 +25,17 @@ BUILT_IN_OPTIONS = {
     "ButtonGrid": ("grid_size", "num_buttons", "spontaneous_reset", "activate_on_reset"),
     "ProcMaze": ("grid_size", "spontaneous_termination", "teleport_on_termination"),
     "OpenGrid": ("grid_size", "spontaneous_termination", "teleport_on_termination"),
+    "PointMaze": ("layout", "dense_reward", "terminate_on_success"),
+    "Reacher": ("dense_reward", "terminate_on_success"),
+    "Pusher": ("dense_reward", "terminate_on_success"),
 }
 
 # A family's function takes the name after the slash, the options, and the time limit asked for.
 FAMILIES = {
     "gymnax": "environments.adapters.gymnax:make_registered",
     "playground": "environments.adapters.playground:make_registered",
+    "brax": "environments.adapters.brax:make_registered",
+    "gymnasium": "environments.adapters.gymnasium:make_registered",
 }
 
 # A test keeps this equal to gymnax's own list, which takes seconds to import.
@@ -38,10 +47,21 @@ GYMNAX_NAMES = (
     *(f"{task}-misc" for task in ("Snake", "FourRooms", "MetaMaze", "PointRobot", "BernoulliBandit")),
     *(f"{task}-misc" for task in ("GaussianBandit", "Reacher", "Swimmer", "Pong", "FrozenLake")),
 )
+BRAX_NAMES = (
+    *("ant", "halfcheetah", "hopper", "humanoid", "humanoidstandup", "inverted_pendulum"),
+    *("inverted_double_pendulum", "pusher", "reacher", "swimmer", "walker2d"),
+)
+BRAX_GOAL_TASKS = {
+    "goal_reacher": "environments.adapters.brax_goals:GoalReacher",
+    "goal_pusher": "environments.adapters.brax_goals:GoalPusher",
+    "goal_ant": "environments.adapters.brax_goals:GoalAnt",
+    "goal_ant_maze": "environments.adapters.brax_goals:GoalAntMaze",
+}
 
 
 def environment_names() -> list[str]:
-    return [*BUILT_IN, *(f"gymnax/{name}" for name in GYMNAX_NAMES)]
+    brax = (f"brax/{name}" for name in (*BRAX_NAMES, *BRAX_GOAL_TASKS))
+    return [*BUILT_IN, *(f"gymnax/{name}" for name in GYMNAX_NAMES), *brax]
 
 
 def canonical_name(name: str) -> str:
@@ -57,10 +77,14 @@ def make(source: Any, options: Mapping[str, Any] | None = None, time_limit: int 
     if isinstance(source, str):
         family, slash, name = source.partition("/")
         if slash and family.lower() in FAMILIES:
-            return import_object(FAMILIES[family.lower()])(name, options, time_limit)
+            return _from_family(family.lower(), name, dict(options), time_limit)
         source = _look_up(source)
+    factory = None
     if isinstance(source, type) or (callable(source) and not hasattr(source, "step")):
-        source, options = call_factory(source, check_options(options, *options_of(source))), {}
+        factory = partial(source, **check_options(options, *options_of(source)))
+        source, options = call_factory(factory, {}), {}
+    if "gymnasium" in sys.modules and isinstance(source, sys.modules["gymnasium"].Env):
+        return import_object("environments.adapters.gymnasium:adapt")(factory, source)
     env, params = source if isinstance(source, tuple) and len(source) == 2 else (source, None)
     if _is_gymnax(env):
         return import_object("environments.adapters.gymnax:adapt")(env, params, options, time_limit)
@@ -75,6 +99,13 @@ def call_factory(factory: Callable[..., Any], options: Mapping[str, Any]) -> Any
         raise
     except Exception as error:
         raise EnvError(f"env: making it raised {type(error).__name__}: {error}") from error
+
+
+def _from_family(family: str, name: str, options: dict[str, Any], time_limit: int | None) -> Environment:
+    """A Gymnasium environment has no physics that JAX could draw, so there `randomize` is its own option."""
+    draw = None if family == "gymnasium" else options.pop(match_name("randomize", options) or "", None)
+    env = import_object(FAMILIES[family])(name, options, time_limit)
+    return env if draw is None else import_object("environments.randomised:Randomised")(env, draw)
 
 
 def _look_up(name: str) -> Any:

@@ -1,12 +1,16 @@
 """An environment as agents meet it: fixed dtypes, a time limit, repeated and sticky actions."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from environments.contract import Box, Discrete, Environment, Space, Step, as_space
+from environments.contract import Box, Discrete, Space, Step, as_space
+from environments.goal import Goal
+
+if TYPE_CHECKING:
+    from environments.batch import TaskBatch
 
 
 class TaskState(NamedTuple):
@@ -52,9 +56,11 @@ def _is_key(array: Any) -> bool:
 class Task:
     """One copy of an environment. The time limit counts the environment's own steps, repeats included."""
 
+    on_host = False
+
     def __init__(
         self,
-        env: Environment,
+        env: Any,
         max_episode_steps: int | None = None,
         action_repeat: int = 1,
         sticky_actions: float = 0.0,
@@ -66,9 +72,18 @@ class Task:
         self.sticky_actions = sticky_actions
         self.episodic = not getattr(env, "continuing", False) if episodic is None else episodic
         self.action_space = as_space(env.action_space)
-        self._declared_observations = as_space(env.observation_space)
+        self.goal: Goal | None = env.goal if isinstance(getattr(env, "goal", None), Goal) else None
+        self._prepare()
+
+    def batch(self, size: int) -> "TaskBatch":
+        from environments.batch import TaskBatch
+
+        return TaskBatch(self, size)
+
+    def _prepare(self) -> None:
+        self._declared_observations = as_space(self.env.observation_space)
         key = jax.eval_shape(jax.random.key, 0)
-        self._simulator_spec = jax.eval_shape(lambda key: env.reset(key)[0], key)
+        self._simulator_spec = jax.eval_shape(lambda key: self.env.reset(key)[0], key)
         # Jitted so that each is traced once, however many programs use it.
         self.reset = jax.jit(self._reset)
         self.step = jax.jit(self._step)
@@ -120,13 +135,15 @@ class Task:
         truncated = jnp.asarray(False) if self.time_limit is None else jnp.asarray(elapsed) >= self.time_limit
         if hasattr(self.env, "is_truncated"):
             truncated |= self.env.is_truncated(step.state)
+        obs = self._observation(step.obs)
+        metrics = (step.metrics or {}) | (self.goal.metrics(obs) if self.goal else {})
         return Outcome(
             state=TaskState(self._stored(step.state), elapsed, None if state.last_action is None else action),
-            obs=self._observation(step.obs),
+            obs=obs,
             reward=jnp.asarray(step.reward, jnp.float32),
             terminated=jnp.asarray(step.terminated, bool),
             truncated=truncated,
-            metrics={name: jnp.asarray(value, jnp.float32) for name, value in (step.metrics or {}).items()},
+            metrics={name: jnp.asarray(value, jnp.float32) for name, value in metrics.items()},
         )
 
     def _observation(self, obs: Any) -> Array:

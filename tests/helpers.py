@@ -5,7 +5,6 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from environments.batch import TaskBatch
 from worldmodel.config import trees
 from worldmodel.config.plan import make_plan
 from worldmodel.results.loading import load, load_params
@@ -48,6 +47,21 @@ def tiny(model="replay", env=None, **changes):
     }
     if model == "rssm":
         config["agent"]["window_length"] = 4
+    return changed(config, changes)
+
+
+def tiny_soft(kind, env=None, **changes):
+    """The same for `sac` and `crl`."""
+    networks = (
+        {"network": NETWORK, "repr_dim": 4}
+        if kind == "crl"
+        else dict.fromkeys(("actor_network", "critic_network"), NETWORK)
+    )
+    config = tiny(env=env or {"name": "PointMaze", "max_episode_steps": 7})
+    return changed(config | {"agent": {"kind": kind, "batch_size": 8, **networks}}, changes)
+
+
+def changed(config, changes):
     return reduce(trees.merge, (trees.nest(key.replace("__", "."), value) for key, value in changes.items()), config)
 
 
@@ -60,7 +74,7 @@ def agent_of(config):
 
 def play(task, steps, actions=None):
     """Rows [steps, ...] of one environment."""
-    envs, key = TaskBatch(task, 1), jax.random.key(0)
+    envs, key = task.batch(1), jax.random.key(0)
 
     def step(episodes, inputs):
         action = envs.random_actions(inputs[0][0]) if actions is None else inputs[1][None]

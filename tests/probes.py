@@ -1,9 +1,11 @@
 """Tiny environments whose values are known."""
 
+import gymnasium
 import jax
 import jax.numpy as jnp
 
-from environments import Box, Discrete, Step
+from environments import Box, Discrete, Goal, Step
+from environments.goals.base import GoalEnvironment
 
 
 class Constant:
@@ -23,14 +25,18 @@ class Constant:
 class Corridor:
     """Two rooms. The second pays 1 for action 1 and ends: Q = (γ, γ) in the first, and (0, 1) in the second."""
 
-    observation_space = Box(0, 1, (3,), bool)
     action_space = Discrete(2)
 
+    def __init__(self, rooms=2):
+        self.rooms = rooms
+        self.observation_space = Box(0, 1, (rooms + 1,), bool)
+
     def reset(self, key):
-        return jnp.int32(0), jnp.arange(3) == 0
+        return jnp.int32(0), jnp.arange(self.rooms + 1) == 0
 
     def step(self, key, state, action):
-        return Step(state + 1, jnp.arange(3) == state + 1, (state >= 1) & (action == 1), state >= 1)
+        last = state >= self.rooms - 1
+        return Step(state + 1, jnp.arange(self.rooms + 1) == state + 1, last & (action == 1), last)
 
 
 class Counter:
@@ -86,3 +92,41 @@ class Dial(Bandit):
 
     def step(self, key, state, action):
         return Step((), jnp.ones(1, bool), jnp.where(abs(action[0] - 2) <= 2, -((action[0] - 3) ** 2), jnp.nan), True)
+
+
+class Line(GoalEnvironment):
+    """A point that moves by its action. Its state is its achieved goal."""
+
+    def __init__(self, dense_reward: bool = False, terminate_on_success: bool = False):
+        goal = Goal(1, (0,), 0.5, dense_reward=dense_reward, terminate_on_success=terminate_on_success)
+        super().__init__(goal, action_size=1, time_limit=10)
+
+    def start(self, key):
+        return tuple(jax.random.uniform(key, (2, 1), minval=-4, maxval=4))
+
+    def move(self, body, action):
+        return body + action
+
+
+class PythonCounter(gymnasium.Env):
+    """`Counter` as an ordinary Python environment, with a dict observation and a random start."""
+
+    observation_space = gymnasium.spaces.Dict(
+        {"count": gymnasium.spaces.Box(0, 1000), "last": gymnasium.spaces.Discrete(2, start=5)}
+    )
+    action_space = gymnasium.spaces.Discrete(2, start=5)
+    made = 0
+
+    def __init__(self, length: int = 1000):
+        self.length = length
+        PythonCounter.made += 1
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count, self.offset = 0, self.np_random.random()
+        return {"count": [self.offset], "last": 5}, {}
+
+    def step(self, action):
+        assert self.count < self.length and action in (5, 6)
+        self.count += 1
+        return {"count": [self.count + self.offset], "last": action}, self.count, self.count == self.length, False, {}

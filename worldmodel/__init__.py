@@ -28,9 +28,12 @@ _HOMES = {
     "submit": "worldmodel.run.cluster",
     "Resources": "worldmodel.run.slurm",
     "set_up_devices": "worldmodel.run.devices",
+    "join_hosts": "worldmodel.run.hosts",
     "Box": "environments",
     "Discrete": "environments",
     "Step": "environments",
+    "Goal": "environments",
+    "GoalEnvironment": "environments.goals.base",
 }
 
 __all__ = ["InputError", *_HOMES]

@@ -16,6 +16,8 @@ from environments.registry import GYMNAX_NAMES, call_factory
 
 
 class GymnaxEnvironment:
+    physics_path = "params"
+
     def __init__(self, env: Any, params: Any) -> None:
         self.env = env
         self.params = params

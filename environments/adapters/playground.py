@@ -1,7 +1,5 @@
 """MuJoCo Playground's ports of the DeepMind Control Suite, observed through their states."""
 
-import contextlib
-import io
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from environments.adapters.quiet import quietly
 from environments.contract import Box, EnvError, Step
 from environments.names import match_name, missing_extra, suggest
 from environments.options import Option, check_options
@@ -19,20 +18,24 @@ _NOT_OPTIONS = ("episode_length", "action_repeat", "impl", "vision", "vision_con
 
 
 class PlaygroundEnvironment:
+    physics_path = "env._mjx_model"
+
     def __init__(self, env: Any, time_limit: int) -> None:
         self.env = env
         self.time_limit = time_limit
         low, high = np.transpose(env.mj_model.actuator_ctrlrange)
         self.action_space = Box(low, high, (env.action_size,))
-        self.observation_space = Box(-np.inf, np.inf, (env.observation_size,))
+        self.observation_space = Box(-np.inf, np.inf, jax.eval_shape(self.reset, jax.random.key(0))[1].shape)
 
     def reset(self, key: Array) -> tuple[Any, Array]:
-        state = self.env.reset(jax.random.key_data(key))
+        with quietly():
+            state = self.env.reset(jax.random.key_data(key))
         return state, state.obs
 
     def step(self, key: Array, state: Any, action: Array) -> Step:
         """These tasks end only where the simulation has broken down."""
-        state = self.env.step(state, action)
+        with quietly():
+            state = self.env.step(state, action)
         return Step(state, state.obs, state.reward, state.done > 0)
 
 
@@ -40,7 +43,7 @@ def make_registered(name: str, options: Mapping[str, Any], time_limit: int | Non
     """The options are those of the task's own config."""
     if problem := missing_extra("mujoco_playground", "playground", f"env.name: playground/{name}"):
         raise EnvError(problem)
-    with contextlib.redirect_stdout(io.StringIO()):  # its import reports on backends that we do not use
+    with quietly():
         from mujoco_playground import dm_control_suite as suite
 
     known = match_name(name, suite.ALL_ENVS)

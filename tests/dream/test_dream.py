@@ -42,9 +42,12 @@ def recurrent(tmp_path_factory):
 @pytest.fixture(scope="module")
 def corridor(tmp_path_factory):
     config = tiny(
-        "categorical", {"name": Corridor}, agent__model={"lr": 0.01, "obs_weight": 5}, agent__learner__temperature=9
+        "categorical",
+        {"name": Corridor, "rooms": 4},
+        agent__model={"lr": 0.01, "obs_weight": 5},
+        agent__learner__temperature=9,
     )
-    return trained(tmp_path_factory, config | {"steps": 600, "eval": {"every": 600}})
+    return trained(tmp_path_factory, config | {"steps": 1000, "eval": {"every": 1000}})
 
 
 def test_the_true_simulator_dreams_without_error_under_a_users_actions(perfect, cli):
@@ -114,19 +117,19 @@ def test_bad_continuous_actions(text):
 
 def test_training_logs_errors_that_fall_below_the_baseline(corridor):
     metrics = {name: values[:, 0] for name, values in worldmodel.load(corridor)["metrics"].items()}
-    assert metrics["open_loop_repeat_error"] == pytest.approx([2 / 3] * 2)
+    assert metrics["open_loop_repeat_error"] == pytest.approx([2 / 5] * 2)
     for name in ("one_step_obs_error", "open_loop_obs_error", "open_loop_continuation_error"):
         assert metrics[name][1] < 0.05 < metrics[name][0]
 
 
 def test_a_loaded_model_encodes_imagines_and_decodes(corridor):
     model = worldmodel.load_model(corridor, env=Corridor)
-    state = model.encode([1, 0, 0])
+    state = model.encode(np.eye(5)[2])
     assert state.shape == (model.state_size,) == (12,)
-    np.testing.assert_allclose(model.decode(state), [1, 0, 0], atol=0.1)
+    np.testing.assert_allclose(model.decode(state), np.eye(5)[2], atol=0.1)
     assert model.imagine(state, [0, 1]).states.shape == (2, 12)
-    dream = model.imagine(model.encode([[1, 0, 0]] * 100), [[0] * 100, [0, 1] * 50])
-    np.testing.assert_allclose(model.decode(dream.states)[0].mean(0), [0, 1, 0], atol=0.1)
+    dream = model.imagine(model.encode([np.eye(5)[2]] * 100), [[0] * 100, [0, 1] * 50])
+    np.testing.assert_allclose(model.decode(dream.states)[0].mean(0), np.eye(5)[3], atol=0.1)
     np.testing.assert_allclose(dream.rewards.reshape(2, 50, 2).mean(1), [[0, 0], [0, 1]], atol=0.15)
     np.testing.assert_allclose(dream.continuations.mean(1), [1, 0], atol=0.1)
     for call in (lambda: model.encode([1, 0]), lambda: model.decode([1]), lambda: model.imagine(state, [2])):

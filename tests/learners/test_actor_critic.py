@@ -36,7 +36,7 @@ PARAMS = {"actor": table([[1, 0], [0, 0], [0, 2], [3, 0], [0, 0], [0, 0]]), "cri
 
 
 def learner_of(env=Corridor, **changes):
-    example = {"gamma": 0.9, "return_lambda": 0.8, "entropy_weight": 0.1, "unimix": 0, "optimiser": {"warm_up": 0}}
+    example = {"gamma": 0.9, "return_lambda": 0.8, "entropy_weight": 0.1, "unimix": 0, "optimiser": {"weight_decay": 0}}
     options = ActorCriticOptions.model_validate(
         example | {"network": {"hidden_layers": 0}, "critic_head": {}} | changes
     )

@@ -136,7 +136,9 @@ def echoes(key, ends_by_terminating):
 
 
 def test_the_prior_learns_what_an_action_leads_to_a_last_reward_and_only_true_endings():
-    model, params, hyper = rssm(core="gru", lr=0.01, reward_head={"loss": "mse"}, optimiser={"warm_up": 0})
+    model, params, hyper = rssm(
+        core="gru", lr=0.01, free_nats=0, obs_weight=3, reward_head={"loss": "mse"}, optimiser={"warm_up": 0}
+    )
     options = model.options.optimiser
 
     @jax.jit

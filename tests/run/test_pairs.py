@@ -16,12 +16,12 @@ from worldmodel.run.training import Training
 
 CART_POLE, PENDULUM, BREAKOUT = (f"gymnax/{name}" for name in ("CartPole-v1", "Pendulum-v1", "Breakout-MinAtar"))
 PAIRS = [
-    ("replay", "dqn", BREAKOUT, {"learner": {"encoder": "conv"}}),
+    ("replay", "dqn", BREAKOUT, {"learner": {"encoder": "conv"}, "batch_size": 2}),
     ("perfect", "dqn", CART_POLE, {}),
     ("perfect", "actor_critic", PENDULUM, {"window_length": 3}),
     ("observation", "dqn", CART_POLE, {}),
     ("observation", "actor_critic", PENDULUM, {}),
-    ("gaussian", "dqn", BREAKOUT, {"model": {"encoder": "conv"}}),
+    ("gaussian", "dqn", BREAKOUT, {"model": {"encoder": "conv"}, "batch_size": 1}),
     ("categorical", "actor_critic", CART_POLE, {"rollout_batch_size": 5}),
     ("rssm", "dqn", CART_POLE, {"model": {"core": "gru", "head_input": "departure"}}),
     ("rssm", "actor_critic", PENDULUM, {"model": {"blocks": 2}, "window_starts": 3}),

@@ -14,12 +14,12 @@ from worldmodel.config.agents import ModelBasedOptions
 from worldmodel.learners.contract import Learner, RealSteps
 from worldmodel.models.contract import STATISTICS, LearnedModel, Metrics, Model, Percept
 from worldmodel.networks.actions import within_bounds
-from worldmodel.networks.flat import norm
 from worldmodel.networks.mlp import Params
 from worldmodel.networks.one_hot import Features
-from worldmodel.networks.optimiser import ADAMW, Hyper, init_optimiser, optimiser_step
+from worldmodel.networks.optimiser import ADAMW, Hyper, gradient_norm, init_optimiser, optimiser_step
+from worldmodel.replay.goals import uniform_or_hindsight
 from worldmodel.replay.ring import Transition
-from worldmodel.replay.samplers import UniformWindows, as_rows
+from worldmodel.replay.samplers import as_rows
 
 
 class ModelBasedAgent:
@@ -30,7 +30,9 @@ class ModelBasedAgent:
         self.learner: Learner = options.learner.build(task)
         self._optimiser = getattr(options.model, "optimiser", ADAMW)
         # Windows are drawn independently, so the tail of one larger sample is a fresh batch.
-        self.sampler = UniformWindows(options.batch_size + (options.rollout_batch_size or 0), options.window_length)
+        windows = options.batch_size + (options.rollout_batch_size or 0)
+        her = options.her if options.model.kind == "replay" else None  # a sweep over models shares the option
+        self.sampler = uniform_or_hindsight(task, windows, her, options.window_length)
 
     def init(self, key: Array, hyper: Hyper) -> AgentState:
         model_key, learner_key = jax.random.split(key)
@@ -92,7 +94,7 @@ class ModelBasedAgent:
         differentiated = jax.value_and_grad(lambda p: model.window_loss(params | p, hyper, windows, key), has_aux=True)
         (loss, (terms, followed)), gradients = differentiated(_trainable(params))
         trained, optimiser = optimiser_step(_trainable(params), optimiser, gradients, hyper, self._optimiser)
-        metrics = {"model_loss": loss, "model_grad_norm": norm(gradients), **terms}
+        metrics = {"model_loss": loss, "model_grad_norm": gradient_norm(gradients), **terms}
         return params | trained, optimiser, metrics, followed
 
 

@@ -13,6 +13,10 @@ from worldmodel.run.signals import EXIT_STOPPED, catching_stop_signals
 def add_arguments(parser: ArgumentParser) -> None:
     add_experiment(parser)
     parser.add_argument("--shard", type=_shard, metavar="I/N", help="train share I (from 0) of N; see `merge`")
+    together = parser.add_argument_group("one run on several hosts, with loop.devices_per_run")
+    together.add_argument("--distributed", action="store_true", help="join the other tasks of this SLURM or MPI job")
+    together.add_argument("--coordinator", metavar="HOST:PORT", help="or else meet here, on process 0's host")
+    together.add_argument("--process", type=_shard, metavar="I/N", help="as process I (from 0) of N")
 
 
 def run(options: Namespace) -> int:
@@ -20,8 +24,11 @@ def run(options: Namespace) -> int:
     with catching_stop_signals() as stop:
         from worldmodel.results.folder import RunFolder
         from worldmodel.run.experiment import Experiment
+        from worldmodel.run.hosts import is_leader, join_hosts
         from worldmodel.run.training import Training
 
+        if options.distributed or options.coordinator or options.process:
+            join_hosts(options.coordinator, options.process, options.devices)
         experiment = Experiment(config, overrides, options.only, options.shard, options.devices)
         if options.dry_run:
             print(experiment.describe(), file=sys.stderr)
@@ -34,8 +41,8 @@ def run(options: Namespace) -> int:
     if not results["meta"]["finished"]:
         print(f"stopped; to go on, repeat the command with --resume ({folder.path})", file=sys.stderr)
         return EXIT_STOPPED
-    print(_summary(results))
-    print(f"results: {folder.results}\ncurve:   {folder.curve}")
+    if is_leader():
+        print(f"{_summary(results)}\nresults: {folder.results}\ncurve:   {folder.curve}")
     if all(run["status"] == "diverged" for run in results["runs"]):
         print("worldmodel: every run diverged; try a smaller step size", file=sys.stderr)
         return 1

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from worldmodel.config.hindsight import HindsightOptions
 from worldmodel.config.learners import ActorCriticOptions, DQNOptions
 from worldmodel.config.models import (
     LatentModelOptions,
@@ -53,6 +54,7 @@ class ModelBasedOptions(Component):
     rollout_batch_size: Annotated[Size | None, IF_ONE_STEP_LEARNED] = Field(
         None, description="Start rollouts from a fresh batch of this size. Null: from the model's batch."
     )
+    her: Annotated[HindsightOptions | None, OnlyIf("model.kind", ("replay",))] = None
 
     def conflicts(self) -> Iterator[tuple[str, str]]:
         if (self.model.kind, self.learner.kind) == ("replay", "actor_critic"):
@@ -60,5 +62,7 @@ class ModelBasedOptions(Component):
             yield "learner.kind", f"actor_critic needs a model that imagines: {reason}"
         if getattr(self.learner, "encoder", None) == "conv" and self.model.kind in ("latent", "rssm"):
             yield "learner.encoder", "Q sees latents here, not a grid; set agent.model.encoder instead"
+        if self.her and self.model.kind == "replay" and self.window_length > 1:
+            yield "window_length", "must be 1 with hindsight replay, which relabels single rows"
         if (self.window_starts or 0) > self.window_length:
             yield "window_starts", f"must be at most window_length ({self.window_length}), not {self.window_starts}"

@@ -4,11 +4,10 @@ from typing import Any
 
 from environments.registry import BUILT_IN_OPTIONS, canonical_name
 from worldmodel.config import trees
+from worldmodel.config.parsing import OBJECT_PREFIX as OBJECT_PREFIX
 from worldmodel.config.parsing import parse
 from worldmodel.config.trees import Tree
 
-# How a stored config names an environment that was given as a Python object.
-OBJECT_PREFIX = "<object> "
 _OPTIONS_OF_ANY_TASK = ("max_episode_steps", "action_repeat", "sticky_actions")
 
 

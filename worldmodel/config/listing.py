@@ -21,6 +21,7 @@ def list_names() -> dict[str, dict[str, str]]:
         "environments": dict.fromkeys(environment_names(), "")
         | {
             "playground/NAME": "MuJoCo Playground's control suite, such as CartpoleSwingup",
+            "gymnasium/ID": "any Gymnasium environment, Gymnasium-Robotics' too",
             "MODULE:FACTORY": "your own",
         },
         **{
@@ -32,5 +33,6 @@ def list_names() -> dict[str, dict[str, str]]:
 def _about(preset: str) -> str:
     options = find({}).parent(preset)
     model = trees.get(options, "agent.model.latent") or trees.get(options, "agent.model.kind")
-    subject = f"{len(options['variants'])} variants" if "variants" in options else f"{model} model"
+    agent = f"{model} model" if model else trees.get(options, "agent.kind")
+    subject = f"{len(options['variants'])} variants" if "variants" in options else agent
     return f"{subject} on {trees.get(options, 'env.name')}, {int(options['steps']):,} steps"

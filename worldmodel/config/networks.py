@@ -16,9 +16,13 @@ class NetworkOptions(Section):
     hidden_layers: Layers = Field(3, description="Hidden layers of each MLP.")
     hidden_units: Size = Field(200, description="Units in each hidden layer.")
     activation: Literal["elu", "relu", "silu"] = Field("elu", description="The hidden layers' activation.")
-    norm: Literal["none", "rms"] = Field("none", description="Normalises each hidden layer before its activation.")
-    init: Literal["haiku", "lecun_normal"] = Field(
-        "haiku", description="Weights are truncated normal, with variance 0.77 / fan-in (`haiku`) or 1 / fan-in."
+    norm: Literal["none", "rms", "layer"] = Field(
+        "none", description="Normalises each hidden layer before its activation."
+    )
+    init: Literal["haiku", "lecun_normal", "lecun", "torch"] = Field(
+        "haiku",
+        description="Weights are truncated normal (the first two) or uniform, "
+        "with a variance of 0.77, 1, 1 and 1/3 over the fan-in.",
     )
 
 
@@ -63,3 +67,19 @@ RSSMNetworkOptions = with_defaults(NetworkOptions, hidden_layers=1, **_DREAMER_L
 ActorCriticNetworkOptions = with_defaults(NetworkOptions, hidden_layers=2, **_DREAMER_LAYERS)
 DreamerOptimiserOptions = with_defaults(OptimiserOptions, method="laprop", warm_up=100)
 TwoHotOptions = with_defaults(HeadOptions, loss="twohot")
+AdamOptions = with_defaults(OptimiserOptions, b2=0.999, eps=1e-8, weight_decay=0.0)
+SACNetworkOptions = with_defaults(NetworkOptions, hidden_layers=2, hidden_units=256, activation="relu", init="lecun")
+_CRLLayers = with_defaults(NetworkOptions, hidden_layers=2, hidden_units=256, activation="silu", init="torch")
+
+
+class ResidualNetworkOptions(_CRLLayers):  # type: ignore[valid-type, misc]
+    """The design of the actor and both encoders, which share no weights."""
+
+    blocks: Layers = Field(0, description="Residual blocks, which follow the `hidden_layers` plain ones.")
+    block_layers: Layers | None = Field(None, description="Layers in each block. Null: 2.")
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        if self.blocks and not self.hidden_layers:
+            yield "hidden_layers", "must be at least 1, to bring the input to the blocks' width"
+        if self.block_layers is not None and not (self.blocks and self.block_layers):
+            yield "block_layers", "must be at least 1" if self.blocks else "has no effect when there are no blocks"

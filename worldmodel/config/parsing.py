@@ -9,8 +9,11 @@ from pydantic.fields import FieldInfo
 from environments.names import match_name, suggest
 from environments.registry import canonical_name
 from worldmodel.config.schema import Config, EnvOptions
-from worldmodel.config.section import Section, choices_of, kinds_of, section_classes
+from worldmodel.config.section import PlugIn, Section, choices_of, kinds_of, section_classes
 from worldmodel.errors import brief
+
+# How a stored config names an environment or a function that was given as a Python object.
+OBJECT_PREFIX = "<object> "
 
 
 @dataclass
@@ -63,6 +66,8 @@ def _section(cls: type[Section], raw: dict[str, Any], prefix: str, parsed: Parse
 
 def _value(info: FieldInfo, value: Any, path: str, parsed: Parsed) -> Any:
     classes = section_classes(info)
+    if mark := next((mark for mark in info.metadata if isinstance(mark, PlugIn)), None):
+        return _plug_in(mark, value, path, parsed)
     if not classes:
         return match_name(value, choices_of(info.annotation)) or value
     if value is None and info.default is None:
@@ -79,14 +84,26 @@ def _value(info: FieldInfo, value: Any, path: str, parsed: Parsed) -> Any:
     if kind is None:
         reason = "required" if typed is None else f"unknown kind {brief(typed)}"
         parsed.invalid[path + ".kind"] = f"{reason}; {suggest(typed, kinds)}"
+        # Where only one kind has these options, their own problems can be reported too.
+        fitting = [name for name, cls in kinds.items() if {key.lower() for key in value} <= set(cls.model_fields)]
         return (
-            _section(classes[0], {**value, "kind": next(iter(kinds))}, path + ".", parsed) if len(kinds) == 1 else None
+            _section(kinds[fitting[0]], {**value, "kind": fitting[0]}, path + ".", parsed)
+            if len(fitting) == 1
+            else None
         )
     of_other_kinds = {name for cls in classes for name in cls.model_fields} - set(kinds[kind].model_fields)
     for name in of_other_kinds & {key.lower() for key in value}:
         parsed.idle[f"{path}.{name}"] = f"has no effect when {path}.kind is {kind!r}"
     own = {key: item for key, item in value.items() if key.lower() not in of_other_kinds}
     return _section(kinds[kind], own, path + ".", parsed)
+
+
+def _plug_in(mark: PlugIn, value: Any, path: str, parsed: Parsed) -> Any:
+    is_users = callable(value) or (isinstance(value, str) and (":" in value or value.startswith(OBJECT_PREFIX)))
+    known = value if is_users else match_name(value, mark.built_in)
+    if known is None:
+        parsed.invalid[path] = f"unknown value {brief(value)}; {suggest(value, mark.built_in)} (or module:name)"
+    return known or mark.built_in[0]
 
 
 def _validate(cls: type[Section], values: dict[str, Any], prefix: str, parsed: Parsed) -> Section | None:

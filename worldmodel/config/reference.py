@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 
 from worldmodel.config.schema import Config
-from worldmodel.config.section import TRACED, OnlyIf, Section, choices_of, section_classes
+from worldmodel.config.section import TRACED, OnlyIf, PlugIn, Section, choices_of, section_classes
 
 _INTRODUCTION = """# Options
 
@@ -34,6 +34,8 @@ def _tables(cls: type[Section], prefix: str, shown: dict[type[Section], str]) ->
         if choices := choices_of(field.annotation):
             notes.append(f"One of {', '.join(f'`{choice}`' for choice in choices)}.")
         for mark in field.metadata:
+            if isinstance(mark, PlugIn):
+                notes.append(f"One of {', '.join(f'`{name}`' for name in mark.built_in)}, or `module:name`.")
             if isinstance(mark, OnlyIf):
                 notes.append(f"Only if `{mark.switch}` is {' or '.join(f'`{json.dumps(v)}`' for v in mark.values)}.")
         default = (

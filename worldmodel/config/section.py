@@ -35,6 +35,13 @@ class OnlyIf:
     values: tuple[Any, ...]
 
 
+@dataclass(frozen=True)
+class PlugIn:
+    """Marks an option that names one of `built_in`, or a user's function: as `module:name`, or the object."""
+
+    built_in: tuple[str, ...]
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 

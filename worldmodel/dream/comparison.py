@@ -44,21 +44,23 @@ def compare(
         reconstructed = reconstructed.reshape(episodes, context + horizon, -1)
         truth = seen.real.next_obs
         errors = seen.errors() | {
-            "ensemble_error": jnp.square(seen.decoded.mean(axis=1) - truth).mean(axis=-1),
-            "reconstruction_error": jnp.square(reconstructed[:, context:].swapaxes(0, 1) - truth).mean(axis=-1),
+            "ensemble_error": seen.obs_error(seen.decoded.mean(axis=1, keepdims=True)),
+            "reconstruction_error": seen.obs_error(reconstructed[:, context:].swapaxes(0, 1)[:, None]),
         }
         if isinstance(model, LatentVariableModel):
             target = model.decoder.prepare(truth.reshape(horizon * episodes, -1)).reshape(truth.shape)[:, None]
-            errors["decoder_loss"] = model.decoder.loss(params["decoder"], seen.imagined.features, target).mean(axis=1)
+            loss = model.decoder.loss(params["decoder"], seen.imagined.features, target).mean(axis=1)
+            errors["decoder_loss"] = jnp.where(seen.predictable, loss, jnp.nan)
         return windows._replace(extras=None), reconstructed, seen, errors
 
     windows, reconstructed, seen, errors = jax.device_get(jax.jit(run)(agent, key))
     reached = int(seen.running.any(axis=1).sum())
-    running = seen.running[:reached]
+    running, predictable = seen.running[:reached], seen.predictable[:reached]
     table = {"horizon": list(range(1, reached + 1)), "count": running.sum(axis=1).tolist()}
-    table |= {name: error[:reached].mean(axis=1, where=running).tolist() for name, error in errors.items()}
+    table["obs_count"] = predictable.sum(axis=1).tolist()
+    table |= {name: np.ma.masked_invalid(error[:reached]).mean(axis=1).tolist() for name, error in errors.items()}
     if setup.task.obs_spec.dtype == bool:
-        table |= _set_cells(seen.decoded[:reached] > 0.5, seen.real.next_obs[:reached, None] > 0.5, running)
+        table |= _set_cells(seen.decoded[:reached] > 0.5, seen.real.next_obs[:reached, None] > 0.5, predictable)
 
     chosen, end = running.sum(axis=0).argmax(), context + reached
     earlier_ends = np.flatnonzero((windows.terminated | windows.truncated)[chosen, :context])

@@ -14,14 +14,14 @@ from worldmodel.config.learners import ActorCriticOptions
 from worldmodel.errors import InputError
 from worldmodel.learners.contract import RealSteps
 from worldmodel.learners.policies import NormalPolicy, SoftmaxPolicy
+from worldmodel.maths.parts import from_all_parts
 from worldmodel.maths.returns import lambda_returns, survival_weights, track_percentiles
 from worldmodel.models.base import without_last
 from worldmodel.models.contract import Metrics, Rollout
-from worldmodel.networks.flat import norm
 from worldmodel.networks.heads import scalar_head
 from worldmodel.networks.mlp import MLP, Params
 from worldmodel.networks.one_hot import Features
-from worldmodel.networks.optimiser import Hyper, init_optimiser, optimiser_step
+from worldmodel.networks.optimiser import Hyper, gradient_norm, init_optimiser, optimiser_step
 
 DEFAULT_UNIMIX = 0.01
 
@@ -73,7 +73,7 @@ class ActorCritic:
         gradients["critic"], (targets, metrics) = jax.grad(self.critic_loss, has_aux=True)(
             params["critic"], state.slow_critic, hyper, rollout, real
         )
-        return_range = track_percentiles(state.return_range, targets.returns)
+        return_range = track_percentiles(state.return_range, from_all_parts(targets.returns))
         scale = jnp.maximum(return_range[1] - return_range[0], 1) if self.options.return_norm else jnp.ones(())
         gradients["actor"], actor_metrics = jax.grad(self.actor_loss, has_aux=True)(
             params["actor"], hyper, rollout, targets, scale
@@ -88,7 +88,7 @@ class ActorCritic:
                 hyper | {"lr": hyper[f"{name}_lr"]},
                 self.options.optimiser,
             )
-            metrics[f"{name}_grad_norm"] = norm(gradient)
+            metrics[f"{name}_grad_norm"] = gradient_norm(gradient)
         tau = jnp.where((updates + 1) % self.options.target_period == 0, hyper["tau"], 0)
         slow_critic = optax.incremental_update(trained["critic"], state.slow_critic, tau)
         return trained, ActorCriticState(slow_critic, return_range, optimisers), metrics | actor_metrics

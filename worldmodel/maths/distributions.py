@@ -36,6 +36,15 @@ def gaussian_entropy(std: Array) -> Array:
     return jnp.log(std) + 0.5 * math.log(2 * math.pi * math.e)
 
 
+def squashed_gaussian(output: Array, noise: Array) -> tuple[Array, Array]:
+    """tanh(μ + σ·noise) [..., A] and its log-density [...], from a network's (μ, v) [..., 2A]."""
+    mean, raw_std = jnp.split(output, 2, axis=-1)
+    std = jax.nn.softplus(raw_std) + 0.001
+    x = mean + std * noise
+    log_slope = 2 * (math.log(2) - x - jax.nn.softplus(-2 * x))  # of tanh, and finite where it rounds to ±1
+    return jnp.tanh(x), -(gaussian_nll(jnp.zeros(()), 1.0, noise) + jnp.log(std) + log_slope).sum(axis=-1)
+
+
 def categorical_entropy(logits: Array) -> Array:
     """[..., C] to [...]."""
     log_p = jax.nn.log_softmax(logits)

@@ -61,6 +61,8 @@ class BasicModel:
 class ImaginingModel(BasicModel, ABC):
     """A model that can be stepped under any action, and so rolled out under any policy."""
 
+    knows_terminal_obs = True
+
     @abstractmethod
     def step(self, params: Params, state: Any, action: Array, key: Array) -> Any:
         """The next state [B, ...]."""

@@ -23,6 +23,8 @@ from worldmodel.replay.ring import Transition
 class LatentModel(LatentVariableModel):
     """Its state, and the learner's features, are a sampled latent z [B, Z]."""
 
+    knows_terminal_obs = False
+
     def __init__(self, options: LatentModelOptions, task: Task) -> None:
         super().__init__(options, task)
         self.latents = make_latents(options)

@@ -23,6 +23,8 @@ class ObservationModel(ModelWithHeads):
     standard deviations from the mean change: in raw units a step is too small beside the unit noise.
     """
 
+    knows_terminal_obs = False
+
     def __init__(self, options: ObservationModelOptions, task: Task) -> None:
         super().__init__(options, task)
         self.binary = (options.obs_loss or ("bernoulli" if task.obs_spec.dtype == bool else "gaussian")) == "bernoulli"

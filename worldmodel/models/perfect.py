@@ -5,8 +5,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from environments.batch import TaskBatch
-from environments.task import TaskState, select
+from environments.task import Task, TaskState, select
+from worldmodel.config.models import PerfectModelOptions
+from worldmodel.errors import InputError
 from worldmodel.models.base import ImaginingModel, flatten
 from worldmodel.networks.actions import within_bounds
 from worldmodel.networks.mlp import Params
@@ -23,6 +24,14 @@ class Simulated(NamedTuple):
 
 
 class PerfectModel(ImaginingModel):
+    def __init__(self, options: PerfectModelOptions, task: Task) -> None:
+        if task.on_host:
+            raise InputError(
+                "agent.model.kind: perfect must store and restart the simulator's states, "
+                "which a Gymnasium environment keeps to itself"
+            )
+        super().__init__(options, task)
+
     def extras(self, state: TaskState) -> TaskState:
         return state
 
@@ -32,7 +41,7 @@ class PerfectModel(ImaginingModel):
 
     def step(self, params: Params, state: Simulated, action: Array, key: Array) -> Simulated:
         action = within_bounds(self.task.action_space, action)
-        outcome = TaskBatch(self.task, len(action)).step(key, state.task, action)
+        outcome = self.task.batch(len(action)).step(key, state.task, action)
         following = Simulated(outcome.state, flatten(outcome.obs), outcome.reward, outcome.terminated)
         # Past its end a simulator may return anything, even NaN, so the rollout stays where it ended.
         return select(state.terminated, state._replace(reward=jnp.zeros_like(state.reward)), following)

@@ -33,8 +33,3 @@ class Flat:
         """[rows, 1]: for each row, the norm of the tensor that it belongs to."""
         squares = jax.ops.segment_sum(jnp.square(packed).sum(axis=1), self._tensor_of_row, len(self._rows))
         return jnp.sqrt(squares)[self._tensor_of_row, None]
-
-
-def norm(tree: Any) -> Array:
-    """Of all the tensors together."""
-    return jnp.linalg.norm(Flat(tree).pack(tree))

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from worldmodel.config.networks import NetworkOptions
+from worldmodel.config.networks import NetworkOptions, ResidualNetworkOptions
 from worldmodel.networks.activations import ACTIVATIONS
-from worldmodel.networks.one_hot import Features, concatenated_product, width
+from worldmodel.networks.one_hot import Features, concatenated_product, dense, width
 
 Params = Any
 
@@ -41,6 +41,9 @@ def _as_matrices(inputs: tuple[Features, ...]) -> tuple[Features, ...]:
 
 
 def weight_initialiser(options: NetworkOptions, fan_in: int, scale: float = 1.0) -> hk.initializers.Initializer:
+    if options.init in ("lecun", "torch"):
+        limit = scale * math.sqrt((3 if options.init == "lecun" else 1) / fan_in)
+        return hk.initializers.RandomUniform(-limit, limit)
     correction = TRUNCATED_NORMAL_STD if options.init == "lecun_normal" else 1.0
     return hk.initializers.TruncatedNormal(scale / math.sqrt(fan_in) / correction)
 
@@ -64,6 +67,8 @@ class Linear(hk.Module):
 def norm_and_activate(options: NetworkOptions, x: Array) -> Array:
     if options.norm == "rms":
         x = hk.RMSNorm(axis=-1, eps=1e-4)(x)
+    elif options.norm == "layer":
+        x = hk.LayerNorm(axis=-1, create_scale=True, create_offset=True, eps=1e-6)(x)
     return ACTIVATIONS[options.activation](x)
 
 
@@ -75,4 +80,10 @@ def hidden_layers(options: NetworkOptions, *inputs: Features) -> tuple[Features,
     """What the next layer takes: the inputs themselves if there are no hidden layers."""
     for _ in range(options.hidden_layers):
         inputs = (hidden_layer(options, *inputs),)
+    if isinstance(options, ResidualNetworkOptions):
+        for _ in range(options.blocks):
+            x = skip = dense(inputs[0])
+            for _ in range(options.block_layers or 2):
+                x = hidden_layer(options, x)
+            inputs = (skip + x,)
     return inputs

@@ -4,8 +4,10 @@ from typing import Any
 
 import jax.numpy as jnp
 import optax
+from jax import Array
 
 from worldmodel.config.networks import OptimiserOptions
+from worldmodel.maths.parts import mean_over_parts
 from worldmodel.networks.flat import Flat
 from worldmodel.networks.mlp import Params
 
@@ -23,7 +25,7 @@ def optimiser_step(
     params: Params, state: optax.OptState, gradients: Params, hyper: Hyper, options: OptimiserOptions = ADAMW
 ) -> tuple[Params, optax.OptState]:
     """x ← x − lr·direction − weight_decay·x, with `hyper`'s `lr` and `optimiser`."""
-    lr, traced = hyper["lr"], hyper["optimiser"]
+    lr, traced, gradients = hyper["lr"], hyper["optimiser"], mean_over_parts(gradients)
     if options.clip_norm:
         gradients, _ = optax.clip_by_global_norm(options.clip_norm).update(gradients, optax.EmptyState())
     if options.warm_up:
@@ -32,6 +34,10 @@ def optimiser_step(
     direction, state = _direction(options, traced).update(gradients, state, params)
     change = optax.tree.add_scale(optax.tree.scale(-lr, direction), -traced["weight_decay"], params)
     return optax.apply_updates(params, change), state
+
+
+def gradient_norm(gradients: Params) -> Array:
+    return jnp.linalg.norm(mean_over_parts(Flat(gradients).pack(gradients)))
 
 
 def _direction(options: OptimiserOptions, traced: Hyper) -> optax.GradientTransformation:

@@ -1,7 +1,7 @@
 """Ways to draw a batch from the ring."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,12 @@ from worldmodel.replay.ring import Cursor, Transition
 
 
 class Sampler(Protocol):
-    def __call__(self, key: Array, ring: Transition, cursor: Cursor) -> Transition:
-        """Windows [B, L, ...] of written rows."""
+    needs_episodes: bool  # whether the loop must keep an `EpisodeIndex` for it
+
+    def __call__(
+        self, key: Array, ring: Transition, cursor: Cursor, index: Any = None, hyper: Any = None
+    ) -> Transition:
+        """Windows [B, L, ...] of written rows. `hyper` holds the agent's traced options."""
 
 
 @dataclass(frozen=True)
@@ -21,14 +25,25 @@ class UniformWindows:
 
     batch_size: int
     length: int = 1
+    needs_episodes = False
 
-    def __call__(self, key: Array, ring: Transition, cursor: Cursor) -> Transition:
-        slots, num_envs = ring.reward.shape
-        choices = (cursor.filled - self.length + 1) * num_envs
-        offset, env = jnp.divmod(jax.random.randint(key, (self.batch_size, 1), 0, choices), num_envs)
-        oldest = cursor.head - cursor.filled
-        time = (oldest + offset + jnp.arange(self.length)[None]) % slots
-        return jax.tree.map(lambda x: x.at[time, env].get(mode="promise_in_bounds"), ring)
+    def __call__(
+        self, key: Array, ring: Transition, cursor: Cursor, index: Any = None, hyper: Any = None
+    ) -> Transition:
+        return gather(ring, *uniform_positions(key, ring, cursor, self.batch_size, self.length))
+
+
+def uniform_positions(key: Array, ring: Transition, cursor: Cursor, count: int, length: int = 1) -> tuple[Array, Array]:
+    """The slots [count, length] and the environments [count, 1] of windows."""
+    slots, num_envs = ring.reward.shape
+    choices = (cursor.filled - length + 1) * num_envs
+    offset, env = jnp.divmod(jax.random.randint(key, (count, 1), 0, choices), num_envs)
+    oldest = cursor.head - cursor.filled
+    return (oldest + offset + jnp.arange(length)[None]) % slots, env
+
+
+def gather(ring: Any, slot: Array, env: Array) -> Any:
+    return jax.tree.map(lambda x: x.at[slot, env].get(mode="promise_in_bounds"), ring)
 
 
 def as_rows(windows: Transition) -> Transition:

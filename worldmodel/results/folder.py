@@ -27,6 +27,9 @@ class RunFolder:
         self.paper_results = Path(f"{os.path.abspath(self.path)}.out")  # noqa: PTH100 (keeps symbolic links)
         self.paper_params = self.paper_results.with_suffix(".params")
 
+    def of_process(self, number: int) -> "RunFolder":
+        return RunFolder(self.path / f"process-{number}")
+
     def snapshot(self, run: int, steps: int) -> Path:
         return self.snapshots / f"run-{run}" / f"{steps}.pkl"
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from environments import Box, EnvError
 from environments.checker import check_structure
+from environments.host import HostEnvironment, HostTask
 from environments.registry import make
 from environments.task import Task
 from worldmodel.agents.contract import Agent
@@ -30,8 +31,12 @@ class Setup:
     config: Config
     task: Task
     eval_task: Task
-    agent: Agent
+    agent: Agent  # in a split run, built for one part's share of the batch
     schedule: Schedule
+
+    @property
+    def uses_host(self) -> bool:
+        return self.task.on_host or self.eval_task.on_host
 
     @property
     def eval_steps(self) -> int:
@@ -49,7 +54,9 @@ def build(config: Config) -> Setup:
     schedule = Schedule(config)
     if not schedule.updates_at(schedule.iterations):
         warnings.warn("nothing will be learned, as loop.learning_starts is not below steps", stacklevel=2)
-    return Setup(config, task, eval_task, config.agent.build(task), schedule)
+    sizes = {name: getattr(config.agent, name, None) for name in ("batch_size", "rollout_batch_size")}
+    shares = {name: size // config.loop.devices_per_run for name, size in sizes.items() if size}
+    return Setup(config, task, eval_task, config.agent.model_copy(update=shares).build(task), schedule)
 
 
 def build_task(options: EnvOptions, prefix: str = "") -> Task:
@@ -60,13 +67,16 @@ def build_task(options: EnvOptions, prefix: str = "") -> Task:
         )
     try:
         env = make(options.name, options.model_extra, options.max_episode_steps)
-        check_structure(env)
+        on_host = isinstance(env, HostEnvironment)
+        if not on_host:
+            check_structure(env)
     except EnvError as error:
         raise InputError(*(prefix + problem for problem in error.problems)) from error
     if options.episodic is not None and options.episodic == bool(getattr(env, "continuing", False)):
         own, asked = ("continuing", "episodic") if options.episodic else ("episodic", "continuing")
         warnings.warn(f"{options.name} is {own}, but the config treats it as {asked} (episodic_env)", stacklevel=2)
-    return Task(env, options.max_episode_steps, options.action_repeat, options.sticky_actions, options.episodic)
+    kind = HostTask if on_host else Task
+    return kind(env, options.max_episode_steps, options.action_repeat, options.sticky_actions, options.episodic)
 
 
 def hyper_of(config: Config) -> Hyper:

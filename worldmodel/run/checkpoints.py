@@ -1,6 +1,7 @@
 """A wave's checkpoints: `ITERATION/` holds the states (orbax), the metrics so far, and a checksum of each file."""
 
 import json
+import math
 import os
 import shutil
 import tempfile
@@ -18,6 +19,7 @@ import numpy as np
 from worldmodel.errors import InputError
 from worldmodel.results.files import write_text, writing
 from worldmodel.results.record import Table
+from worldmodel.run.hosts import check_all_agree, from_every_host
 from worldmodel.run.loop import RunState
 from worldmodel.run.memory import tree_bytes
 from worldmodel.run.wave import Wave
@@ -39,10 +41,10 @@ class Checkpoint:
             return dict(file)
 
     def states(self, spec: RunState) -> Iterator[RunState]:
-        """One per run, in NumPy."""
+        """One per lane, in NumPy."""
         named, structure = _named_leaves(spec), jax.tree.structure(spec)
         for number in range(self.parts):
-            stored = _checkpointer().restore(self.path.absolute() / f"part-{number}")
+            stored = _read_part(self.path / f"part-{number}")
             for name, like in named.items():
                 if name.startswith("tally.updates.values."):  # a loss that the checkpoint's release did not log
                     stored.setdefault(name, np.zeros(len(stored["key"]), like.dtype))
@@ -60,8 +62,15 @@ class Checkpoints:
         self.keep = keep
 
     def latest(self) -> Checkpoint | None:
-        """The newest one that is whole."""
-        for path in reversed(self._saved()):
+        """The newest one that is whole, in every process: a crash may have let only some of them finish theirs."""
+        own = self._latest_until(math.inf)
+        shared = from_every_host(own.iteration if own else 0).min()
+        found = own if own and own.iteration == shared else self._latest_until(shared) if own else None
+        check_all_agree(str(found and found.iteration), "the checkpoints that they have")
+        return found
+
+    def _latest_until(self, iteration: float) -> Checkpoint | None:
+        for path in reversed([path for path in self._saved() if int(path.name) <= iteration]):
             try:
                 manifest = json.loads((path / "manifest.json").read_text())
                 if manifest["format"] > CHECKPOINT_FORMAT:
@@ -105,19 +114,33 @@ class Checkpoints:
 
 
 def _save_states(wave: Wave, folder: Path) -> int:
-    states, parts = wave.on_host(lambda state: state), 0
+    states, parts = wave.lanes(), 0
     runs_per_part = max(PART_BYTES // tree_bytes(wave.program.loop.state_spec), 1)
     while runs := list(islice(states, runs_per_part)):
         stacked = jax.tree.map(lambda *xs: np.stack(xs) if len(xs) > 1 else xs[0][None], *runs)
         del runs
         arrays = {name: x for name, x in _named_leaves(stacked).items() if x.size}  # orbax refuses empty arrays
         _check_room(folder, tree_bytes(arrays))
-        try:
-            _checkpointer().save(folder.absolute() / f"part-{parts}", arrays)
-        except ValueError as error:  # how orbax's storage layer reports a full disk
-            raise OSError(str(error).partition(" [")[0]) from error
+        _write_part(folder / f"part-{parts}", arrays)
         parts += 1
     return parts
+
+
+def _write_part(path: Path, arrays: dict[str, Any]) -> None:
+    if jax.process_count() > 1:  # orbax would expect all processes to write one checkpoint together
+        np.savez(path.with_suffix(".npz"), allow_pickle=False, **arrays)
+        return
+    try:
+        _checkpointer().save(path.absolute(), arrays)
+    except ValueError as error:  # how orbax's storage layer reports a full disk
+        raise OSError(str(error).partition(" [")[0]) from error
+
+
+def _read_part(path: Path) -> dict[str, Any]:
+    if path.is_dir():
+        return _checkpointer().restore(path.absolute())
+    with np.load(path.with_suffix(".npz")) as file:
+        return dict(file)
 
 
 def _check_room(folder: Path, size: int) -> None:

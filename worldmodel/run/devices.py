@@ -22,14 +22,19 @@ def usable_cores() -> int:
     return cores
 
 
-def set_up_devices(count: int | None = None) -> list[Any]:
-    """The devices to train on. If JAX has not started, the CPU gets one per core, or `count`."""
+def make_cpu_devices(count: int | None, default: int) -> None:
+    """`count` of them, or `default` if that is more; unless the user chose their number, or JAX has started."""
     if count is not None and not 1 <= count <= MAX_CPU_DEVICES:
         raise InputError(f"--devices must be between 1 and {MAX_CPU_DEVICES}, not {count}")
     chosen_by_user = jax.config.values["jax_num_cpu_devices"] > 0 or _user_set("xla_force_host_platform_device_count")
     if not chosen_by_user:
         with contextlib.suppress(RuntimeError):  # raised once JAX has started
-            jax.config.update("jax_num_cpu_devices", max(count or 0, usable_cores()))
+            jax.config.update("jax_num_cpu_devices", max(count or 0, default))
+
+
+def set_up_devices(count: int | None = None) -> list[Any]:
+    """The devices to train on. If JAX has not started, the CPU gets one per core, or `count`."""
+    make_cpu_devices(count, usable_cores())
     devices = jax.local_devices()
     if count is not None and count > len(devices):
         raise InputError(f"--devices {count}: JAX has only {len(devices)} ({devices[0].platform})")

@@ -8,6 +8,7 @@ import numpy as np
 
 from worldmodel.results.record import Record
 from worldmodel.run.checkpoints import Checkpoints
+from worldmodel.run.hosts import from_every_host
 from worldmodel.run.observers import Evaluation, Observer
 from worldmodel.run.output import Output
 from worldmodel.run.progress import Progress
@@ -39,19 +40,27 @@ class Driver:
         self._saved_iteration = wave.iteration
         if wave.iteration == 0:
             self._evaluate()
-        while not self._finished() and not self.stop:
+        stopping, _ = self._agree()
+        while not self._finished() and not stopping:
             self._train_block()
             if wave.iteration == schedule.iterations or schedule.is_due(wave.iteration, self._config.eval.every):
                 self._evaluate()
             if self.output and schedule.is_due(wave.iteration, self.output.paper_params_every):
                 self.output.take_params(wave, self.columns)
                 self.output.write_paper_params()
-            if self._checkpoint_is_due():
+            stopping, saving = self._agree()
+            if saving:
                 self._save()
         self._save()
         if self.output:
             self.output.take_params(wave, self.columns)
         return self._finished()
+
+    def _agree(self) -> tuple[bool, bool]:
+        """Whether to stop, and whether to save. Where processes train together, all follow any one of them."""
+        stops, saves, blocks = from_every_host(bool(self.stop), self._checkpoint_is_due(), self._block).T
+        self._block = int(blocks.min())
+        return stops.any(), saves.any()
 
     def _finished(self) -> bool:
         return self.wave.iteration >= self.wave.schedule.iterations or bool(self.record.diverged[self.columns].all())
@@ -68,7 +77,7 @@ class Driver:
         done = wave.iteration - start
         pace = done / max(time.monotonic() - started, 1e-6)
         # The next phase may be far slower, so its pace is found afresh.
-        self._block = 1 if wave.iteration == phase_end else max(int(min(pace * BLOCK_SECONDS, 8 * self._block)), 1)
+        self._block = 1 if wave.iteration == phase_end else max(int(min(pace * BLOCK_SECONDS, 8 * self._block, 1e9)), 1)
         self.progress.advance(schedule.steps_at(done))
 
     def _evaluate(self) -> None:
@@ -76,6 +85,7 @@ class Driver:
         # An extra evaluation at the end leaves the averages alone, in case the run is extended later.
         metrics = wave.measure(clear=schedule.is_due(wave.iteration, self._config.eval.every))
         record.diverged[self.columns] |= ~metrics.pop("finite") | ~np.isfinite(metrics["score"])
+        metrics["replay_rows"] = np.full(wave.size, schedule.rows_at(wave.iteration))
         diverged, steps = record.diverged[self.columns], schedule.steps_at(wave.iteration)
         metrics = {name: np.where(diverged, np.nan, values.astype(float)) for name, values in metrics.items()}
         clocks = {"steps": steps, "updates": schedule.updates_at(wave.iteration), "seconds": self._count_seconds()}

@@ -1,12 +1,11 @@
 """Scoring the greedy policy on fresh environments."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from environments.batch import TaskBatch
 from worldmodel.agents.contract import AgentState
 from worldmodel.models.contract import Metrics
 from worldmodel.run.acting import Episodes, begin_episodes, choose_actions, take_step
@@ -18,14 +17,16 @@ class _Play(NamedTuple):
     episodes: Episodes
     running: Array  # [E]
     sums: Metrics  # each [E]
+    final_distance: Array  # [E], on a goal task
 
 
 def evaluate(setup: Setup, agent: AgentState, key: Array) -> Metrics:
-    """`score` is the first episode's return on an episodic task, else the reward per step.
+    """`score` is the first episode's return on an episodic task, the reward per step on a continuing one, and on a goal
+    task the share of episodes that ever reach their goal.
 
     The environment's own metrics are summed or averaged in the same way.
     """
-    envs = TaskBatch(setup.eval_task, setup.config.eval.episodes)
+    envs = setup.eval_task.batch(setup.config.eval.episodes)
     episodic = envs.task.episodic
     reset_key, play_key = jax.random.split(key)
 
@@ -39,10 +40,22 @@ def evaluate(setup: Setup, agent: AgentState, key: Array) -> Metrics:
     def advance(play: _Play) -> _Play:
         episodes, values = step(play.episodes, jax.random.fold_in(play_key, play.step))
         sums = jax.tree.map(lambda total, x: total + jnp.where(play.running, x, 0), play.sums, values)
-        return _Play(play.step + 1, episodes, play.running & ~(episodic & episodes.percept.first), sums)
+        distance = jnp.where(play.running, values.get("env_distance", 0), play.final_distance)
+        return _Play(play.step + 1, episodes, play.running & ~(episodic & episodes.percept.first), sums, distance)
 
     episodes = begin_episodes(setup.agent, envs, reset_key)
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, episodes, key)[1])
-    start = _Play(jnp.int32(0), episodes, jnp.ones(envs.size, bool), zeros)
+    start = _Play(jnp.int32(0), episodes, jnp.ones(envs.size, bool), zeros, jnp.zeros(envs.size))
     play = jax.lax.while_loop(lambda play: (play.step < setup.eval_steps) & play.running.any(), advance, start)
+    envs.release(play.episodes.simulator)
+    if envs.task.goal and episodic:
+        return _goal_scores(play)
     return {name: total.mean() / (1 if episodic else setup.eval_steps) for name, total in play.sums.items()}
+
+
+def _goal_scores(play: _Play) -> Metrics:
+    names = {"score": "return", "env_success": "time_near_goal"}
+    each = {names.get(name, name): total for name, total in play.sums.items()} | {"final_distance": play.final_distance}
+    statistics: dict[str, Any] = {"": jnp.mean, "_std": jnp.std, "_min": jnp.min, "_max": jnp.max}
+    scores = {name + suffix: reduce(x) for name, x in each.items() for suffix, reduce in statistics.items()}
+    return scores | {"score": jnp.mean(each["time_near_goal"] > 0)}

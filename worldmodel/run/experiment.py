@@ -1,5 +1,6 @@
 """Laying an experiment out: runs that share a program form a group, and a group goes in waves that fit."""
 
+import json
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -7,12 +8,13 @@ from typing import Any
 
 import jax
 
-from worldmodel.config.plan import make_plan
+from worldmodel.config.plan import MAX_RUNS, make_plan
 from worldmodel.config.sources import ConfigLike
 from worldmodel.config.sweeps import Point
 from worldmodel.errors import InputError
 from worldmodel.run.build import Setup, build, program_key
 from worldmodel.run.devices import set_up_devices
+from worldmodel.run.hosts import check_all_agree, from_every_host
 from worldmodel.run.loop import Loop
 from worldmodel.run.memory import Footprint, free_device_memory, free_host_memory, in_words, tree_bytes
 from worldmodel.run.program import Program
@@ -27,8 +29,14 @@ class Group:
     columns: list[int]  # of the results
 
     @property
+    def devices_per_run(self) -> int:
+        return self.loop.setup.config.loop.devices_per_run
+
+    @property
     def footprint(self) -> Footprint:
-        return Footprint.of(self.loop.state_spec)
+        """Of one run, in this process."""
+        lanes = self.devices_per_run // jax.process_count()
+        return Footprint(*(lanes * size for size in Footprint.of(self.loop.state_spec)))
 
 
 class Experiment:
@@ -48,6 +56,7 @@ class Experiment:
         self._keys: dict[int, str] = {}
         self.plan = make_plan(config, overrides, self._build_all)
         self.runs = self.plan.runs(only, shard)
+        check_all_agree(json.dumps([self.plan.resolved, [run.index for run in self.runs]]), "their configs")
         columns: dict[str, list[int]] = {}
         for column, run in enumerate(self.runs):
             columns.setdefault(self._keys[id(run.point)], []).append(column)
@@ -70,8 +79,9 @@ class Experiment:
         budget = CPU_SHARE * free - kept if self.devices[0].platform == "cpu" else ACCELERATOR_SHARE * free
         self._refuse_single_runs(budget if self.devices[0].platform == "cpu" else budget / len(self.devices))
         for group in self.groups:
-            fitting = int(budget // sum(group.footprint))
-            turn = min(len(self.devices), fitting)  # a wave is padded to a multiple of its devices
+            fitting = int(from_every_host(int(min(budget // sum(group.footprint), MAX_RUNS * 2))).min())
+            at_once = max(len(self.devices) // group.devices_per_run, 1)
+            turn = min(at_once, fitting)  # a wave is padded to a multiple of the runs that its devices take at once
             count = math.ceil(len(group.columns) / (fitting // turn * turn))
             size = math.ceil(len(group.columns) / count / turn) * turn
             waves += [group.columns[start : start + size] for start in range(0, len(group.columns), size)]
@@ -85,9 +95,13 @@ class Experiment:
 
     def program(self, group: Group, runs: int) -> Program:
         """A CPU core takes its runs one at a time, which keeps them in its cache; an accelerator all at once."""
+        if (split := group.devices_per_run) > 1:
+            devices = jax.devices() if jax.process_count() > 1 else self.devices
+            return Program(group.loop, devices[: split * min(runs, len(devices) // split)], 1)
         devices = self.devices[:runs]
         if devices[0].platform != "cpu":
-            return Program(group.loop, devices, math.ceil(runs / len(devices)))
+            # A loop around a callback to the host cannot be vmapped.
+            return Program(group.loop, devices, 1 if group.loop.setup.uses_host else math.ceil(runs / len(devices)))
         # XLA rounds a program for one device differently. To repeat a run of a batch exactly, a twin joins it.
         from_a_batch = len(group.columns) == 1 < len(self.plan.runs())
         if from_a_batch and 2 * sum(group.footprint) < CPU_SHARE * free_host_memory():
@@ -97,7 +111,10 @@ class Experiment:
     def check_fits(self, program: Program, runs: int) -> None:
         """With the working memory, which is known only after compiling."""
         scratch = program.scratch_bytes() * len(program.devices)
-        needed, free = scratch + runs * tree_bytes(program.loop.state_spec), free_device_memory(program.devices)
+        needed, free = (
+            scratch + runs * program.lanes_per_run * tree_bytes(program.loop.state_spec),
+            free_device_memory(program.devices),
+        )
         if needed > free:
             raise InputError(
                 f"training needs {in_words(needed)} of memory, {in_words(scratch)} of it for one update or "
@@ -131,7 +148,21 @@ class Experiment:
                     self._setups[key] = build(point.config)
                 except InputError as error:
                     problems[key] = error.problems
-        return [problem for found in problems.values() for problem in found]
+        splits = sorted({point.config.loop.devices_per_run for point in points})
+        return [problem for found in (*problems.values(), *map(self._split_problems, splits)) for problem in found]
+
+    def _split_problems(self, split: int) -> list[str]:
+        if jax.process_count() > 1 and (
+            split != jax.device_count() or split != len(self.devices) * jax.process_count()
+        ):
+            return [
+                f"loop.devices_per_run: the {jax.process_count()} processes share every run, so it must be all their "
+                f"{jax.device_count()} devices, equally many in each, not {split}; "
+                "to share runs out instead, use --shard"
+            ]
+        if jax.process_count() == 1 and split > len(self.devices):
+            return [f"loop.devices_per_run: is {split}, but there are only {len(self.devices)} devices; see --devices"]
+        return []
 
     def _bytes_kept(self) -> int:
         """The host keeps every run's metrics (about 16, with room to grow) and its latest parameters."""

@@ -24,7 +24,11 @@ class Footprint(NamedTuple):
 
     @staticmethod
     def of(state: RunState) -> "Footprint":
-        return Footprint(tree_bytes(state.ring), tree_bytes(state.agent), tree_bytes((state.episodes, state.returns)))
+        return Footprint(
+            tree_bytes((state.ring, state.episode_index)),
+            tree_bytes(state.agent),
+            tree_bytes((state.episodes, state.returns)),
+        )
 
     def advice(self) -> str:
         options = ("loop.buffer_size", "the networks' hidden_units or the latents' size", "loop.num_envs")

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from environments.batch import TaskBatch
 from worldmodel.agents.contract import AgentState
 from worldmodel.maths.returns import survival_weights
 from worldmodel.models.base import without_first
@@ -25,27 +24,34 @@ class OpenLoop(NamedTuple):
 
     real: Transition  # [H, E, ...]
     running: Array  # [H, E]: false past the episode's end
+    predictable: Array  # [H, E]: running, and not a terminal observation that this kind of model never learns
     imagined: Rollout  # [H, S, E, ...]; its features are those arrived in
     decoded: Array  # [H, S, E, O]
 
     def errors(self) -> Metrics:
-        """Each [H, E]. Those of observations are squared, and averaged over the entries."""
+        """Each [H, E], and NaN where it does not count."""
         real, imagined = self.real, self.imagined
-        return {
-            "obs_error": jnp.square(self.decoded - real.next_obs[:, None]).mean(axis=(1, 3)),
-            "repeat_error": jnp.square(real.obs[:1] - real.next_obs).mean(axis=-1),
+        outcomes = {
             "reward_error": jnp.abs(imagined.rewards - real.reward[:, None]).mean(axis=1),
             "continuation_error": jnp.square(imagined.continuations - ~real.terminated[:, None]).mean(axis=1),
         }
+        observations = {"obs_error": self.obs_error(self.decoded), "repeat_error": self.obs_error(real.obs[:1, None])}
+        return observations | {name: jnp.where(self.running, error, jnp.nan) for name, error in outcomes.items()}
+
+    def obs_error(self, guesses: Array) -> Array:
+        """Squared, and averaged over the samples and entries of `guesses` [H, S, E, O]."""
+        error = jnp.square(guesses - self.real.next_obs[:, None]).mean(axis=(1, 3))
+        return jnp.where(self.predictable, error, jnp.nan)
 
 
 def record_windows(
     setup: Setup, agent: AgentState, key: Array, count: int, steps: int, script: Script | None = None
 ) -> Transition:
     """Windows [count, steps, ...] of the evaluation policy in fresh environments, which restart when they end."""
-    envs, (reset_key, play_key) = TaskBatch(setup.eval_task, count), jax.random.split(key)
+    envs, (reset_key, play_key) = setup.eval_task.batch(count), jax.random.split(key)
     episodes = begin_episodes(setup.agent, envs, reset_key)
-    _, (rows, simulator, _) = play(setup.agent, agent, envs, episodes, play_key, steps, script=script)
+    episodes, (rows, simulator, _) = play(setup.agent, agent, envs, episodes, play_key, steps, script=script)
+    envs.release(episodes.simulator)
     return jax.tree.map(lambda x: x.swapaxes(0, 1), rows._replace(extras=setup.agent.extras(simulator)))
 
 
@@ -62,8 +68,13 @@ def open_loop(model: Any, params: Params, followed: Transition, context: int, sa
 
     obs, next_obs = (x.reshape(horizon, episodes, -1).astype(jnp.float32) for x in (real.obs, real.next_obs))
     running = survival_weights(1.0 - (real.terminated | real.truncated)) > 0
+    predictable = running & (~real.terminated | model.knows_terminal_obs)
     return OpenLoop(
-        real._replace(obs=obs, next_obs=next_obs), running, imagined, model.decode(params, imagined.features)
+        real._replace(obs=obs, next_obs=next_obs),
+        running,
+        predictable,
+        imagined,
+        model.decode(params, imagined.features),
     )
 
 
@@ -74,5 +85,5 @@ def model_errors(setup: Setup, model: Any, agent: AgentState, key: Array) -> Met
     windows = record_windows(setup, agent, play_key, setup.config.eval.episodes, CONTEXT + HORIZON)
     seen = open_loop(model, params, model.follow(params, windows, follow_key), CONTEXT, 1, imagine_key)
     errors = seen.errors()
-    means = {f"open_loop_{name}": error.mean(where=seen.running) for name, error in errors.items()}
-    return means | {"one_step_obs_error": errors["obs_error"][0].mean()}
+    means = {f"open_loop_{name}": jnp.nanmean(error) for name, error in errors.items()}
+    return means | {"one_step_obs_error": jnp.nanmean(errors["obs_error"][0])}

@@ -58,7 +58,7 @@ class Player:
         self.setup = setup
         self.task = task
         self._agent = setup.agent if setup else None
-        self._envs = TaskBatch(task, 1)
+        self._envs = task.batch(1)
         self._play_block = jax.jit(partial(play, self._agent, envs=self._envs, steps=BLOCK_STEPS, explore=explore))
 
     @staticmethod
@@ -70,7 +70,10 @@ class Player:
         key, reset_key = jax.random.split(key)
         episodes = begin_episodes(self._agent, self._envs, reset_key)
         agent = jax.device_put(agent)
-        while True:
-            key, block_key = jax.random.split(key)
-            episodes, block = self._play_block(agent, episodes=episodes, key=block_key)
-            yield jax.tree.map(lambda x: np.asarray(x)[:, 0], block)
+        try:
+            while True:
+                key, block_key = jax.random.split(key)
+                episodes, block = self._play_block(agent, episodes=episodes, key=block_key)
+                yield jax.tree.map(lambda x: np.asarray(x)[:, 0], block)
+        finally:
+            self._envs.release(episodes.simulator)

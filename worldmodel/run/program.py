@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from worldmodel.maths import parts
 from worldmodel.run.devices import compiler_options
 from worldmodel.run.loop import Loop
 
-_RUNS, _SHARED = PartitionSpec("runs"), PartitionSpec()
+_RUNS, _SHARED = PartitionSpec(("runs", parts.AXIS)), PartitionSpec()
 
 
 class Functions(NamedTuple):
@@ -24,14 +25,19 @@ class Functions(NamedTuple):
 
 
 class Program:
-    """One call handles a slice of `size` runs: `width` on each device."""
+    """One call handles a slice of `size` lanes in this process: `width` on each device.
+
+    A lane is a run, or one part of a split run. A run's lanes are neighbours, and each has a whole `RunState`.
+    """
 
     def __init__(self, loop: Loop, devices: list[Any], width: int) -> None:
         self.loop = loop
-        self.devices = devices
+        self.devices = [device for device in devices if device.process_index == jax.process_index()]
         self.width = width
-        self.size = len(devices) * width
-        self.sharding = NamedSharding(Mesh(np.array(devices), ("runs",)), _RUNS)
+        self.size = len(self.devices) * width
+        split = loop.setup.config.loop.devices_per_run
+        self.lanes_per_run = split // jax.process_count()
+        self.sharding = NamedSharding(Mesh(np.reshape(devices, (-1, split)), ("runs", parts.AXIS)), _RUNS)
         self.compile_seconds = 0.0
 
     @cached_property
@@ -43,31 +49,33 @@ class Program:
         self.compile_seconds = time.perf_counter() - started
         return Functions(*(job.result() for job in jobs))
 
+    @cached_property
+    def reopen(self) -> Any:
+        """Only a resumed run with environments on the host needs it."""
+        clock = self.loop.setup.schedule.clock_at(0)
+        return self._lower_for_many(self.loop.reopen, (self.loop.state_spec,), (clock,), donate_argnums=0).compile()
+
     def scratch_bytes(self) -> int:
         """Working memory on each device, beyond the runs' states."""
         return max(function.memory_analysis().temp_size_in_bytes for function in self.compiled)
 
     def to_devices(self, runs: list[Any]) -> Any:
         """One slice, from `size` trees of NumPy arrays."""
-        stacked = jax.tree.map(lambda *xs: np.stack(xs).reshape(self._slice_shape(xs[0])), *runs)
+        stacked = jax.tree.map(lambda *xs: np.stack(xs).reshape(self._slice_shape(xs[0], self.size)), *runs)
+        if jax.process_count() > 1:
+            return jax.make_array_from_process_local_data(self.sharding, stacked)
         return jax.device_put(stacked, self.sharding)
 
     def to_host(self, part: Any, spec: Any) -> list[Any]:
         """The inverse of `to_devices`, for runs whose arrays have the shapes of `spec`."""
-
-        def copy(array: jax.Array, like: Any) -> np.ndarray:
-            # `np.asarray(array)` would keep its copy alive, or share memory that is about to be donated.
-            shards = sorted(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
-            return np.concatenate([shard.data for shard in shards]).reshape(self.size, *like.shape)
-
-        arrays = jax.tree.map(copy, part, spec)
+        arrays = jax.tree.map(lambda x, like: local_copy(x).reshape(self.size, *like.shape), part, spec)
         return [jax.tree.map(lambda x, row=row: x[row, ...], arrays) for row in range(self.size)]
 
-    def _slice_shape(self, run: Any) -> tuple[int, ...]:
+    def _slice_shape(self, run: Any, lanes: int) -> tuple[int, ...]:
         """Without vmap, runs are joined along their own first axis: dropping an axis would copy the replay."""
         if self.width == 1 and run.shape:
-            return (self.size * run.shape[0], *run.shape[1:])
-        return (self.size, *run.shape)
+            return (lanes * run.shape[0], *run.shape[1:])
+        return (lanes, *run.shape)
 
     def _lower(self) -> Iterator[Any]:
         loop, schedule = self.loop, self.loop.setup.schedule
@@ -86,7 +94,14 @@ class Program:
         on_device = for_one if self.width == 1 else jax.vmap(function, (0,) * len(own) + (None,) * len(shared))
         specs = (_RUNS,) * len(own) + (_SHARED,) * len(shared)
         sharded = jax.shard_map(on_device, mesh=self.sharding.mesh, in_specs=specs, out_specs=_RUNS, check_vma=False)
+        lanes = self.size * jax.process_count()
         slices = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(self._slice_shape(x), x.dtype, sharding=self.sharding), own
+            lambda x: jax.ShapeDtypeStruct(self._slice_shape(x, lanes), x.dtype, sharding=self.sharding), own
         )
         return jax.jit(sharded, **options).lower(*slices, *shared)
+
+
+def local_copy(array: jax.Array) -> np.ndarray:
+    """This process's lanes. `np.asarray` would keep its copy alive, or share memory that is about to be donated."""
+    shards = sorted(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
+    return np.concatenate([shard.data for shard in shards])

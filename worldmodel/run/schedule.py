@@ -46,6 +46,10 @@ class Schedule:
     def steps_at(self, iteration: int) -> int:
         return iteration * self.iteration_steps
 
+    def rows_at(self, iteration: int) -> int:
+        """In replay."""
+        return min(self.steps_at(iteration), self.slots * self._loop.num_envs)
+
     def updates_at(self, iteration: int) -> int:
         return max(iteration - self._warm_up, 0) * self._loop.updates_per_iter
 

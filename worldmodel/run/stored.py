@@ -77,7 +77,7 @@ class StoredRun:
 
     def _refuse_untrusted_code(self, config: Config) -> None:
         """What the caller names is trusted; what comes from the file, by whatever key, is not."""
-        for path in ("env.name", "eval.env.name"):
+        for path in (f"{section}.{key}" for section in ("env", "eval.env") for key in ("name", "randomize")):
             name = trees.get(config.as_dict(), path)
             if isinstance(name, str) and ":" in name and name != self._overrides.get(path) and not self._trust_code:
                 raise InputError(f"this run would import {name}; pass --trust-code (trust_code=True) to allow it")

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from worldmodel.maths.parts import from_all_parts, is_split, mean_over_parts
 from worldmodel.models.contract import Metrics
 
 
@@ -31,7 +32,13 @@ class Means(NamedTuple):
         return Means(values, total)
 
     def read(self) -> Metrics:
-        return {name: jnp.where(self.seen > 0, mean, jnp.nan) for name, mean in self.values.items()}
+        """Over all the parts of a split run."""
+        values, seen = self.values, mean_over_parts(self.seen)
+        if is_split():
+            values = mean_over_parts(
+                {name: mean * self.seen / jnp.maximum(seen, 1e-9) for name, mean in values.items()}
+            )
+        return {name: jnp.where(seen > 0, mean, jnp.nan) for name, mean in values.items()}
 
 
 class Tally(NamedTuple):
@@ -40,7 +47,8 @@ class Tally(NamedTuple):
     updates: Means
 
     def read(self) -> Metrics:
-        return self.steps.read() | self.episodes.read() | self.updates.read() | {"train_episodes": self.episodes.seen}
+        episodes = from_all_parts(self.episodes.seen[None]).sum()
+        return self.steps.read() | self.episodes.read() | self.updates.read() | {"train_episodes": episodes}
 
     def cleared(self) -> "Tally":
         return jax.tree.map(jnp.zeros_like, self)

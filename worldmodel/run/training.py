@@ -6,6 +6,8 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
+import jax
+
 from worldmodel.errors import InputError
 from worldmodel.results.files import write_json
 from worldmodel.results.folder import RunFolder
@@ -15,6 +17,7 @@ from worldmodel.run import resume as resuming
 from worldmodel.run.checkpoints import Checkpoint, Checkpoints
 from worldmodel.run.driver import Driver
 from worldmodel.run.experiment import Experiment
+from worldmodel.run.hosts import check_all_agree, from_every_host, is_leader
 from worldmodel.run.observers import Callback, Observer, OnEval, Videos
 from worldmodel.run.output import Output
 from worldmodel.run.policy import Actor
@@ -30,7 +33,8 @@ class Training:
         self, experiment: Experiment, folder: RunFolder | None, stop: StopRequest, on_eval: OnEval | None = None
     ) -> None:
         self.experiment = experiment
-        self.folder = folder
+        # Each further process keeps the checkpoints of its own lanes, on whatever disk it has.
+        self.folder = folder = folder if is_leader() or not folder else folder.of_process(jax.process_index())
         self.stop = stop
         self.on_eval = on_eval
         plan = experiment.plan
@@ -50,6 +54,7 @@ class Training:
         self._check_folder(self.folder, resume, overwrite)  # a refusal leaves not even a lock file
         with self.folder.locked():
             self._check_folder(self.folder, resume, overwrite)
+            check_all_agree(str(resume and self.folder.config.exists()), "whether they have a run to resume")
             if resume and self.folder.config.exists():
                 return self._resume(self.folder, progress)
             return self._train(self.experiment.waves(), progress, clear=True)
@@ -77,6 +82,7 @@ class Training:
         with contextlib.suppress(InputError):  # the checkpoints hold all that is needed
             stored = load(folder.path)
         resuming.check_same_runs(folder, stored["runs"], self.record.runs)
+        check_all_agree(str((waves, stored["meta"].get("finished"))), "how far their folders say the run has come")
         if stored["meta"].get("finished"):
             if not self._extended and stored["config"] == self.record.config:
                 return stored
@@ -115,14 +121,14 @@ class Training:
         total = sum(schedule.steps_at(schedule.iterations) for schedule in schedules)
         done = sum(schedules[number].steps_at(latest.iteration) for number, latest in self._latest.items())
         program, finished = None, []
-        with contextlib.closing(Progress(total, done, show_progress)) as progress:
+        with contextlib.closing(Progress(total, done, show_progress and is_leader())) as progress:
             for number, columns in enumerate(waves):
                 group, latest = self.experiment.group_of(columns[0]), self._latest.get(number)
                 if program is None or program.loop is not group.loop:
                     program = self.experiment.program(group, len(columns))
                 if not self.stop and (latest is None or latest.iteration < schedules[number].iterations):
                     self._compile(program, len(columns), progress)
-                if self.stop:
+                if from_every_host(bool(self.stop)).any():
                     break
                 if number == 0:
                     self._open_folder(waves, clear)
@@ -167,6 +173,8 @@ class Training:
         return Checkpoints(self.folder.checkpoints / f"wave-{number}", keep) if self.folder else None
 
     def _observers(self, program: Program, columns: list[int]) -> list[Observer]:
+        if not is_leader():
+            return []
         setup = program.loop.setup
         observers = make_sinks(setup.config, self.folder, self.record) if self.folder else []
         if self.folder and setup.config.eval.video_every:

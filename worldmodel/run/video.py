@@ -1,6 +1,7 @@
 """An episode as a GIF."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from jax import Array
 from PIL import Image
 
 from environments.drawing import draw_observation
+from environments.host import HostTask
+from environments.task import Task
 from worldmodel.agents.contract import AgentState
 from worldmodel.results.files import replacing
 from worldmodel.run.playback import Player
@@ -22,13 +25,21 @@ SMALLEST_SIDE = 192
 def save_video(player: Player, agent: AgentState, key: Array, path: Path) -> None:
     """Until the episode ends, or for as many steps as an evaluation plays."""
     moments = list(islice(_episode(player, agent, key), min(player.setup.eval_steps + 1, MAX_FRAMES)))
-    env: Any = player.task.env
-    if hasattr(env, "render"):
-        pictures = [env.render(player.task.simulator(state)) for state, _ in moments]
-    else:
-        observations = np.array([obs for _, obs in moments])
-        pictures = draw_observations(env, observations, observations)
+    states, observations, actions = zip(*moments, strict=True)
+    pictures = _own_pictures(player.task, states, actions[:-1])
+    pictures = pictures or draw_observations(player.task.env, np.array(observations), np.array(observations))
     save_gif([enlarged(picture) for picture in pictures], path)
+
+
+def _own_pictures(task: Task, states: Sequence[Any], actions: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """None, if the task cannot draw its states."""
+    if not isinstance(task, HostTask):
+        return [task.env.render(task.simulator(state)) for state in states] if hasattr(task.env, "render") else []
+    try:
+        return [np.asarray(picture, np.uint8) for picture in task.pictures(int(states[0].seed), actions)]
+    except Exception as error:  # no pygame, no OpenGL, or a factory that takes no render_mode
+        warnings.warn(f"the video shows observations, as the environment did not draw itself: {error}", stacklevel=2)
+        return []
 
 
 def draw_observations(env: Any, observations: np.ndarray, real: np.ndarray) -> list[np.ndarray]:
@@ -53,15 +64,15 @@ def save_gif(frames: list[Image.Image], path: Path, milliseconds: int | None = N
         frames[0].save(file, "GIF", save_all=True, append_images=frames[1:], duration=duration, loop=0)
 
 
-def _episode(player: Player, agent: AgentState, key: Array) -> Iterator[tuple[Any, Any]]:
-    """(state, observation) from the first to the last."""
+def _episode(player: Player, agent: AgentState, key: Array) -> Iterator[tuple[Any, Any, Any]]:
+    """(state, observation, the action taken there) from the first to the last."""
 
     def at(tree: Any, step: int) -> Any:
         return jax.tree.map(lambda x: x[step], tree)
 
     for rows, before, after in player.play(agent, key):
         for step in range(len(rows.reward)):
-            yield at(before, step), rows.obs[step]
+            yield at(before, step), rows.obs[step], rows.action[step]
             if rows.terminated[step] or rows.truncated[step]:
-                yield at(after, step), rows.next_obs[step]
+                yield at(after, step), rows.next_obs[step], None
                 return

@@ -10,7 +10,7 @@ import numpy as np
 from worldmodel.config.plan import Run
 from worldmodel.run.build import hyper_of
 from worldmodel.run.loop import RunState
-from worldmodel.run.program import Program
+from worldmodel.run.program import Program, local_copy
 
 
 class Wave:
@@ -26,11 +26,15 @@ class Wave:
     @classmethod
     def start(cls, program: Program, runs: list[Run]) -> "Wave":
         identities = [(np.uint32(r.point.config.seed), np.uint32(r.index), hyper_of(r.point.config)) for r in runs]
-        return cls(program, [program.compiled.init(*part) for part in _sliced(program, identities)], len(runs), 0)
+        lanes = [identity for identity in identities for _ in range(program.lanes_per_run)]
+        return cls(program, [program.compiled.init(*part) for part in _sliced(program, lanes)], len(runs), 0)
 
     @classmethod
-    def restore(cls, program: Program, states: Iterable[RunState], size: int, iteration: int) -> "Wave":
-        return cls(program, list(_sliced(program, states)), size, iteration)
+    def restore(cls, program: Program, lanes: Iterable[RunState], size: int, iteration: int) -> "Wave":
+        slices, setup = list(_sliced(program, lanes)), program.loop.setup
+        if setup.task.on_host:
+            slices = [program.reopen(part, setup.schedule.clock_at(iteration)) for part in slices]
+        return cls(program, slices, size, iteration)
 
     def advance(self, until: int) -> None:
         """Train up to iteration `until`, or to the end of the current phase."""
@@ -47,19 +51,24 @@ class Wave:
         )
         if clear:
             self._slices = [part._replace(tally=tally) for part, tally in zip(self._slices, tallies, strict=True)]
-        return jax.tree.map(lambda *parts: np.concatenate(parts)[: self.size], *metrics)
+        lanes = jax.tree.map(lambda *parts: np.concatenate([local_copy(part) for part in parts]), *metrics)
+        return {name: values[:: self.program.lanes_per_run][: self.size] for name, values in lanes.items()}
 
     def on_host(self, select: Callable[[RunState], Any]) -> Iterator[Any]:
-        """A part of each run's state in NumPy, copied a slice at a time."""
-        spec = select(self.program.loop.state_spec)
-        return islice((run for part in self._slices for run in self.program.to_host(select(part), spec)), self.size)
+        """Some of each run's state in NumPy. A split run's comes from its first lane; the agent is the same in all."""
+        return islice(self.lanes(select), None, None, self.program.lanes_per_run)
+
+    def lanes(self, select: Callable[[RunState], Any] = lambda state: state) -> Iterator[Any]:
+        """Copied to the host a slice at a time."""
+        spec, count = select(self.program.loop.state_spec), self.size * self.program.lanes_per_run
+        return islice((lane for part in self._slices for lane in self.program.to_host(select(part), spec)), count)
 
     def params(self) -> list[Any]:
         return list(self.on_host(lambda state: state.agent.params))
 
 
-def _sliced(program: Program, runs: Iterable[Any]) -> Iterator[Any]:
+def _sliced(program: Program, lanes: Iterable[Any]) -> Iterator[Any]:
     """The last slice is filled up with repeats, whose results are dropped."""
-    runs = iter(runs)
-    while part := list(islice(runs, program.size)):
-        yield program.to_devices(part + part[-1:] * (program.size - len(part)))
+    lanes, each = iter(lanes), program.lanes_per_run
+    while part := list(islice(lanes, program.size)):
+        yield program.to_devices(part + part[-each:] * ((program.size - len(part)) // each))

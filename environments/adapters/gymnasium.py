@@ -1,0 +1,127 @@
+"""Ordinary Python environments. They live on the host; `environments.host` steps them from a compiled loop."""
+
+import contextlib
+import importlib
+import importlib.util
+import io
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+import jax
+import numpy as np
+from gymnasium import spaces
+from jax import Array
+
+from environments.contract import Box, Discrete, EnvError
+from environments.goal import Goal
+from environments.host import HostEnvironment
+from environments.names import match_name, suggest
+from environments.registry import call_factory
+
+GOAL_KEYS = ("observation", "achieved_goal", "desired_goal")
+
+
+class GymnasiumEnvironment(HostEnvironment):
+    """What all copies share: their factory, their spaces, and the translation of observations and actions."""
+
+    def __init__(self, factory: Callable[..., Any], first: Any) -> None:
+        self.factory = factory
+        self._observations, self._actions = first.observation_space, first.action_space
+        self.time_limit = first.spec.max_episode_steps if first.spec else None
+        if isinstance(self._actions, spaces.Discrete):
+            self.action_space: Box | Discrete = Discrete(int(self._actions.n))
+        elif isinstance(self._actions, spaces.Box):
+            self.action_space = Box(self._actions.low, self._actions.high, self._actions.shape)
+        else:
+            raise EnvError(f"env: actions must be Discrete or Box, not {self._actions}")
+        if not self._observations.is_np_flattenable:
+            raise EnvError(f"env: observations must have a fixed size, and {self._observations} has none")
+        self._has_goals = isinstance(self._observations, spaces.Dict) and set(self._observations) == set(GOAL_KEYS)
+        example = self.observation(self._observations.sample())
+        self.observation_space = Box(-np.inf, np.inf, example.shape, example.dtype)
+        self.goal = self._goal_of(first) if self._has_goals else None
+
+    def observation(self, obs: Any) -> np.ndarray:
+        """A box keeps its shape; a dict or tuple is flattened in its space's order, with discrete parts one-hot."""
+        space = self._observations
+        if isinstance(space, spaces.Box):
+            return np.asarray(obs, space.dtype if space.dtype in (bool, np.uint8) else np.float32)
+        if self._has_goals:
+            return np.concatenate([np.ravel(obs[key]) for key in GOAL_KEYS], dtype=np.float32)
+        return np.asarray(spaces.flatten(space, obs), bool if isinstance(space, spaces.Discrete) else np.float32)
+
+    def action(self, action: np.ndarray) -> Any:
+        if isinstance(self._actions, spaces.Discrete):
+            return int(action) + int(self._actions.start)
+        return action.astype(self._actions.dtype)
+
+    def _goal_of(self, env: Any) -> Goal:
+        own, achieved, desired = (spaces.flatdim(self._observations[key]) for key in GOAL_KEYS)
+        if achieved != desired or not hasattr(env.unwrapped, "compute_reward"):
+            raise EnvError("env: a goal environment needs compute_reward, and achieved and desired goals of one size")
+        goal = env.reset(seed=0)[0]["desired_goal"]
+        if not {"is_success", "success"} & set(env.step(self._actions.sample())[4]):
+            raise EnvError('env: a goal environment must put "is_success" or "success" into the info of each step')
+        ends = hasattr(env.unwrapped, "compute_terminated") and bool(env.unwrapped.compute_terminated(goal, goal, {}))
+        indices = range(own, own + achieved)
+        return HostGoal(own + achieved, indices, np.inf, terminate_on_success=ends, env=env.unwrapped)
+
+
+@dataclass(frozen=True)
+class HostGoal(Goal):
+    """Asks the environment itself what another goal would have paid, and whether it would have ended the episode."""
+
+    env: Any = None
+
+    def rewards(self, obs: Array, action: Array, next_obs: Array) -> Array:
+        def compute(achieved: np.ndarray, desired: np.ndarray) -> Any:
+            return self.env.compute_reward(achieved, desired, np.array([{}] * len(achieved)))
+
+        return self._on_host(compute, np.float32, next_obs)
+
+    def terminates(self, next_obs: Array) -> Array:
+        def compute(achieved: np.ndarray, desired: np.ndarray) -> Any:
+            return [self.env.compute_terminated(*pair, {}) for pair in zip(achieved, desired, strict=True)]
+
+        return self._on_host(compute, bool, next_obs) if self.terminate_on_success else super().terminates(next_obs)
+
+    def _on_host(self, compute: Callable[..., Any], dtype: Any, next_obs: Array) -> Array:
+        def call(*goals: Array) -> np.ndarray:
+            return np.asarray(compute(*map(np.asarray, goals)), dtype)
+
+        goals = self.achieved(next_obs), self.commanded(next_obs)
+        return jax.pure_callback(call, jax.ShapeDtypeStruct((len(next_obs),), dtype), *goals, vmap_method="sequential")
+
+
+def adapt(factory: Callable[..., Any] | None, first: Any) -> GymnasiumEnvironment:
+    if factory is None:
+        raise EnvError("env: many copies are needed, so give a function that makes this Gymnasium environment")
+    return GymnasiumEnvironment(factory, first)
+
+
+def make_registered(name: str, options: Mapping[str, Any], time_limit: int | None) -> GymnasiumEnvironment:
+    """The options go to `gymnasium.make`."""
+    known = name if ":" in name else _registered(name)
+    limit: dict[str, Any] = {} if time_limit is None else {"max_episode_steps": time_limit}
+
+    def factory(**more: Any) -> Any:
+        with warnings.catch_warnings(action="ignore"):  # they would be repeated for every copy
+            return gymnasium.make(known, **{"disable_env_checker": True, **limit, **options, **more})
+
+    return GymnasiumEnvironment(factory, call_factory(factory, {}))
+
+
+def _registered(name: str) -> str:
+    has_robotics = importlib.util.find_spec("gymnasium_robotics") is not None
+    if match_name(name, gymnasium.registry) is None and has_robotics:
+        with contextlib.redirect_stderr(io.StringIO()):  # it prints notices about tasks of its own
+            importlib.import_module("gymnasium_robotics")  # registers its tasks
+    if known := match_name(name, gymnasium.registry):
+        return known
+    hint = suggest(name, gymnasium.registry)
+    hints = [hint] if hint.startswith("did you mean") else []
+    hints += [] if has_robotics else ['Gymnasium-Robotics\' tasks need the `robotics` extra: pip install ".[robotics]"']
+    raise EnvError("; ".join([f"env.name: Gymnasium has no {name!r}", *hints]))

@@ -1,0 +1,1 @@
+"""Tasks that are asked for a new goal in every episode."""

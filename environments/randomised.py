@@ -1,0 +1,56 @@
+"""Domain randomisation: every episode of every environment has physics of its own."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array
+
+from environments.contract import EnvError, Step
+from environments.names import import_object
+
+
+class Randomised:
+    """`draw(physics, key)` returns a changed copy of the value at `env.physics_path`, a dotted attribute.
+
+    The state holds only that key: drawing again at each step is cheap, and keeps the physics out of replay.
+    """
+
+    def __init__(self, env: Any, draw: Callable[[Any, Array], Any] | str) -> None:
+        self._env = env
+        self._draw = import_object(draw) if isinstance(draw, str) and ":" in draw else draw
+        if not callable(self._draw):
+            raise EnvError(f"env.randomize: must name a function (physics, key) as module:name, not {draw!r}")
+        if hasattr(env, "is_truncated"):
+            self.is_truncated = lambda state: env.is_truncated(state[1])
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__["_env"], name)
+
+    def reset(self, key: Array) -> tuple[Any, Array]:
+        physics_key, key = jax.random.split(key)
+        state, obs = self._drawn(physics_key).reset(key)
+        return (physics_key, state), obs
+
+    def step(self, key: Array, state: Any, action: Array) -> Step:
+        step = Step(*self._drawn(state[0]).step(key, state[1], action))
+        return step._replace(state=(state[0], step.state))
+
+    def _drawn(self, key: Array) -> Any:
+        def replaced(owner: Any, path: list[str]) -> Any:
+            if not path:
+                return self._checked(owner, self._draw(owner, key))  # type: ignore[operator]
+            owner = copy.copy(owner)
+            setattr(owner, path[0], replaced(getattr(owner, path[0]), path[1:]))
+            return owner
+
+        return replaced(self._env, self._env.physics_path.split("."))
+
+    @staticmethod
+    def _checked(given: Any, drawn: Any) -> Any:
+        if type(drawn) is not type(given):
+            raise TypeError(
+                f"env.randomize must return the {type(given).__name__} it is given, not a {type(drawn).__name__}"
+            )
+        return drawn

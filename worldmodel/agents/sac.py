@@ -1,0 +1,78 @@
+"""Soft actor-critic (Haarnoja et al., 2018)."""
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from environments.task import Task
+from worldmodel.agents.contract import AgentState
+from worldmodel.agents.soft import SoftAgent
+from worldmodel.config.soft_agents import SACOptions
+from worldmodel.maths.moments import no_moments, normalised, update_moments
+from worldmodel.models.base import flatten
+from worldmodel.models.contract import STATISTICS, Metrics
+from worldmodel.networks.mlp import MLP, Params
+from worldmodel.networks.optimiser import Hyper
+from worldmodel.replay.goals import uniform_or_hindsight
+from worldmodel.replay.ring import Transition
+from worldmodel.replay.samplers import as_rows
+
+
+class SAC(SoftAgent):
+    def __init__(self, options: SACOptions, task: Task) -> None:
+        super().__init__(options, options.actor_network, task)
+        self.critic = MLP(options.critic_network, 1)
+        self.sampler = uniform_or_hindsight(task, options.batch_size, options.her)
+
+    def init_critic(self, key: Array, obs: Array, action: Array) -> Params:
+        keys = jax.random.split(key, self.options.num_critics)
+        return {f"q{number}": self.critic.init(key, obs, action) for number, key in enumerate(keys)}
+
+    def init(self, key: Array, hyper: Hyper) -> AgentState:
+        params, hyper, training = super().init(key, hyper)
+        statistics = {STATISTICS: no_moments(self.obs_size)} if self.options.normalize_states else {}
+        return AgentState(params | statistics, hyper, training | {"target": jax.tree.map(jnp.copy, params["critic"])})
+
+    def inputs(self, params: Params, obs: Array) -> Array:
+        return normalised(params[STATISTICS], flatten(obs)) if STATISTICS in params else flatten(obs)
+
+    def on_rows(self, state: AgentState, rows: Transition) -> AgentState:
+        if not self.options.normalize_states:
+            return state
+        obs, goal = flatten(rows.obs), self.task.goal
+        if goal and self.options.her:  # the networks will be asked for achieved goals as well
+            obs = jnp.concatenate([obs, goal.replaced(obs, goal.achieved(flatten(rows.next_obs)))])
+        moments = update_moments(state.params[STATISTICS], obs, jnp.ones(len(obs), bool))
+        return state._replace(params=state.params | {STATISTICS: moments})
+
+    def update(self, state: AgentState, batch: Transition, updates: Array, key: Array) -> tuple[AgentState, Metrics]:
+        alpha_key, critic_key, actor_key = jax.random.split(key, 3)
+        (params, hyper, training), rows = state, as_rows(batch)
+        obs, action, alpha = self.inputs(params, rows.obs), self.actions.to_unit(rows.action), self.alpha(params)
+
+        next_obs = self.inputs(params, rows.next_obs)
+        next_action, next_log_probability = self.sample(params["actor"], next_obs, critic_key)
+        next_value = self.q(training["target"], next_obs, next_action).min(axis=0) - alpha * next_log_probability
+        targets = hyper["reward_scale"] * rows.reward + hyper["gamma"] * ~rows.terminated * next_value
+
+        def value(action: Array) -> Array:
+            return self.q(params["critic"], obs, action).min(axis=0)
+
+        losses = {
+            "alpha": lambda alpha: self.alpha_loss(alpha, params["actor"], hyper, obs, alpha_key),
+            "critic": lambda critic: self.critic_loss(critic, obs, action, targets),
+            "actor": lambda actor: self.actor_loss(actor, alpha, obs, value, actor_key),
+        }
+        state, metrics = self.descend(state, losses)
+        target = optax.incremental_update(state.params["critic"], training["target"], hyper["tau"])
+        return state._replace(training=state.training | {"target": target}), metrics
+
+    def critic_loss(self, critic: Params, obs: Array, action: Array, targets: Array) -> tuple[Array, Metrics]:
+        q = self.q(critic, obs, action)
+        loss = 0.5 * jnp.square(q - targets[None]).mean()
+        return loss, {"critic_loss": loss, "q_mean": q.mean()}
+
+    def q(self, critic: Params, obs: Array, action: Array) -> Array:
+        """[K, B]."""
+        return jnp.stack([self.critic(each, obs, action)[:, 0] for each in critic.values()])
