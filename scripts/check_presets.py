@@ -1,39 +1,67 @@
 """Train the small presets, and check the mean of their last three evaluations. Exits 1 on a miss."""
 
 import argparse
+import math
 import sys
-import time
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import worldmodel
 
-EXPECTED = {"quickstart": 0.18, "cartpole-replay": 400, "cartpole-observation": 400}
+
+class Check(NamedTuple):
+    preset: str
+    lowest: float = -math.inf
+    highest: float = math.inf
+    overrides: dict[str, Any] | None = None
+
+
+CHECKS = {
+    "quickstart": Check("quickstart", 0.18),
+    "cartpole-replay": Check("cartpole-replay", 400),
+    "cartpole-observation": Check("cartpole-observation", 400),
+    "actor-critic-panflute": Check("actor-critic-panflute", 0.18),
+    "dreamer-cartpole": Check("dreamer-cartpole", 450),
+    "dreamer-pendulum": Check("dreamer-pendulum", -200),
+    "dreamer-memory": Check("dreamer-memory", 0.9),
+    "one-step-memory": Check("dreamer-memory", -0.15, 0.15, {"agent.model.kind": "latent", "agent.window_length": 16}),
+    "sac-pendulum": Check("sac-pendulum", -170),
+    "sac-gymnasium": Check("sac-pendulum", -170, overrides={"env.name": "gymnasium/Pendulum-v1"}),
+    "her-pointmaze": Check("her-pointmaze", 0.9),
+    "crl-pointmaze": Check("crl-pointmaze", 0.9),
+    "sac-pointmaze": Check("her-pointmaze", overrides={"agent.her": None}),
+    "crl-reacher": Check("crl-reacher", 0.8),
+    "her-fetch-reach": Check("her-fetch-reach", 0.9),
+}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("presets", nargs="*", help=f"default: {' '.join(EXPECTED)}")
-    parser.add_argument("--seed", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("checks", nargs="*", help=f"default: {' '.join(CHECKS)}")
+    parser.add_argument("--seed", type=int, nargs="+", default=[0])
+    parser.add_argument("--runs", type=int, help="of each seed (default: the preset's)")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="write the run folders here")
     options = parser.parse_args()
+    if unknown := set(options.checks) - set(CHECKS):
+        parser.error(f"no check is called {', '.join(sorted(unknown))}")
 
-    print("|Preset|`--seed`|Score|Its runs|Expected|Seconds|\n|-|-|-|-|-|-|")
+    print("|Check|`--seed`|Untrained|Score|Its runs|Expected|Compile, s|Core-seconds per run|\n" + "|-" * 8 + "|")
     missed = False
-    for preset in options.presets or EXPECTED:
+    for name in options.checks or CHECKS:
         for seed in options.seed:
-            started = time.perf_counter()
-            runs = worldmodel.train(preset, seed=seed, progress=False)["metrics"]["score"][-3:].mean(axis=0)
-            missed |= not runs.mean() >= EXPECTED[preset]
-            scores = f"{runs.mean():.3g}", ", ".join(f"{score:.3g}" for score in runs)
-            print(
-                "",
-                preset,
-                seed,
-                *scores,
-                EXPECTED[preset],
-                f"{time.perf_counter() - started:.0f}",
-                "",
-                sep="|",
-                flush=True,
+            check, folder = CHECKS[name], options.keep and options.keep / f"{name}-{seed}"
+            overrides = (check.overrides or {}) | ({"num_seeds": options.runs} if options.runs else {})
+            results = worldmodel.train(check.preset, folder, seed=seed, overrides=overrides, progress=False)
+            scores, meta = results["metrics"]["score"], results["meta"]
+            runs = scores[-3:].mean(axis=0)
+            missed |= not check.lowest <= runs.mean() <= check.highest
+            cells = (
+                *(name, seed, f"{scores[0].mean():.3g}", f"{runs.mean():.3g}", ", ".join(f"{x:.3g}" for x in runs)),
+                " to ".join(f"{limit:g}" for limit in check[1:3] if math.isfinite(limit)),
+                f"{meta['compile_seconds']:.0f}",
+                f"{meta['training_seconds'] / math.ceil(len(runs) / meta['devices']):.0f}",
             )
+            print("", *cells, "", sep="|", flush=True)
     return int(missed)
 
 
