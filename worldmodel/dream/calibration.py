@@ -34,7 +34,7 @@ def calibrate(setup: Setup, state: AgentState, key: Array) -> dict[str, Any]:
 
     def run(key: Array) -> tuple[Transition, dict[str, Array]]:
         play_key, *keys = jax.random.split(key, 1 + ENVIRONMENTS)
-        windows = record_windows(setup, state, play_key, ENVIRONMENTS, steps)
+        windows = record_windows(setup, state, play_key, ENVIRONMENTS, steps, explore=False)
         return windows._replace(extras=None), jax.lax.map(lambda x: predict(*x), (windows, jax.numpy.stack(keys)))
 
     real, predicted = jax.device_get(jax.jit(run)(key))

@@ -29,7 +29,14 @@ class Episode(NamedTuple):
 
 
 def compare(
-    setup: Setup, agent: AgentState, key: Array, episodes: int, context: int, horizon: int, script: Script | None
+    setup: Setup,
+    agent: AgentState,
+    key: Array,
+    episodes: int,
+    context: int,
+    horizon: int,
+    explore: bool,
+    script: Script | None,
 ) -> tuple[dict[str, list], Episode]:
     """A list over the horizons for each measure, as far as any episode lasted; and the longest episode."""
     model, params = getattr(setup.agent, "model"), agent.params["model"]  # noqa: B009 (not every agent has one)
@@ -37,7 +44,7 @@ def compare(
     def run(agent: AgentState, key: Array) -> Any:
         play_key, follow_key, imagine_key, arrival_key = jax.random.split(key, 4)
         windows = model.follow(
-            params, record_windows(setup, agent, play_key, episodes, context + horizon, script), follow_key
+            params, record_windows(setup, agent, play_key, episodes, context + horizon, explore, script), follow_key
         )
         seen = open_loop(model, params, windows, context, SAMPLES, imagine_key)
         reconstructed = model.decode(params, model.arrivals(params, as_rows(windows), arrival_key))

@@ -37,6 +37,7 @@ def dream_run(
     *,
     run: int = 0,
     actions: Any = None,
+    greedy: bool = False,
     horizon: int | None = None,
     context: int = CONTEXT,
     episodes: int = EPISODES,
@@ -68,7 +69,7 @@ def dream_run(
     key = run_key(np.uint32(description["seed"] if seed is None else seed), description["index"])  # type: ignore[arg-type]
     compare_key, calibrate_key = jax.random.split(stream_key(key, Stream.DREAM))
     agent = jax.device_put(agent)
-    table, episode = compare(setup, agent, compare_key, episodes, context, horizon, script)
+    table, episode = compare(setup, agent, compare_key, episodes, context, horizon, not greedy, script)
     report: dict[str, Any] = {
         "format": FORMAT,
         "run": run,

@@ -45,12 +45,12 @@ class OpenLoop(NamedTuple):
 
 
 def record_windows(
-    setup: Setup, agent: AgentState, key: Array, count: int, steps: int, script: Script | None = None
+    setup: Setup, agent: AgentState, key: Array, count: int, steps: int, explore: bool, script: Script | None = None
 ) -> Transition:
-    """Windows [count, steps, ...] of the evaluation policy in fresh environments, which restart when they end."""
+    """Windows [count, steps, ...] of play in fresh environments, which restart when they end."""
     envs, (reset_key, play_key) = setup.eval_task.batch(count), jax.random.split(key)
     episodes = begin_episodes(setup.agent, envs, reset_key)
-    episodes, (rows, simulator, _) = play(setup.agent, agent, envs, episodes, play_key, steps, script=script)
+    episodes, (rows, simulator, _) = play(setup.agent, agent, envs, episodes, play_key, steps, explore, script)
     envs.release(episodes.simulator)
     return jax.tree.map(lambda x: x.swapaxes(0, 1), rows._replace(extras=setup.agent.extras(simulator)))
 
@@ -82,7 +82,7 @@ def model_errors(setup: Setup, model: Any, agent: AgentState, key: Array) -> Met
     """What training logs: the open loop's errors, averaged over its steps."""
     play_key, follow_key, imagine_key = jax.random.split(key, 3)
     params = agent.params["model"]
-    windows = record_windows(setup, agent, play_key, setup.config.eval.episodes, CONTEXT + HORIZON)
+    windows = record_windows(setup, agent, play_key, setup.config.eval.episodes, CONTEXT + HORIZON, explore=True)
     seen = open_loop(model, params, model.follow(params, windows, follow_key), CONTEXT, 1, imagine_key)
     errors = seen.errors()
     means = {f"open_loop_{name}": jnp.nanmean(error) for name, error in errors.items()}
