@@ -24,6 +24,7 @@ _HOMES = {
     "dream_run": "worldmodel.dream.dreaming",
     "evaluate_run": "worldmodel.run.stored",
     "collect": "worldmodel.run.collect",
+    "describe_dataset": "worldmodel.datasets.summary",
     "check_env": "worldmodel.run.check_env",
     "submit": "worldmodel.run.cluster",
     "Resources": "worldmodel.run.slurm",

@@ -16,12 +16,10 @@ from gymnasium import spaces
 from jax import Array
 
 from environments.contract import Box, Discrete, EnvError
-from environments.goal import Goal
+from environments.goal import GOAL_KEYS, Goal
 from environments.host import HostEnvironment
 from environments.names import match_name, suggest
 from environments.registry import call_factory
-
-GOAL_KEYS = ("observation", "achieved_goal", "desired_goal")
 
 
 class GymnasiumEnvironment(HostEnvironment):

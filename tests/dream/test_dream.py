@@ -51,7 +51,7 @@ def corridor(tmp_path_factory):
 
 
 def test_the_true_simulator_dreams_without_error_under_a_users_actions(perfect, cli):
-    status, out, _ = cli("dream", perfect, "-o", "out", "--actions", "2, 0", "--horizon", 6, "--trust-code")
+    status, out, _ = cli("dream", perfect, "-o", "out", "--actions", "2, 0", "--horizon", 6, "--greedy", "--trust-code")
     report = json.loads(Path("out/dream.json").read_text())
     table = report["open_loop"]
     assert (status, report["actions"]) == (0, [2, 0, 2, 0, 2, 0])

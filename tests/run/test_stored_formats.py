@@ -10,6 +10,7 @@ from helpers import timeless
 
 import worldmodel
 from worldmodel.results.loading import load_params
+from worldmodel.results.merging import merge_results
 
 
 @pytest.mark.parametrize("archive", sorted(Path(__file__).parents[1].glob("stored/*.zip")), ids=lambda path: path.stem)
@@ -21,6 +22,8 @@ def test_a_stored_run_opens_and_resumes_to_the_same_end(archive):
         policy.setup.task.action_space, "shape", ()
     )
 
+    assert worldmodel.train("whole/config.json", "whole", resume=True)["meta"]["finished"]
+
     evaluated = []
     resumed = worldmodel.train(
         "stopped/config.json", "stopped", resume=True, on_eval=lambda at, *_: evaluated.append(at)
@@ -30,3 +33,8 @@ def test_a_stored_run_opens_and_resumes_to_the_same_end(archive):
         np.testing.assert_allclose(resumed["metrics"][name], values, rtol=1e-4, err_msg=name)
     params = (load_params(Path(folder, "params.pkl")) for folder in ("stopped", "whole"))
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-5), *params)
+
+    resumed["runs"] = [run | {"seed": 1} for run in resumed["runs"]]
+    assert len(merge_results([("old", worldmodel.load("whole")), ("new", resumed)])[0]["runs"]) == 2 * len(
+        resumed["runs"]
+    )

@@ -22,6 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--actions", metavar="0,1,2", help="take these instead of the policy's; vectors as [[0.5,-1],[0,0]]"
     )
+    parser.add_argument("--greedy", action="store_true", help="act as in evaluation instead of exploring")
     parser.add_argument("--horizon", type=count, help="steps to imagine (default: 15, or one for each action)")
     parser.add_argument("--context", type=count, help="steps to observe first (default: 5)")
     parser.add_argument("--episodes", type=count, help="default: 128")
@@ -33,7 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    names = ("output", "actions", "horizon", "context", "episodes", "run", "at", "seed", "trust_code")
+    names = ("output", "actions", "greedy", "horizon", "context", "episodes", "run", "at", "seed", "trust_code")
     given = {name: value for name in names if (value := getattr(options, name)) is not None}
     table = worldmodel.dream_run(options.folder, overrides=parse_assignments(options.set), **given)["open_loop"]
     print("squared error of observations: imagined, the last one repeated, and observed; absolute error of the reward")

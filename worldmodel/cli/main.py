@@ -11,7 +11,20 @@ from typing import Any, NoReturn
 from worldmodel import refuse_shadowed_environments
 from worldmodel.errors import InputError
 
-COMMANDS = ("train", "list", "plot", "report", "export", "eval", "dream", "collect", "check-env", "submit", "merge")
+COMMANDS = (
+    "train",
+    "list",
+    "plot",
+    "report",
+    "export",
+    "eval",
+    "dream",
+    "collect",
+    "dataset",
+    "check-env",
+    "submit",
+    "merge",
+)
 
 
 class _Parser(argparse.ArgumentParser):

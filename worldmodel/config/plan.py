@@ -89,3 +89,11 @@ def storable(value: Any) -> Any:
         return f"{OBJECT_PREFIX}{named.__qualname__}"
 
     return json.loads(json.dumps(value, default=name))
+
+
+def upgraded(stored: Tree) -> Tree:
+    """A stored config with the options added since it was written, or as it is if this release cannot resolve it."""
+    try:
+        return make_plan(stored).resolved
+    except InputError:
+        return stored

@@ -15,11 +15,11 @@ from worldmodel.dream.actions import checked_actions, read_actions
 from worldmodel.dream.calibration import calibrate
 from worldmodel.dream.comparison import SAMPLES, Episode, compare
 from worldmodel.errors import InputError
+from worldmodel.host_memory import free_host_memory, in_words
 from worldmodel.models.base import ImaginingModel
 from worldmodel.results.files import check_writable, replacing, write_json, writing
 from worldmodel.run.build import Setup
 from worldmodel.run.keys import Stream, run_key, stream_key
-from worldmodel.run.memory import free_host_memory, in_words
 from worldmodel.run.open_loop import CONTEXT, HORIZON
 from worldmodel.run.playback import Script
 from worldmodel.run.stored import PathLike, StoredRun
@@ -48,6 +48,7 @@ def dream_run(
 ) -> dict[str, Any]:
     """Observe `context` steps of the policy, then imagine `horizon` more. Returns what `dream.json` holds.
 
+    The policy explores, as it does in imagination, unless `greedy` asks for the one that is evaluated.
     `actions` replace the policy's while the model imagines, and are repeated to fill a longer horizon.
     """
     _check_counts(horizon, context, episodes)
@@ -76,6 +77,7 @@ def dream_run(
         "episodes": episodes,
         "samples": SAMPLES,
         "context": context,
+        "greedy": greedy,
     }
     report |= {"actions": None if script is None else script.actions[context:].tolist(), "open_loop": table}
     report |= calibrate(setup, agent, calibrate_key)

@@ -7,6 +7,7 @@ from itertools import product
 import numpy as np
 
 from worldmodel.config import trees
+from worldmodel.config.plan import upgraded
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError
 from worldmodel.results.record import FORMAT, Results, variant_options
@@ -16,7 +17,9 @@ def merge_results(named: list[tuple[str, Results]]) -> tuple[Results, list[tuple
     """The results in the order of an unsharded experiment, and each column's (source, column there)."""
     (first_name, first), sources = named[0], [results for _, results in named]
     for name, results in named[1:]:
-        if changed := trees.changed_paths(_comparable(first["config"]), _comparable(results["config"])):
+        if _comparable(first["config"]) == _comparable(results["config"]):
+            continue
+        if changed := trees.changed_paths(*(_comparable(upgraded(each["config"])) for each in (first, results))):
             raise InputError(f"{first_name} and {name} have different configs: {', '.join(changed)}")
     point_number = {point: number for number, point in enumerate(_points(first["config"]))}
     origins: dict[tuple[int, int, int], tuple[int, int]] = {}

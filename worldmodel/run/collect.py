@@ -10,11 +10,12 @@ import numpy as np
 from worldmodel.config.plan import make_plan
 from worldmodel.config.sources import ConfigLike
 from worldmodel.errors import InputError
+from worldmodel.host_memory import free_host_memory, in_words
 from worldmodel.results.files import check_output_file, replacing
 from worldmodel.results.folder import RunFolder
 from worldmodel.run.build import build_task
 from worldmodel.run.devices import set_up_devices
-from worldmodel.run.memory import free_host_memory, in_words, tree_bytes
+from worldmodel.run.memory import tree_bytes
 from worldmodel.run.playback import BLOCK_STEPS, Player
 from worldmodel.run.stored import PathLike, StoredRun
 

@@ -12,11 +12,12 @@ from worldmodel.config.plan import MAX_RUNS, make_plan
 from worldmodel.config.sources import ConfigLike
 from worldmodel.config.sweeps import Point
 from worldmodel.errors import InputError
+from worldmodel.host_memory import free_host_memory, in_words
 from worldmodel.run.build import Setup, build, program_key
 from worldmodel.run.devices import set_up_devices
 from worldmodel.run.hosts import check_all_agree, from_every_host
 from worldmodel.run.loop import Loop
-from worldmodel.run.memory import Footprint, free_device_memory, free_host_memory, in_words, tree_bytes
+from worldmodel.run.memory import Footprint, free_device_memory, tree_bytes
 from worldmodel.run.program import Program
 
 # The share of free memory for the runs' states. On an accelerator, working memory grows with the runs too.

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from worldmodel.config.plan import upgraded
 from worldmodel.errors import InputError
 from worldmodel.results.files import write_json
 from worldmodel.results.folder import RunFolder
@@ -84,7 +85,7 @@ class Training:
         resuming.check_same_runs(folder, stored["runs"], self.record.runs)
         check_all_agree(str((waves, stored["meta"].get("finished"))), "how far their folders say the run has come")
         if stored["meta"].get("finished"):
-            if not self._extended and stored["config"] == self.record.config:
+            if not self._extended and upgraded(stored["config"]) == self.record.config:
                 return stored
             if waves is None:
                 raise InputError(f"cannot extend {folder.path}: it has no checkpoints; train again with --overwrite")

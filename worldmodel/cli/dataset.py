@@ -1,0 +1,33 @@
+"""Check a dataset, and say what is in it."""
+
+import json
+import warnings
+from argparse import ArgumentParser, Namespace
+
+import worldmodel
+from worldmodel.cli.arguments import count
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="an NPZ or HDF5 file, or a Minari dataset's folder or id")
+    parser.add_argument("--max-episode-steps", type=count, metavar="N", help="the time limit, if it marks no timeouts")
+    parser.add_argument("--json", action="store_true", help='print {"transitions", "episodes", "mean_return", ...}')
+
+
+def run(options: Namespace) -> None:
+    found = worldmodel.describe_dataset(options.file, options.max_episode_steps)
+    for warning in found["warnings"]:
+        warnings.warn(warning, stacklevel=1)
+    if options.json:
+        print(json.dumps(found))
+        return
+    lines = {
+        "format": found["format"],
+        "transitions": f"{found['transitions']:,}",
+        "episodes": "{episodes:,}: {terminated_episodes:,} terminated, {truncated_episodes:,} cut off".format(**found),
+        "return": "{mean_return:.5g} ± {std_return:.3g}, from {min_return:.5g} to {max_return:.5g}".format(**found),
+        "length": "{mean_length:.5g} ± {std_length:.3g}, from {min_length} to {max_length}".format(**found),
+    }
+    for name in ("observations", "actions", "rewards"):
+        lines[name] = "{dtype} {shape}, from {min:.4g} to {max:.4g}".format(**found[name])
+    print(*(f"{name:<14}{value}" for name, value in lines.items()), sep="\n")

@@ -1,0 +1,1 @@
+"""Reading recorded transitions. Nothing here imports JAX."""
