@@ -56,7 +56,7 @@ class Copy:
             truncated = truncated or self._elapsed == self._time_limit
             if terminated or truncated:
                 break
-        success = info.get("is_success", info.get("success", False)) if self._adapter.goal else False
+        success = info.get("is_success", info.get("success", False))
         return self._adapter.observation(obs), total, terminated, truncated, bool(success)
 
 
@@ -140,7 +140,8 @@ class HostBatch(TaskBatch):
         results = (state.handle, self._observations(), numbers, flags, flags, numbers)
         handle, obs, reward, terminated, truncated, success = _call(self.task.advance, results, state.handle, action)
         goal = self.task.goal
-        metrics = {"distance": goal.distance(obs), "success": success} if goal else {}
+        metrics = {"success": success} if self.task.env.reports_success else {}
+        metrics |= {"distance": goal.distance(obs)} if goal else {}
         return Outcome(state._replace(handle=handle), obs, reward, terminated, truncated, metrics)
 
     def release(self, state: Any) -> None:

@@ -75,6 +75,10 @@ class Task:
         self.goal: Goal | None = env.goal if isinstance(getattr(env, "goal", None), Goal) else None
         self._prepare()
 
+    @property
+    def decisions_per_episode(self) -> int | None:
+        return self.time_limit and -(-self.time_limit // self.action_repeat)
+
     def batch(self, size: int) -> "TaskBatch":
         from environments.batch import TaskBatch
 

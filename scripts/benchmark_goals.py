@@ -34,7 +34,7 @@ def microseconds_per_batch(sampler: Sampler, replays: list[tuple[Transition, Epi
 
     @jax.jit
     def draw(ring: Transition, index: EpisodeIndex) -> jax.Array:
-        def total(key: jax.Array) -> jax.Array:
+        def total(key: jax.Array) -> Any:
             return sum(x.sum() for x in jax.tree.leaves(sampler(key, ring, Cursor(0, SLOTS), index, HYPER)))
 
         return jax.lax.map(total, jax.random.split(jax.random.key(1), BATCHES))

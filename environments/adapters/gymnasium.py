@@ -41,6 +41,19 @@ class GymnasiumEnvironment(HostEnvironment):
         example = self.observation(self._observations.sample())
         self.observation_space = Box(-np.inf, np.inf, example.shape, example.dtype)
         self.goal = self._goal_of(first) if self._has_goals else None
+        first.reset(seed=0)
+        self.reports_success = bool({"is_success", "success"} & set(first.step(self._actions.sample())[4]))
+        if self.goal and not self.reports_success:
+            raise EnvError('env: a goal environment must put "is_success" or "success" into the info of each step')
+        keys = (
+            GOAL_KEYS
+            if self._has_goals
+            else list(self._observations)
+            if isinstance(self._observations, spaces.Dict)
+            else []
+        )
+        ends = np.cumsum([0, *(spaces.flatdim(self._observations[key]) for key in keys)]).tolist()
+        self.observation_keys = dict(zip(keys, map(slice, ends, ends[1:]), strict=True))
 
     def observation(self, obs: Any) -> np.ndarray:
         """A box keeps its shape; a dict or tuple is flattened in its space's order, with discrete parts one-hot."""
@@ -61,8 +74,6 @@ class GymnasiumEnvironment(HostEnvironment):
         if achieved != desired or not hasattr(env.unwrapped, "compute_reward"):
             raise EnvError("env: a goal environment needs compute_reward, and achieved and desired goals of one size")
         goal = env.reset(seed=0)[0]["desired_goal"]
-        if not {"is_success", "success"} & set(env.step(self._actions.sample())[4]):
-            raise EnvError('env: a goal environment must put "is_success" or "success" into the info of each step')
         ends = hasattr(env.unwrapped, "compute_terminated") and bool(env.unwrapped.compute_terminated(goal, goal, {}))
         indices = range(own, own + achieved)
         return HostGoal(own + achieved, indices, np.inf, terminate_on_success=ends, env=env.unwrapped)

@@ -9,7 +9,7 @@ import optax
 from jax import Array
 
 from environments.task import Task, TaskState
-from worldmodel.agents.contract import AgentState
+from worldmodel.agents.contract import AgentState, Stage
 from worldmodel.config.agents import ModelBasedOptions
 from worldmodel.learners.contract import Learner, RealSteps
 from worldmodel.models.contract import STATISTICS, LearnedModel, Metrics, Model, Percept
@@ -58,6 +58,11 @@ class ModelBasedAgent:
 
     def on_rows(self, state: AgentState, rows: Transition) -> AgentState:
         return state._replace(params=state.params | {"model": self.model.on_rows(state.params["model"], rows)})
+
+    on_dataset = on_rows
+
+    def on_stage(self, state: AgentState, stage: Stage) -> AgentState:
+        return state
 
     def update(self, state: AgentState, batch: Transition, updates: Array, key: Array) -> tuple[AgentState, Metrics]:
         loss_key, starts_key, rollout_key = jax.random.split(key, 3)

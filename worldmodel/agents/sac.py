@@ -6,13 +6,12 @@ import optax
 from jax import Array
 
 from environments.task import Task
+from worldmodel.agents.continuous import Critics
 from worldmodel.agents.contract import AgentState
 from worldmodel.agents.soft import SoftAgent
 from worldmodel.config.soft_agents import SACOptions
-from worldmodel.maths.moments import no_moments, normalised, update_moments
-from worldmodel.models.base import flatten
-from worldmodel.models.contract import STATISTICS, Metrics
-from worldmodel.networks.mlp import MLP, Params
+from worldmodel.models.contract import Metrics
+from worldmodel.networks.mlp import Params
 from worldmodel.networks.optimiser import Hyper
 from worldmodel.replay.goals import uniform_or_hindsight
 from worldmodel.replay.ring import Transition
@@ -22,29 +21,15 @@ from worldmodel.replay.samplers import as_rows
 class SAC(SoftAgent):
     def __init__(self, options: SACOptions, task: Task) -> None:
         super().__init__(options, options.actor_network, task)
-        self.critic = MLP(options.critic_network, 1)
+        self.q = Critics(options.critic_network, options.num_critics)
         self.sampler = uniform_or_hindsight(task, options.batch_size, options.her)
 
     def init_critic(self, key: Array, obs: Array, action: Array) -> Params:
-        keys = jax.random.split(key, self.options.num_critics)
-        return {f"q{number}": self.critic.init(key, obs, action) for number, key in enumerate(keys)}
+        return self.q.init(key, obs, action)
 
     def init(self, key: Array, hyper: Hyper) -> AgentState:
-        params, hyper, training = super().init(key, hyper)
-        statistics = {STATISTICS: no_moments(self.obs_size)} if self.options.normalize_states else {}
-        return AgentState(params | statistics, hyper, training | {"target": jax.tree.map(jnp.copy, params["critic"])})
-
-    def inputs(self, params: Params, obs: Array) -> Array:
-        return normalised(params[STATISTICS], flatten(obs)) if STATISTICS in params else flatten(obs)
-
-    def on_rows(self, state: AgentState, rows: Transition) -> AgentState:
-        if not self.options.normalize_states:
-            return state
-        obs, goal = flatten(rows.obs), self.task.goal
-        if goal and self.options.her:  # the networks will be asked for achieved goals as well
-            obs = jnp.concatenate([obs, goal.replaced(obs, goal.achieved(flatten(rows.next_obs)))])
-        moments = update_moments(state.params[STATISTICS], obs, jnp.ones(len(obs), bool))
-        return state._replace(params=state.params | {STATISTICS: moments})
+        state = super().init(key, hyper)
+        return state._replace(training=state.training | {"target": jax.tree.map(jnp.copy, state.params["critic"])})
 
     def update(self, state: AgentState, batch: Transition, updates: Array, key: Array) -> tuple[AgentState, Metrics]:
         alpha_key, critic_key, actor_key = jax.random.split(key, 3)
@@ -72,7 +57,3 @@ class SAC(SoftAgent):
         q = self.q(critic, obs, action)
         loss = 0.5 * jnp.square(q - targets[None]).mean()
         return loss, {"critic_loss": loss, "q_mean": q.mean()}
-
-    def q(self, critic: Params, obs: Array, action: Array) -> Array:
-        """[K, B]."""
-        return jnp.stack([self.critic(each, obs, action)[:, 0] for each in critic.values()])

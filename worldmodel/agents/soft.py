@@ -1,6 +1,5 @@
 """What SAC and contrastive RL share: a squashed Gaussian policy, its temperature α, and how an update is applied."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -9,65 +8,39 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from environments import Box
-from environments.task import Task, TaskState
+from environments.task import Task
+from worldmodel.agents.continuous import ContinuousAgent
 from worldmodel.agents.contract import AgentState
 from worldmodel.config.networks import NetworkOptions
 from worldmodel.config.soft_agents import SoftAgentOptions
-from worldmodel.errors import InputError
 from worldmodel.maths.distributions import squashed_gaussian
-from worldmodel.models.base import flatten
 from worldmodel.models.contract import Metrics, Percept
-from worldmodel.networks.actions import ActionScale, within_bounds
 from worldmodel.networks.mlp import MLP, Params
-from worldmodel.networks.optimiser import Hyper, init_optimiser, optimiser_step
-from worldmodel.replay.ring import Transition
+from worldmodel.networks.optimiser import Hyper, init_optimiser
 
 
-class SoftAgent(ABC):
-    """Its parameters are `actor`, `critic` and `alpha` (log α). Its networks see actions in [−1, 1]."""
+class SoftAgent(ContinuousAgent, ABC):
+    """Its parameters are `actor`, `critic` and `alpha` (log α)."""
 
     def __init__(self, options: SoftAgentOptions, actor_network: NetworkOptions, task: Task) -> None:
-        if not isinstance(task.action_space, Box):
-            raise InputError(
-                f"agent.kind: {options.kind} needs continuous actions, and this environment's are discrete; "
-                "use model_based"
-            )
-        self.options: Any = options
-        self.task = task
-        self.obs_size = math.prod(task.obs_spec.shape)
-        self.actions = ActionScale(task.action_space)
-        self.actor = MLP(actor_network, 2 * self.actions.size)
+        super().__init__(options, task)
+        self.actor = MLP(actor_network, 2 * self.actions.size, edac_limit=0.001)
 
     @abstractmethod
     def init_critic(self, key: Array, obs: Array, action: Array) -> Params: ...
 
     def init(self, key: Array, hyper: Hyper) -> AgentState:
         actor_key, critic_key = jax.random.split(key)
-        obs, action = jnp.zeros((1, self.obs_size)), jnp.zeros((1, self.actions.size))
+        obs, action = jnp.zeros((1, self.inputs.size)), jnp.zeros((1, self.actions.size))
         params = {"actor": self.actor.init(actor_key, obs), "critic": self.init_critic(critic_key, obs, action)}
         params |= {} if self.options.disable_entropy else {"alpha": {"log": jnp.zeros(())}}
-        return AgentState(
-            params, hyper, {name: init_optimiser(x, self.options.optimiser) for name, x in params.items()}
-        )
-
-    def initial_carry(self, num_envs: int) -> None:
-        return None
-
-    def extras(self, simulator: TaskState) -> None:
-        return None
-
-    def on_rows(self, state: AgentState, rows: Transition) -> AgentState:
-        return state
-
-    def inputs(self, params: Params, obs: Array) -> Array:
-        """Observations [B, ...] as the networks take them, [B, O]."""
-        return flatten(obs)
+        optimisers = {name: init_optimiser(part, self.options.optimiser) for name, part in params.items()}
+        return AgentState(params | self.inputs.init(), hyper, optimisers)
 
     def act(self, state: AgentState, carry: None, percept: Percept, key: Array, explore: bool) -> tuple[None, Array]:
         output = self.actor(state.params["actor"], self.inputs(state.params, percept.obs))
         noise = jax.random.normal(key, (len(output), self.actions.size)) * (explore or not self.options.eval_greedy)
-        return None, within_bounds(self.task.action_space, self.actions.from_unit(squashed_gaussian(output, noise)[0]))
+        return None, self.for_environment(squashed_gaussian(output, noise)[0])
 
     def sample(self, actor: Params, obs: Array, key: Array) -> tuple[Array, Array]:
         """Actions [B, A] through which a gradient passes, and their log-probabilities [B]."""
@@ -91,12 +64,9 @@ class SoftAgent(ABC):
 
     def descend(self, state: AgentState, losses: dict[str, Callable[[Params], Any]]) -> tuple[AgentState, Metrics]:
         """A step for each part on its own loss. Every loss sees the other parts as they were before."""
-        params, hyper, training = dict(state.params), state.hyper, dict(state.training)
+        before = state.params
         metrics: Metrics = {}
-        for name in filter(params.__contains__, losses):
-            gradients, found = jax.grad(losses[name], has_aux=True)(state.params[name])
-            params[name], training[name] = optimiser_step(
-                params[name], training[name], gradients, hyper | {"lr": hyper[f"{name}_lr"]}, self.options.optimiser
-            )
-            metrics |= found
-        return AgentState(params, hyper, training), metrics
+        for part in filter(before.__contains__, losses):
+            gradients, found = jax.grad(losses[part], has_aux=True)(before[part])
+            state, metrics = self.stepped(state, part, gradients), metrics | found
+        return state, metrics

@@ -10,7 +10,7 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from worldmodel.analysis.curves import Curve, show
 from worldmodel.analysis.statistics import Estimate, mean_with_interval
@@ -72,7 +72,7 @@ def draw(panels: dict[str, list[Line]], x_label: str, y_label: str, markers: boo
         if x_label == "steps":
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.set_title(title, parse_math=False, fontsize=11)
-        axes.set_xlabel(x_label, parse_math=False)
+        axes.set_xlabel(_mark_phases(axes, lines) if x_label == "steps" else x_label, parse_math=False)
         axes.set_ylabel(y_label, parse_math=False)
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
@@ -103,6 +103,20 @@ def _draw_line(axes: Axes, line: Line, markers: bool) -> Any:
         axes.vlines(line.x, low, high, color=colour, alpha=0.6)
     axes.fill_between(line.x, low, high, color=colour, alpha=0.15, linewidth=0)
     return handle
+
+
+def _mark_phases(axes: Axes, lines: list[Line]) -> str:
+    """Shade the offline phase, which lies before step 0. Returns the axis's label."""
+    first, last = min(min(line.x) for line in lines), max(max(line.x) for line in lines)
+    if first >= 0:
+        return "steps"
+    if last <= 0:
+        axes.xaxis.set_major_formatter(lambda x, _: EngFormatter(sep="")(x - first))
+        axes.set_xticks(first + np.array([x for x in MaxNLocator(6).tick_values(0, last - first) if x <= last - first]))
+        return "offline updates"
+    axes.axvspan(first, 0, color="0.93", zorder=0)
+    axes.axvline(0, color="0.4", linewidth=1)
+    return "offline updates (shaded), then steps"
 
 
 def _lay_out_x(axes: Axes, values: list[Any]) -> dict[str, float]:

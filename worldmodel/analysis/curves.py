@@ -29,16 +29,17 @@ class Curve:
     task: str  # equal for runs that were scored on the same task
     identity: tuple[int, int]  # seed and number
     diverged: bool
-    steps: np.ndarray
-    values: np.ndarray
+    steps: np.ndarray  # before 0 lies the offline phase, counted in updates
+    values: np.ndarray  # [N], or [N, P] for a metric of members
 
     def value_of(self, key: str) -> Any:
         """A label or any option; None where this run has no such option."""
         return self.labels[key] if key in self.labels else trees.get(self.options, key)
 
     def final(self, share: float) -> float:
-        """The mean over the last `share` of its steps."""
-        late = self.values[self.steps >= (1 - share) * self.steps[-1] - 1e-6]
+        """The mean over the last `share` of its steps, or of its offline updates if it has taken no step."""
+        span = self.steps[-1] if self.steps[-1] > 0 else self.steps[-1] - self.steps[0]
+        late = self.values[self.steps >= self.steps[-1] - share * span - 1e-6]
         return float(np.nanmean(late)) if np.isfinite(late).any() else np.nan
 
 
@@ -145,12 +146,14 @@ def _curves(source: str, results: Results, metric: str) -> Iterable[Curve]:
         if evaluated.any():
             labels = {"source": source, "variant": run["variant"], **run["sweep"]}
             steps, values = all_steps[evaluated, column], all_values[evaluated, column].astype(float)
+            if offline := setups[point][0].get("offline_updates"):
+                steps = steps + np.minimum(results["metrics"]["updates"][evaluated, column] - offline, 0)
             yield Curve(labels, *setups[point], (run["seed"], run["index"]), run["status"] == "diverged", steps, values)
 
 
 def scored_env(options: Tree) -> Tree:
     """The task on which runs were scored, without the options that change nothing."""
-    env = trees.get(options, "eval.env") or options.get("env", {})
+    env = trees.get(options, "eval.env") or options.get("env") or {"name": trees.get(options, "dataset.path")}
     neutral = {"max_episode_steps": None, "action_repeat": 1, "sticky_actions": 0}
     return {key: value for key, value in env.items() if key != "episodic" and neutral.get(key, ...) != value}
 

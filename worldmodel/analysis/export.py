@@ -58,7 +58,11 @@ def _frame(results: Results) -> pd.DataFrame:
         for column, run in enumerate(results["runs"])
     )
     column, row = np.nonzero(np.isfinite(results["metrics"]["steps"]).T)
-    metrics = pd.DataFrame({name: values[row, column] for name, values in results["metrics"].items()})
+    columns: dict[str, np.ndarray] = {}
+    for name, values in results["metrics"].items():  # a value for each member gets a column for each
+        cells = values[row, column]
+        columns |= {name: cells} if cells.ndim == 1 else {f"{name}_{member}": x for member, x in enumerate(cells.T)}
+    metrics = pd.DataFrame(columns)
     return pd.concat([runs.iloc[column].reset_index(drop=True), metrics.astype({"steps": int})], axis=1)
 
 

@@ -19,10 +19,12 @@ from worldmodel.analysis.curves import (
     resolve_keys,
     varying_labels,
 )
+from worldmodel.analysis.members import members_figure
 from worldmodel.analysis.selection import choose_best
 from worldmodel.analysis.statistics import Estimate, mean_with_interval
 from worldmodel.errors import InputError
 from worldmodel.results.files import check_output_file, replacing
+from worldmodel.results.record import Results
 
 MAX_PANELS = 36
 Keys = str | Sequence[str] | None
@@ -39,20 +41,38 @@ def plot(
     x: str | None = None,
     final: float = 0.1,
     best_over: Keys = None,
+    members: bool = False,
 ) -> Figure:
     """Means over runs with 95% intervals, one line per set-up or per value of `by`.
 
     `results` is what `train` or `load` returns, a path, a list of either, or a dict of them by name.
     With `x`, it shows the mean over the last `final` share of training against that option.
+    With `members`, it shows every member of a population, in a panel for each run.
     """
     check_final(final)
     if window < 1 or (window > 1 and x):
         raise InputError("--window must be at least 1, and applies to learning curves, not to --x")
     if output is not None:
         check_output_file(Path(output), (".png", ".pdf", ".svg"))
+    if members and (by or panel or x or best_over):
+        raise InputError(
+            "--members draws a panel for each run, and cannot be combined with --by, --panel, --x or --best-over"
+        )
     named = named_results(results)
-    curves, scores = curves_of(named, metric), curves_of(named)
-    line_keys, panel_keys, x_keys, tuned = (resolve_keys(keys, curves) for keys in (by, panel, x, best_over))
+    if members or metric.lower().startswith("member_"):
+        figure = members_figure(named, metric, window)
+    else:
+        figure = _runs_figure(named, metric, window, (by, panel, x, best_over), final)
+    if output is not None:
+        with replacing(Path(output)) as file:
+            save_figure(figure, file, Path(output).suffix[1:].lower())
+    return figure
+
+
+def _runs_figure(named: dict[str, Results], metric: str, window: int, keys: tuple[Keys, ...], final: float) -> Figure:
+    scores = curves_of(named)
+    curves = scores if metric == "score" else curves_of(named, metric)
+    line_keys, panel_keys, x_keys, tuned = (resolve_keys(typed, curves) for typed in keys)
     if len(x_keys) > 1 or set(tuned) & {*line_keys, *panel_keys, *x_keys}:
         raise InputError("--x takes one option, and an option in --best-over cannot also be shown")
 
@@ -67,11 +87,7 @@ def plot(
 
     panels = _panels(curves, line_keys, panel_keys, x_keys, window, final)
     y_label = f"{metric}, last {final:.0%} of training" if x_keys else metric
-    figure = draw(panels, x_keys[0] if x_keys else "steps", y_label, markers=bool(x_keys), note=note)
-    if output is not None:
-        with replacing(Path(output)) as file:
-            save_figure(figure, file, Path(output).suffix[1:].lower())
-    return figure
+    return draw(panels, x_keys[0] if x_keys else "steps", y_label, markers=bool(x_keys), note=note)
 
 
 def check_final(final: float) -> None:

@@ -7,10 +7,17 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from worldmodel.analysis import statistics, tables
+from worldmodel.analysis import members, statistics, tables
 from worldmodel.analysis.charts import Line, draw, learning_curve
 from worldmodel.analysis.comparison import Cell, Comparison
-from worldmodel.analysis.curves import ResultsLike, curves_of, named_results, resolve_keys
+from worldmodel.analysis.curves import (
+    ResultsLike,
+    curves_of,
+    group_by_options,
+    named_results,
+    resolve_keys,
+    varying_labels,
+)
 from worldmodel.analysis.page import Page
 from worldmodel.analysis.plots import Keys, check_final, counted
 from worldmodel.analysis.statistics import Scores
@@ -18,7 +25,7 @@ from worldmodel.results.files import check_output_file, write_json, write_text
 from worldmodel.results.record import Results
 
 # These bound the page's size and its time. The tables still hold every method and task.
-MAX_LINES, MAX_COMPARED, MAX_TASK_PLOTS = 8, 6, 24
+MAX_LINES, MAX_COMPARED, MAX_TASK_PLOTS, MAX_POPULATIONS = 8, 6, 24, 4
 
 
 def report(
@@ -37,6 +44,7 @@ def report(
     _across_tasks(page, comparison)
     for number, task in enumerate(comparison.tasks):
         _one_task(page, comparison, task, number < MAX_TASK_PLOTS)
+    _populations(page, named)
     _explanation(page, comparison, named)
     if output is not None:
         write_text(Path(output), page.html())
@@ -105,6 +113,23 @@ def _one_task(page: Page, comparison: Comparison, task: str, with_plot: bool) ->
     for cell in tuned:
         summary = f"{cell.method}: every setting on all seeds, and the winning config"
         page.folded(summary, tables.settings_table(comparison, cell), cell.config())
+
+
+def _populations(page: Page, named: dict[str, Results]) -> None:
+    """Of each set-up with population-based training, its first run."""
+    lineages = members.member_curves(named, "parent")
+    firsts = [group[0] for group in group_by_options(lineages, varying_labels(lineages))]
+    for parents in firsts[:MAX_POPULATIONS]:
+        page.heading(f"Population-based training: {members.title_of(parents, lineages)}")
+        page.figure(members.lineage_figure(parents), "Which member descends from which")
+        searched = {
+            name: curve
+            for name in parents.options["agent"]
+            for curve in members.member_curves(named, name)
+            if (curve.labels, curve.identity) == (parents.labels, parents.identity)
+        }
+        if searched:
+            page.figure(members.options_figure(searched), "Each member's searched options over time")
 
 
 def _style(comparison: Comparison, method: str) -> int:

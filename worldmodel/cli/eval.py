@@ -13,6 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("folder", metavar="RUN", help="a run folder")
     parser.add_argument("--episodes", type=count, help="default: as in training")
     parser.add_argument("--run", type=count, metavar="I", help="only this column of the results")
+    parser.add_argument("--member", type=count, metavar="I", help="of a population (default: the mean of all)")
     parser.add_argument("--at", type=count, metavar="STEPS", help="play a snapshot of eval.keep_params")
     parser.add_argument("-s", "--seed", type=count, help="draw other episodes")
     add_set(parser, "env.sticky_actions=0.1")
@@ -22,12 +23,19 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    names = ("run", "episodes", "seed", "at", "video", "trust_code")
+    names = ("run", "member", "episodes", "seed", "at", "video", "trust_code")
     scores = worldmodel.evaluate_run(
         options.folder, overrides=parse_assignments(options.set), **{name: getattr(options, name) for name in names}
     )
     if options.json:
-        print(json.dumps({name: [x if math.isfinite(x) else None for x in values] for name, values in scores.items()}))
+        print(
+            json.dumps(
+                {
+                    name: [x if isinstance(x, list) or math.isfinite(x) else None for x in values]
+                    for name, values in scores.items()
+                }
+            )
+        )
         return
     for column, episodes, score in zip(scores["run"], scores["episodes"], scores["score"], strict=True):
         print(

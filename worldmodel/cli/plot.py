@@ -16,9 +16,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--x", metavar="KEY", help="show the final score against this option")
     add_final(parser)
     parser.add_argument("--best-over", metavar="KEY,KEY", help="keep only the best setting of these options")
+    parser.add_argument("--members", action="store_true", help="show every member of a population")
 
 
 def run(options: Namespace) -> None:
-    names = ("metric", "window", "by", "panel", "x", "final", "best_over")
+    names = ("metric", "window", "by", "panel", "x", "final", "best_over", "members")
     worldmodel.plot(options.runs, options.output, **{name: getattr(options, name) for name in names})
     print(options.output)

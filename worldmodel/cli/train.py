@@ -59,6 +59,7 @@ def _summary(results: dict[str, Any]) -> str:
     keys, lines = varying_labels(curves), []
     for runs in group_by_options(curves, keys):
         score = f"last score {sum(curve.values[-1] for curve in runs) / len(runs):.4g}"
+        score = "not evaluated, as there is no environment" if runs[0].options.get("env") is None else score
         lines.append(counted(", ".join(filter(None, [describe(runs[0], keys), score])), runs))
     return "\n".join(lines)
 

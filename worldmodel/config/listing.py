@@ -35,4 +35,5 @@ def _about(preset: str) -> str:
     model = trees.get(options, "agent.model.latent") or trees.get(options, "agent.model.kind")
     agent = f"{model} model" if model else trees.get(options, "agent.kind")
     subject = f"{len(options['variants'])} variants" if "variants" in options else agent
-    return f"{subject} on {trees.get(options, 'env.name')}, {int(options['steps']):,} steps"
+    offline = f"{int(options['offline_updates']):,} offline updates, " if "offline_updates" in options else ""
+    return f"{subject} on {trees.get(options, 'env.name', 'a dataset')}, {offline}{int(options['steps']):,} steps"

@@ -45,6 +45,10 @@ class LearnedModelOptions(Component):
     optimiser: OptimiserOptions = OptimiserOptions()
     reward_head: HeadOptions = HeadOptions()
 
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        if self.network.norm == "spectral":
+            yield "network.norm", "spectral is for the networks of learners and model-free agents"
+
 
 class ObservationModelOptions(LearnedModelOptions):
     """A learned model of the next observation."""
@@ -125,5 +129,6 @@ class RSSMOptions(_RSSMDefaults):  # type: ignore[valid-type, misc]
     free_nats: Weight = Field(1.0, description="A state's KL trains nothing while it is below this.")
 
     def conflicts(self) -> Iterator[tuple[str, str]]:
+        yield from super().conflicts()
         if self.core == "block" and self.recurrent_units % self.blocks:
             yield "blocks", f"must divide recurrent_units ({self.recurrent_units}), and {self.blocks} does not"

@@ -16,13 +16,16 @@ class NetworkOptions(Section):
     hidden_layers: Layers = Field(3, description="Hidden layers of each MLP.")
     hidden_units: Size = Field(200, description="Units in each hidden layer.")
     activation: Literal["elu", "relu", "silu"] = Field("elu", description="The hidden layers' activation.")
-    norm: Literal["none", "rms", "layer"] = Field(
-        "none", description="Normalises each hidden layer before its activation."
+    norm: Literal["none", "rms", "layer", "static_layer", "spectral"] = Field(
+        "none", description="Of each hidden layer (`static_layer` learns nothing), or of every weight matrix."
     )
-    init: Literal["haiku", "lecun_normal", "lecun", "torch"] = Field(
+    norm_position: Annotated[Literal["before", "after"], OnlyIf("norm", ("rms", "layer", "static_layer"))] = Field(
+        "before", description="Before or after the activation."
+    )
+    init: Literal["haiku", "lecun_normal", "lecun", "torch", "edac"] = Field(
         "haiku",
-        description="Weights are truncated normal (the first two) or uniform, "
-        "with a variance of 0.77, 1, 1 and 1/3 over the fan-in.",
+        description="Weights are truncated normal (the first two) or uniform, with a variance of 0.77, 1, 1, 1/3 and "
+        "1/3 over the fan-in. `edac` also starts hidden biases at 0.1, and the output layer near 0.",
     )
 
 

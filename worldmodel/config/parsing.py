@@ -8,6 +8,7 @@ from pydantic.fields import FieldInfo
 
 from environments.names import match_name, suggest
 from environments.registry import canonical_name
+from worldmodel.config import trees
 from worldmodel.config.schema import Config, EnvOptions
 from worldmodel.config.section import PlugIn, Section, choices_of, kinds_of, section_classes
 from worldmodel.errors import brief
@@ -30,7 +31,11 @@ class Parsed:
 
 def parse(raw: dict[str, Any]) -> Parsed:
     parsed = Parsed()
+    if trees.get(raw, "env") is None and trees.get(raw, "dataset") is None:
+        parsed.invalid["env"] = "required"
     parsed.config = _section(Config, raw, "", parsed)
+    if any(path.split(".")[0] == "env" for path in parsed.invalid) and parsed.config and parsed.config.env is None:
+        parsed.config = None
     return parsed
 
 

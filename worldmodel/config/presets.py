@@ -18,7 +18,7 @@ def _folder() -> Path:
 @cache
 def presets() -> dict[str, Tree]:
     files = {path.stem: read_config_file(path) for path in sorted(_folder().glob("*.json"))}
-    return files | _paper_presets()
+    return files | _paper_presets() | _rebrac_presets()
 
 
 def _paper_presets() -> dict[str, Tree]:
@@ -30,4 +30,15 @@ def _paper_presets() -> dict[str, Tree]:
         tuned = trees.nest("agent.learner", {"lr": lr, "temperature": temperature})
         parts = [table["shared"], table["tasks"][task], table["models"][model], table["regimes"][regime], tuned]
         made[f"paper-{task}-{model}-{regime}"] = reduce(trees.merge, parts)
+    return made
+
+
+def _rebrac_presets() -> dict[str, Tree]:
+    """One for each of D4RL's datasets, with its two tuned penalties."""
+    table, made = read_config_file(_folder() / "rebrac" / "tuned.json"), {}
+    for task, entry in table["tasks"].items():
+        for dataset, (actor, critic) in entry["tuned"].items():
+            tuned = {"agent": {"actor_bc_coef": actor, "critic_bc_coef": critic}}
+            parts = [table["shared"], table["families"][entry["family"]], entry.get("options", {}), tuned]
+            made[f"rebrac-{task}-{dataset}"] = reduce(trees.merge, parts)
     return made

@@ -6,12 +6,16 @@ from typing import Any
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator
 
 from worldmodel.config.agents import ModelBasedOptions
+from worldmodel.config.conflicts import conflicts_between_sections
+from worldmodel.config.dataset import DatasetOptions
+from worldmodel.config.population import PopulationOptions
 from worldmodel.config.section import Period, Section, Size, Steps, Whole
 from worldmodel.config.soft_agents import CRLOptions, SACOptions, SoftAgentOptions
+from worldmodel.config.td3 import ReBRACOptions, TD3FamilyOptions, TD3Options
 
 
 class EnvOptions(Section):
-    """Keys besides these are the environment's own options."""
+    """Required, unless the run is offline only. Keys besides these are the environment's own options."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -27,9 +31,12 @@ class EnvOptions(Section):
 
 
 class LoopOptions(Section):
-    num_envs: Size = Field(1, description="Environments stepped together in each run.")
+    num_envs: Size = Field(1, description="Environments stepped together in each run, or by each member.")
     steps_per_iter: Size = Field(1, description="Steps in each environment per iteration.")
-    updates_per_iter: Size = Field(1, description="Updates per iteration: 1, or for `sac` and `crl` one per 16 steps.")
+    updates_per_iter: Size = Field(
+        1,
+        description="Updates per iteration: 1; `sac` and `crl` make one per 16 steps, `td3` and `rebrac` one per step.",
+    )
     learning_starts: Steps = Field(1000, description="Steps before the first iteration with updates.")
     random_steps: Steps = Field(0, description="Steps at the start that take uniform actions.")
     buffer_size: Size = Field(100_000, description="Rows of replay.")
@@ -40,6 +47,13 @@ class LoopOptions(Section):
 
 class EvalOptions(Section):
     every: Period = Field(1000, description="Steps between evaluations.")
+    every_updates: Period | None = Field(None, description="Offline updates between evaluations. Null: as `every`.")
+    seed: Whole | None = Field(
+        None, ge=0, lt=2**32, description="Play the same episodes every time, drawn from this. Null: fresh ones."
+    )
+    reference_scores: list[float] | None = Field(
+        None, description="The returns [low, high] that `normalized_score` maps to 0 and 100. Null: a Minari dataset's."
+    )
     episodes: Size = Field(32, description="Fresh environments per evaluation.")
     max_steps: Size | None = Field(
         None, description="Steps played in each. Null: the task's time limit, or 100 if it has none."
@@ -49,9 +63,15 @@ class EvalOptions(Section):
     keep_params: bool = Field(False, description="Store the parameters at every evaluation.")
     model_errors: bool = Field(True, description="Measure a learned model's open-loop errors at every evaluation.")
 
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        if (scores := self.reference_scores) is not None and not (len(scores) == 2 and scores[0] < scores[1]):
+            yield "reference_scores", f"must be [low, high], not {scores}"
+
 
 class CheckpointOptions(Section):
-    every: Period | None = Field(None, description="Steps between checkpoints. Null: every ten minutes.")
+    every: Period | None = Field(
+        None, description="Steps, or offline updates, between checkpoints. Null: every ten minutes."
+    )
     keep: Whole = Field(2, ge=0, le=10**6, description="Checkpoints kept. 0 writes none, so nothing can resume.")
 
 
@@ -68,12 +88,15 @@ class LogOptions(Section):
 
 
 class Config(Section):
-    env: EnvOptions
-    agent: ModelBasedOptions | SACOptions | CRLOptions
-    steps: Period = Field(20_000, description="Environment steps of each run, over all its environments.")
+    env: EnvOptions | None = None
+    agent: ModelBasedOptions | SACOptions | CRLOptions | TD3Options | ReBRACOptions
+    steps: Steps = Field(20_000, description="Environment steps of each run, over all its environments and members.")
+    offline_updates: Steps = Field(0, description="Updates on the `dataset` alone, before any step.")
     seed: Whole = Field(0, ge=0, lt=2**32, description="With its number, this fixes every draw of a run.")
     num_seeds: Size = Field(4, description="Runs of each set-up, numbered from 0.")
     loop: LoopOptions = Field(LoopOptions(), validate_default=True)
+    dataset: DatasetOptions | None = None
+    population: PopulationOptions | None = None
     eval: EvalOptions = EvalOptions()
     checkpoint: CheckpointOptions = CheckpointOptions()
     log: LogOptions = LogOptions()
@@ -81,23 +104,17 @@ class Config(Section):
     @field_validator("loop")
     @classmethod
     def _with_the_agents_ratio(cls, loop: LoopOptions, info: ValidationInfo) -> LoopOptions:
-        if "updates_per_iter" in loop.model_fields_set or not isinstance(info.data.get("agent"), SoftAgentOptions):
+        agent = info.data.get("agent")
+        steps_per_update = (
+            16 if isinstance(agent, SoftAgentOptions) else 1 if isinstance(agent, TD3FamilyOptions) else 0
+        )
+        if "updates_per_iter" in loop.model_fields_set or not steps_per_update:
             return loop
-        return loop.model_copy(update={"updates_per_iter": -(-loop.num_envs * loop.steps_per_iter // 16)})
+        return loop.model_copy(update={"updates_per_iter": -(-loop.num_envs * loop.steps_per_iter // steps_per_update)})
+
+    @property
+    def total_envs(self) -> int:
+        return self.loop.num_envs * (self.population.size if self.population else 1)
 
     def conflicts(self) -> Iterator[tuple[str, str]]:
-        loop, parts = self.loop, self.loop.devices_per_run
-        for path in ("loop.num_envs", "agent.batch_size", "agent.rollout_batch_size"):
-            section, name = path.split(".")
-            if (size := getattr(getattr(self, section), name, None) or 0) % parts:
-                yield path, f"must be a multiple of loop.devices_per_run ({parts}), not {size}"
-        if isinstance(self.agent, SoftAgentOptions):
-            if loop.buffer_size < (least := max(loop.num_envs * loop.steps_per_iter, loop.learning_starts)):
-                yield "loop.buffer_size", f"must hold an iteration's rows, and loop.learning_starts: at least {least}"
-            if loop.learning_starts >= self.steps:
-                yield "loop.learning_starts", f"must be below steps ({self.steps}), or nothing is learned"
-        length = getattr(self.agent, "window_length", 1)
-        rows = length * self.loop.num_envs
-        for name in ("learning_starts", "buffer_size"):
-            if length > 1 and (given := getattr(self.loop, name)) < rows:
-                yield f"loop.{name}", f"must be at least agent.window_length × loop.num_envs = {rows}, not {given}"
+        return conflicts_between_sections(self)

@@ -24,6 +24,7 @@ Steps = Annotated[int, Field(ge=0, le=10**15), BeforeValidator(whole_number)]
 Period = Annotated[int, Field(ge=1, le=10**15), BeforeValidator(whole_number)]
 Weight = Annotated[float, Field(ge=0, le=FLOAT32_MAX), TRACED]
 Positive = Annotated[float, Field(ge=1e-30, le=FLOAT32_MAX), TRACED]
+Number = Annotated[float, Field(ge=-1e30, le=1e30), TRACED]
 Probability = Annotated[float, Field(ge=0, le=1), TRACED]
 
 

@@ -13,7 +13,7 @@ from worldmodel.config.networks import (
     ResidualNetworkOptions,
     SACNetworkOptions,
 )
-from worldmodel.config.section import TRACED, Component, OnlyIf, PlugIn, Probability, Size, Weight, Whole
+from worldmodel.config.section import TRACED, Component, Number, OnlyIf, PlugIn, Probability, Size, Weight, Whole
 
 LOSSES = (
     *("infonce", "infonce_backward", "symmetric_infonce", "flatnce", "flatnce_backward"),
@@ -21,7 +21,6 @@ LOSSES = (
 )
 ENERGIES = ("l2", "l2_no_sqrt", "l1", "dot", "cos")
 
-Number = Annotated[float, Field(ge=-1e30, le=1e30), TRACED]
 IF_ENTROPY = OnlyIf("disable_entropy", (False,))
 
 

@@ -114,7 +114,7 @@ def _checked_sweep(sweep: Any) -> dict[str, list[Any]]:
 
 def _non_finite_options(parsed: Parsed) -> list[str]:
     """The schema refuses NaN in its own options, but knows nothing of an environment's."""
-    options = parsed.config.env.model_extra if parsed.config else {}
+    options = parsed.config.env.model_extra if parsed.config and parsed.config.env else {}
     return [f"env.{name}: must be a finite number" for name, value in options.items() if not is_finite(value)]
 
 

@@ -88,7 +88,7 @@ def _misfit(ours: str, column: Column, rows: int) -> str | None:
     if not column.shape or 0 in column.shape:
         return f"is empty or a single number: its shape is {list(column.shape)}"
     if column.shape[0] != rows:
-        return f"has {column.shape[0]} rows, but the observations have {rows}: row {min(column.shape[0], rows)} is incomplete"
+        return f"has {column.shape[0]} rows, the observations {rows}: row {min(column.shape[0], rows)} is incomplete"
     if ours in ("rewards", *FLAGS) and column.shape[1:] not in ((), (1,)):
         return f"must have one number in each row, not shape {list(column.shape)}"
     return None

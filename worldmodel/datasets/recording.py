@@ -1,7 +1,7 @@
 """A dataset's rows in time order, and where its episodes end."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -39,6 +39,9 @@ class Recording:
     @property
     def returns(self) -> np.ndarray:
         return np.add.reduceat(self.rewards.astype(np.float64), self.starts)
+
+    def without_observations(self) -> "Recording":
+        return replace(self, observations=np.zeros(0), actions=np.zeros(0), next_observations=None)
 
     @cached_property
     def checksum(self) -> int:

@@ -22,7 +22,7 @@ from worldmodel.run.build import Setup
 from worldmodel.run.keys import Stream, run_key, stream_key
 from worldmodel.run.open_loop import CONTEXT, HORIZON
 from worldmodel.run.playback import Script
-from worldmodel.run.stored import PathLike, StoredRun
+from worldmodel.run.stored import PathLike, StoredRun, require_environment
 from worldmodel.run.video import save_gif
 
 FORMAT = 1
@@ -61,6 +61,7 @@ def dream_run(
         raise InputError(
             f"run {run} has no model that imagines; train with agent.model.kind latent, rssm or observation"
         )
+    require_environment(setup)
     if not all(np.isfinite(x).all() for x in jax.tree.leaves(agent.params)):
         raise InputError(f"run {run} diverged; choose another with --run")
     script = None if actions is None else _script(setup, actions, context, horizon)

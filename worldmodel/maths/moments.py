@@ -23,9 +23,3 @@ def update_moments(moments: Moments, values: Array, counted: Array) -> Moments:
 def standard_deviation(moments: Moments) -> Array:
     """[D]. The floor keeps an entry that has not changed yet from dividing by zero."""
     return jnp.maximum(jnp.sqrt(jnp.maximum(moments["variance"], 0)), 1e-4)
-
-
-def normalised(moments: Moments, values: Array) -> Array:
-    """[N, D], unchanged until something has been counted."""
-    deviation = jnp.clip(jnp.sqrt(jnp.maximum(moments["variance"], 0)), 1e-6, 1e6)
-    return (values - moments["mean"][None]) / jnp.where(moments["count"] > 0, deviation, 1)[None]

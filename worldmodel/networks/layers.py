@@ -12,6 +12,7 @@ from jax import Array
 from worldmodel.config.networks import NetworkOptions, ResidualNetworkOptions
 from worldmodel.networks.activations import ACTIVATIONS
 from worldmodel.networks.one_hot import Features, concatenated_product, dense, width
+from worldmodel.networks.spectral import VECTOR, spectrally_normalised
 
 Params = Any
 
@@ -41,7 +42,7 @@ def _as_matrices(inputs: tuple[Features, ...]) -> tuple[Features, ...]:
 
 
 def weight_initialiser(options: NetworkOptions, fan_in: int, scale: float = 1.0) -> hk.initializers.Initializer:
-    if options.init in ("lecun", "torch"):
+    if options.init in ("lecun", "torch", "edac"):
         limit = scale * math.sqrt((3 if options.init == "lecun" else 1) / fan_in)
         return hk.initializers.RandomUniform(-limit, limit)
     correction = TRUNCATED_NORMAL_STD if options.init == "lecun_normal" else 1.0
@@ -49,27 +50,43 @@ def weight_initialiser(options: NetworkOptions, fan_in: int, scale: float = 1.0)
 
 
 class Linear(hk.Module):
-    """Over several inputs [B, ...] as if they were concatenated. `scale` multiplies the initial weights."""
+    """Over several inputs [B, ...] as if they were concatenated.
 
-    def __init__(self, options: NetworkOptions, units: int, scale: float = 1.0) -> None:
+    `scale` multiplies the initial weights. An output layer gives the `edac_limit` within which that scheme starts it.
+    """
+
+    def __init__(
+        self, options: NetworkOptions, units: int, scale: float = 1.0, edac_limit: float | None = None
+    ) -> None:
         super().__init__()
         self.options = options
         self.units = units
         self.scale = scale
+        self.edac_limit = edac_limit
 
     def __call__(self, *inputs: Features) -> Array:
-        fan_in = sum(map(width, inputs))
-        weights = hk.get_parameter("w", (fan_in, self.units), init=weight_initialiser(self.options, fan_in, self.scale))
-        bias = hk.get_parameter("b", (self.units,), init=jnp.zeros)
-        return concatenated_product(inputs, weights) + bias[None]
+        fan_in, is_edac = sum(map(width, inputs)), self.options.init == "edac"
+        weights_init: Any = weight_initialiser(self.options, fan_in, self.scale)
+        bias_init: Any = hk.initializers.Constant(0.1) if is_edac else jnp.zeros
+        if is_edac and self.edac_limit is not None:
+            weights_init = bias_init = hk.initializers.RandomUniform(
+                -self.scale * self.edac_limit, self.scale * self.edac_limit
+            )
+        weights = hk.get_parameter("w", (fan_in, self.units), init=weights_init)
+        if self.options.norm == "spectral":
+            weights = spectrally_normalised(
+                weights, hk.get_parameter(VECTOR, (self.units,), init=hk.initializers.RandomNormal())
+            )
+        return concatenated_product(inputs, weights) + hk.get_parameter("b", (self.units,), init=bias_init)[None]
 
 
 def norm_and_activate(options: NetworkOptions, x: Array) -> Array:
-    if options.norm == "rms":
-        x = hk.RMSNorm(axis=-1, eps=1e-4)(x)
-    elif options.norm == "layer":
-        x = hk.LayerNorm(axis=-1, create_scale=True, create_offset=True, eps=1e-6)(x)
-    return ACTIVATIONS[options.activation](x)
+    activate = ACTIVATIONS[options.activation]
+    if options.norm in ("none", "spectral"):
+        return activate(x)
+    learned = options.norm == "layer"
+    norm = hk.RMSNorm(-1, eps=1e-4) if options.norm == "rms" else hk.LayerNorm(-1, learned, learned, eps=1e-6)
+    return activate(norm(x)) if options.norm_position == "before" else norm(activate(x))
 
 
 def hidden_layer(options: NetworkOptions, *inputs: Features) -> Array:

@@ -11,9 +11,11 @@ from worldmodel.networks.one_hot import Features
 class MLP(Network):
     """From inputs [..., width] with the same leading axes to [..., outputs]."""
 
-    def __init__(self, options: NetworkOptions, outputs: int, output_scale: float = 1.0) -> None:
+    def __init__(
+        self, options: NetworkOptions, outputs: int, output_scale: float = 1.0, edac_limit: float = 0.003
+    ) -> None:
         def forward(*inputs: Features) -> Array:
             hidden = hidden_layers(options, *inputs)
-            return Linear(options, outputs, output_scale)(*hidden)
+            return Linear(options, outputs, output_scale, edac_limit)(*hidden)
 
         super().__init__(forward)

@@ -10,6 +10,7 @@ from worldmodel.config.networks import OptimiserOptions
 from worldmodel.maths.parts import mean_over_parts
 from worldmodel.networks.flat import Flat
 from worldmodel.networks.mlp import Params
+from worldmodel.networks.spectral import after_power_iteration
 
 # A section's traced options, nested as in the config: scalar arrays that a sweep can vary without compiling.
 Hyper = dict[str, Any]
@@ -33,7 +34,7 @@ def optimiser_step(
         lr *= jnp.minimum(updates / options.warm_up, 1)
     direction, state = _direction(options, traced).update(gradients, state, params)
     change = optax.tree.add_scale(optax.tree.scale(-lr, direction), -traced["weight_decay"], params)
-    return optax.apply_updates(params, change), state
+    return after_power_iteration(optax.apply_updates(params, change)), state
 
 
 def gradient_norm(gradients: Params) -> Array:

@@ -10,7 +10,7 @@ from worldmodel.config import trees
 from worldmodel.config.plan import upgraded
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError
-from worldmodel.results.record import FORMAT, Results, variant_options
+from worldmodel.results.record import FORMAT, Results, padded, variant_options
 
 
 def merge_results(named: list[tuple[str, Results]]) -> tuple[Results, list[tuple[int, int]]]:
@@ -37,9 +37,9 @@ def merge_results(named: list[tuple[str, Results]]) -> tuple[Results, list[tuple
     metrics: dict[str, np.ndarray] = {}
     for column, (source, old_column) in enumerate(order):
         for name, values in sources[source]["metrics"].items():
-            if name not in metrics:
-                metrics[name] = np.full((length, len(order), *values.shape[2:]), np.nan)
-            metrics[name][: len(values), column] = values[:, old_column]
+            shape = (length, len(order), *values.shape[2:])
+            metrics[name] = padded(metrics[name], shape) if name in metrics else np.full(shape, np.nan)
+            metrics[name][:, column] = padded(values[:, old_column], metrics[name][:, column].shape)
     runs = [sources[source]["runs"][column] for source, column in order]
     config = max(sources, key=lambda results: results["config"].get("num_seeds", 0))["config"]
     return {"format": FORMAT, "config": config, "meta": _merged_meta(sources), "runs": runs, "metrics": metrics}, order
@@ -70,6 +70,7 @@ def _merged_meta(sources: list[Results]) -> Tree:
     meta = dict(metas[0])
     for name in ("compile_seconds", "training_seconds"):
         meta[name] = sum(other.get(name, 0.0) for other in metas)
+    meta["datasets"] = {path: each for other in metas for path, each in other.get("datasets", {}).items()}
     # Shards can be merged a few at a time, so which are present is remembered.
     shards = sorted(tuple(shard) for other in metas for shard in other.get("shards", []))
     counts = Counter(count for _, count in shards)

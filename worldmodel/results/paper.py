@@ -38,7 +38,7 @@ def _flat_summary(results: Results) -> dict[str, Any]:
     """For a nested config: the keys that analysis code labels its curves with, and the whole under `nested`."""
     options = run_options(results["config"], results["runs"][0])
     return {
-        "environment": options["env"]["name"],
+        "environment": trees.get(options, "env.name"),
         "agent_type": AGENT_TYPES.get(trees.get(options, "agent.model.kind"), options["agent"]["kind"]),
         "seed": options["seed"],
         "num_seeds": len(results["runs"]),

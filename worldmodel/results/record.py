@@ -15,7 +15,7 @@ FORMAT = 1
 CLOCKS = ("steps", "updates", "seconds")
 
 Results = dict[str, Any]
-Table = dict[str, np.ndarray]  # each metric [evaluations, runs]
+Table = dict[str, np.ndarray]  # each metric [evaluations, runs], or [evaluations, runs, members]
 
 
 class Record:
@@ -35,12 +35,15 @@ class Record:
         start = self._lengths[columns[0]]
         stop = start + len(rows["steps"])
         if stop > self._capacity:
-            extra, self._capacity = 2 * stop - self._capacity, 2 * stop
-            self._table = {k: np.pad(x, ((0, extra), (0, 0)), constant_values=np.nan) for k, x in self._table.items()}
+            self._capacity = 2 * stop
+            self._table = {
+                name: padded(values, (self._capacity, *values.shape[1:])) for name, values in self._table.items()
+            }
         for name, values in rows.items():
-            if name not in self._table:
-                self._table[name] = np.full((self._capacity, len(self.runs)), np.nan)
-            self._table[name][start:stop, columns] = values
+            shape = self._capacity, len(self.runs), *values.shape[2:]
+            self._table[name] = padded(self._table[name], shape) if name in self._table else np.full(shape, np.nan)
+            place: Any = (slice(start, stop), columns, *map(slice, values.shape[2:]))
+            self._table[name][place] = values
         self._lengths[columns] = stop
 
     def table(self, columns: Sequence[int]) -> Table:
@@ -61,6 +64,12 @@ class Record:
         return [*CLOCKS, "score", *sorted(set(self._table) - {*CLOCKS, "score"})]
 
 
+def padded(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """At least of that shape, with NaN where it grew."""
+    missing = [(0, max(wanted - size, 0)) for wanted, size in zip(shape, values.shape, strict=True)]
+    return np.pad(values, missing, constant_values=np.nan) if np.any(missing) else values
+
+
 def json_lines(columns: Sequence[int], rows: Table) -> str:
     """A line of metrics.jsonl for each evaluation. A metric has a value per run, null for NaN."""
     lines = []
@@ -72,7 +81,7 @@ def json_lines(columns: Sequence[int], rows: Table) -> str:
         line["runs"] = list(columns)
         for name in sorted(set(rows) - set(CLOCKS)):
             if not np.isnan(rows[name][row]).all() or name == "score":
-                line[name] = [x if math.isfinite(x) else None for x in rows[name][row].tolist()]
+                line[name] = np.ma.masked_invalid(rows[name][row]).tolist()
         lines.append(json.dumps(line) + "\n")
     return "".join(lines)
 

@@ -2,7 +2,8 @@
 
 import json
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -14,11 +15,13 @@ from environments.host import HostEnvironment, HostTask
 from environments.registry import make
 from environments.task import Task
 from worldmodel.agents.contract import Agent
+from worldmodel.agents.population import Population
 from worldmodel.config import trees
 from worldmodel.config.layers import OBJECT_PREFIX
 from worldmodel.config.schema import Config, EnvOptions
 from worldmodel.errors import InputError
 from worldmodel.networks.optimiser import Hyper
+from worldmodel.run.data import Dataset, NoEnvironment, dataset_of, spaces_of
 from worldmodel.run.schedule import Schedule
 
 UNLIMITED_EVAL_STEPS = 100  # the paper's choice for its tasks, which have no time limit
@@ -33,30 +36,55 @@ class Setup:
     eval_task: Task
     agent: Agent  # in a split run, built for one part's share of the batch
     schedule: Schedule
+    dataset: Dataset | None = None
 
     @property
     def uses_host(self) -> bool:
         return self.task.on_host or self.eval_task.on_host
 
     @property
+    def has_environment(self) -> bool:
+        return self.config.env is not None
+
+    @property
     def eval_steps(self) -> int:
-        task = self.eval_task
-        limit = -(-task.time_limit // task.action_repeat) if task.time_limit else UNLIMITED_EVAL_STEPS
-        return self.config.eval.max_steps or limit
+        return self.config.eval.max_steps or self.eval_task.decisions_per_episode or UNLIMITED_EVAL_STEPS
+
+    @property
+    def reference_scores(self) -> Any:
+        return self.config.eval.reference_scores or (self.dataset and self.dataset.reference_scores)
+
+    @cached_property
+    def member(self) -> "Setup":
+        """For playing one member of a population; without one, this set-up itself."""
+        return replace(self, agent=self.agent.member) if isinstance(self.agent, Population) else self
+
+    def counts_successes(self, task: Task) -> bool:
+        dataset = self.config.dataset
+        flagged = getattr(task.env, "reports_success", False)
+        return bool(task.goal or (dataset and (dataset.sparse_reward or flagged)))
 
 
-def build(config: Config) -> Setup:
-    task = eval_task = build_task(config.env)
-    if config.eval.env is not None:
-        eval_task = build_task(config.eval.env, "eval.")
-        if _interface(eval_task) != _interface(task):
-            raise InputError(f"eval.env: has {_interface(eval_task)}, but the agent trains on {_interface(task)}")
+def build(config: Config, stored_dataset: dict[str, Any] | None = None) -> Setup:
+    """A stored run is played without its dataset, from what its results say of it."""
+    task, dataset = build_task(config.env) if config.env else None, None
+    if config.dataset and stored_dataset is None:
+        dataset = dataset_of(config, task)
+    if task is None:
+        task = Task(NoEnvironment(dataset.spaces if dataset else spaces_of(stored_dataset or {})))
+    eval_task = task if config.eval.env is None else build_task(config.eval.env, "eval.")
+    if _interface(eval_task) != _interface(task):
+        raise InputError(f"eval.env: has {_interface(eval_task)}, but the agent trains on {_interface(task)}")
     schedule = Schedule(config)
     if not schedule.updates_at(schedule.iterations):
         warnings.warn("nothing will be learned, as loop.learning_starts is not below steps", stacklevel=2)
+
     sizes = {name: getattr(config.agent, name, None) for name in ("batch_size", "rollout_batch_size")}
     shares = {name: size // config.loop.devices_per_run for name, size in sizes.items() if size}
-    return Setup(config, task, eval_task, config.agent.model_copy(update=shares).build(task), schedule)
+    agent = config.agent.model_copy(update=shares).build(task)
+    if config.population:
+        agent = Population(agent, config.population, config.population.ranges(config.agent))
+    return Setup(config, task, eval_task, agent, schedule, dataset)
 
 
 def build_task(options: EnvOptions, prefix: str = "") -> Task:
@@ -85,7 +113,10 @@ def hyper_of(config: Config) -> Hyper:
 
 def program_key(config: Config) -> str:
     """Equal for configs that differ only in traced options and seeds."""
-    return json.dumps(trees.without(config.as_dict(traced=False), "seed", "num_seeds"), default=id, sort_keys=True)
+    static = trees.without(config.as_dict(traced=False), "seed", "num_seeds")
+    if getattr(config.agent, "use_calibration", False):  # the returns stored with the dataset depend on these
+        static["returns"] = [getattr(config.agent, name) for name in ("gamma", "reward_scale", "reward_shift")]
+    return json.dumps(static, default=id, sort_keys=True)
 
 
 def _interface(task: Task) -> str:

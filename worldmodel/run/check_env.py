@@ -16,7 +16,8 @@ def check_env(env: Any, options: Mapping[str, Any] | None = None) -> CheckReport
     section = {**(options or {}), "name": env}
     config = make_plan({"env": section, "agent": {"kind": "model_based"}}).points[0].config
     set_up_devices()
+    checked: Any = config.env
     try:
-        return check_behaviour(lambda: build_task(config.env))
+        return check_behaviour(lambda: build_task(checked))
     except EnvError as error:
         raise InputError(*error.problems) from error

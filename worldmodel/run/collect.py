@@ -17,7 +17,7 @@ from worldmodel.run.build import build_task
 from worldmodel.run.devices import set_up_devices
 from worldmodel.run.memory import tree_bytes
 from worldmodel.run.playback import BLOCK_STEPS, Player
-from worldmodel.run.stored import PathLike, StoredRun
+from worldmodel.run.stored import PathLike, StoredRun, require_environment
 
 # D4RL's names for a row's fields.
 COLUMNS = {
@@ -55,6 +55,7 @@ def collect(
         check_output_file(Path(output), (".npz",), overwrite)
     if not isinstance(source, dict) and os.path.isfile(RunFolder(source).results):  # noqa: PTH113 (never raises)
         policy = StoredRun(source, overrides, trust_code).policy(run)
+        require_environment(policy.setup)
         player, agent = Player(None if random else policy.setup, policy.setup.task, explore), policy.state()
     else:
         player, agent = _random_player(source, overrides, random), None
@@ -82,5 +83,7 @@ def _random_player(config: ConfigLike, overrides: Mapping[str, Any] | None, rand
         raise InputError("a config has no trained policy; pass --random, or give a run folder")
     if any(point.config.env != points[0].config.env for point in points):
         raise InputError("the config has several environments; pick one with --set")
+    if points[0].config.env is None:
+        raise InputError("env: required, to record from it")
     set_up_devices()
     return Player(None, build_task(points[0].config.env))

@@ -43,7 +43,7 @@ class Driver:
         stopping, _ = self._agree()
         while not self._finished() and not stopping:
             self._train_block()
-            if wave.iteration == schedule.iterations or schedule.is_due(wave.iteration, self._config.eval.every):
+            if wave.iteration == schedule.iterations or schedule.evaluation_is_due(wave.iteration):
                 self._evaluate()
             if self.output and schedule.is_due(wave.iteration, self.output.paper_params_every):
                 self.output.take_params(wave, self.columns)
@@ -67,27 +67,28 @@ class Driver:
 
     def _train_block(self) -> None:
         wave, schedule, start, started = self.wave, self.wave.schedule, self.wave.iteration, time.monotonic()
-        periods = [
-            self._config.eval.every,
-            self._config.checkpoint.every,
-            self.output and self.output.paper_params_every,
-        ]
-        phase_end = schedule.phase_at(start)[1]
-        wave.advance(min(start + self._block, *(schedule.next_due(start, every) for every in periods if every)))
+        periods = self._config.checkpoint.every, self.output and self.output.paper_params_every
+        phase_end, stops = schedule.phase_at(start)[1], [schedule.next_due(start, every) for every in periods if every]
+        wave.advance(min(start + self._block, schedule.next_evaluation(start), *stops))
         done = wave.iteration - start
         pace = done / max(time.monotonic() - started, 1e-6)
         # The next phase may be far slower, so its pace is found afresh.
         self._block = 1 if wave.iteration == phase_end else max(int(min(pace * BLOCK_SECONDS, 8 * self._block, 1e9)), 1)
-        self.progress.advance(schedule.steps_at(done))
+        self.progress.advance(schedule.work_at(wave.iteration) - schedule.work_at(start))
 
     def _evaluate(self) -> None:
         wave, schedule, record = self.wave, self.wave.schedule, self.record
         # An extra evaluation at the end leaves the averages alone, in case the run is extended later.
-        metrics = wave.measure(clear=schedule.is_due(wave.iteration, self._config.eval.every))
-        record.diverged[self.columns] |= ~metrics.pop("finite") | ~np.isfinite(metrics["score"])
+        metrics = wave.measure(clear=schedule.evaluation_is_due(wave.iteration))
+        record.diverged[self.columns] |= ~metrics.pop("finite") | ~np.isfinite(metrics.get("score", 0))
+        metrics.setdefault("score", np.full(wave.size, np.nan))  # there is none without an environment
         metrics["replay_rows"] = np.full(wave.size, schedule.rows_at(wave.iteration))
+        if self._config.population:
+            metrics["steps_per_member"] = np.full(
+                wave.size, schedule.steps_at(wave.iteration) / self._config.population.size
+            )
         diverged, steps = record.diverged[self.columns], schedule.steps_at(wave.iteration)
-        metrics = {name: np.where(diverged, np.nan, values.astype(float)) for name, values in metrics.items()}
+        metrics = {name: np.where(diverged, np.nan, values.astype(float).T).T for name, values in metrics.items()}
         clocks = {"steps": steps, "updates": schedule.updates_at(wave.iteration), "seconds": self._count_seconds()}
         metrics = {name: np.full(wave.size, float(value)) for name, value in clocks.items()} | metrics
         row = {name: values[None] for name, values in metrics.items()}

@@ -10,6 +10,7 @@ from worldmodel.agents.contract import AgentState
 from worldmodel.models.contract import Metrics
 from worldmodel.run.acting import Episodes, begin_episodes, choose_actions, take_step
 from worldmodel.run.build import Setup
+from worldmodel.run.successes import succeeds
 
 
 class _Play(NamedTuple):
@@ -20,13 +21,13 @@ class _Play(NamedTuple):
     final_distance: Array  # [E], on a goal task
 
 
-def evaluate(setup: Setup, agent: AgentState, key: Array) -> Metrics:
+def evaluate(setup: Setup, agent: AgentState, key: Array, count: int | None = None) -> Metrics:
     """`score` is the first episode's return on an episodic task, the reward per step on a continuing one, and on a goal
     task the share of episodes that ever reach their goal.
 
     The environment's own metrics are summed or averaged in the same way.
     """
-    envs = setup.eval_task.batch(setup.config.eval.episodes)
+    envs = setup.eval_task.batch(count or setup.config.eval.episodes)
     episodic = envs.task.episodic
     reset_key, play_key = jax.random.split(key)
 
@@ -35,6 +36,7 @@ def evaluate(setup: Setup, agent: AgentState, key: Array) -> Metrics:
         episodes, action = choose_actions(setup.agent, agent, episodes, action_key, explore=False)
         episodes, row, outcome = take_step(envs, episodes, action, step_key, restart=not episodic)
         values = {f"env_{name}": value for name, value in outcome.metrics.items()} | {"score": row.reward}
+        values |= {"successes": 1.0 * succeeds(outcome)} if setup.counts_successes(envs.task) else {}
         return episodes, values | ({"episode_length": jnp.ones(envs.size)} if episodic else {})
 
     def advance(play: _Play) -> _Play:
@@ -48,14 +50,25 @@ def evaluate(setup: Setup, agent: AgentState, key: Array) -> Metrics:
     start = _Play(jnp.int32(0), episodes, jnp.ones(envs.size, bool), zeros, jnp.zeros(envs.size))
     play = jax.lax.while_loop(lambda play: (play.step < setup.eval_steps) & play.running.any(), advance, start)
     envs.release(play.episodes.simulator)
-    if envs.task.goal and episodic:
-        return _goal_scores(play)
-    return {name: total.mean() / (1 if episodic else setup.eval_steps) for name, total in play.sums.items()}
-
-
-def _goal_scores(play: _Play) -> Metrics:
+    sums = dict(play.sums)
+    scores = {"success_rate": jnp.mean(sums.pop("successes") > 0)} if "successes" in sums else {}
+    if not episodic:
+        return scores | {name: total.mean() / setup.eval_steps for name, total in sums.items()}
+    if setup.reference_scores:
+        low, high = setup.reference_scores
+        scores |= _spread({"normalized_score": 100 * (sums["score"] - low) / (high - low)}, ("std",))
+    if not envs.task.goal:
+        return scores | {name: total.mean() for name, total in sums.items()} | {"return_std": sums["score"].std()}
     names = {"score": "return", "env_success": "time_near_goal"}
-    each = {names.get(name, name): total for name, total in play.sums.items()} | {"final_distance": play.final_distance}
-    statistics: dict[str, Any] = {"": jnp.mean, "_std": jnp.std, "_min": jnp.min, "_max": jnp.max}
-    scores = {name + suffix: reduce(x) for name, x in each.items() for suffix, reduce in statistics.items()}
-    return scores | {"score": jnp.mean(each["time_near_goal"] > 0)}
+    each = {names.get(name, name): total for name, total in sums.items()} | {"final_distance": play.final_distance}
+    return scores | _spread(each, ("std", "min", "max")) | {"score": scores["success_rate"]}
+
+
+def is_finite(tree: Any) -> Array:
+    return jnp.isfinite(jnp.concatenate([x.ravel() for x in jax.tree.leaves(tree)])).all()
+
+
+def _spread(of_episodes: Metrics, statistics: tuple[str, ...]) -> Metrics:
+    """The means, and the other statistics as `name_std` and so on."""
+    others = {f"{name}_{each}": getattr(x, each)() for name, x in of_episodes.items() for each in statistics}
+    return {name: x.mean() for name, x in of_episodes.items()} | others

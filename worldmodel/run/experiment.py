@@ -137,6 +137,8 @@ class Experiment:
                 f"  memory at once: {in_words(sum(footprint) * sizes[0])}"
                 + (f", in each of {len(sizes)} waves" if len(sizes) > 1 else ""),
             ]
+            if group.loop.offline:
+                lines.append(f"  dataset: {in_words(tree_bytes(group.loop.offline))}, held once for all runs")
         free = in_words(free_device_memory(self.devices))
         return "\n".join([*lines, f"{len(self.devices)} {self.devices[0].platform} devices, {free} free"])
 
@@ -170,7 +172,8 @@ class Experiment:
         total = 0
         for group in self.groups:
             config = group.loop.setup.config
-            evaluations = min(config.steps // config.eval.every, group.loop.setup.schedule.iterations) + 2
+            offline = config.offline_updates // (config.eval.every_updates or config.eval.every)
+            evaluations = min(config.steps // config.eval.every + offline, group.loop.setup.schedule.iterations) + 2
             total += len(group.columns) * (tree_bytes(group.loop.state_spec.agent.params) + evaluations * 16 * 8 * 3)
         return total
 

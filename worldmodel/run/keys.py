@@ -16,6 +16,7 @@ class Stream(IntEnum):
     EVALUATION = 3
     PLAYBACK = 4  # videos, and playing or recording a stored run
     DREAM = 5
+    SELECTION = 6
 
 
 def run_key(seed: Array | int, index: Array | int) -> Array:

@@ -11,7 +11,7 @@ from worldmodel.agents.contract import AgentState
 from worldmodel.results.folder import RunFolder
 from worldmodel.run.experiment import Experiment
 from worldmodel.run.playback import Player
-from worldmodel.run.policy import Actor, Policy
+from worldmodel.run.policy import Actor, Policy, best_member
 from worldmodel.run.video import save_video
 from worldmodel.run.wave import Wave
 
@@ -24,6 +24,16 @@ class Evaluation:
     columns: list[int]
     steps: int
     metrics: dict[str, np.ndarray]  # each [len(columns)]
+
+    @property
+    def position(self) -> int:
+        """On an axis that never stands still: the offline updates, then the steps."""
+        return self.wave.schedule.work_at(self.wave.iteration)
+
+    def best_members(self) -> dict[int, int]:
+        """By column; empty without a population."""
+        scores = self.metrics.get("member_score", ())
+        return {column: best_member(row) for column, row in zip(self.columns, scores, strict=False)}
 
     @cached_property
     def agents(self) -> dict[int, AgentState]:
@@ -48,10 +58,10 @@ class Callback(Observer):
 
     def evaluated(self, evaluation: Evaluation) -> None:
         """A metric is a whole row of the results, [R], with NaN for the runs of other waves."""
-        metrics = {name: np.full(self._total_runs, np.nan) for name in evaluation.metrics}
+        metrics = {name: np.full((self._total_runs, *x.shape[1:]), np.nan) for name, x in evaluation.metrics.items()}
         for name, values in evaluation.metrics.items():
             metrics[name][evaluation.columns] = values
-        self._on_eval(evaluation.steps, metrics, Policy(self._actor, evaluation.agents))
+        self._on_eval(evaluation.steps, metrics, Policy(self._actor, evaluation.agents, evaluation.best_members()))
 
 
 class Videos(Observer):
@@ -61,7 +71,7 @@ class Videos(Observer):
         setup = experiment.group_of(columns[0]).loop.setup
         runs = experiment.runs
         self._runs = {c: runs[c] for c in columns if c == 0 or runs[c].point is not runs[c - 1].point}
-        self._player = Player(setup, setup.eval_task)
+        self._player = Player(setup.member, setup.eval_task)
         self._folder = folder
 
     def evaluated(self, evaluation: Evaluation) -> None:
@@ -72,4 +82,5 @@ class Videos(Observer):
         if steps // period > previous // period:
             for column, run in self._runs.items():
                 key = self._player.key(run.point.config.seed, run.index)
-                save_video(self._player, evaluation.agents[column], key, self._folder.video(column, steps))
+                agent = Policy(Actor(setup), evaluation.agents, evaluation.best_members()).state(column)
+                save_video(self._player, agent, key, self._folder.video(column, steps))

@@ -71,7 +71,12 @@ class Output:
         write_pickle(self.folder.params, stored_params(self.params))
         self.write_paper_params()
         try:
-            plot(self.record.results(), self.folder.curve)
+            results = self.record.results()
+            scored = any(point.config.env for point in self.plan.points)
+            loss = next(
+                (name for name in results["metrics"] if name in ("critic_loss", "model_loss", "q_loss")), "score"
+            )
+            plot(results, self.folder.curve, metric="score" if scored else loss)
         finally:
             self._write_results()  # last, as it is what says that the run has finished
 

@@ -25,6 +25,10 @@ def batch_of(values: Any, shape: tuple[int, ...], what: str) -> tuple[Array, boo
     return values.reshape(-1, *shape), values.shape == shape
 
 
+def best_member(scores: np.ndarray) -> int:
+    return int(np.argmax(np.nan_to_num(scores, nan=-np.inf)))
+
+
 class Actor:
     """A set-up's compiled way of acting, shared by all of its policies."""
 
@@ -51,19 +55,24 @@ class Policy:
     A recurrent one remembers its earlier calls, so tell it where episodes begin: with `reset()`, or `first`.
     """
 
-    def __init__(self, actor: Actor, states: Mapping[int, AgentState]) -> None:
+    def __init__(
+        self, actor: Actor, states: Mapping[int, AgentState], members: Mapping[int, int] | None = None
+    ) -> None:
         self.setup = actor.setup
         self.runs = list(states)  # columns of the results; the first is the default
         self.recurrent = actor.setup.agent.initial_carry(1) is not None
+        self.members = dict(members or {})  # in a population, the member that acts for each run
         self._actor = actor
         self._states = states
         self._calls = 0
         self._memories: dict[int, Memory] = {}  # by run
 
-    def state(self, run: int | None = None) -> AgentState:
+    def state(self, run: int | None = None, member: int | None = None) -> AgentState:
         if run is not None and run not in self._states:
             raise InputError(f"this policy holds the runs {self.runs}, not {run}")
-        return self._states[self.runs[0] if run is None else run]
+        run = self.runs[0] if run is None else run
+        state, member = self._states[run], self.members.get(run, 0) if member is None else member
+        return jax.tree.map(lambda x: x[member], state) if self.setup.config.population else state
 
     @property
     def params(self) -> dict[str, Any]:

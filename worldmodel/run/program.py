@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from worldmodel.maths import parts
 from worldmodel.run.devices import compiler_options
 from worldmodel.run.loop import Loop
+from worldmodel.run.measuring import measure, select_members
 
 _RUNS, _SHARED = PartitionSpec(("runs", parts.AXIS)), PartitionSpec()
 
@@ -55,6 +56,23 @@ class Program:
         clock = self.loop.setup.schedule.clock_at(0)
         return self._lower_for_many(self.loop.reopen, (self.loop.state_spec,), (clock,), donate_argnums=0).compile()
 
+    @cached_property
+    def select_members(self) -> Any:
+        select = partial(select_members, self.loop.setup)
+        lowered = self._lower_for_many(select, (self.loop.state_spec,), (np.int32(0),), donate_argnums=0)
+        return lowered.compile(compiler_options(self.devices[0]))
+
+    @cached_property
+    def offline(self) -> Any:
+        """The dataset, on every device. CPU devices all use the host's own arrays."""
+        everywhere = NamedSharding(self.sharding.mesh, _SHARED)
+
+        def share(values: np.ndarray) -> jax.Array:
+            views = [jax.device_put(values, device, may_alias=True) for device in self.devices]
+            return jax.make_array_from_single_device_arrays(values.shape, everywhere, views)
+
+        return jax.tree.map(share, self.loop.offline)
+
     def scratch_bytes(self) -> int:
         """Working memory on each device, beyond the runs' states."""
         return max(function.memory_analysis().temp_size_in_bytes for function in self.compiled)
@@ -79,10 +97,10 @@ class Program:
 
     def _lower(self) -> Iterator[Any]:
         loop, schedule = self.loop, self.loop.setup.schedule
-        block = schedule.clock_at(0), schedule.phase_at(0)[0], np.int32(0)
-        yield self._lower_for_many(loop.init, loop.identity_spec)
+        block = schedule.clock_at(0), schedule.phase_at(0)[0], np.int32(0), self.offline
+        yield self._lower_for_many(loop.init, loop.identity_spec, (self.offline,))
         yield self._lower_for_many(loop.advance, (loop.state_spec,), block, donate_argnums=0)
-        yield self._lower_for_many(loop.measure, (loop.state_spec,), (np.int32(0),))
+        yield self._lower_for_many(partial(measure, loop.setup), (loop.state_spec,), (np.int32(0),))
 
     def _lower_for_many(self, function: Callable[..., Any], own: tuple, shared: tuple = (), **options: Any) -> Any:
         """Each run has its `own` arguments and its own result; the `shared` arguments follow them."""

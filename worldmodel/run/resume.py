@@ -39,6 +39,12 @@ def check_same_runs(folder: RunFolder, stored: list[Tree], runs: list[Tree]) -> 
         raise InputError(f"cannot resume {folder.path}: it holds other runs; give the same --only and --shard")
 
 
+def check_same_datasets(folder: RunFolder, stored_meta: Tree, meta: Tree) -> None:
+    for path, before in stored_meta.get("datasets", {}).items():
+        if meta["datasets"].get(path, before)["checksum"] != before["checksum"]:
+            raise InputError(f"cannot resume {folder.path}: {path} has changed since the run began")
+
+
 def save_waves(folder: RunFolder, waves: list[list[int]], runs: list[Tree]) -> None:
     """Which runs went together depends on the memory that was free, so it cannot be worked out again."""
     write_text(folder.checkpoints / "waves.json", json.dumps({"waves": waves, "runs": runs}))

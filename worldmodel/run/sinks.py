@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from environments.names import missing_extra
 from worldmodel.config.schema import Config, LogOptions
 from worldmodel.errors import InputError
@@ -38,8 +40,9 @@ def make_sinks(config: Config, folder: RunFolder, record: Record) -> list[Observ
 
 def _finite_values(evaluation: Evaluation) -> Iterator[tuple[int, str, float]]:
     for name, values in evaluation.metrics.items():
-        pairs = zip(evaluation.columns, values.tolist(), strict=True)
-        yield from ((column, name, value) for column, value in pairs if name != "steps" and math.isfinite(value))
+        for (run, *member), value in np.ndenumerate(values):
+            if name != "steps" and math.isfinite(value):
+                yield evaluation.columns[run], "/".join(map(str, (name, *member))), float(value)
 
 
 class _TensorBoard(Observer):
@@ -56,7 +59,7 @@ class _TensorBoard(Observer):
         from tensorboardX.proto.event_pb2 import Event
         from tensorboardX.record_writer import masked_crc32c
 
-        events = {column: Event(step=evaluation.steps, wall_time=time.time()) for column in evaluation.columns}
+        events = {column: Event(step=evaluation.position, wall_time=time.time()) for column in evaluation.columns}
         for column, name, value in _finite_values(evaluation):
             events[column].summary.value.add(tag=name, simple_value=value)
         for column, event in events.items():
@@ -82,7 +85,9 @@ class _WeightsAndBiases(Observer):
     def evaluated(self, evaluation: Evaluation) -> None:
         self._run = self._run or self._start(evaluation.columns)
         values = {f"run-{column}/{name}": value for column, name, value in _finite_values(evaluation)}
-        self._run.log(values | {name: float(x.mean()) for name, x in evaluation.metrics.items()})
+        self._run.log(
+            values | {name: float(x.mean()) for name, x in evaluation.metrics.items()} | {"steps": evaluation.position}
+        )
 
     def close(self) -> None:
         if self._run is not None:

@@ -20,11 +20,11 @@ from worldmodel.results.files import check_output_file
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.loading import load, load_params
 from worldmodel.results.record import run_options
-from worldmodel.run.build import build, hyper_of, program_key
+from worldmodel.run.build import Setup, build, hyper_of, program_key
 from worldmodel.run.devices import set_up_devices
 from worldmodel.run.evaluation import evaluate
 from worldmodel.run.playback import Player
-from worldmodel.run.policy import Actor, Policy
+from worldmodel.run.policy import Actor, Policy, best_member
 from worldmodel.run.video import save_video
 
 PathLike = str | os.PathLike[str]
@@ -51,19 +51,35 @@ class StoredRun:
         self._configs: dict[str, Config] = {}
         set_up_devices()
 
-    def policy(self, run: int) -> Policy:
+    def policy(self, run: int, member: int | None = None) -> Policy:
+        """Of a population, by default the member with the best last score."""
         runs = self.results["runs"]
         if not 0 <= run < len(runs):
             raise InputError(f"--run {run}: the runs of {self.folder.path} are numbered 0 to {len(runs) - 1}")
         config, params = self._config(runs[run]), self._params_of(run)
         key = program_key(config)
         if key not in self._actors:
-            self._actors[key] = Actor(build(config))
-        actor, hyper = self._actors[key], hyper_of(config)
+            datasets = self.results["meta"].get("datasets", {})
+            self._actors[key] = Actor(build(config, datasets.get(config.dataset and config.dataset.path, {})).member)
+        actor, hyper, size = self._actors[key], hyper_of(config), config.population and config.population.size
+        if member is not None and not 0 <= member < (size or 0):
+            raise InputError(
+                f"--member {member}: " + (f"the members are 0 to {size - 1}" if size else "this run has no population")
+            )
+        members = (size,) if size else ()
         expected = jax.eval_shape(actor.setup.agent.init, jax.random.key(0), hyper).params
-        if changed := trees.changed_paths(*(jax.tree.map(np.shape, tree) for tree in (expected, params))):
+        shapes = jax.tree.map(lambda x: members + x.shape, expected), jax.tree.map(np.shape, params)
+        if changed := trees.changed_paths(*shapes):
             raise InputError(f"the stored parameters do not fit this set-up, first at {changed[0]}")
-        return Policy(actor, {run: AgentState(params, hyper, None)})
+        hyper = jax.tree.map(lambda x: np.broadcast_to(x, members), hyper)
+        chosen = {run: self._best_member(run) if member is None else member} if size else {}
+        return Policy(actor, {run: AgentState(params, hyper, None)}, chosen)
+
+    def _best_member(self, run: int) -> int:
+        metrics = self.results["metrics"]
+        steps = metrics["steps"][:, run]
+        rows = np.flatnonzero(np.isfinite(steps) if self._at is None else steps == self._at)
+        return best_member(metrics["member_score"][rows[-1], run]) if "member_score" in metrics and len(rows) else 0
 
     def _config(self, run: Tree) -> Config:
         identity = json.dumps([run["variant"], run["sweep"]])
@@ -97,16 +113,31 @@ class StoredRun:
 
 
 def load_policy(
-    path: PathLike, run: int = 0, *, env: Any = None, at: int | None = None, trust_code: bool = False
+    path: PathLike,
+    run: int = 0,
+    *,
+    env: Any = None,
+    at: int | None = None,
+    member: int | None = None,
+    trust_code: bool = False,
 ) -> Policy:
-    """The policy of one column of the results; `at` takes the snapshot made at that many steps."""
-    return StoredRun(path, {} if env is None else {"env.name": env}, trust_code, at).policy(run)
+    """The policy of one column of the results; `at` takes the snapshot made at that many steps.
+
+    Of a population it is `member`, or else the one with the best last score.
+    """
+    return StoredRun(path, {} if env is None else {"env.name": env}, trust_code, at).policy(run, member)
+
+
+def require_environment(setup: Setup) -> None:
+    if not setup.has_environment:
+        raise InputError("this run learned from a dataset alone; name an environment with --set env.name=...")
 
 
 def evaluate_run(
     path: PathLike,
     *,
     run: int | None = None,
+    member: int | None = None,
     episodes: int | None = None,
     overrides: Mapping[str, Any] | None = None,
     seed: int | None = None,
@@ -114,7 +145,10 @@ def evaluate_run(
     video: PathLike | None = None,
     trust_code: bool = False,
 ) -> dict[str, list[Any]]:
-    """Play stored parameters on fresh episodes. Each entry has a value per run played, all by default."""
+    """Play stored parameters on fresh episodes. Each entry has a value per run played, all by default.
+
+    A population's are the means over its members, with their own scores in `member_score`; or those of `member`.
+    """
     if video is not None:
         check_output_file(Path(video), (".gif",))
     given = {"eval.episodes": episodes, "seed": seed}
@@ -123,15 +157,26 @@ def evaluate_run(
     compiled: dict[int, Any] = {}
     rows = []
     for column in columns:
-        policy, description = stored.policy(column), stored.results["runs"][column]
+        policy, description = stored.policy(column, member), stored.results["runs"][column]
         setup = policy.setup
+        require_environment(setup)
         if id(setup) not in compiled:
             compiled[id(setup)] = jax.jit(lambda agent, key, setup=setup: evaluate(setup, agent, key))
         key = Player.key(description["seed"] if seed is None else seed, description["index"])
-        scores = {name: float(value) for name, value in compiled[id(setup)](policy.state(), key).items()}
+        scores = _scores(compiled[id(setup)], policy, key, all_members=member is None)
         if description["status"] == "diverged" and at is None:
             scores = dict.fromkeys(scores, float("nan"))
         rows.append({"run": column, "episodes": setup.config.eval.episodes} | scores)
         if video is not None and column == columns[0]:
             save_video(Player(setup, setup.eval_task), policy.state(), key, Path(video))
     return {name: [row.get(name, float("nan")) for row in rows] for name in dict.fromkeys(k for r in rows for k in r)}
+
+
+def _scores(play: Any, policy: Policy, key: jax.Array, all_members: bool) -> dict[str, Any]:
+    population = policy.setup.config.population
+    if not (population and all_members):
+        return {name: float(value) for name, value in play(policy.state(), key).items()}
+    played = [play(policy.state(member=member), key) for member in range(population.size)]
+    scores = {name: np.ma.masked_invalid([float(each[name]) for each in played]) for name in played[0]}
+    means = {name: float(np.ma.filled(values.mean(), np.nan)) for name, values in scores.items()}
+    return means | {"member_score": scores["score"].tolist()}

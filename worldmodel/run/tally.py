@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from worldmodel.agents.contract import OCCASIONAL
 from worldmodel.maths.parts import from_all_parts, is_split, mean_over_parts
 from worldmodel.models.contract import Metrics
 
@@ -20,8 +21,8 @@ class Means(NamedTuple):
     seen: Array
 
     @staticmethod
-    def of(names: list[str]) -> "Means":
-        return Means({name: jnp.zeros(()) for name in names}, jnp.zeros(()))
+    def of(names: list[str], shape: tuple[int, ...] = ()) -> "Means":
+        return Means({name: jnp.zeros(shape) for name in names}, jnp.zeros(()))
 
     def add(self, sums: Metrics, count: Array | int = 1) -> "Means":
         """Take in `count` values of each metric, given as their sum."""
@@ -38,13 +39,19 @@ class Means(NamedTuple):
             values = mean_over_parts(
                 {name: mean * self.seen / jnp.maximum(seen, 1e-9) for name, mean in values.items()}
             )
-        return {name: jnp.where(seen > 0, mean, jnp.nan) for name, mean in values.items()}
+        return {
+            name.removesuffix(OCCASIONAL): jnp.where(seen > 0, mean, jnp.nan)
+            / (values[OCCASIONAL] if name.endswith(OCCASIONAL) else 1)
+            for name, mean in values.items()
+            if name != OCCASIONAL
+        }
 
 
 class Tally(NamedTuple):
     steps: Means
     episodes: Means
     updates: Means
+    descent: Array | None = None  # [P]: how far each member's ancestor at the last evaluation is from itself
 
     def read(self) -> Metrics:
         episodes = from_all_parts(self.episodes.seen[None]).sum()

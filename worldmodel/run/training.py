@@ -16,6 +16,7 @@ from worldmodel.results.loading import load, load_params
 from worldmodel.results.record import Record, Results
 from worldmodel.run import resume as resuming
 from worldmodel.run.checkpoints import Checkpoint, Checkpoints
+from worldmodel.run.data import described
 from worldmodel.run.driver import Driver
 from worldmodel.run.experiment import Experiment
 from worldmodel.run.hosts import check_all_agree, from_every_host, is_leader
@@ -83,6 +84,7 @@ class Training:
         with contextlib.suppress(InputError):  # the checkpoints hold all that is needed
             stored = load(folder.path)
         resuming.check_same_runs(folder, stored["runs"], self.record.runs)
+        resuming.check_same_datasets(folder, stored["meta"], self.record.meta)
         check_all_agree(str((waves, stored["meta"].get("finished"))), "how far their folders say the run has come")
         if stored["meta"].get("finished"):
             if not self._extended and upgraded(stored["config"]) == self.record.config:
@@ -109,7 +111,7 @@ class Training:
         setup, table = self.experiment.group_of(columns[0]).loop.setup, checkpoint.metrics()
         schedule, iteration = setup.schedule, checkpoint.iteration
         evaluated_as_the_end = table["steps"][-1, 0] == schedule.steps_at(iteration)
-        evaluated_as_the_end &= not schedule.is_due(iteration, setup.config.eval.every)
+        evaluated_as_the_end &= iteration > schedule.offline and not schedule.evaluation_is_due(iteration)
         if evaluated_as_the_end and iteration < schedule.iterations:  # a longer run never made that evaluation
             table = {name: values[:-1] for name, values in table.items()}
         self.record.append(columns, table)
@@ -119,8 +121,8 @@ class Training:
 
     def _train(self, waves: list[list[int]], show_progress: bool, clear: bool = False) -> Results:
         schedules = [self.experiment.group_of(columns[0]).loop.setup.schedule for columns in waves]
-        total = sum(schedule.steps_at(schedule.iterations) for schedule in schedules)
-        done = sum(schedules[number].steps_at(latest.iteration) for number, latest in self._latest.items())
+        total = sum(schedule.work_at(schedule.iterations) for schedule in schedules)
+        done = sum(schedules[number].work_at(latest.iteration) for number, latest in self._latest.items())
         program, finished = None, []
         with contextlib.closing(Progress(total, done, show_progress and is_leader())) as progress:
             for number, columns in enumerate(waves):
@@ -181,7 +183,7 @@ class Training:
         if self.folder and setup.config.eval.video_every:
             observers.append(Videos(self.experiment, self.folder, columns))
         if self.on_eval:
-            observers.append(Callback(self.on_eval, Actor(setup), len(self.record.runs)))
+            observers.append(Callback(self.on_eval, Actor(setup.member), len(self.record.runs)))
         return observers
 
 
@@ -199,4 +201,15 @@ def _meta(experiment: Experiment) -> dict[str, Any]:
         "finished": False,
         "shards": [list(experiment.shard)] if experiment.shard else [],
         "paper_config": experiment.plan.flat,
+        "datasets": _datasets(experiment),
+    }
+
+
+def _datasets(experiment: Experiment) -> dict[str, Any]:
+    """By path: enough to notice a changed file, and to play the run without it."""
+    setups = (group.loop.setup for group in experiment.groups)
+    return {
+        setup.config.dataset.path: {"checksum": setup.dataset.checksum, **described(setup.dataset.spaces)}
+        for setup in setups
+        if setup.config.dataset and setup.dataset
     }

@@ -27,7 +27,9 @@ class Wave:
     def start(cls, program: Program, runs: list[Run]) -> "Wave":
         identities = [(np.uint32(r.point.config.seed), np.uint32(r.index), hyper_of(r.point.config)) for r in runs]
         lanes = [identity for identity in identities for _ in range(program.lanes_per_run)]
-        return cls(program, [program.compiled.init(*part) for part in _sliced(program, lanes)], len(runs), 0)
+        return cls(
+            program, [program.compiled.init(*part, program.offline) for part in _sliced(program, lanes)], len(runs), 0
+        )
 
     @classmethod
     def restore(cls, program: Program, lanes: Iterable[RunState], size: int, iteration: int) -> "Wave":
@@ -37,22 +39,30 @@ class Wave:
         return cls(program, slices, size, iteration)
 
     def advance(self, until: int) -> None:
-        """Train up to iteration `until`, or to the end of the current phase."""
-        phase, phase_end = self.schedule.phase_at(self.iteration)
-        clock, count = self.schedule.clock_at(self.iteration), min(until, phase_end) - self.iteration
-        self._slices = [self.program.compiled.advance(part, clock, phase, np.int32(count)) for part in self._slices]
+        """Train up to iteration `until`, or to the end of the current phase or round of selection."""
+        program, schedule, now = self.program, self.schedule, self.iteration
+        if schedule.next_selection(now - 1) == now:  # after that iteration's evaluation and checkpoint
+            self._slices = [program.select_members(part, np.int32(now)) for part in self._slices]
+        phase, phase_end = schedule.phase_at(now)
+        count = min(until, phase_end, schedule.next_selection(now)) - now
+        block = schedule.clock_at(now), phase, np.int32(count), program.offline
+        self._slices = [program.compiled.advance(part, *block) for part in self._slices]
         jax.block_until_ready(self._slices)
         self.iteration += count
 
     def measure(self, clear: bool = True) -> dict[str, np.ndarray]:
-        """Each metric [runs]. `clear` starts the training metrics' next averages here."""
+        """Each metric [runs], or [runs, members]. `clear` starts the training metrics' next averages here."""
         metrics, tallies = zip(
             *(self.program.compiled.measure(part, np.int32(self.iteration)) for part in self._slices), strict=True
         )
         if clear:
             self._slices = [part._replace(tally=tally) for part, tally in zip(self._slices, tallies, strict=True)]
-        lanes = jax.tree.map(lambda *parts: np.concatenate([local_copy(part) for part in parts]), *metrics)
-        return {name: values[:: self.program.lanes_per_run][: self.size] for name, values in lanes.items()}
+        # A value for each member is a vector, and those of a slice's lanes may lie end to end.
+        lanes = jax.tree.map(
+            lambda *parts: np.concatenate([local_copy(x).reshape(self.program.size, -1) for x in parts]), *metrics
+        )
+        runs = {name: values[:: self.program.lanes_per_run][: self.size] for name, values in lanes.items()}
+        return {name: values if name.startswith("member_") else values[:, 0] for name, values in runs.items()}
 
     def on_host(self, select: Callable[[RunState], Any]) -> Iterator[Any]:
         """Some of each run's state in NumPy. A split run's comes from its first lane; the agent is the same in all."""

@@ -1,0 +1,46 @@
+"""Observations as an agent's networks take them: flat, and with `normalize_states` in standard deviations."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from environments.task import Task
+from worldmodel.agents.contract import AgentState
+from worldmodel.maths.moments import no_moments, update_moments
+from worldmodel.models.base import flatten
+from worldmodel.models.contract import STATISTICS
+from worldmodel.networks.mlp import Params
+from worldmodel.replay.ring import Transition
+
+
+class Normaliser:
+    """Replay holds raw observations. The statistics are kept with the parameters, and follow a dataset's if any."""
+
+    def __init__(self, options: Any, task: Task) -> None:
+        self.enabled = getattr(options, "normalize_states", False)
+        self.size = math.prod(task.obs_spec.shape)
+        self._goal = task.goal if getattr(options, "her", None) else None
+
+    def init(self) -> dict[str, Params]:
+        return {STATISTICS: no_moments(self.size) | {"frozen": jnp.zeros(())}} if self.enabled else {}
+
+    def __call__(self, params: Params, obs: Array) -> Array:
+        """[B, ...] to [B, O]."""
+        if not self.enabled:
+            return flatten(obs)
+        moments = params[STATISTICS]
+        deviation = jnp.sqrt(jnp.maximum(moments["variance"], 0))
+        running = jnp.where(moments["count"] > 0, jnp.clip(deviation, 1e-6, 1e6), 1)
+        return (flatten(obs) - moments["mean"][None]) / jnp.where(moments["frozen"], deviation + 1e-3, running)[None]
+
+    def on_rows(self, state: AgentState, rows: Transition, freeze: bool = False) -> AgentState:
+        if not self.enabled:
+            return state
+        obs, goal, moments = flatten(rows.obs), self._goal, state.params[STATISTICS]
+        if goal:  # hindsight will ask the networks for achieved goals as well
+            obs = jnp.concatenate([obs, goal.replaced(obs, goal.achieved(flatten(rows.next_obs)))])
+        counted = jnp.full(len(obs), moments["frozen"] == 0)
+        moments = update_moments(moments, obs, counted) | {"frozen": jnp.maximum(moments["frozen"], freeze)}
+        return state._replace(params=state.params | {STATISTICS: moments})

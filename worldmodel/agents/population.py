@@ -1,0 +1,114 @@
+"""Many members of one agent, over one replay; and population-based training (Jaderberg et al., 2017)."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from environments.task import TaskState
+from worldmodel.agents.contract import Agent, AgentState, Stage
+from worldmodel.config.population import PopulationOptions
+from worldmodel.models.contract import Metrics, Percept
+from worldmodel.networks.optimiser import Hyper
+from worldmodel.replay.ring import Transition
+
+
+class Population:
+    """Every leaf of its state, and every metric, has a leading axis [P]. Member p acts in environments pE to pE + E."""
+
+    def __init__(self, member: Agent, options: PopulationOptions, ranges: dict[str, list[float]]) -> None:
+        self.member = member
+        self.options = options
+        self.size = options.size
+        self.ranges = ranges
+        own: Any = member.sampler
+        self.sampler = _OfOneMember(
+            own if options.shared_batch else replace(own, batch_size=own.batch_size * self.size)
+        )
+
+    def init(self, key: Array, hyper: Hyper) -> AgentState:
+        def init_one(key: Array) -> AgentState:
+            init_key, search_key = jax.random.split(key)
+            shares = jax.random.uniform(search_key, (len(self.ranges),))
+            drawn = {
+                name: _within(name, limits, share)
+                for (name, limits), share in zip(self.ranges.items(), shares, strict=True)
+            }
+            return self.member.init(init_key, hyper | drawn)
+
+        return jax.vmap(init_one)(jax.random.split(key, self.size))
+
+    def initial_carry(self, num_envs: int) -> None:
+        return None
+
+    def extras(self, simulator: TaskState) -> None:
+        return None
+
+    def act(self, state: AgentState, carry: None, percept: Percept, key: Array, explore: bool) -> tuple[None, Array]:
+        def act_one(state: AgentState, percept: Percept, key: Array) -> Array:
+            return self.member.act(state, None, percept, key, explore)[1]
+
+        actions = jax.vmap(act_one)(state, self._by_member(percept), jax.random.split(key, self.size))
+        actions = jax.lax.collapse(actions, 0, 2)
+        # A member that has diverged must not write NaN into the replay of the others.
+        return None, jnp.where(jnp.isnan(actions), percept.last_action, actions)
+
+    def on_rows(self, state: AgentState, rows: Transition) -> AgentState:
+        return jax.vmap(self.member.on_rows, (0, None))(state, rows)
+
+    def on_dataset(self, state: AgentState, rows: Transition) -> AgentState:
+        return jax.vmap(self.member.on_dataset, (0, None))(state, rows)
+
+    def on_stage(self, state: AgentState, stage: Stage) -> AgentState:
+        return jax.vmap(self.member.on_stage, (0, None))(state, stage)
+
+    def update(self, state: AgentState, batch: Transition, updates: Array, key: Array) -> tuple[AgentState, Metrics]:
+        batches, axis = (batch, None) if self.options.shared_batch else (self._by_member(batch), 0)
+        return jax.vmap(self.member.update, (0, axis, None, 0))(
+            state, batches, updates, jax.random.split(key, self.size)
+        )
+
+    def on_scores(self, state: AgentState, scores: Array, key: Array) -> tuple[AgentState, Array]:
+        """The worst members become perturbed copies of the best. Also gives each member's parent [P]."""
+        assert self.options.pbt is not None
+        count, spread = self.options.replaced, self.options.pbt.perturbation
+        choice_key, factor_key = jax.random.split(key)
+        ranking = jnp.argsort(jnp.where(jnp.isfinite(scores), -scores, jnp.inf))
+        worst = ranking[-count:]
+        parents = jnp.arange(self.size).at[worst].set(jax.random.choice(choice_key, ranking[:count], (count,)))
+        state = jax.tree.map(lambda x: x[parents], state)
+
+        factors = jax.random.uniform(factor_key, (len(self.ranges), count), minval=1 - spread, maxval=1 + spread)
+        perturbed = {
+            name: state.hyper[name].at[worst].set(_perturbed(name, limits, state.hyper[name][worst], factor))
+            for (name, limits), factor in zip(self.ranges.items(), factors, strict=True)
+        }
+        return state._replace(hyper=state.hyper | perturbed), parents
+
+    def _by_member(self, tree: Any) -> Any:
+        return jax.tree.map(lambda x: x.reshape(self.size, -1, *x.shape[1:]), tree)
+
+
+class _OfOneMember:
+    """The members' sampler, with the first member's options."""
+
+    def __init__(self, sampler: Any) -> None:
+        self._sampler = sampler
+        self.needs_episodes = sampler.needs_episodes
+
+    def __call__(self, key: Array, ring: Transition, cursor: Any, index: Any = None, hyper: Any = None) -> Transition:
+        return self._sampler(key, ring, cursor, index, jax.tree.map(lambda x: x[0], hyper))
+
+
+def _within(name: str, limits: list[float], share: Array) -> Array:
+    """Log-uniform; for γ, it is 1 − γ that is."""
+    low, high = (1 - limit if name == "gamma" else limit for limit in limits)
+    value = low * (high / low) ** share
+    return jnp.clip(1 - value if name == "gamma" else value, *limits)
+
+
+def _perturbed(name: str, limits: list[float], value: Array, factor: Array) -> Array:
+    """For γ = 1 − exp(−g), the factor multiplies g."""
+    return jnp.clip(1 - (1 - value) ** factor if name == "gamma" else value * factor, *limits)

@@ -1,0 +1,60 @@
+"""A dataset as a ring that is never written, and batches that mix it with new experience."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from environments.task import select
+from worldmodel.datasets.fitting import Transitions
+from worldmodel.datasets.recording import steps_into_episode
+from worldmodel.replay.episodes import EpisodeIndex
+from worldmodel.replay.ring import Cursor, Transition
+from worldmodel.replay.samplers import Sampler
+
+
+class Hints(NamedTuple):
+    """What a dataset knows of a row's future, as the row's `extras`. New experience has none of it."""
+
+    next_action: Array
+    has_next_action: Array
+    return_to_go: Array | None  # only for calibration
+
+
+class Offline(NamedTuple):
+    """Laid out [rows, 1, ...], so that every sampler can draw from it."""
+
+    ring: Transition
+    episode_index: EpisodeIndex | None
+
+
+def as_offline(rows: Transitions, returns_to_go: np.ndarray | None, with_hints: bool, with_index: bool) -> Offline:
+    """In NumPy, sharing the memory of `rows`."""
+    hints: Any = (rows.next_action, rows.has_next_action, returns_to_go)
+    columns: Any = (*rows[:6], Hints(*hints) if with_hints else None)
+    ring, index = Transition(*columns), None
+    if with_index:
+        ends = rows.terminated | rows.truncated
+        age, latest = steps_into_episode(ends), np.zeros(len(ends))
+        latest[: ends.sum()] = age[ends]
+        columns = [x.astype(np.int32) for x in (ends.cumsum() - ends, age, latest)]
+        index = EpisodeIndex(*columns)
+    return jax.tree.map(lambda x: x[:, None], Offline(ring, index))
+
+
+def mixed(
+    sampler: Sampler, key: Array, online: Transition, offline: Offline, online_share: Array, hyper: Any
+) -> Transition:
+    """Windows [B, L, ...] of which floor(B × `online_share`) are `online`'s, and the rest the dataset's."""
+    recorded = sampler(key, offline.ring, Cursor(0, len(offline.ring.reward)), offline.episode_index, hyper)
+    if (hints := recorded.extras) is not None:
+        no_floor = None if hints.return_to_go is None else jnp.full_like(hints.return_to_go, -jnp.inf)
+        online = online._replace(
+            extras=Hints(jnp.zeros_like(hints.next_action), jnp.zeros_like(hints.has_next_action), no_floor)
+        )
+    size = len(recorded.reward)
+    count = jnp.floor(online_share * size * (1 + 1e-6))  # 0.29 × 100 is 28.999…
+    # Spread out, so that any slice of the batch has the same mixture.
+    return select(jnp.diff(jnp.floor((jnp.arange(size + 1) * count + 0.5) / size)) > 0, online, recorded)
