@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -18,7 +19,14 @@ LARGEST_GAP = 15  # in return: about twice the standard error of one evaluation
 
 def train(folder: Path, runs: int, *flags_of_processes: list[str], split: int = 1) -> None:
     command = [sys.executable, "-m", "worldmodel", "train", "sac-pendulum", "-o", str(folder)]
-    command += ["--set", f"num_seeds={runs}", "--set", f"loop.devices_per_run={split}"]
+    command += [
+        "--set",
+        f"num_seeds={runs}",
+        "--set",
+        f"loop.devices_per_run={split}",
+        "--set",
+        "checkpoint.every=18000",
+    ]
     environment = os.environ | {"no_proxy": "127.0.0.1"}
     processes = [subprocess.Popen(command + flags, env=environment, stdout=sys.stderr) for flags in flags_of_processes]
     if any([process.wait() for process in processes]):  # noqa: C419 (waits for all)
@@ -48,7 +56,14 @@ def main() -> int:
     params = (load_params(folder / "params.pkl") for folder in (processes, processes / "process-1"))
     same = jax.tree.all(jax.tree.map(np.array_equal, *params))
     print(f"the two processes' parameters are {'bit-identical' if same else 'DIFFERENT'}")
-    return int(not (same and np.ptp(means) < LARGEST_GAP))
+
+    # As after a crash in which only one process finished its last checkpoint.
+    resumed = shutil.copytree(processes, options.folder / "resumed", ignore=shutil.ignore_patterns("*.pkl"))
+    shutil.rmtree(max(resumed.glob("process-1/checkpoints/wave-0/*"), key=lambda path: int(path.name)))
+    train(resumed, options.runs, [*meeting, "0/2", "--resume"], [*meeting, "1/2", "--resume"], split=2)
+    exact = (resumed / "params.pkl").read_bytes() == (processes / "params.pkl").read_bytes()
+    print(f"resumed from an earlier checkpoint, they end {'bit-identical' if exact else 'DIFFERENT'}")
+    return int(not (same and exact and np.ptp(means) < LARGEST_GAP))
 
 
 if __name__ == "__main__":

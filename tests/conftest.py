@@ -19,10 +19,44 @@ import jax
 import submitit  # noqa: F401 (its import closes the streams of old log handlers, so it must precede capturing)
 
 from worldmodel.cli.main import main
+from worldmodel.run import experiment, program
+from worldmodel.run.build import program_key
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def trace_each_program_once():
+    """Many tests train the same few configs, and tracing one takes far longer than running it."""
+    loops, programs = {}, {}
+
+    def loop_of(setup, make=experiment.Loop):
+        key = program_key(setup.config)
+        if setup.dataset or setup.uses_host or ":" in str(setup.config.env.name):  # these may change under one name
+            return make(setup)
+        return loops[key] if key in loops else loops.setdefault(key, make(setup))
+
+    def program_of(loop, devices, width):
+        fresh = program.Program(loop, devices, width)
+        if loop in loops.values():
+            key = loop, tuple(devices), width
+            if key in programs and "compiled" in vars(programs[key]):
+                fresh._lower = lambda: map(Compiled, programs[key].compiled)
+            else:
+                programs[key] = fresh
+        return fresh
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(experiment, "Loop", loop_of)
+        patch.setattr(experiment, "Program", program_of)
+        yield
+
+
+class Compiled:
+    def __init__(self, function):
+        self.compile = lambda options: function
 
 
 @pytest.fixture(autouse=True)
@@ -46,4 +80,12 @@ def reference():
     folder = Path(__file__).parents[2] / "shared" / "reference"
     if not folder.is_dir():
         pytest.skip("the paper's own files are not beside the checkout")
+    return folder
+
+
+@pytest.fixture
+def shared_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the real datasets are not beside the checkout")
     return folder

@@ -51,7 +51,7 @@ def tiny(model="replay", env=None, **changes):
 
 
 def tiny_soft(kind, env=None, **changes):
-    """The same for `sac` and `crl`."""
+    """The same for the model-free agents."""
     networks = (
         {"network": NETWORK, "repr_dim": 4}
         if kind == "crl"
@@ -83,6 +83,18 @@ def play(task, steps, actions=None):
     inputs = jax.random.split(key, (steps, 2)), None if actions is None else np.array(actions)
     rows = jax.jit(lambda: jax.lax.scan(step, begin_episodes(None, envs, key), inputs)[1])()
     return jax.tree.map(lambda x: np.asarray(x)[:, 0], rows)
+
+
+def line_data(rows=40, length=5):
+    """A dataset of `probes.Line`, in episodes that time out."""
+    random = np.random.default_rng(0)
+    actions = random.uniform(-1, 1, (rows // length, length, 1))
+    positions = np.concatenate([0 * actions[:, :1], actions.cumsum(axis=1)], axis=1)
+    obs = np.concatenate([positions, np.broadcast_to(random.normal(size=(len(actions), 1, 1)), positions.shape)], -1)
+    data = {"observations": obs[:, :-1], "actions": actions, "next_observations": obs[:, 1:]}
+    data = {name: values.reshape(rows, -1).astype(np.float32) for name, values in data.items()}
+    data["rewards"] = (np.abs(np.diff(data["next_observations"])[:, 0]) < 0.5).astype(np.float32)
+    return data | {"terminals": np.zeros(rows, bool), "timeouts": np.arange(rows) % length == length - 1}
 
 
 def saved(config, name="config.json"):

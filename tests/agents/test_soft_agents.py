@@ -118,8 +118,8 @@ def test_random_goals_reach_only_the_actor_and_disabled_entropy_logs_no_alpha():
     swapped = update(state._replace(hyper=state.hyper | {"random_goals": np.float32(1)}), batch_of(obs), 0, KEY)[1]
     usual, by_hand = (update(state, batch_of(x), 0, KEY)[1] for x in (obs, obs.at[:, 1].set(jnp.roll(obs[:, 1], 1))))
     assert swapped["critic_loss"] == usual["critic_loss"]
-    assert swapped["actor_loss"] == pytest.approx(by_hand["actor_loss"], 1e-5)
-    assert swapped["actor_loss"] != pytest.approx(usual["actor_loss"], 1e-4)
+    assert swapped["actor_loss"] == pytest.approx(by_hand["actor_loss"].item(), 1e-5)
+    assert swapped["actor_loss"] != pytest.approx(usual["actor_loss"].item(), 1e-4)
     assert not {"alpha", "alpha_loss"} & set(usual)
 
 
@@ -182,6 +182,7 @@ def test_a_users_loss_and_energy_are_used_and_not_imported_to_play(tmp_path):
         Experiment(config)
 
 
+@pytest.mark.filterwarnings("ignore:nothing will be learned")
 @pytest.mark.parametrize(
     ("config", "message"),
     [

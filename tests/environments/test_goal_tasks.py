@@ -111,7 +111,7 @@ def test_the_boxes_tile_the_walls_and_the_ball_never_enters_one(name):
     assert (env.maze.is_wall(positions).any(), np.ptp(positions, axis=0).min() > 3) == (False, True)
 
 
-def test_the_arm_keeps_its_energy_without_torques():
+def test_the_arm_gains_the_energy_that_its_torques_supply():
     def energy(angles, rates):
         velocities = jax.jvp(
             lambda q: jnp.cumsum(reacher.on_circle(jnp.cumsum(q), reacher.LINK), axis=1), (angles,), (rates,)
@@ -120,7 +120,7 @@ def test_the_arm_keeps_its_energy_without_torques():
 
     angles, rates, torques = jnp.array([[0.3, 1.1], [2, -3], [0.5, 0.25]])
     power = jax.jvp(energy, (angles, rates), (rates, reacher._accelerations(angles[1], rates, torques)))[1]
-    assert power == pytest.approx(torques @ rates, abs=1e-4)
+    assert power == pytest.approx(float(torques @ rates), abs=1e-4)
 
 
 def test_the_puck_moves_only_when_pushed_and_stays_on_the_table():

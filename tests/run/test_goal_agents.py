@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_same_run, tiny_soft
+from helpers import assert_same_trees, timeless, tiny_soft
 from PIL import Image
 
 import worldmodel
@@ -36,8 +36,9 @@ def test_seeds_and_sweeps_need_one_compilation_for_each_agent_and_log_only_their
 def test_resuming_is_exact(run):
     shutil.copytree(run, "run", ignore=shutil.ignore_patterns("30", "*.pkl"))
     assert [path.name for path in Path("run/checkpoints").glob("*/*")] == ["17", "17"]
-    worldmodel.train("run/config.json", "run", resume=True, progress=False)
-    assert_same_run("run", run)
+    resumed = worldmodel.train("run/config.json", "run", resume=True, progress=False)
+    assert_same_trees(timeless(resumed), timeless(worldmodel.load(run)))
+    assert Path("run/params.pkl").read_bytes() == (run / "params.pkl").read_bytes()
 
 
 def test_eval_plot_and_report(run, cli):

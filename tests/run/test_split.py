@@ -1,7 +1,6 @@
 """One run over several devices, and over several processes."""
 
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -19,6 +18,7 @@ from worldmodel import InputError
 from worldmodel.maths.parts import AXIS
 from worldmodel.replay.ring import Transition
 from worldmodel.results.loading import load_params
+from worldmodel.run import checkpoints
 from worldmodel.run.experiment import Experiment
 from worldmodel.run.wave import Wave
 
@@ -111,8 +111,8 @@ def on_two_processes(*arguments):
             process.kill()
 
 
-def test_two_processes_train_as_two_devices_do_and_resume_from_the_checkpoint_that_both_have():
-    config = tiny_soft("sac", loop=SPLIT, checkpoint={"every": 32})
+def test_two_processes_train_as_two_devices_do():
+    config = tiny(env={"name": "PanFlute", "num_pipes": 2}, loop=SPLIT)
     assert on_two_processes(saved(config), "-o", "whole") == [0, 0]
     assert_same_run("whole", "whole/process-1")
     local = worldmodel.train(config, "local", progress=False)
@@ -121,7 +121,10 @@ def test_two_processes_train_as_two_devices_do_and_resume_from_the_checkpoint_th
     params = (load_params(Path(name, "params.pkl")) for name in ("whole", "local"))
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-6), *params)
 
-    shutil.copytree("whole", "run", ignore=shutil.ignore_patterns("*.pkl"))
-    shutil.rmtree("run/process-1/checkpoints/wave-0/15")
-    assert on_two_processes("config.json", "-o", "run", "--resume") == [0, 0]
-    assert_same_run("run", "whole")
+
+def test_a_process_goes_back_to_the_checkpoint_that_all_have(monkeypatch):
+    worldmodel.train(tiny(num_seeds=1, checkpoint={"every": 30}), "run", progress=False)
+    stored = checkpoints.Checkpoints(Path("run/checkpoints/wave-0"), keep=2)
+    assert stored.latest().iteration == 60
+    monkeypatch.setattr(checkpoints, "from_every_host", lambda own: np.array([[own], [30]]))
+    assert stored.latest().iteration == 30
