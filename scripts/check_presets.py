@@ -14,6 +14,7 @@ class Check(NamedTuple):
     lowest: float = -math.inf
     highest: float = math.inf
     overrides: dict[str, Any] | None = None
+    dataset: str | None = None  # a file in --data
 
 
 CHECKS = {
@@ -32,6 +33,13 @@ CHECKS = {
     "sac-pointmaze": Check("her-pointmaze", overrides={"agent.her": None}),
     "crl-reacher": Check("crl-reacher", 0.8),
     "her-fetch-reach": Check("her-fetch-reach", 0.9),
+    "td3-pendulum": Check("td3-pendulum", -170),
+    "td3-eight-updates": Check("td3-pendulum", -170, overrides={"loop.updates_per_iter": 8, "steps": 4000}),
+    "population-pendulum": Check("population-pendulum", -170),
+    "pbt-pendulum": Check("pbt-pendulum", -170),
+    "pbt-switched-off": Check("pbt-pendulum", overrides={"population.pbt": None}),
+    "rebrac-pendulum": Check("rebrac-pendulum", -170, dataset="pendulum_v1.1.0.h5"),
+    "offline-model-cartpole": Check("offline-model-cartpole", 190, dataset="cartpole_v1.1.0.h5"),
 }
 
 
@@ -41,6 +49,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, nargs="+", default=[0])
     parser.add_argument("--runs", type=int, help="of each seed (default: the preset's)")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="write the run folders here")
+    parser.add_argument("--data", type=Path, metavar="DIR", help="d3rlpy's datasets; without it, their checks skip")
     options = parser.parse_args()
     if unknown := set(options.checks) - set(CHECKS):
         parser.error(f"no check is called {', '.join(sorted(unknown))}")
@@ -51,6 +60,9 @@ def main() -> int:
         for seed in options.seed:
             check, folder = CHECKS[name], options.keep and options.keep / f"{name}-{seed}"
             overrides = (check.overrides or {}) | ({"num_seeds": options.runs} if options.runs else {})
+            if check.dataset and not options.data:
+                continue
+            overrides |= {"dataset.path": str(options.data / check.dataset)} if check.dataset else {}
             results = worldmodel.train(check.preset, folder, seed=seed, overrides=overrides, progress=False)
             scores, meta = results["metrics"]["score"], results["meta"]
             runs = scores[-3:].mean(axis=0)

@@ -25,10 +25,11 @@ def test_configs_in_the_docs_are_valid(text):
     assert make_plan(parse_json(text)).points
 
 
-def test_the_example_environment_keeps_the_contract():
+@pytest.mark.parametrize(("page", "name"), [("environments.md", "Walk"), ("goals.md", "Slide")])
+def test_an_example_environment_keeps_the_contract(page, name):
     names = {}
-    exec(blocks(ROOT / "docs" / "environments.md", "python")[0], names)
-    assert not worldmodel.check_env(names["Walk"]).warnings
+    exec(blocks(ROOT / "docs" / page, "python")[-1], names)
+    assert not worldmodel.check_env(names[name]).warnings
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
