@@ -44,8 +44,8 @@ class Copy:
         return self._adapter.observation(self.env.reset(seed=seed)[0])
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, bool]:
-        """The observation, the reward, and whether it terminated, was truncated, and is at its goal."""
-        total = 0.0
+        """The observation, the reward, and whether it terminated, was truncated, and reached its goal."""
+        total, success = 0.0, False
         for _ in range(self._repeats):
             if self._stickiness and self._random.random() < self._stickiness:
                 taken = np.zeros_like(action) if self._last_action is None else self._last_action
@@ -54,10 +54,10 @@ class Copy:
             obs, reward, terminated, truncated, info = self.env.step(self._adapter.action(taken))
             total, self._elapsed, self._last_action = total + float(reward), self._elapsed + 1, taken
             truncated = truncated or self._elapsed == self._time_limit
+            success |= bool(info.get("is_success", info.get("success", False)))
             if terminated or truncated:
                 break
-        success = info.get("is_success", info.get("success", False))
-        return self._adapter.observation(obs), total, terminated, truncated, bool(success)
+        return self._adapter.observation(obs), total, terminated, truncated, success
 
 
 class HostTask(Task):

@@ -84,7 +84,7 @@ def make(source: Any, options: Mapping[str, Any] | None = None, time_limit: int 
         factory = partial(source, **check_options(options, *options_of(source)))
         source, options = call_factory(factory, {}), {}
     if "gymnasium" in sys.modules and isinstance(source, sys.modules["gymnasium"].Env):
-        return import_object("environments.adapters.gymnasium:adapt")(factory, source)
+        return import_object("environments.adapters.gymnasium:adapt")(factory, source, time_limit)
     env, params = source if isinstance(source, tuple) and len(source) == 2 else (source, None)
     if _is_gymnax(env):
         return import_object("environments.adapters.gymnax:adapt")(env, params, options, time_limit)

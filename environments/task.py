@@ -124,7 +124,13 @@ class Task:
 
         def repeat(index: Array, so_far: Outcome) -> Outcome:
             outcome = self._step_once(jax.random.fold_in(key, index), so_far.state, action)
-            outcome = outcome._replace(reward=so_far.reward + outcome.reward)
+            # A goal that was only passed through has been reached all the same.
+            reached = {
+                name: jnp.maximum(x, so_far.metrics[name])
+                for name, x in outcome.metrics.items()
+                if self.goal and name.startswith("success")
+            }
+            outcome = outcome._replace(reward=so_far.reward + outcome.reward, metrics=outcome.metrics | reached)
             return select(so_far.terminated | so_far.truncated, so_far, outcome)
 
         first = self._step_once(jax.random.fold_in(key, 0), state, action)

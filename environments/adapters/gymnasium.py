@@ -37,7 +37,8 @@ class GymnasiumEnvironment(HostEnvironment):
             raise EnvError(f"env: actions must be Discrete or Box, not {self._actions}")
         if not self._observations.is_np_flattenable:
             raise EnvError(f"env: observations must have a fixed size, and {self._observations} has none")
-        self._has_goals = isinstance(self._observations, spaces.Dict) and set(self._observations) == set(GOAL_KEYS)
+        entries = self._observations.spaces if isinstance(self._observations, spaces.Dict) else {}
+        self._has_goals = set(entries) == set(GOAL_KEYS) and all(isinstance(x, spaces.Box) for x in entries.values())
         example = self.observation(self._observations.sample())
         self.observation_space = Box(-np.inf, np.inf, example.shape, example.dtype)
         self.goal = self._goal_of(first) if self._has_goals else None
@@ -45,13 +46,7 @@ class GymnasiumEnvironment(HostEnvironment):
         self.reports_success = bool({"is_success", "success"} & set(first.step(self._actions.sample())[4]))
         if self.goal and not self.reports_success:
             raise EnvError('env: a goal environment must put "is_success" or "success" into the info of each step')
-        keys = (
-            GOAL_KEYS
-            if self._has_goals
-            else list(self._observations)
-            if isinstance(self._observations, spaces.Dict)
-            else []
-        )
+        keys = GOAL_KEYS if self._has_goals else list(entries)
         ends = np.cumsum([0, *(spaces.flatdim(self._observations[key]) for key in keys)]).tolist()
         self.observation_keys = dict(zip(keys, map(slice, ends, ends[1:]), strict=True))
 
@@ -105,10 +100,15 @@ class HostGoal(Goal):
         return jax.pure_callback(call, jax.ShapeDtypeStruct((len(next_obs),), dtype), *goals, vmap_method="sequential")
 
 
-def adapt(factory: Callable[..., Any] | None, first: Any) -> GymnasiumEnvironment:
+def adapt(factory: Callable[..., Any] | None, first: Any, time_limit: int | None) -> GymnasiumEnvironment:
     if factory is None:
         raise EnvError("env: many copies are needed, so give a function that makes this Gymnasium environment")
-    return GymnasiumEnvironment(factory, first)
+    env = call_factory(GymnasiumEnvironment, {"factory": factory, "first": first})  # it plays a step
+    if (time_limit or 0) > (env.time_limit or np.inf):
+        raise EnvError(
+            f"env.max_episode_steps: this environment truncates itself at {env.time_limit}; raise that instead"
+        )
+    return env
 
 
 def make_registered(name: str, options: Mapping[str, Any], time_limit: int | None) -> GymnasiumEnvironment:
@@ -120,7 +120,7 @@ def make_registered(name: str, options: Mapping[str, Any], time_limit: int | Non
         with warnings.catch_warnings(action="ignore"):  # they would be repeated for every copy
             return gymnasium.make(known, **{"disable_env_checker": True, **limit, **options, **more})
 
-    return GymnasiumEnvironment(factory, call_factory(factory, {}))
+    return adapt(factory, call_factory(factory, {}), time_limit)
 
 
 def _registered(name: str) -> str:

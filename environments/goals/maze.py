@@ -23,15 +23,14 @@ LAYOUTS = {
 
 
 class Maze:
-    """Centred on the origin. With no `S` every free cell is a start; with no `G`, all but the `S` cells are goals."""
+    """Centred on the origin. Where it has no `S`, or no `G`, any `.` serves."""
 
     def __init__(self, layout: Any, cell_size: float) -> None:
         cells = np.array([list(row) for row in _rows_of(layout)])
         self.cell_size = cell_size
         self.walls = cells == "#"
         self.half_size = np.array(cells.shape[::-1]) * cell_size / 2
-        starts = cells == "S" if (cells == "S").any() else ~self.walls
-        goals = next((x for x in (cells == "G", cells == ".") if x.any()), starts)
+        starts, goals = (next((x for x in (cells == mark, cells == ".") if x.any()), ~self.walls) for mark in "SG")
         if not starts.any():
             raise EnvError("env.layout: has no free cell")
         if (cut_off := _unreachable_goal(self.walls, starts, goals)) is not None:

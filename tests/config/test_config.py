@@ -79,7 +79,7 @@ def test_bad_files_are_refused(data, message):
         ("steps=1.5", "steps: must be an integer"),
         ("steps=true", "steps: must be an integer"),
         ('steps="100"', "steps: must be an integer"),
-        ("steps=0", "steps: must be greater"),
+        ("steps=0", "steps: must be at least 1"),
         ("seed=-1", "seed: must be greater"),
         ("num_seeds=1e9", "more than 100000 runs"),
         ("agent.learner.lr=nan", "agent.learner.lr: must be a finite"),
@@ -195,7 +195,8 @@ def test_a_shared_option_needs_an_effect_in_only_one_point():
 
 @pytest.mark.parametrize("config", [MINIMAL, FIGURE, KINDS, tiny("gaussian"), *presets()])
 def test_a_resolved_config_repeats_the_experiment(config):
-    once = resolved(config)
+    needs_data = isinstance(config, str) and config.startswith(("rebrac", "offline"))
+    once = resolved(config, *["dataset.path=data.npz"] * needs_data)
     assert points_of(once) == points_of(config)
     assert resolved(once) == once
 

@@ -78,6 +78,7 @@ SAVED_AS = {
         renamed(DATA, observations="obs", next_observations="next_obs", terminals="dones", timeouts="truncations")
     ),
     "dones at timeouts too": lambda: npz(without(DATA, "terminals") | {"Done": DATA["terminals"] | DATA["timeouts"]}),
+    "dones and terminals": lambda: npz(without(DATA, "timeouts") | {"dones": DATA["terminals"] | DATA["timeouts"]}),
     "both flags at once": lambda: npz(with_value("timeouts", 9, 1)),
     "an unneeded pickle": lambda: npz(DATA | {"infos": np.array([{}] * 40), "states": np.zeros(3)}),
     "d4rl": lambda: hdf5(DATA | {"infos/qpos": np.zeros(3), "version": "one"}, compression="gzip"),
@@ -155,6 +156,7 @@ def test_values_that_the_environment_cannot_have():
     )
     rows = loaded(npz(data), Spaces((2,), "bool", Discrete(3)))
     assert (rows[0].dtype, rows[1].dtype, rows[1].shape) == (bool, np.int32, (40,))
+    assert inferred_spaces(read_recording("data.npz"))[0].actions == Discrete(3)
     with pytest.raises(InputError, match="actions is 2 in row 30"):
         loaded("data.npz", Spaces((2,), "bool", Discrete(2)))
     with pytest.raises(InputError, match="observations has a value in row 0"):

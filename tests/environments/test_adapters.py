@@ -106,6 +106,7 @@ def test_a_missing_extra_is_named(monkeypatch, name, extra):
         ("brax/ant", {"backend": "springs"}, "backend should be"),
         ("gymnasium/CartPol-v1", {}, "did you mean 'CartPole-v1'"),
         ("gymnasium/CartPole-v1", {"gravty": 1}, "gravty"),
+        ("gymnasium/Pendulum-v1", {"g": "ten"}, "raised TypeError"),
         ("gymnax/Pendulum-v1", {"randomize": "gravity"}, "env.randomize: must name a function"),
         ("gymnax/Pendulum-v1", {"randomize": lambda params, key: key}, "must return the EnvParams"),
     ],
@@ -118,6 +119,8 @@ def test_bad_names_and_options(name, options, message):
 def test_a_gymnasium_object_is_refused_for_a_factory():
     with pytest.raises(EnvError, match="give a function"):
         make(gymnasium.make("CartPole-v1"))
+    with pytest.raises(EnvError, match="truncates itself at 500"):
+        make(lambda: gymnasium.make("CartPole-v1"), time_limit=501)
 
 
 def test_each_episode_keeps_the_physics_that_it_drew():

@@ -130,3 +130,15 @@ def test_the_puck_moves_only_when_pushed_and_stays_on_the_table():
     np.testing.assert_allclose(env.move(jnp.array([0.7, 0, 1, 0]), jnp.array([1.0, 0])), [0.7, 0, 1, 0], atol=1e-6)
     dense = Step(*pusher.Pusher(dense_reward=True).step(KEY, (body, jnp.array([0, 0.4])), jnp.array([-1.0, 0])))
     assert dense.reward == pytest.approx(-0.4 - 0.5 * 0.15)
+
+
+def test_a_goal_passed_during_a_repeated_action_is_a_success():
+    task = Task(Line(), action_repeat=3)
+    state = task.reset(KEY)[0]._replace(simulator=(jnp.zeros(1), jnp.ones(1)))
+    outcome = task.step(KEY, state, jnp.ones(1))
+    assert (outcome.reward, outcome.metrics["success"], outcome.metrics["distance"]) == (1, 1, 2)
+
+
+def test_with_no_start_cell_an_episode_does_not_start_on_its_goal():
+    start, goal = jax.vmap(Maze([".G"], 2).draw_start_and_goal)(jax.random.split(KEY, 30))
+    assert start[:, 0].max() < 0 < goal[:, 0].min()

@@ -7,9 +7,11 @@ from probes import Corridor, Counter, Drift
 
 from environments.batch import TaskBatch
 from worldmodel.config.agents import LatentModelOptions
+from worldmodel.config.plan import make_plan
 from worldmodel.models.latents import balanced_kl, make_latents
 from worldmodel.networks.one_hot import dense
 from worldmodel.replay.ring import Transition
+from worldmodel.run.build import build
 
 KEY = jax.random.key(0)
 LATENTS = ["categorical", "gaussian", "tanh_gaussian"]
@@ -217,3 +219,9 @@ def test_the_cpus_tuned_update_equals_the_plain_one_of_accelerators(monkeypatch)
     tuned = metrics()
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     assert metrics() == pytest.approx(tuned, rel=1e-4)
+
+
+def test_an_option_shared_by_a_sweep_reaches_only_the_models_that_take_it():
+    config = {"env": {"name": Corridor}, "agent": {"kind": "model_based", "rollout_batch_size": 8}}
+    points = make_plan(config | {"sweep": {"agent.model.kind": ["replay", "latent", "rssm"]}}).points
+    assert [build(point.config).agent.sampler.batch_size for point in points] == [320, 32 + 8, 16]

@@ -155,6 +155,11 @@ def test_a_world_model_learns_with_no_environment_and_is_used_without_its_datase
     )
     status, _, error = cli("eval", "run")
     assert (status, "dataset alone" in error) == (2, True)
+    assert "no scores" in cli("report", "run", "-o", "report.html")[2]
+    wider = Line()
+    wider.action_space = worldmodel.Box(-2, 2, (1,))
+    with pytest.raises(InputError, match="the run learned on"):
+        worldmodel.load_policy("run", env=wider)
     assert np.isfinite(worldmodel.evaluate_run("run", overrides={"env.name": Line})["score"]).all()
 
 

@@ -106,6 +106,7 @@ def test_results_hold_every_member_and_its_lineage(run):
         np.testing.assert_allclose(
             found, [members.mean(-1), members.min(-1), members.max(-1), 0 * members[..., 0]], 1e-5
         )
+    assert np.isnan(metrics["critic_loss_not_finite"][0]).all()
     # Rounds follow the steps 60, 84 and 108. The last evaluation is after only one, which replaced one member.
     replaced = metrics["member_parent"] != np.arange(3)
     assert (replaced[:2].any(), replaced[3].sum(-1).tolist()) == (False, [1, 1])
@@ -176,6 +177,7 @@ def test_members_are_played_plotted_reported_and_exported(run, cli):
         (tiny_soft("td3", population={"size": 41}), "loop.buffer_size: must hold"),
         (tiny_soft("sac", population={"search": {"actor_rl": [1, 2]}}), "did you mean 'actor_lr'"),
         (tiny_soft("sac", population={"search": {"gamma": [0.9, 1]}}), r"search.gamma: must be \[low, high\]"),
+        (tiny_soft("sac", population={"pbt": {}}, sweep={"agent.tau": [0.1, 0.2]}), "drawn by population.search"),
         (tiny_soft("sac", population={"search": {"tau": 0.1}}), "population.search"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

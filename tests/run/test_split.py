@@ -18,7 +18,7 @@ from worldmodel import InputError
 from worldmodel.maths.parts import AXIS
 from worldmodel.replay.ring import Transition
 from worldmodel.results.loading import load_params
-from worldmodel.run import checkpoints
+from worldmodel.run import checkpoints, hosts
 from worldmodel.run.experiment import Experiment
 from worldmodel.run.wave import Wave
 
@@ -128,3 +128,13 @@ def test_a_process_goes_back_to_the_checkpoint_that_all_have(monkeypatch):
     assert stored.latest().iteration == 60
     monkeypatch.setattr(checkpoints, "from_every_host", lambda own: np.array([[own], [30]]))
     assert stored.latest().iteration == 30
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    monkeypatch.setattr(hosts, "from_every_host", lambda own: np.array([[own], [own]]))
+    with pytest.raises(InputError, match="resume with as many"):
+        stored.latest()
+
+
+def test_what_another_process_refuses_is_refused_here_too(monkeypatch):
+    monkeypatch.setattr(hosts, "from_every_host", lambda own: np.array([[own], [True]]))
+    with pytest.raises(InputError, match="process 1 could not go on"):
+        Experiment(tiny())

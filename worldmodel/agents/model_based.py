@@ -30,9 +30,10 @@ class ModelBasedAgent:
         self.learner: Learner = options.learner.build(task)
         self._optimiser = getattr(options.model, "optimiser", ADAMW)
         # Windows are drawn independently, so the tail of one larger sample is a fresh batch.
-        windows = options.batch_size + (options.rollout_batch_size or 0)
-        her = options.her if options.model.kind == "replay" else None  # a sweep over models shares the option
-        self.sampler = uniform_or_hindsight(task, windows, her, options.window_length)
+        self._fresh_windows = options.in_effect("rollout_batch_size") or 0
+        self._starts = options.in_effect("window_starts") or options.window_length
+        windows = options.batch_size + self._fresh_windows
+        self.sampler = uniform_or_hindsight(task, windows, options.in_effect("her"), options.window_length)
 
     def init(self, key: Array, hyper: Hyper) -> AgentState:
         model_key, learner_key = jax.random.split(key)
@@ -67,13 +68,13 @@ class ModelBasedAgent:
     def update(self, state: AgentState, batch: Transition, updates: Array, key: Array) -> tuple[AgentState, Metrics]:
         loss_key, starts_key, rollout_key = jax.random.split(key, 3)
         params, hyper, training = state
-        size, last = self.options.batch_size, self.options.window_starts or self.options.window_length
+        size, last = self.options.batch_size, self._starts
 
         def policy(key: Array, features: Features) -> Array:
             return self.learner.act(params["learner"], hyper["learner"], features, key, explore=True)
 
         model, optimiser, model_metrics, windows = self._update_model(state, _part(batch, np.s_[:size]), loss_key)
-        if self.options.rollout_batch_size:
+        if self._fresh_windows:
             windows = self.model.follow(model, _part(batch, np.s_[size:]), loss_key)
         windows = _part(windows, np.s_[:, -last:])  # the earlier rows only supply history
         rows = as_rows(windows)

@@ -24,7 +24,8 @@ def member_curves(named: Mapping[str, Results], metric: str) -> list[Curve]:
 
 
 def title_of(curve: Curve, among: list[Curve]) -> str:
-    return ", ".join(filter(None, [describe(curve, varying_labels(among)), f"run {curve.identity[1]}"]))
+    seed = f"seed {curve.identity[0]}" if len({other.identity[0] for other in among}) > 1 else ""
+    return ", ".join(filter(None, [describe(curve, varying_labels(among)), seed, f"run {curve.identity[1]}"]))
 
 
 def members_figure(named: Mapping[str, Results], metric: str, window: int = 1) -> Figure:

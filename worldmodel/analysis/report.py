@@ -21,6 +21,7 @@ from worldmodel.analysis.curves import (
 from worldmodel.analysis.page import Page
 from worldmodel.analysis.plots import Keys, check_final, counted
 from worldmodel.analysis.statistics import Scores
+from worldmodel.errors import InputError
 from worldmodel.results.files import check_output_file, write_json, write_text
 from worldmodel.results.record import Results
 
@@ -37,6 +38,8 @@ def report(
         check_output_file(Path(output), (".html", ".htm"))
     named = named_results(results)
     curves = curves_of(named)
+    if not any(curve.options.get("env") or np.isfinite(curve.values).any() for curve in curves):
+        raise InputError("these runs had no environment, so there are no scores; plot a loss with `plot --metric`")
     comparison = Comparison(curves, resolve_keys(best_over, curves), final)
     page = Page(f"Report: {', '.join(named)}", draws=output is not None)
     for warning in _warnings(named, comparison):

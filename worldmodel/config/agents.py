@@ -62,7 +62,7 @@ class ModelBasedOptions(Component):
             yield "learner.kind", f"actor_critic needs a model that imagines: {reason}"
         if getattr(self.learner, "encoder", None) == "conv" and self.model.kind in ("latent", "rssm"):
             yield "learner.encoder", "Q sees latents here, not a grid; set agent.model.encoder instead"
-        if self.her and self.model.kind == "replay" and self.window_length > 1:
+        if self.in_effect("her") and self.window_length > 1:
             yield "window_length", "must be 1 with hindsight replay, which relabels single rows"
-        if (self.window_starts or 0) > self.window_length:
+        if (self.in_effect("window_starts") or 0) > self.window_length:
             yield "window_starts", f"must be at most window_length ({self.window_length}), not {self.window_starts}"

@@ -9,12 +9,16 @@ Problems = Iterator[tuple[str, str]]
 def conflicts_between_sections(config: Any) -> Problems:
     yield from _of_the_split(config)
     yield from _with_a_dataset(config) if config.dataset else _without_a_dataset(config)
+    if not config.offline_updates and not config.dataset:
+        yield from _without_an_offline_phase(config)
     if config.steps:
         yield from _of_the_replay(config)
     if config.population and config.agent.kind not in ("td3", "rebrac", "sac"):
         yield "population", f"takes td3, rebrac or sac, not {config.agent.kind}"
     elif config.population:
         yield from ((f"population.{path}", reason) for path, reason in config.population.conflicts_with(config.agent))
+        if config.population.pbt and not config.steps:
+            yield "population.pbt", "has no effect when steps is 0, as its rounds are online"
 
 
 def _of_the_split(config: Any) -> Problems:
@@ -44,11 +48,16 @@ def _without_a_dataset(config: Any) -> Problems:
         return
     if not config.steps:
         yield "steps", "must be at least 1, unless there is a dataset and offline_updates"
+    if getattr(config.agent, "use_calibration", False):
+        yield "agent.use_calibration", "has no effect without a dataset"
+
+
+def _without_an_offline_phase(config: Any) -> Problems:
     if config.eval.every_updates:
         yield "eval.every_updates", "has no effect without offline_updates"
-    for name in ("critic_bc_coef", "use_calibration", "reset_opts"):
-        if getattr(config.agent, name, False):
-            yield f"agent.{name}", "has no effect without a dataset"
+    for name in ("critic_bc_coef", "reset_opts"):
+        if config.agent.kind == "td3" and getattr(config.agent, name):
+            yield f"agent.{name}", "has no effect without offline_updates"
 
 
 def _with_a_dataset(config: Any) -> Problems:

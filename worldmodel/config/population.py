@@ -39,7 +39,7 @@ class PopulationOptions(Section):
     search: dict[str, list[float] | None] | None = Field(
         None,
         description='Options of the agent that each member draws for itself: `{"actor_lr": [low, high]}`. '
-        "Null: none, or with `pbt` wide ranges of γ, τ, the step sizes and the noises.",
+        "Null: none, or with `pbt` wide ranges of γ, τ, the step sizes and the noises, less any set to null here.",
     )
     pbt: PBTOptions | None = None
 
@@ -49,9 +49,11 @@ class PopulationOptions(Section):
         return max(1, round(self.pbt.fraction * self.size)) if self.pbt else 0
 
     def ranges(self, agent: Any) -> dict[str, list[float]]:
-        if self.search is not None:
-            return {name: limits for name, limits in self.search.items() if limits is not None}
-        return {name: limits for name, limits in WIDE_RANGES.items() if self.pbt and name in agent.traced()}
+        given = self.search or {}
+        if chosen := {name: limits for name, limits in given.items() if limits is not None}:
+            return chosen
+        defaults = WIDE_RANGES if self.pbt else {}
+        return {name: limits for name, limits in defaults.items() if name in agent.traced() and name not in given}
 
     def conflicts(self) -> Iterator[tuple[str, str]]:
         if 2 * self.replaced > self.size:

@@ -57,6 +57,10 @@ class Section(BaseModel):
         """(dotted path, reason) for options that are valid alone, but not together."""
         return iter(())
 
+    def in_effect(self, name: str) -> Any:
+        """The option, or None if it is idle: a sweep shares an option among set-ups that it does not all apply to."""
+        return None if name in dict(self.idle_options()) else getattr(self, name)
+
     def value_at(self, path: str) -> Any:
         return reduce(getattr, path.split("."), self)
 

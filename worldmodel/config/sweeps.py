@@ -59,7 +59,9 @@ def expand(parent: Tree, own: Tree, overrides: Tree) -> tuple[list[Point], Tree,
             if not trees.has(variant.own, path) and not any(f"{key}.".startswith(f"{path}.") for key in setting):
                 parsed.idle.pop(path, None)
         where = "" if variant.label is None else f" (in variant {brief(variant.label)})"
-        problems += [problem + where for problem in parsed.problems() + _non_finite_options(parsed)]
+        problems += [
+            problem + where for problem in parsed.problems() + _non_finite_options(parsed) + _searched(parsed, setting)
+        ]
         if parsed.config is not None:
             options = parsed.config.as_dict()
             sweep = {key: v if isinstance(v, dict) else trees.get(options, key, v) for key, v in setting.items()}
@@ -110,6 +112,14 @@ def _checked_sweep(sweep: Any) -> dict[str, list[Any]]:
     if problems:
         raise InputError(*problems)
     return checked
+
+
+def _searched(parsed: Parsed, setting: dict[str, Any]) -> list[str]:
+    config = parsed.config
+    names = config.population.ranges(config.agent) if config and config.population else ()
+    return [
+        f"sweep: agent.{name} is drawn by population.search instead" for name in names if f"agent.{name}" in setting
+    ]
 
 
 def _non_finite_options(parsed: Parsed) -> list[str]:

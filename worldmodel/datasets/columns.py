@@ -65,7 +65,7 @@ def _matched(source: Source) -> dict[str, str]:
     found = {
         ours: [own for own in source.columns if own.lower().removesuffix("s") in usual] for ours, usual in NAMES.items()
     }
-    if found["terminals"]:
+    if found["terminals"] and found["timeouts"]:
         found["dones"] = []
     # Our own name wins: a file with `observations` may well keep the simulator's `states` too.
     found = {ours: [ours] if ours in owns else owns for ours, owns in found.items()}

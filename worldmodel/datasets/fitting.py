@@ -9,6 +9,7 @@ from worldmodel.datasets.columns import first_row_where
 from worldmodel.datasets.recording import Recording
 from worldmodel.errors import InputError
 
+MAX_INFERRED_ACTIONS = 100_000
 ROUNDING = 1e-3  # of the bounds' width: an action further outside than this was not rounded there
 
 
@@ -35,8 +36,9 @@ class Transitions(NamedTuple):
 def inferred_spaces(recording: Recording) -> tuple[Spaces, list[str]]:
     """Where there is no environment to ask; and what had to be guessed."""
     obs, actions, space, notes = recording.observations, recording.actions, recording.action_space, []
-    if space is None and actions.dtype.kind != "f" and actions[0].size == 1:
-        space = Discrete(max(int(actions.max()) + 1, 1))
+    counts = first_row_where(actions, lambda x: (x < 0) | (1.0 * x > MAX_INFERRED_ACTIONS) | (x % 1 != 0)) is None
+    if space is None and counts and actions[0].size == 1:
+        space = Discrete(int(actions.max()) + 1)
         notes.append(f"with no environment, the actions are taken to be {space.n} discrete ones")
     elif space is None:
         bound = max(float(np.abs(actions).max()), 1.0)

@@ -64,7 +64,10 @@ def split_into_episodes(
     """`limit` is the task's time limit, which stands in where the file marks no timeouts."""
     notes, timeouts = [], columns.get("timeouts")
     terminals = columns["terminals"] if "terminals" in columns else columns["dones"]
-    if "dones" in columns and timeouts is not None and (terminals & timeouts).any():
+    if "dones" in columns and "terminals" in columns:
+        notes.append(f"{names['dones']} without {names['terminals']} is taken for a timeout")
+        timeouts = columns["dones"] & ~terminals
+    elif "dones" in columns and timeouts is not None and (terminals & timeouts).any():
         notes.append(f"{names['dones']} is also set at timeouts; those rows are taken not to have terminated")
         terminals = terminals & ~timeouts
 

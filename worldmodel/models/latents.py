@@ -70,7 +70,8 @@ class CategoricalLatents(Latents):
         return output.reshape(*output.shape[:-1], -1, self.num_classes)
 
     def uninformed(self, like: Array) -> Array:
-        return jnp.zeros_like(like)
+        # One row, to be broadcast: XLA takes seconds to fold the softmax of a large constant.
+        return jnp.zeros((1,) * (like.ndim - 1) + (self.num_classes,))
 
     def sample(self, key: Array, distribution: Array) -> OneHot:
         return OneHot(sample_categorical(key, distribution, self.unimix), self.num_classes)

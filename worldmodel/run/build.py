@@ -21,7 +21,7 @@ from worldmodel.config.layers import OBJECT_PREFIX
 from worldmodel.config.schema import Config, EnvOptions
 from worldmodel.errors import InputError
 from worldmodel.networks.optimiser import Hyper
-from worldmodel.run.data import Dataset, NoEnvironment, dataset_of, spaces_of
+from worldmodel.run.data import Dataset, NoEnvironment, dataset_of, described, spaces_of, spaces_of_task
 from worldmodel.run.schedule import Schedule
 
 UNLIMITED_EVAL_STEPS = 100  # the paper's choice for its tasks, which have no time limit
@@ -72,12 +72,20 @@ def build(config: Config, stored_dataset: dict[str, Any] | None = None) -> Setup
         dataset = dataset_of(config, task)
     if task is None:
         task = Task(NoEnvironment(dataset.spaces if dataset else spaces_of(stored_dataset or {})))
+    elif stored_dataset and described(spaces_of_task(task))["actions"] != stored_dataset["actions"]:
+        raise InputError(
+            f"env: its actions are {described(spaces_of_task(task))['actions']}, but the run learned on "
+            f"{stored_dataset['actions']}; train again with this env, so that the data is fitted to it"
+        )
     eval_task = task if config.eval.env is None else build_task(config.eval.env, "eval.")
     if _interface(eval_task) != _interface(task):
         raise InputError(f"eval.env: has {_interface(eval_task)}, but the agent trains on {_interface(task)}")
     schedule = Schedule(config)
     if not schedule.updates_at(schedule.iterations):
         warnings.warn("nothing will be learned, as loop.learning_starts is not below steps", stacklevel=2)
+
+    if config.population and config.population.pbt and schedule.next_selection(0) >= schedule.iterations:
+        warnings.warn("the run ends before its first round of selection; lower population.pbt.every", stacklevel=2)
 
     sizes = {name: getattr(config.agent, name, None) for name in ("batch_size", "rollout_batch_size")}
     shares = {name: size // config.loop.devices_per_run for name, size in sizes.items() if size}

@@ -19,7 +19,7 @@ import numpy as np
 from worldmodel.errors import InputError
 from worldmodel.results.files import write_text, writing
 from worldmodel.results.record import Table
-from worldmodel.run.hosts import check_all_agree, from_every_host
+from worldmodel.run.hosts import check_all_agree, from_every_host, refusing_together
 from worldmodel.run.loop import RunState
 from worldmodel.run.memory import tree_bytes
 from worldmodel.run.wave import Wave
@@ -63,7 +63,8 @@ class Checkpoints:
 
     def latest(self) -> Checkpoint | None:
         """The newest one that is whole, in every process: a crash may have let only some of them finish theirs."""
-        own = self._latest_until(math.inf)
+        with refusing_together():
+            own = self._latest_until(math.inf)
         shared = from_every_host(own.iteration if own else 0).min()
         found = own if own and own.iteration == shared else self._latest_until(shared) if own else None
         check_all_agree(str(found and found.iteration), "the checkpoints that they have")
@@ -75,6 +76,8 @@ class Checkpoints:
                 manifest = json.loads((path / "manifest.json").read_text())
                 if manifest["format"] > CHECKPOINT_FORMAT:
                     raise InputError(f"{path} has a newer format than this release reads; upgrade worldmodel")
+                if (processes := manifest.get("processes", 1)) != jax.process_count():
+                    raise InputError(f"{path} was written by one of {processes} processes; resume with as many")
                 if manifest["checksums"] == _checksums(path):
                     return Checkpoint(
                         path, int(path.name), manifest["parts"], manifest["seconds"], manifest["diverged"]
@@ -97,6 +100,7 @@ class Checkpoints:
                 partial.mkdir(parents=True)
                 np.savez(partial / "metrics.npz", allow_pickle=False, **metrics)
                 manifest = {"format": CHECKPOINT_FORMAT, "seconds": seconds, "diverged": diverged.tolist()}
+                manifest |= {"processes": jax.process_count()}
                 manifest |= {"parts": _save_states(wave, partial), "checksums": _checksums(partial)}
                 write_text(partial / "manifest.json", json.dumps(manifest, indent=1))
                 for damaged in (old for old in self._saved() if int(old.name) >= wave.iteration):

@@ -75,7 +75,7 @@ _IN_USE: weakref.WeakValueDictionary[str, Dataset] = weakref.WeakValueDictionary
 def dataset_of(config: Config, task: Task | None) -> Dataset:
     """Set-ups that need the same rows get the same object, for as long as one of them lives."""
     assert config.dataset is not None
-    spaces = Spaces(task.obs_spec.shape, task.obs_spec.dtype.name, task.action_space) if task else None
+    spaces = spaces_of_task(task) if task else None
     limit = config.dataset.max_episode_steps or (task.decisions_per_episode if task else None)
     path = Path(config.dataset.path).expanduser()
     try:
@@ -88,13 +88,19 @@ def dataset_of(config: Config, task: Task | None) -> Dataset:
     return dataset
 
 
+def spaces_of_task(task: Task) -> Spaces:
+    return Spaces(task.obs_spec.shape, task.obs_spec.dtype.name, task.action_space)
+
+
 def described(spaces: Spaces) -> dict[str, Any]:
     """In built-in types, for the results; `spaces_of` is its inverse."""
     space = spaces.actions
     if isinstance(space, Discrete):
         actions: Any = space.n
     else:
-        actions = [np.broadcast_to(bound, space.shape).tolist() for bound in (space.low, space.high)]
+        actions = [
+            np.broadcast_to(np.asarray(bound, np.float32), space.shape).tolist() for bound in (space.low, space.high)
+        ]
     return {"obs_shape": list(spaces.obs_shape), "obs_dtype": spaces.obs_dtype, "actions": actions}
 
 

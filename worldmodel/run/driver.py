@@ -8,7 +8,7 @@ import numpy as np
 
 from worldmodel.results.record import Record
 from worldmodel.run.checkpoints import Checkpoints
-from worldmodel.run.hosts import from_every_host
+from worldmodel.run.hosts import from_every_host, refusing_together
 from worldmodel.run.observers import Evaluation, Observer
 from worldmodel.run.output import Output
 from worldmodel.run.progress import Progress
@@ -120,5 +120,6 @@ class Driver:
     def _save(self) -> None:
         if self.checkpoints and self.wave.iteration > self._saved_iteration:
             table, diverged = self.record.table(self.columns), self.record.diverged[self.columns]
-            self.checkpoints.save(self.wave, table, diverged, self._count_seconds())
+            with refusing_together():
+                self.checkpoints.save(self.wave, table, diverged, self._count_seconds())
             self._saved_at, self._saved_iteration = time.monotonic(), self.wave.iteration

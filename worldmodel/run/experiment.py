@@ -15,7 +15,7 @@ from worldmodel.errors import InputError
 from worldmodel.host_memory import free_host_memory, in_words
 from worldmodel.run.build import Setup, build, program_key
 from worldmodel.run.devices import set_up_devices
-from worldmodel.run.hosts import check_all_agree, from_every_host
+from worldmodel.run.hosts import check_all_agree, from_every_host, refusing_together
 from worldmodel.run.loop import Loop
 from worldmodel.run.memory import Footprint, free_device_memory, tree_bytes
 from worldmodel.run.program import Program
@@ -55,8 +55,9 @@ class Experiment:
         self.shard = shard
         self._setups: dict[str, Setup] = {}
         self._keys: dict[int, str] = {}
-        self.plan = make_plan(config, overrides, self._build_all)
-        self.runs = self.plan.runs(only, shard)
+        with refusing_together():
+            self.plan = make_plan(config, overrides, self._build_all)
+            self.runs = self.plan.runs(only, shard)
         check_all_agree(json.dumps([self.plan.resolved, [run.index for run in self.runs]]), "their configs")
         columns: dict[str, list[int]] = {}
         for column, run in enumerate(self.runs):
@@ -69,7 +70,21 @@ class Experiment:
 
     def waves(self) -> list[list[int]]:
         """The columns that train together, in order; or an error that says what to lower."""
-        kept, waves = self._bytes_kept(), []
+        with refusing_together():
+            budget = self._budget()
+        waves = []
+        for group in self.groups:
+            fitting = int(from_every_host(int(min(budget // sum(group.footprint), MAX_RUNS * 2))).min())
+            at_once = max(len(self.devices) // group.devices_per_run, 1)
+            turn = min(at_once, fitting)  # a wave is padded to a multiple of the runs that its devices take at once
+            count = math.ceil(len(group.columns) / (fitting // turn * turn))
+            size = math.ceil(len(group.columns) / count / turn) * turn
+            waves += [group.columns[start : start + size] for start in range(0, len(group.columns), size)]
+        return waves
+
+    def _budget(self) -> float:
+        """The bytes that the runs' states may take at once."""
+        kept = self._bytes_kept()
         if kept > CPU_SHARE * free_host_memory():
             self._refuse_single_runs(free_host_memory())
             raise InputError(
@@ -79,14 +94,7 @@ class Experiment:
         free = free_device_memory(self.devices)
         budget = CPU_SHARE * free - kept if self.devices[0].platform == "cpu" else ACCELERATOR_SHARE * free
         self._refuse_single_runs(budget if self.devices[0].platform == "cpu" else budget / len(self.devices))
-        for group in self.groups:
-            fitting = int(from_every_host(int(min(budget // sum(group.footprint), MAX_RUNS * 2))).min())
-            at_once = max(len(self.devices) // group.devices_per_run, 1)
-            turn = min(at_once, fitting)  # a wave is padded to a multiple of the runs that its devices take at once
-            count = math.ceil(len(group.columns) / (fitting // turn * turn))
-            size = math.ceil(len(group.columns) / count / turn) * turn
-            waves += [group.columns[start : start + size] for start in range(0, len(group.columns), size)]
-        return waves
+        return budget
 
     def check_waves(self, waves: list[list[int]]) -> None:
         """Refuse waves that were laid out with more memory than there is now."""

@@ -5,6 +5,8 @@ Every process runs the same program, so whatever one decides by its own clock or
 
 import re
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import jax
 import numpy as np
@@ -53,3 +55,15 @@ def from_every_host(*values: int) -> np.ndarray:
 def check_all_agree(text: str, what: str) -> None:
     if len(np.unique(from_every_host(zlib.crc32(text.encode()) >> 1))) > 1:
         raise InputError(f"the processes differ in {what}; start each with the same command and files")
+
+
+@contextmanager
+def refusing_together() -> Iterator[None]:
+    """What one process refuses in this block, all do. Otherwise the others would wait for it."""
+    try:
+        yield
+    except InputError:
+        from_every_host(True)
+        raise
+    if len(refused := np.flatnonzero(from_every_host(False))):
+        raise InputError(f"process {refused[0]} could not go on; its own output says why")

@@ -1,5 +1,6 @@
 """What happens to a run between blocks of the loop: an evaluation, or a round of population-based training."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -42,7 +43,8 @@ def select_members(setup: Setup, state: RunState, iteration: Array) -> RunState:
     """On episodes of their own, so that the scores reported are not those that chose the members."""
     population: Any = setup.agent
     episodes_key, key = jax.random.split(stream_key(jax.random.wrap_key_data(state.key), Stream.SELECTION, iteration))
-    scores = evaluate_members(setup, state.agent, episodes_key, population.options.pbt.episodes)["score"]
+    training = replace(setup, eval_task=setup.task)  # a held-out task must not steer the search
+    scores = evaluate_members(training, state.agent, episodes_key, population.options.pbt.episodes)["score"]
     agent, parents = population.on_scores(state.agent, scores, key)
     members: Any = jnp.arange(population.size)
     descent = (members + state.tally.descent)[parents] - members

@@ -31,6 +31,8 @@ def summarised(metrics: Metrics) -> Metrics:
                 f"member_{name}": values,
                 f"{name}_lowest": jnp.nanmin(finite),
                 f"{name}_highest": jnp.nanmax(finite),
-                f"{name}_not_finite": jnp.isnan(finite).sum(),
+                f"{name}_not_finite": jnp.where(
+                    jnp.isnan(finite).all(), jnp.nan, jnp.isnan(finite).sum()
+                ),  # none made yet
             }
     return summary

@@ -79,7 +79,7 @@ class Videos(Observer):
         period, every = setup.config.eval.video_every or 1, setup.config.eval.every
         last_due = (steps - setup.schedule.iteration_steps) // every * every
         previous = setup.schedule.steps_at(setup.schedule.iterations_for(last_due))
-        if steps // period > previous // period:
+        if steps == 0 or steps // period > previous // period:
             for column, run in self._runs.items():
                 key = self._player.key(run.point.config.seed, run.index)
                 agent = Policy(Actor(setup), evaluation.agents, evaluation.best_members()).state(column)

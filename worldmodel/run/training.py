@@ -19,7 +19,7 @@ from worldmodel.run.checkpoints import Checkpoint, Checkpoints
 from worldmodel.run.data import described
 from worldmodel.run.driver import Driver
 from worldmodel.run.experiment import Experiment
-from worldmodel.run.hosts import check_all_agree, from_every_host, is_leader
+from worldmodel.run.hosts import check_all_agree, from_every_host, is_leader, refusing_together
 from worldmodel.run.observers import Callback, Observer, OnEval, Videos
 from worldmodel.run.output import Output
 from worldmodel.run.policy import Actor
@@ -53,9 +53,11 @@ class Training:
         self._check_options_have_a_folder(resume)
         if self.folder is None:
             return self._train(self.experiment.waves(), progress)
-        self._check_folder(self.folder, resume, overwrite)  # a refusal leaves not even a lock file
-        with self.folder.locked():
-            self._check_folder(self.folder, resume, overwrite)
+        with contextlib.ExitStack() as stack:
+            with refusing_together():
+                self._check_folder(self.folder, resume, overwrite)  # a refusal leaves not even a lock file
+                stack.enter_context(self.folder.locked())
+                self._check_folder(self.folder, resume, overwrite)
             check_all_agree(str(resume and self.folder.config.exists()), "whether they have a run to resume")
             if resume and self.folder.config.exists():
                 return self._resume(self.folder, progress)
@@ -78,13 +80,14 @@ class Training:
                 raise InputError("eval.keep_params and eval.video_every need an output folder")
 
     def _resume(self, folder: RunFolder, progress: bool) -> Results:
-        self._extended = resuming.check_same_experiment(folder, self.record.config)
-        waves = resuming.stored_waves(folder, self.record.runs)
         stored: Results = {"meta": {}, "runs": self.record.runs}
         with contextlib.suppress(InputError):  # the checkpoints hold all that is needed
             stored = load(folder.path)
-        resuming.check_same_runs(folder, stored["runs"], self.record.runs)
-        resuming.check_same_datasets(folder, stored["meta"], self.record.meta)
+        with refusing_together():
+            self._extended = resuming.check_same_experiment(folder, self.record.config)
+            waves = resuming.stored_waves(folder, self.record.runs)
+            resuming.check_same_runs(folder, stored["runs"], self.record.runs)
+            resuming.check_same_datasets(folder, stored["meta"], self.record.meta)
         check_all_agree(str((waves, stored["meta"].get("finished"))), "how far their folders say the run has come")
         if stored["meta"].get("finished"):
             if not self._extended and upgraded(stored["config"]) == self.record.config:
@@ -145,7 +148,8 @@ class Training:
     def _compile(self, program: Program, runs: int, progress: Progress) -> None:
         if not program.compile_seconds:
             progress.compiling()
-            self.experiment.check_fits(program, runs)
+            with refusing_together():
+                self.experiment.check_fits(program, runs)
             self.record.meta["compile_seconds"] += program.compile_seconds
             self.record.meta["compilations"] += 1
 
