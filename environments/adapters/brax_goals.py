@@ -13,7 +13,7 @@ from jax import Array
 from pydantic import Field
 
 from environments.adapters.brax import TIME_LIMIT
-from environments.adapters.quiet import quietly
+from environments.adapters.physics import quietly
 from environments.drawing import BLUE, ORANGE
 from environments.goal import Goal
 from environments.goals.base import GoalEnvironment, on_circle

@@ -3,12 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
-from jax import Array
 
-from environments.adapters.quiet import quietly
-from environments.contract import Box, EnvError, Step
+from environments.adapters.physics import PhysicsEnvironment, quietly
+from environments.contract import Box, EnvError
 from environments.names import match_name, missing_extra, suggest
 from environments.options import Option, check_options
 from environments.registry import call_factory
@@ -17,29 +15,7 @@ from environments.registry import call_factory
 _NOT_OPTIONS = ("episode_length", "action_repeat", "impl", "vision", "vision_config", "naconmax", "njmax")
 
 
-class PlaygroundEnvironment:
-    physics_path = "env._mjx_model"
-
-    def __init__(self, env: Any, time_limit: int) -> None:
-        self.env = env
-        self.time_limit = time_limit
-        low, high = np.transpose(env.mj_model.actuator_ctrlrange)
-        self.action_space = Box(low, high, (env.action_size,))
-        self.observation_space = Box(-np.inf, np.inf, jax.eval_shape(self.reset, jax.random.key(0))[1].shape)
-
-    def reset(self, key: Array) -> tuple[Any, Array]:
-        with quietly():
-            state = self.env.reset(jax.random.key_data(key))
-        return state, state.obs
-
-    def step(self, key: Array, state: Any, action: Array) -> Step:
-        """These tasks end only where the simulation has broken down."""
-        with quietly():
-            state = self.env.step(state, action)
-        return Step(state, state.obs, state.reward, state.done > 0)
-
-
-def make_registered(name: str, options: Mapping[str, Any], time_limit: int | None) -> PlaygroundEnvironment:
+def make_registered(name: str, options: Mapping[str, Any], time_limit: int | None) -> PhysicsEnvironment:
     """The options are those of the task's own config."""
     if problem := missing_extra("mujoco_playground", "playground", f"env.name: playground/{name}"):
         raise EnvError(problem)
@@ -53,4 +29,5 @@ def make_registered(name: str, options: Mapping[str, Any], time_limit: int | Non
     own = {key: Option(type(value), value) for key, value in config.items() if key not in _NOT_OPTIONS}
     overrides = check_options(options, own) | {"impl": "jax"}
     env = call_factory(suite.load, {"env_name": known, "config_overrides": overrides})
-    return PlaygroundEnvironment(env, time_limit or config.episode_length)
+    low, high = np.transpose(env.mj_model.actuator_ctrlrange)
+    return PhysicsEnvironment(env, "env._mjx_model", Box(low, high, (env.action_size,)), config.episode_length)

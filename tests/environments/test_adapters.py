@@ -79,6 +79,11 @@ def test_braxs_heavier_goal_tasks_have_their_published_layout(name, state_dim, i
     assert task.env.render_observation(np.zeros(task.obs_spec.shape)).shape == (256, 256, 3)
 
 
+def test_a_control_task_has_the_suites_limit_and_runs_in_jax():
+    env = task_of("playground/PendulumSwingup").env
+    assert (env.time_limit, env.env.mjx_model.impl.value) == (1000, "jax")
+
+
 def test_the_list_of_brax_tasks_is_current():
     task_of("brax/goal_reacher")
     from brax import envs

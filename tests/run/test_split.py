@@ -84,6 +84,12 @@ def test_a_split_that_does_not_fit(changes, message):
         Experiment(tiny(loop=SPLIT, **changes))
 
 
+def test_a_job_may_ask_for_more_devices_than_the_machine_that_submits_it_has():
+    assert list(worldmodel.submit(tiny(loop=SPLIT | {"devices_per_run": 4}), 1, cluster="local", dry_run=True)[1]) == [
+        0
+    ]
+
+
 @pytest.mark.parametrize(
     "flags",
     [

@@ -42,8 +42,8 @@ class Hindsight:
     def __call__(
         self, key: Array, ring: Transition, cursor: Cursor, index: Any = None, hyper: Any = None
     ) -> Transition:
-        slot, env = (x[:, 0] for x in uniform_positions(key, ring, cursor, self.batch_size))
-        offset_key, choice_key = jax.random.split(jax.random.fold_in(key, 1))
+        row_key, offset_key, choice_key = jax.random.split(key, 3)
+        slot, env = (x[:, 0] for x in uniform_positions(row_key, ring, cursor, self.batch_size))
         before, after = index.extent(cursor, slot, env)
         earliest = {"final": after, "future": 0, "episode": -before}[self.strategy]
         rows = gather(ring, slot, env)
@@ -69,9 +69,10 @@ class FutureGoals:
     def __call__(
         self, key: Array, ring: Transition, cursor: Cursor, index: Any = None, hyper: Any = None
     ) -> Transition:
-        slot, env = (x[:, 0] for x in uniform_positions(key, ring, cursor, self.batch_size))
+        row_key, offset_key = jax.random.split(key)
+        slot, env = (x[:, 0] for x in uniform_positions(row_key, ring, cursor, self.batch_size))
         _, after = index.extent(cursor, slot, env)
-        uniform = jax.random.uniform(jax.random.fold_in(key, 1), slot.shape)
+        uniform = jax.random.uniform(offset_key, slot.shape)
         later = slot + truncated_geometric(uniform, hyper["gamma"], after + 1)
         return _as_windows(_aimed(self.goal, gather(ring, slot, env), ring, later, env))
 

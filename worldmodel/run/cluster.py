@@ -67,7 +67,7 @@ def submit(
     """The folder of shards, and a submitit job for each that is neither finished nor already queued."""
     require_extra("submitit", "cluster", "submit")
     resources, only = resources or Resources(), None if only is None else list(only)
-    plan = Experiment(config, overrides, only, (0, shards)).plan  # refused here, not after hours in a queue
+    plan = Experiment(config, overrides, only, (0, shards), runs_here=False).plan  # refused now, not after the queue
     if any(str(value).startswith(OBJECT_PREFIX) for _, value in trees.leaves(plan.resolved)):
         raise InputError("a job cannot be given a Python object; name the environment as module:factory")
     parent = RunFolder(Path(output or Path("runs") / plan.name).expanduser().absolute())

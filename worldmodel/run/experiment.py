@@ -50,7 +50,9 @@ class Experiment:
         only: Iterable[int] | None = None,
         shard: tuple[int, int] | None = None,
         devices: int | None = None,
+        runs_here: bool = True,
     ) -> None:
+        self._runs_here = runs_here  # false where it is only checked, for a cluster's nodes
         self.devices = set_up_devices(devices)
         self.shard = shard
         self._setups: dict[str, Setup] = {}
@@ -159,7 +161,7 @@ class Experiment:
                     self._setups[key] = build(point.config)
                 except InputError as error:
                     problems[key] = error.problems
-        splits = sorted({point.config.loop.devices_per_run for point in points})
+        splits = sorted({point.config.loop.devices_per_run for point in points if self._runs_here})
         return [problem for found in (*problems.values(), *map(self._split_problems, splits)) for problem in found]
 
     def _split_problems(self, split: int) -> list[str]:

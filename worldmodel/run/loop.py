@@ -150,9 +150,10 @@ class Loop:
         self, agent: AgentState, replay: Replay, clock: Clock, phase: Phase, key: Array
     ) -> tuple[AgentState, Metrics]:
         sample_key, update_key = jax.random.split(key)
+        online_key, offline_key = jax.random.split(sample_key) if replay.offline else (sample_key, sample_key)
         sampler, dataset = self.agent.sampler, self.setup.config.dataset
-        batch = sampler(sample_key, replay.ring, clock.cursor, replay.episode_index, agent.hyper)
+        batch = sampler(online_key, replay.ring, clock.cursor, replay.episode_index, agent.hyper)
         if dataset and replay.offline:
             share = phase.online * dataset.mixing_ratio
-            batch = mixed(sampler, jax.random.fold_in(sample_key, 2), batch, replay.offline, share, agent.hyper)
+            batch = mixed(sampler, offline_key, batch, replay.offline, share, agent.hyper)
         return self.agent.update(agent, batch, clock.updates, update_key)
