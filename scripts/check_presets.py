@@ -17,6 +17,17 @@ class Check(NamedTuple):
     dataset: str | None = None  # a file in --data
 
 
+# The RSSM's sizes and batch, without its memory.
+ONE_STEP_AGENT = {
+    "model": {
+        "kind": "latent",
+        "num_latents": 8,
+        "num_classes": 8,
+        "network": {"hidden_layers": 2, "hidden_units": 64},
+    },
+    "batch_size": 16,
+    "window_length": 16,
+}
 CHECKS = {
     "quickstart": Check("quickstart", 0.18),
     "cartpole-replay": Check("cartpole-replay", 400),
@@ -25,7 +36,7 @@ CHECKS = {
     "dreamer-cartpole": Check("dreamer-cartpole", 450),
     "dreamer-pendulum": Check("dreamer-pendulum", -200),
     "dreamer-memory": Check("dreamer-memory", 0.9),
-    "one-step-memory": Check("dreamer-memory", -0.15, 0.15, {"agent.model.kind": "latent", "agent.window_length": 16}),
+    "one-step-memory": Check("dreamer-memory", -0.15, 0.15, {"agent": ONE_STEP_AGENT}),
     "sac-pendulum": Check("sac-pendulum", -170),
     "sac-gymnasium": Check("sac-pendulum", -170, overrides={"env.name": "gymnasium/Pendulum-v1"}),
     "her-pointmaze": Check("her-pointmaze", 0.9),
