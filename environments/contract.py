@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 if TYPE_CHECKING:
     from jax import Array
 
+# The entries of Gymnasium-Robotics' dict observations, in the order in which they are joined.
+GOAL_KEYS = ("observation", "achieved_goal", "desired_goal")
+
 
 class EnvError(ValueError):
     """An environment cannot be made, or breaks the contract. Holds one sentence per problem."""

@@ -9,9 +9,6 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jax import Array
 
-# The entries of Gymnasium-Robotics' dict observations, in the order in which they are joined.
-GOAL_KEYS = ("observation", "achieved_goal", "desired_goal")
-
 
 @dataclass(frozen=True)
 class Goal:

@@ -42,6 +42,8 @@ CHECKS = {
     "her-pointmaze": Check("her-pointmaze", 0.9),
     "crl-pointmaze": Check("crl-pointmaze", 0.9),
     "sac-pointmaze": Check("her-pointmaze", overrides={"agent.her": None}),
+    "her-corner": Check("her-pointmaze", overrides={"env.layout": "u_corner"}),
+    "crl-corner": Check("crl-pointmaze", overrides={"env.layout": "u_corner"}),
     "crl-reacher": Check("crl-reacher", 0.8),
     "her-fetch-reach": Check("her-fetch-reach", 0.9),
     "td3-pendulum": Check("td3-pendulum", -170),

@@ -162,7 +162,11 @@ class GoalAntMaze(GoalAnt):
     CELL_SIZE, WALL_HEIGHT = 4.0, 2.0
 
     def __init__(
-        self, layout: Any = "u", backend: str = "spring", dense_reward: bool = False, terminate_on_success: bool = False
+        self,
+        layout: Any = "u_corner",
+        backend: str = "spring",
+        dense_reward: bool = False,
+        terminate_on_success: bool = False,
     ) -> None:
         self.maze = Maze(layout, self.CELL_SIZE)
         super().__init__(backend=backend, dense_reward=dense_reward, terminate_on_success=terminate_on_success)

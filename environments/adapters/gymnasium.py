@@ -15,8 +15,8 @@ import numpy as np
 from gymnasium import spaces
 from jax import Array
 
-from environments.contract import Box, Discrete, EnvError
-from environments.goal import GOAL_KEYS, Goal
+from environments.contract import GOAL_KEYS, Box, Discrete, EnvError
+from environments.goal import Goal
 from environments.host import HostEnvironment
 from environments.names import match_name, suggest
 from environments.registry import call_factory

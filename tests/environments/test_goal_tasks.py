@@ -86,7 +86,7 @@ def test_a_layout_as_people_type_it(layout):
 @pytest.mark.parametrize(
     ("layout", "message"),
     [
-        ("huge", "one of open, u, big"),
+        ("huge", "one of open, u, u_corner, big"),
         ([[1, 0]], "rows of text"),
         (["S..", ".G"], "row 2 has 2 cells"),
         (["S x"], "row 1 has ' '"),

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from environments import Box, Discrete
-from environments.goal import GOAL_KEYS
+from environments.contract import GOAL_KEYS
 from environments.names import missing_extra
 from worldmodel.datasets.source import Column, Source, joined, last_rows
 from worldmodel.errors import InputError
