@@ -195,8 +195,9 @@ def test_a_shared_option_needs_an_effect_in_only_one_point():
 
 @pytest.mark.parametrize("config", [MINIMAL, FIGURE, KINDS, tiny("gaussian"), *presets()])
 def test_a_resolved_config_repeats_the_experiment(config):
-    needs_data = isinstance(config, str) and config.startswith(("rebrac", "offline"))
-    once = resolved(config, *["dataset.path=data.npz"] * needs_data)
+    if isinstance(config, str) and config.startswith(("rebrac", "offline")):
+        config = {"extends": config, "dataset": {"path": "data.npz"}}
+    once = resolved(config)
     assert points_of(once) == points_of(config)
     assert resolved(once) == once
 

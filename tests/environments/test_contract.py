@@ -140,7 +140,9 @@ def test_a_users_own_environments_file_can_be_named():
 
 
 def broken(**attributes):
-    return type("Broken", (Corridor,), attributes)()
+    env = type("Broken", (Corridor,), attributes)()
+    env.observation_space = attributes.get("observation_space", env.observation_space)
+    return env
 
 
 def stepping(**changes):
