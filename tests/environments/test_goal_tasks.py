@@ -8,6 +8,7 @@ from probes import Line
 import worldmodel
 from environments import EnvError, Goal, Step
 from environments.goals import pusher, reacher
+from environments.goals.canvas import GOAL
 from environments.goals.maze import LAYOUTS, Maze
 from environments.goals.point_maze import PointMaze
 from environments.task import Task
@@ -142,3 +143,11 @@ def test_a_goal_passed_during_a_repeated_action_is_a_success():
 def test_with_no_start_cell_an_episode_does_not_start_on_its_goal():
     start, goal = jax.vmap(Maze([".G"], 2).draw_start_and_goal)(jax.random.split(KEY, 30))
     assert start[:, 0].max() < 0 < goal[:, 0].min()
+
+
+@pytest.mark.parametrize(("env", "half_width"), [(PointMaze(), 5), (reacher.Reacher(), 1.25), (pusher.Pusher(), 1.2)])
+def test_the_goal_is_drawn_where_it_is(env, half_width):
+    obs = np.zeros(env.observation_space.shape)
+    obs[-2:] = 0.4 * half_width, 0.3 * half_width
+    rows, columns = np.nonzero((env.render_observation(obs) == GOAL).all(axis=-1))
+    assert (rows.mean(), columns.mean()) == pytest.approx((128 * 0.7, 128 * 1.4), abs=1.5)

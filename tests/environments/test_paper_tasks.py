@@ -143,7 +143,7 @@ def test_every_collected_row_obeys_the_mazes_rules():
     assert (data["rewards"] == -1).all()
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", [name for name, home in BUILT_IN.items() if ".paper." in home])
 def test_states_and_decoded_observations_are_drawn_alike(name):
     env = make(name)
     state, obs = env.reset(KEY)
