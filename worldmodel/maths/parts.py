@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
 AXIS = "parts"
 
@@ -16,7 +17,10 @@ def is_split() -> bool:
 
 
 def mean_over_parts(tree: Any) -> Any:
-    return jax.lax.pmean(tree, AXIS) if is_split() else tree
+    if not is_split():
+        return tree
+    numbers, unflatten = ravel_pytree(tree)  # one exchange, where each leaf would wait for the network by itself
+    return unflatten(jax.lax.pmean(numbers, AXIS))
 
 
 def from_all_parts(tree: Any) -> Any:
