@@ -9,7 +9,7 @@ from worldmodel import InputError
 from worldmodel.config.networks import HeadOptions, NetworkOptions, OptimiserOptions, RSSMNetworkOptions
 from worldmodel.networks.actions import ActionScale
 from worldmodel.networks.activations import STD_ACTIVATIONS, elu_with_exp
-from worldmodel.networks.conv import ConvDecoder, ConvMLP, grid_of
+from worldmodel.networks.conv import ConvDecoder, ConvMLP, convolve, grid_of
 from worldmodel.networks.cores import block_core
 from worldmodel.networks.heads import scalar_head
 from worldmodel.networks.layers import Network
@@ -141,15 +141,28 @@ def test_the_convolutions_have_the_published_sizes():
         return sorted(part["w"].shape for part in params.values() if "w" in part), params
 
     options, grid = RSSMNetworkOptions(hidden_layers=0), grid_of((10, 10, 4), "")
-    assert weights(ConvMLP(options, grid, 3), 400)[0] == [(3, 3, 4, 16), (3, 3, 16, 32), (3, 3, 32, 64), (1024, 3)]
+    assert weights(ConvMLP(options, grid, 3), 400)[0] == [(9 * 4, 16), (9 * 16, 32), (9 * 32, 64), (1024, 3)]
     decoder = ConvDecoder(options, grid)
     shapes, params = weights(decoder, 9)
-    assert shapes == [(3, 3, 4, 32), (3, 3, 32, 64), (3, 3, 64, 64), (9, 1024)]
+    assert shapes == [(9, 1024), (9 * 32, 4), (9 * 64, 32), (9 * 64, 64)]
     assert jax.eval_shape(decoder, params, jnp.zeros((2, 5, 9))).shape == (2, 5, 400)
     assert grid_of((7, 8), "") == (7, 8, 1)
     for shape in ((6, 10, 4), (100,)):
         with pytest.raises(InputError, match="sides of at least 7"):
             grid_of(shape, "")
+
+
+def test_the_encoder_equals_xlas_convolutions():
+    network = Network(lambda obs: convolve(NetworkOptions(activation="relu"), (7, 8, 2), obs))
+    x = jax.random.normal(KEY, (2, 7, 8, 2))
+    params = network.init(KEY, x.reshape(2, -1))
+    found = network(params, x.reshape(2, -1))
+    for name in ("linear", "linear_1", "linear_2"):
+        kernel = params[name]["w"].reshape(3, 3, x.shape[-1], -1)
+        x = jax.nn.relu(
+            jax.lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+        )
+    np.testing.assert_allclose(found, x.reshape(2, -1), atol=1e-5)
 
 
 def test_actions_are_scaled_between_their_bounds():

@@ -1,11 +1,11 @@
 """Convolutions for small grids. Grids come and go flat, as all observations do."""
 
-import haiku as hk
+import jax.numpy as jnp
 from jax import Array
 
 from worldmodel.config.networks import NetworkOptions
 from worldmodel.errors import InputError
-from worldmodel.networks.layers import Linear, Network, hidden_layers, norm_and_activate, weight_initialiser
+from worldmodel.networks.layers import Linear, Network, hidden_layers, norm_and_activate
 
 CHANNELS = (16, 32, 64)
 KERNEL = 3
@@ -27,7 +27,7 @@ def convolve(options: NetworkOptions, grid: Grid, obs: Array) -> Array:
     """Unpadded convolutions, flattened: [B, height × width × channels] to [B, (height − 6) × (width − 6) × 64]."""
     x = obs.reshape(-1, *grid)
     for channels in CHANNELS:
-        x = norm_and_activate(options, _convolution(hk.Conv2D, options, channels, x))
+        x = norm_and_activate(options, _convolution(options, channels, x))
     return x.reshape(len(x), -1)
 
 
@@ -47,15 +47,23 @@ class ConvDecoder(Network):
 
     def __init__(self, options: NetworkOptions, grid: Grid, copies: int = 1) -> None:
         height, width, channels = grid[0] - SHRINKAGE, grid[1] - SHRINKAGE, grid[2]
+        margin = (KERNEL - 1, KERNEL - 1)
 
         def forward(features: Array) -> Array:
             x = Linear(options, height * width * CHANNELS[-1])(features).reshape(-1, height, width, CHANNELS[-1])
             for size in (*CHANNELS[:0:-1], copies * channels):
-                x = _convolution(hk.Conv2DTranspose, options, size, norm_and_activate(options, x))
+                # With a stride of 1, a transposed convolution is a padded one.
+                x = _convolution(
+                    options, size, jnp.pad(norm_and_activate(options, x), [(0, 0), margin, margin, (0, 0)])
+                )
             return x.reshape(len(x), -1, copies, channels).swapaxes(1, 2).reshape(len(x), -1)
 
         super().__init__(forward)
 
 
-def _convolution(kind: type, options: NetworkOptions, channels: int, x: Array) -> Array:
-    return kind(channels, KERNEL, padding="VALID", w_init=weight_initialiser(options, KERNEL**2 * x.shape[-1]))(x)
+def _convolution(options: NetworkOptions, channels: int, x: Array) -> Array:
+    """Unpadded, as one product with each cell's neighbours: inside a loop, XLA's own is slow on the CPU."""
+    height, width = x.shape[1] - KERNEL + 1, x.shape[2] - KERNEL + 1
+    shifted = [x[:, row : row + height, column : column + width] for row in range(KERNEL) for column in range(KERNEL)]
+    patches = jnp.concatenate(shifted, axis=-1).reshape(len(x) * height * width, -1)
+    return Linear(options, channels)(patches).reshape(len(x), height, width, channels)
