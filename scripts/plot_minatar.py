@@ -17,13 +17,10 @@ def main() -> None:
     options = parser.parse_args()
     figure = worldmodel.plot(options.runs, by="source")
     axes = figure.axes[0]
-    axes.plot(500_000, DREAMERV2_JAX, "k*", markersize=10)
-    axes.annotate("dreamerv2_JAX, full size", (500_000, DREAMERV2_JAX), (-8, 2), textcoords="offset points", ha="right")
-    axes.axhline(GYMNAX_PPO, color="grey", linestyle=":")
-    axes.annotate(
-        "gymnax's PPO, when fully trained", (0, GYMNAX_PPO), (0, -13), textcoords="offset points", color="grey"
-    )
-    axes.set_ylim(0, 35)
+    axes.plot(500_000, DREAMERV2_JAX, "k*", markersize=10, label="dreamerv2_JAX, full size")
+    axes.axhline(GYMNAX_PPO, color="grey", linestyle=":", label="gymnax's PPO, fully trained")
+    axes.legend(handles=axes.lines[-2:], title="Published", loc="upper left", frameon=False)
+    axes.set_ylim(bottom=0)
     save_figure(figure, options.output, options.output.suffix[1:])
 
 
