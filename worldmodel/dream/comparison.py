@@ -39,9 +39,10 @@ def compare(
     script: Script | None,
 ) -> tuple[dict[str, list], Episode]:
     """A list over the horizons for each measure, as far as any episode lasted; and the longest episode."""
-    model, params = getattr(setup.agent, "model"), agent.params["model"]  # noqa: B009 (not every agent has one)
+    model = getattr(setup.agent, "model")  # noqa: B009 (not every agent has one)
 
     def run(agent: AgentState, key: Array) -> Any:
+        params = agent.params["model"]
         play_key, follow_key, imagine_key, arrival_key = jax.random.split(key, 4)
         windows = model.follow(
             params, record_windows(setup, agent, play_key, episodes, context + horizon, explore, script), follow_key
