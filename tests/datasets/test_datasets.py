@@ -243,7 +243,7 @@ def test_the_command_summarises_and_says_what_it_inferred(cli):
     [
         ("pendulum_v1.1.0.h5", 99_500, 500, -180.48),
         ("cartpole_v1.1.0.h5", 99_866, 1582, 63.13),
-        ("minari/D4RL/door/human-v2", 6729, 25, 802.8),
+        ("minari/D4RL/door/human-v2", 6729, 25, 802.81),
     ],
 )
 def test_real_datasets(cli, shared_data, name, rows, episodes, mean_return):
