@@ -12,6 +12,7 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "3")
 # The tests' programs run for an instant, and compile three times as fast like this.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false")
+os.environ["WORLDMODEL_CACHE"] = "off"  # tests patch the code, which its shortcuts would not notice
 os.environ["WANDB_MODE"] = "offline"
 
 import hypothesis

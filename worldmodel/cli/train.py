@@ -29,7 +29,9 @@ def run(options: Namespace) -> int:
 
         if options.distributed or options.coordinator or options.process:
             join_hosts(options.coordinator, options.process, options.devices)
-        experiment = Experiment(config, overrides, options.only, options.shard, options.devices)
+        experiment = Experiment(
+            config, overrides, options.only, options.shard, options.devices, shortcuts=not options.dry_run
+        )
         if options.dry_run:
             print(experiment.describe(), file=sys.stderr)
             print(json.dumps(experiment.plan.resolved, indent=2))

@@ -16,14 +16,15 @@ from worldmodel.config.models import (
 )
 from worldmodel.config.networks import NetworkOptions as NetworkOptions
 from worldmodel.config.networks import OptimiserOptions as OptimiserOptions
-from worldmodel.config.section import Component, OnlyIf, Size
+from worldmodel.config.planners import MCTSOptions, MPPIOptions
+from worldmodel.config.section import ANY_PLUG_IN, Component, OnlyIf, PlugInOptions, Size
 
-IF_IMAGINING = OnlyIf("model.kind", ("perfect", "observation", "latent", "rssm"))
+IF_IMAGINING = OnlyIf("model.kind", ("perfect", "observation", "latent", "rssm", ANY_PLUG_IN))
 IF_ONE_STEP_LEARNED = OnlyIf("model.kind", ("observation", "latent"))
 
 
 def _kind(options: dict[str, Any], part: str) -> str:
-    return getattr(options.get(part), "kind", "")
+    return options[part].value_at("kind") if part in options else ""
 
 
 class ModelBasedOptions(Component):
@@ -31,10 +32,16 @@ class ModelBasedOptions(Component):
 
     implementation = "worldmodel.agents.model_based:ModelBasedAgent"
     kind: Literal["model_based"] = "model_based"
-    model: ReplayModelOptions | PerfectModelOptions | ObservationModelOptions | LatentModelOptions | RSSMOptions = (
-        LatentModelOptions()
-    )
-    learner: DQNOptions | ActorCriticOptions = DQNOptions()
+    model: (
+        ReplayModelOptions
+        | PerfectModelOptions
+        | ObservationModelOptions
+        | LatentModelOptions
+        | RSSMOptions
+        | PlugInOptions
+    ) = LatentModelOptions()
+    learner: DQNOptions | ActorCriticOptions | PlugInOptions = DQNOptions()
+    planner: MCTSOptions | MPPIOptions | PlugInOptions | None = None
     # Replay has no rollouts, so it takes as many rows as the others imagine.
     batch_size: Size = Field(
         default_factory=lambda options: {"replay": 320, "rssm": 16}.get(_kind(options, "model"), 32),
@@ -57,10 +64,13 @@ class ModelBasedOptions(Component):
     her: Annotated[HindsightOptions | None, OnlyIf("model.kind", ("replay",))] = None
 
     def conflicts(self) -> Iterator[tuple[str, str]]:
-        if (self.model.kind, self.learner.kind) == ("replay", "actor_critic"):
+        model = self.value_at("model.kind")
+        if model == "replay" and self.planner:
+            yield "planner", "needs a model that imagines, and `replay` does not; the simulator is model.kind perfect"
+        if (model, self.value_at("learner.kind")) == ("replay", "actor_critic"):
             reason = "it learns from rollouts of its own policy, and `replay` holds only the actions of older ones"
             yield "learner.kind", f"actor_critic needs a model that imagines: {reason}"
-        if getattr(self.learner, "encoder", None) == "conv" and self.model.kind in ("latent", "rssm"):
+        if getattr(self.learner, "encoder", None) == "conv" and model in ("latent", "rssm"):
             yield "learner.encoder", "Q sees latents here, not a grid; set agent.model.encoder instead"
         if self.in_effect("her") and self.window_length > 1:
             yield "window_length", "must be 1 with hindsight replay, which relabels single rows"

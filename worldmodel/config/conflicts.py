@@ -11,6 +11,10 @@ def conflicts_between_sections(config: Any) -> Problems:
     yield from _with_a_dataset(config) if config.dataset else _without_a_dataset(config)
     if not config.offline_updates and not config.dataset:
         yield from _without_an_offline_phase(config)
+    if config.init_from and config.agent.kind != "model_based":
+        yield "init_from", f"loads a model or a learner, and {config.agent.kind} has neither"
+    if getattr(config.agent, "planner", None) and config.agent.model.kind == "perfect" and config.eval.env:
+        yield "eval.env", "cannot be searched with the perfect model, which simulates `env`"
     if config.steps:
         yield from _of_the_replay(config)
     if config.population and config.agent.kind not in ("td3", "rebrac", "sac"):

@@ -10,11 +10,12 @@ from worldmodel.config.sources import find
 
 
 def list_names() -> dict[str, dict[str, str]]:
-    """Presets, environments, agents, models and learners, each with a line about it where there is one."""
+    """Presets, environments, agents, models, learners and planners, each with a line about it where there is one."""
     fields = {
         "agents": Config.model_fields["agent"],
         "models": ModelBasedOptions.model_fields["model"],
         "learners": ModelBasedOptions.model_fields["learner"],
+        "planners": ModelBasedOptions.model_fields["planner"],
     }
     return {
         "presets": {name: _about(name) for name in presets()},

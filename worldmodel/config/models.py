@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from worldmodel.config.networks import (
     DreamerOptimiserOptions,
@@ -15,7 +15,7 @@ from worldmodel.config.networks import (
     RSSMNetworkOptions,
     TwoHotOptions,
 )
-from worldmodel.config.section import Component, OnlyIf, Size, Weight, with_defaults
+from worldmodel.config.section import Component, OnlyIf, Section, Size, Weight, with_defaults
 
 IF_GAUSSIAN = OnlyIf("latent", ("gaussian", "tanh_gaussian"))
 IF_CATEGORICAL = OnlyIf("latent", ("categorical",))
@@ -35,14 +35,30 @@ class PerfectModelOptions(Component):
     kind: Literal["perfect"] = "perfect"
 
 
-class LearnedModelOptions(Component):
-    kind: str
+class ExtraLossOptions(Section):
+    """What every extra loss takes."""
+
+    weight: Weight = Field(1.0, description="Multiplies the loss.")
+
+
+class ExtraLossesOptions(Section):
+    """`{"label": {"kind": "module:name", "weight": 1.0}}`, with each loss's own options beside `weight` ◆."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class TrainedModelOptions(Section):
     lr: Weight = Field(2e-4, description="The model's step size.")
+    optimiser: OptimiserOptions = OptimiserOptions()
+    extra_losses: ExtraLossesOptions | None = None
+
+
+class LearnedModelOptions(Component, TrainedModelOptions):
+    kind: str
     obs_weight: Weight = Field(1.0, description="Weight of the observation loss.")
     reward_weight: Weight = Field(1.0, description="Weight of the reward loss.")
     continuation_weight: Weight = Field(1.0, description="Weight of the continuation loss.")
     network: NetworkOptions = NetworkOptions()
-    optimiser: OptimiserOptions = OptimiserOptions()
     reward_head: HeadOptions = HeadOptions()
 
     def conflicts(self) -> Iterator[tuple[str, str]]:

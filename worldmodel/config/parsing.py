@@ -9,12 +9,14 @@ from pydantic.fields import FieldInfo
 from environments.names import match_name, suggest
 from environments.registry import canonical_name
 from worldmodel.config import trees
+from worldmodel.config.models import ExtraLossesOptions, ExtraLossOptions
+from worldmodel.config.networks import NetworkOptions
+from worldmodel.config.planners import PlannerOptions
+from worldmodel.config.plug_ins import OBJECT_PREFIX as OBJECT_PREFIX
+from worldmodel.config.plug_ins import Unloaded, is_users, options_class, stored_name
 from worldmodel.config.schema import Config, EnvOptions
-from worldmodel.config.section import PlugIn, Section, choices_of, kinds_of, section_classes
-from worldmodel.errors import brief
-
-# How a stored config names an environment or a function that was given as a Python object.
-OBJECT_PREFIX = "<object> "
+from worldmodel.config.section import TRACED, PlugIn, Section, choices_of, kinds_of, section_classes, takes_plug_ins
+from worldmodel.errors import InputError, brief
 
 
 @dataclass
@@ -43,7 +45,7 @@ def _section(cls: type[Section], raw: dict[str, Any], prefix: str, parsed: Parse
     values: dict[str, Any] = {}
     for typed, value in raw.items():
         name = match_name(typed, cls.model_fields)
-        if name is None and cls is EnvOptions:
+        if name is None and issubclass(cls, EnvOptions | Unloaded):
             values[typed] = value
         elif name is None:
             known = [*cls.model_fields, *(("extends", "sweep", "variants") if cls is Config else ())]
@@ -72,23 +74,33 @@ def _section(cls: type[Section], raw: dict[str, Any], prefix: str, parsed: Parse
 def _value(info: FieldInfo, value: Any, path: str, parsed: Parsed) -> Any:
     classes = section_classes(info)
     if mark := next((mark for mark in info.metadata if isinstance(mark, PlugIn)), None):
-        return _plug_in(mark, value, path, parsed)
+        return _function(mark, value, path, parsed)
     if not classes:
         return match_name(value, choices_of(info.annotation)) or value
     if value is None and info.default is None:
         return None
     if not isinstance(value, dict):
         example = '"name": ...' if classes == [EnvOptions] else '"kind": ...' if kinds_of(info) else "..."
+        example = '"label": {"kind": "module:name"}' if classes == [ExtraLossesOptions] else example
         parsed.invalid[path] = f"must be an object, {{{example}}}, not {brief(value)}"
         return None
+    if classes == [ExtraLossesOptions]:
+        return _extra_losses(value, path, parsed)
+    typed = trees.get(value, "kind", getattr(info.default, "kind", None))
+    if is_users(typed) and issubclass(classes[0], NetworkOptions):
+        return _plug_in(typed, classes[0], [], value, path, parsed)
+    if is_users(typed) and takes_plug_ins(info):
+        base = PlannerOptions if issubclass(classes[0], PlannerOptions) else Section
+        return _plug_in(typed, base, classes, value, path, parsed)
     if not (kinds := kinds_of(info)):
         return _section(classes[0], value, path + ".", parsed)
 
-    typed = value.get(match_name("kind", value) or "kind", getattr(info.default, "kind", None))
     kind = match_name(typed, kinds)
     if kind is None:
         reason = "required" if typed is None else f"unknown kind {brief(typed)}"
-        parsed.invalid[path + ".kind"] = f"{reason}; {suggest(typed, kinds)}"
+        parsed.invalid[path + ".kind"] = f"{reason}; {suggest(typed, kinds)}" + " (or module:name)" * takes_plug_ins(
+            info
+        )
         # Where only one kind has these options, their own problems can be reported too.
         fitting = [name for name, cls in kinds.items() if {key.lower() for key in value} <= set(cls.model_fields)]
         return (
@@ -96,16 +108,51 @@ def _value(info: FieldInfo, value: Any, path: str, parsed: Parsed) -> Any:
             if len(fitting) == 1
             else None
         )
-    of_other_kinds = {name for cls in classes for name in cls.model_fields} - set(kinds[kind].model_fields)
+    return _of_kind(kinds[kind], kind, classes, value, path, parsed)
+
+
+def _extra_losses(value: dict[str, Any], path: str, parsed: Parsed) -> Section | None:
+    losses = {}
+    for typed, options in value.items():
+        label, kind = typed.lower(), trees.get(options, "kind")
+        if options is None:  # takes back an inherited one
+            continue
+        if not label.isidentifier() or label[0] == "_" or hasattr(ExtraLossesOptions, label) or label in losses:
+            parsed.invalid[f"{path}.{typed}"] = "needs another label: a word of its own, such as `inverse`"
+        elif not is_users(kind):
+            parsed.invalid[f"{path}.{typed}"] = f'must be {{"kind": "module:name", ...}}, not {brief(options)}'
+        elif section := _plug_in(kind, ExtraLossOptions, [], options, f"{path}.{label}", parsed):
+            losses[label] = section
+    return ExtraLossesOptions(**losses) if losses else None
+
+
+def _plug_in(
+    kind: Any, base: type[Section], built_in: list[type[Section]], value: dict[str, Any], path: str, parsed: Parsed
+) -> Section | None:
+    try:
+        cls = options_class(kind, base)
+    except InputError as error:
+        parsed.invalid[path + ".kind"] = str(error)
+        return None
+    traced = [name for name, info in cls.model_fields.items() if TRACED in info.metadata]
+    if traced and issubclass(base, NetworkOptions):
+        parsed.invalid[path + ".kind"] = f"a network's options cannot be traced; declare {traced[0]} as a plain float"
+        return None
+    return _of_kind(cls, stored_name(kind), [] if issubclass(cls, Unloaded) else built_in, value, path, parsed)
+
+
+def _of_kind(
+    cls: type[Section], kind: str, others: list[type[Section]], value: dict[str, Any], path: str, parsed: Parsed
+) -> Section | None:
+    of_other_kinds = {name for other in others for name in other.model_fields} - set(cls.model_fields)
     for name in of_other_kinds & {key.lower() for key in value}:
         parsed.idle[f"{path}.{name}"] = f"has no effect when {path}.kind is {kind!r}"
     own = {key: item for key, item in value.items() if key.lower() not in of_other_kinds}
-    return _section(kinds[kind], own, path + ".", parsed)
+    return _section(cls, own, path + ".", parsed)
 
 
-def _plug_in(mark: PlugIn, value: Any, path: str, parsed: Parsed) -> Any:
-    is_users = callable(value) or (isinstance(value, str) and (":" in value or value.startswith(OBJECT_PREFIX)))
-    known = value if is_users else match_name(value, mark.built_in)
+def _function(mark: PlugIn, value: Any, path: str, parsed: Parsed) -> Any:
+    known = value if is_users(value) else match_name(value, mark.built_in)
     if known is None:
         parsed.invalid[path] = f"unknown value {brief(value)}; {suggest(value, mark.built_in)} (or module:name)"
     return known or mark.built_in[0]
@@ -117,6 +164,9 @@ def _validate(cls: type[Section], values: dict[str, Any], prefix: str, parsed: P
     except ValidationError as error:
         details = [item for item in error.errors() if item["type"] != "default_factory_not_called"]
     for item in details:
+        if not item["loc"]:  # from a plug-in's own validator of the whole section
+            parsed.invalid[prefix.rstrip(".")] = item["msg"]
+            return None
         name = str(item["loc"][0])
         path = prefix + name
         if not any(f"{known}.".startswith(f"{path}.") for known in parsed.invalid):

@@ -8,7 +8,7 @@ from typing import Any
 
 from worldmodel.config import trees
 from worldmodel.config.flat import AGENT_TYPES, clean_flat, in_flat_terms, is_flat, model_kind, to_nested
-from worldmodel.config.layers import OBJECT_PREFIX
+from worldmodel.config.plug_ins import ANY_CODE, NO_CODE, Trust, plug_ins_in, stored_name
 from worldmodel.config.reading import plain
 from worldmodel.config.sources import ConfigLike, find
 from worldmodel.config.sweeps import Point, expand
@@ -41,6 +41,11 @@ class Plan:
     points: list[Point]
     flat: Tree | None  # the keys of a config in the paper's format
 
+    @property
+    def trust(self) -> Trust:
+        """In its own plug-ins, and no others."""
+        return Trust(given=[options.kind for point in self.points for _, options in plug_ins_in(point.config)])
+
     def runs(self, only: Iterable[int] | None = None, shard: tuple[int, int] | None = None) -> list[Run]:
         """In the order of the results' columns: by variant, then sweep point, then number."""
         runs = [Run(point, index) for point in self.points for index in range(point.config.num_seeds)]
@@ -60,8 +65,19 @@ def make_plan(
     config: ConfigLike,
     overrides: Mapping[str, Any] | None = None,
     check: Callable[[list[Point]], list[str]] | None = None,
+    trust: Trust = ANY_CODE,
 ) -> Plan:
-    """Resolve a config under dotted `overrides`. What `check` finds is reported with the config's own problems."""
+    """Resolve a config under dotted `overrides`. What `check` finds is reported with the config's own problems.
+
+    A config that comes from a stored run needs a narrower `trust`.
+    """
+    with trust.applied():
+        return _make_plan(config, overrides, check)
+
+
+def _make_plan(
+    config: ConfigLike, overrides: Mapping[str, Any] | None, check: Callable[[list[Point]], list[str]] | None
+) -> Plan:
     source = find(config)
     changes: Tree = reduce(trees.merge, (trees.nest(*item) for item in plain(overrides or {}).items()), {})
     flat, problems = None, list[str]()
@@ -83,17 +99,12 @@ def make_plan(
 
 def storable(value: Any) -> Any:
     """Plain JSON. Objects given in Python are replaced by their names."""
-
-    def name(item: Any) -> str:
-        named = item if hasattr(item, "__qualname__") else type(item)
-        return f"{OBJECT_PREFIX}{named.__qualname__}"
-
-    return json.loads(json.dumps(value, default=name))
+    return json.loads(json.dumps(value, default=stored_name))
 
 
-def upgraded(stored: Tree) -> Tree:
+def upgraded(stored: Tree, trust: Trust = NO_CODE) -> Tree:
     """A stored config with the options added since it was written, or as it is if this release cannot resolve it."""
     try:
-        return make_plan(stored).resolved
+        return make_plan(stored, trust=trust).resolved
     except InputError:
         return stored

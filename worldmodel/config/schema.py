@@ -1,7 +1,7 @@
 """The options of one set-up. Sweeps and variants make several of these from one file."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator
 
@@ -9,6 +9,7 @@ from worldmodel.config.agents import ModelBasedOptions
 from worldmodel.config.conflicts import conflicts_between_sections
 from worldmodel.config.dataset import DatasetOptions
 from worldmodel.config.population import PopulationOptions
+from worldmodel.config.reuse import InitFromOptions
 from worldmodel.config.section import Period, Section, Size, Steps, Whole
 from worldmodel.config.soft_agents import CRLOptions, SACOptions, SoftAgentOptions
 from worldmodel.config.td3 import ReBRACOptions, TD3FamilyOptions, TD3Options
@@ -94,7 +95,11 @@ class Config(Section):
     offline_updates: Steps = Field(0, description="Updates on the `dataset` alone, before any step.")
     seed: Whole = Field(0, ge=0, lt=2**32, description="With its number, this fixes every draw of a run.")
     num_seeds: Size = Field(4, description="Runs of each set-up, numbered from 0.")
+    precision: Literal["float32", "bfloat16"] = Field(
+        "float32", description="Of the networks' matrix products. `bfloat16` is for hardware that has it."
+    )
     loop: LoopOptions = Field(LoopOptions(), validate_default=True)
+    init_from: InitFromOptions | None = None
     dataset: DatasetOptions | None = None
     population: PopulationOptions | None = None
     eval: EvalOptions = EvalOptions()

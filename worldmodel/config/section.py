@@ -17,6 +17,7 @@ FLOAT32_MAX = 3e38
 
 # Marks an option that enters the compiled program as data, so that sweeping it needs no new compilation.
 TRACED = "traced"
+ANY_PLUG_IN = "module:name"
 
 Whole = Annotated[int, BeforeValidator(whole_number)]
 Size = Annotated[int, Field(ge=1, le=INT32_MAX), BeforeValidator(whole_number)]
@@ -62,7 +63,12 @@ class Section(BaseModel):
         return None if name in dict(self.idle_options()) else getattr(self, name)
 
     def value_at(self, path: str) -> Any:
-        return reduce(getattr, path.split("."), self)
+        """The `kind` of a plug-in counts as the built-in one that it derives from, if there is one."""
+        *outer, name = path.split(".")
+        section = reduce(getattr, outer, self)
+        if name == "kind" and isinstance(section, PlugInOptions):
+            return section.derived_from or ANY_PLUG_IN
+        return getattr(section, name)
 
     def as_dict(self, traced: bool = True) -> dict[str, Any]:
         """Every option in effect, defaults included; or only those that shape the compiled program."""
@@ -75,10 +81,11 @@ class Section(BaseModel):
 
     def traced(self) -> dict[str, Any]:
         """The traced options, nested as in the config."""
+        fields = type(self).model_fields
         return {
             name: value.traced() if isinstance(value, Section) else value
             for name, value in self
-            if isinstance(value, Section) or TRACED in type(self).model_fields[name].metadata
+            if isinstance(value, Section) or (name in fields and TRACED in fields[name].metadata)
         }
 
 
@@ -87,8 +94,18 @@ class Component(Section):
 
     implementation: ClassVar[str]
 
-    def build(self, task: Any) -> Any:
-        return import_object(self.implementation)(self, task)
+    def build(self, task: Any, **more: Any) -> Any:
+        return import_object(self.implementation)(self, task, **more)
+
+
+class PlugInOptions(Section):
+    """In a field's union, it says that `kind` may be a user's class, whose own options then stand beside it."""
+
+    derived_from: ClassVar[str | None] = None
+    kind: Any = None
+
+    def build(self, *arguments: Any) -> Any:
+        raise NotImplementedError
 
 
 def with_defaults(section: type[Section], **defaults: Any) -> Any:
@@ -106,7 +123,13 @@ def section_classes(field: FieldInfo) -> list[type[Section]]:
     candidates = get_args(field.annotation) or (field.annotation,)
     if len(candidates) == 1 and isinstance(field.default, Section):
         candidates = (type(field.default),)  # it may have defaults of its own
-    return [cls for cls in candidates if isinstance(cls, type) and issubclass(cls, Section)]
+    return [
+        cls for cls in candidates if isinstance(cls, type) and issubclass(cls, Section) and cls is not PlugInOptions
+    ]
+
+
+def takes_plug_ins(field: FieldInfo) -> bool:
+    return PlugInOptions in get_args(field.annotation)
 
 
 def kinds_of(field: FieldInfo) -> dict[str, type[Section]]:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,7 @@ def dream_run(
     seed: int | None = None,
     at: int | None = None,
     overrides: Mapping[str, Any] | None = None,
+    plug_ins: Iterable[Any] = (),
     trust_code: bool = False,
 ) -> dict[str, Any]:
     """Observe `context` steps of the policy, then imagine `horizon` more. Returns what `dream.json` holds.
@@ -54,7 +55,8 @@ def dream_run(
     _check_counts(horizon, context, episodes)
     if output is not None:
         check_writable(Path(output))
-    stored = StoredRun(path, {**(overrides or {}), **({} if seed is None else {"seed": seed})}, trust_code, at)
+    changes = dict(overrides or {}) | ({} if seed is None else {"seed": seed})
+    stored = StoredRun(path, changes, trust_code, at, plug_ins)
     policy = stored.policy(run)
     setup, agent, description = policy.setup, policy.state(), stored.results["runs"][run]
     if not isinstance(getattr(setup.agent, "model", None), ImaginingModel):

@@ -1,5 +1,6 @@
 """A stored world model, as functions of NumPy arrays."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ from jax import Array
 from worldmodel.dream.actions import checked_actions
 from worldmodel.errors import InputError
 from worldmodel.models.contract import Percept
-from worldmodel.models.learned import ModelWithHeads
+from worldmodel.models.learned import TrainedModel
 from worldmodel.networks.one_hot import dense
 from worldmodel.run.policy import Policy, batch_of
 from worldmodel.run.stored import PathLike, load_policy
@@ -28,7 +29,7 @@ class WorldModel:
 
     def __init__(self, policy: Policy) -> None:
         agent: Any = policy.setup.agent
-        if not isinstance(getattr(agent, "model", None), ModelWithHeads):
+        if not isinstance(getattr(agent, "model", None), TrainedModel):
             raise InputError("this run has no learned model; train with agent.model.kind observation, latent or rssm")
         self.params = policy.params["model"]
         self._model, self._task, self._calls = agent.model, policy.setup.task, 0
@@ -91,7 +92,13 @@ class WorldModel:
 
 
 def load_model(
-    path: PathLike, run: int = 0, *, env: Any = None, at: int | None = None, trust_code: bool = False
+    path: PathLike,
+    run: int = 0,
+    *,
+    env: Any = None,
+    at: int | None = None,
+    plug_ins: Iterable[Any] = (),
+    trust_code: bool = False,
 ) -> WorldModel:
     """The model of one column of the results; `at` takes the snapshot made at that many steps."""
-    return WorldModel(load_policy(path, run, env=env, at=at, trust_code=trust_code))
+    return WorldModel(load_policy(path, run, env=env, at=at, plug_ins=plug_ins, trust_code=trust_code))

@@ -14,6 +14,7 @@ from worldmodel.config.learners import ActorCriticOptions
 from worldmodel.errors import InputError
 from worldmodel.learners.contract import RealSteps
 from worldmodel.learners.policies import NormalPolicy, SoftmaxPolicy
+from worldmodel.maths.distributions import mix_with_uniform
 from worldmodel.maths.parts import from_all_parts
 from worldmodel.maths.returns import lambda_returns, survival_weights, track_percentiles
 from worldmodel.models.base import without_last
@@ -41,6 +42,8 @@ class Targets(NamedTuple):
 
 
 class ActorCritic:
+    Options = ActorCriticOptions
+
     def __init__(self, options: ActorCriticOptions, task: Task) -> None:
         self.options = options
         self.policy: SoftmaxPolicy | NormalPolicy
@@ -56,12 +59,19 @@ class ActorCritic:
     def init(self, key: Array, features: Features) -> tuple[Params, ActorCriticState]:
         actor_key, critic_key = jax.random.split(key)
         params = {"actor": self.actor.init(actor_key, features), "critic": self.critic.init(critic_key, features)}
+        return params, self.initial_state(params)
+
+    def initial_state(self, params: Params) -> ActorCriticState:
         optimisers = {name: init_optimiser(part, self.options.optimiser) for name, part in params.items()}
-        return params, ActorCriticState(jax.tree.map(jnp.copy, params["critic"]), jnp.zeros(2), optimisers)
+        return ActorCriticState(jax.tree.map(jnp.copy, params["critic"]), jnp.zeros(2), optimisers)
 
     def act(self, params: Params, hyper: Hyper, features: Features, key: Array, explore: bool) -> Array:
         output = self.actor(params["actor"], features)
         return self.policy.mode(output) if self.options.eval_greedy and not explore else self.policy.sample(key, output)
+
+    def logits(self, params: Params, hyper: Hyper, features: Features) -> Array:
+        assert isinstance(self.policy, SoftmaxPolicy), "continuous actions have no logits"
+        return mix_with_uniform(self.actor(params["actor"], features), self.policy.unimix)
 
     def value(self, params: Params, features: Features) -> Array:
         return self._value(params["critic"], features)

@@ -25,11 +25,17 @@ class Learner(Protocol):
     def init(self, key: Array, features: Features) -> tuple[Params, Any]:
         """The parameters that acting needs, and the state that only training does."""
 
+    def initial_state(self, params: Params) -> Any:
+        """That state, for parameters that `init_from` loads."""
+
     def act(self, params: Params, hyper: Hyper, features: Features, key: Array, explore: bool) -> Array:
         """Actions [B, ...] for features [B, F]. Continuous ones are clipped by whatever takes them."""
 
     def value(self, params: Params, features: Features) -> Array:
-        """The expected discounted return, [...]."""
+        """The expected discounted return, [...]. Only planners ask for it."""
+
+    def logits(self, params: Params, hyper: Hyper, features: Features) -> Array:
+        """Of the exploring policy over discrete actions, [B, A]. Only planners ask for it."""
 
     def update(
         self, params: Params, state: Any, hyper: Hyper, rollout: Rollout, updates: Array, real: RealSteps

@@ -29,6 +29,8 @@ class DQNState(NamedTuple):
 
 
 class DQN:
+    Options = DQNOptions
+
     def __init__(self, options: DQNOptions, task: Task) -> None:
         if not isinstance(task.action_space, Discrete):
             raise InputError(
@@ -43,18 +45,23 @@ class DQN:
 
     def init(self, key: Array, features: Features) -> tuple[Params, DQNState]:
         params = {"q": self.q.init(key, features)}
+        return params, self.initial_state(params)
+
+    def initial_state(self, params: Params) -> DQNState:
         target = jax.tree.map(jnp.copy, params) if self.options.use_target else None
-        return params, DQNState(target, init_optimiser(params, self.options.optimiser))
+        return DQNState(target, init_optimiser(params, self.options.optimiser))
 
     def act(self, params: Params, hyper: Hyper, features: Features, key: Array, explore: bool) -> Array:
+        if explore:
+            return sample_categorical(key, self.logits(params, hyper, features))
+        return self.q(params["q"], features).argmax(axis=-1).astype(jnp.int32)
+
+    def logits(self, params: Params, hyper: Hyper, features: Features) -> Array:
         q = self.q(params["q"], features)
-        greedy = q.argmax(axis=-1).astype(jnp.int32)
-        if not explore:
-            return greedy
         if self.options.exploration == "softmax":
-            return sample_categorical(key, q / hyper["temperature"])
-        chance = hyper["epsilon"] / self.num_actions + (1 - hyper["epsilon"]) * jax.nn.one_hot(greedy, q.shape[-1])
-        return sample_categorical(key, jnp.log(chance))
+            return q / hyper["temperature"]
+        greedy = jax.nn.one_hot(q.argmax(axis=-1), self.num_actions)
+        return jnp.log(jnp.maximum(hyper["epsilon"] / self.num_actions + (1 - hyper["epsilon"]) * greedy, 1e-30))
 
     def value(self, params: Params, features: Features) -> Array:
         return self.q(params["q"], features).max(axis=-1)

@@ -74,6 +74,10 @@ class ImaginingModel(BasicModel, ABC):
     def features(self, state: Any) -> Features:
         return state
 
+    def present_state(self, carry: Any, features: Features, percept: Percept) -> Any:
+        """Where a planner starts, given what `observe` has just returned."""
+        return features
+
     def decode(self, params: Params, features: Features) -> Array:
         """The expected observation, flat: [..., O]."""
         return dense(features)

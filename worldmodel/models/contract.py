@@ -26,6 +26,7 @@ class Percept(NamedTuple):
     obs: Array  # [E, ...]
     last_action: Array  # [E, ...], meaningless where `first`
     first: Array  # [E], true at the start of an episode
+    extras: Any = None  # what the agent stores of the simulator's state; None where that is not at hand
 
     @staticmethod
     def at_start(obs: Array, actions: Box | Discrete) -> "Percept":
@@ -74,3 +75,6 @@ class LearnedModel(Model, Protocol):
         self, params: Params, hyper: Hyper, windows: Transition, key: Array
     ) -> tuple[Array, tuple[Metrics, Transition]]:
         """The mean loss of real windows [B, L, ...], its terms, and the windows as it followed them."""
+
+    def differentiable_states(self, params: Params, rows: Transition, key: Array) -> tuple[Array, Array, Array]:
+        """For extra losses, each [B, F]: a followed row's state, its next one, and the model's guess at that."""

@@ -23,6 +23,7 @@ from worldmodel.replay.ring import Transition
 class LatentModel(LatentVariableModel):
     """Its state, and the learner's features, are a sampled latent z [B, Z]."""
 
+    Options = LatentModelOptions
     knows_terminal_obs = False
 
     def __init__(self, options: LatentModelOptions, task: Task) -> None:
@@ -53,8 +54,7 @@ class LatentModel(LatentVariableModel):
 
     def loss(self, params: Params, hyper: Hyper, rows: Transition, key: Array) -> tuple[Array, Metrics]:
         latents, obs = self.latents, self.decoder.prepare(rows.obs)
-        encoded = self.encoder(params["encoder"], jnp.stack([obs, self.decoder.prepare(rows.next_obs)]))  # one batch
-        posterior, next_posterior = latents.posterior(encoded[0]), latents.posterior(encoded[1])
+        posterior, next_posterior = self._both_posteriors(params, rows)
         z = latents.differentiable_sample(key, posterior)
         prior = self._prior(params, z, rows.action)
 
@@ -67,12 +67,24 @@ class LatentModel(LatentVariableModel):
         terms = jax.tree.map(jnp.mean, terms)
         return weighted_sum(terms, hyper), terms
 
+    def differentiable_states(self, params: Params, rows: Transition, key: Array) -> tuple[Array, Array, Array]:
+        sample, (next_key, prior_key) = self.latents.differentiable_sample, jax.random.split(key)
+        posterior, next_posterior = self._both_posteriors(params, rows)
+        z = sample(key, posterior)  # the very one that the loss draws
+        return z, sample(next_key, next_posterior), sample(prior_key, self._prior(params, z, rows.action))
+
     def beliefs(self, params: Params, rows: Transition, key: Array) -> tuple[Any, Any]:
         prior = self._prior(params, self.encode(params, rows.obs, key), rows.action)
         return self._posterior(params, rows.next_obs), prior
 
     def _posterior(self, params: Params, obs: Array) -> Any:
         return self.latents.posterior(self.encoder(params["encoder"], self.decoder.prepare(obs)))
+
+    def _both_posteriors(self, params: Params, rows: Transition) -> tuple[Any, Any]:
+        """Of o and o′, encoded as one batch."""
+        both = jnp.stack([self.decoder.prepare(rows.obs), self.decoder.prepare(rows.next_obs)])
+        encoded = self.encoder(params["encoder"], both)
+        return self.latents.posterior(encoded[0]), self.latents.posterior(encoded[1])
 
     def _prior(self, params: Params, z: Features, action: Array) -> Any:
         return self.latents.prior(self.to_latent(params["prior"], z, self.action_input(action)))

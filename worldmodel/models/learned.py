@@ -7,7 +7,7 @@ import jax
 from jax import Array
 
 from environments.task import Task
-from worldmodel.config.models import LearnedModelOptions
+from worldmodel.config.models import LearnedModelOptions, TrainedModelOptions
 from worldmodel.maths.distributions import bernoulli_nll
 from worldmodel.models.base import ImaginingModel
 from worldmodel.models.contract import Metrics
@@ -15,17 +15,16 @@ from worldmodel.models.decoder import Decoder
 from worldmodel.models.latents import Latents
 from worldmodel.networks.heads import scalar_head
 from worldmodel.networks.mlp import MLP, Params
-from worldmodel.networks.one_hot import Features
+from worldmodel.networks.one_hot import Features, dense
 from worldmodel.networks.optimiser import Hyper
 from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import as_rows
 
 
-class ModelWithHeads(ImaginingModel):
-    def __init__(self, options: LearnedModelOptions, task: Task) -> None:
-        super().__init__(options, task)
-        self.reward_head = scalar_head(options.network, options.reward_head)
-        self.head = MLP(options.network, 1)  # of the continuation's logit
+class TrainedModel(ImaginingModel):
+    """A model that imagines, and whose parameters descend its `loss`."""
+
+    Options: Any = TrainedModelOptions
 
     @abstractmethod
     def loss(self, params: Params, hyper: Hyper, rows: Transition, key: Array) -> tuple[Array, Metrics]:
@@ -37,6 +36,19 @@ class ModelWithHeads(ImaginingModel):
         followed = self.follow(params, windows, key)
         loss, terms = self.loss(params, hyper, as_rows(followed), key)
         return loss, (terms, followed)
+
+    def differentiable_states(self, params: Params, rows: Transition, key: Array) -> tuple[Array, Array, Array]:
+        start_key, arrival_key, step_key = jax.random.split(key, 3)
+        state = self.starts(params, rows, start_key)
+        predicted = self.features(self.step(params, state, rows.action, step_key))
+        return dense(self.features(state)), dense(self.arrivals(params, rows, arrival_key)), dense(predicted)
+
+
+class ModelWithHeads(TrainedModel):
+    def __init__(self, options: LearnedModelOptions, task: Task) -> None:
+        super().__init__(options, task)
+        self.reward_head = scalar_head(options.network, options.reward_head)
+        self.head = MLP(options.network, 1)  # of the continuation's logit
 
     def head_inputs(self, states: Any, actions: Array, next_states: Any) -> tuple[Features, ...]:
         return states, self.action_input(actions)

@@ -23,6 +23,7 @@ class ObservationModel(ModelWithHeads):
     standard deviations from the mean change: in raw units a step is too small beside the unit noise.
     """
 
+    Options = ObservationModelOptions
     knows_terminal_obs = False
 
     def __init__(self, options: ObservationModelOptions, task: Task) -> None:
@@ -65,6 +66,14 @@ class ObservationModel(ModelWithHeads):
             prediction += jax.random.normal(key, prediction.shape)
         mean, scale = self._change_scale(params)
         return state + mean + scale * prediction
+
+    def differentiable_states(self, params: Params, rows: Transition, key: Array) -> tuple[Array, Array, Array]:
+        """Only the guess depends on the parameters. For binary observations it is each entry's probability."""
+        obs = flatten(rows.obs)
+        if not self.binary:
+            return obs, flatten(rows.next_obs), self.step(params, obs, rows.action, key)
+        logits = self.dynamics(params["next_obs"], obs, self.action_input(rows.action))
+        return obs, flatten(rows.next_obs), jax.nn.sigmoid(logits)
 
     def _change_scale(self, params: Params) -> tuple[Array, Array]:
         """Each [1, O]."""

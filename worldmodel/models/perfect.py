@@ -9,8 +9,10 @@ from environments.task import Task, TaskState, select
 from worldmodel.config.models import PerfectModelOptions
 from worldmodel.errors import InputError
 from worldmodel.models.base import ImaginingModel, flatten
+from worldmodel.models.contract import Percept
 from worldmodel.networks.actions import within_bounds
 from worldmodel.networks.mlp import Params
+from worldmodel.networks.one_hot import Features
 from worldmodel.replay.ring import Transition
 
 
@@ -38,6 +40,14 @@ class PerfectModel(ImaginingModel):
     def starts(self, params: Params, rows: Transition, key: Array) -> Simulated:
         zeros = jnp.zeros_like(rows.reward)
         return Simulated(rows.extras, flatten(rows.obs), zeros, zeros.astype(bool))
+
+    def present_state(self, carry: None, features: Features, percept: Percept) -> Simulated:
+        if percept.extras is None:
+            raise InputError(
+                "a planner in the perfect model needs the simulator's state, not only an observation; "
+                'use evaluate_run, or the learner alone: load_policy(..., overrides={"agent.planner": None})'
+            )
+        return Simulated(percept.extras, flatten(percept.obs), jnp.zeros(len(percept.obs)), percept.first & False)
 
     def step(self, params: Params, state: Simulated, action: Array, key: Array) -> Simulated:
         action = within_bounds(self.task.action_space, action)

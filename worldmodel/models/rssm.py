@@ -39,6 +39,8 @@ class RowStates(NamedTuple):
 class RSSM(LatentVariableModel):
     """Its state, and the learner's features, are concat(h, z): [B, D + Z]."""
 
+    Options = RSSMOptions
+
     def __init__(self, options: RSSMOptions, task: Task) -> None:
         super().__init__(options, task)
         network = options.network
@@ -123,6 +125,12 @@ class RSSM(LatentVariableModel):
 
     def arrivals(self, params: Params, rows: Transition, key: Array) -> Array:
         return rows.extras.after.state
+
+    def differentiable_states(self, params: Params, rows: Transition, key: Array) -> tuple[Array, Array, Array]:
+        before, after = rows.extras.before.state, rows.extras.after.state
+        h = self._split(after)[0]
+        guess = self.latents.differentiable_sample(jax.random.fold_in(key, 2), self._prior(params, h))
+        return before, after, jnp.concatenate([h, guess], axis=-1)
 
     def beliefs(self, params: Params, rows: Transition, key: Array) -> tuple[Any, Any]:
         after = rows.extras.after

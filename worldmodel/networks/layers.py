@@ -1,7 +1,10 @@
 """What networks are made of. A hidden layer is linear, norm, activation."""
 
 import math
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import haiku as hk
@@ -10,6 +13,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from worldmodel.config.networks import NetworkOptions, ResidualNetworkOptions
+from worldmodel.config.plug_ins import stored_name
+from worldmodel.config.section import PlugInOptions
+from worldmodel.errors import InputError
+from worldmodel.expectations import blaming, in_words
 from worldmodel.networks.activations import ACTIVATIONS
 from worldmodel.networks.one_hot import Features, concatenated_product, dense, width
 from worldmodel.networks.spectral import VECTOR, spectrally_normalised
@@ -19,11 +26,25 @@ Params = Any
 TRUNCATED_NORMAL_STD = 0.87962566103423978  # of a unit normal cut at ±2
 
 
+_precision = ContextVar("precision", default="float32")
+
+
+@contextmanager
+def networks_in(precision: str) -> Iterator[None]:
+    """Networks built meanwhile multiply in this precision. Weights, sums, losses and simulators stay float32."""
+    token = _precision.set(precision)
+    try:
+        yield
+    finally:
+        _precision.reset(token)
+
+
 class Network:
     """A Haiku function of inputs [B, width], made to take any leading axes."""
 
     def __init__(self, forward: Callable[..., Array]) -> None:
         self._forward: Any = hk.without_apply_rng(hk.transform(forward))
+        self._in_bfloat16 = _precision.get() == "bfloat16"
         self._apply = jax.jit(self._on_any_axes)  # a network that is used often is traced once for each shape
 
     def init(self, key: Array, *inputs: Features) -> Params:
@@ -33,7 +54,8 @@ class Network:
         return self._apply(params, *inputs)
 
     def _on_any_axes(self, params: Params, *inputs: Features) -> Array:
-        output = self._forward.apply(params, *_as_matrices(inputs))
+        with jax.default_matmul_precision("BF16_BF16_F32") if self._in_bfloat16 else nullcontext():
+            output = self._forward.apply(params, *_as_matrices(inputs))
         return output.reshape(*jax.tree.leaves(inputs)[0].shape[:-1], output.shape[-1])
 
 
@@ -95,6 +117,8 @@ def hidden_layer(options: NetworkOptions, *inputs: Features) -> Array:
 
 def hidden_layers(options: NetworkOptions, *inputs: Features) -> tuple[Features, ...]:
     """What the next layer takes: the inputs themselves if there are no hidden layers."""
+    if isinstance(options, PlugInOptions):
+        return (_users_layers(options, jnp.concatenate([dense(x) for x in inputs], axis=-1)),)
     for _ in range(options.hidden_layers):
         inputs = (hidden_layer(options, *inputs),)
     if isinstance(options, ResidualNetworkOptions):
@@ -104,3 +128,24 @@ def hidden_layers(options: NetworkOptions, *inputs: Features) -> tuple[Features,
                 x = hidden_layer(options, x)
             inputs = (skip + x,)
     return inputs
+
+
+class Torso(ABC):
+    """A user's replacement for a network's hidden layers. The output layer stays ours."""
+
+    def __init__(self, options: Any) -> None:
+        self.options = options
+
+    @abstractmethod
+    def __call__(self, x: Array) -> Array:
+        """[B, inputs] to [B, units], by Haiku modules."""
+
+
+def _users_layers(options: PlugInOptions, x: Array) -> Array:
+    name = stored_name(options.kind).split()[-1]
+    promise = f"the network {name}: __call__(x) must give float32 [B, units], here [{len(x)}, units] for {in_words(x)}"
+    with blaming(promise):
+        output = options.build()(x)
+    if getattr(output, "ndim", None) != 2 or len(output) != len(x) or output.dtype != jnp.float32:
+        raise InputError(f"{promise}, but it gave {in_words(output)}")
+    return output

@@ -27,6 +27,11 @@ class RunFolder:
         self.paper_results = Path(f"{os.path.abspath(self.path)}.out")  # noqa: PTH100 (keeps symbolic links)
         self.paper_params = self.paper_results.with_suffix(".params")
 
+    @staticmethod
+    def holding(path: Path) -> "RunFolder":
+        """From the folder's own path, or that of its results or parameters."""
+        return RunFolder(path.parent if path.name in ("results.pkl", "params.pkl") else path)
+
     def of_process(self, number: int) -> "RunFolder":
         return RunFolder(self.path / f"process-{number}")
 

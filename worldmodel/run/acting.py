@@ -43,5 +43,6 @@ def take_step(
 def choose_actions(
     agent: Agent, state: AgentState, episodes: Episodes, key: Array, explore: bool
 ) -> tuple[Episodes, Array]:
-    carry, action = agent.act(state, episodes.carry, episodes.percept, key, explore)
+    percept = episodes.percept._replace(extras=agent.extras(episodes.simulator))
+    carry, action = agent.act(state, episodes.carry, percept, key, explore)
     return episodes._replace(carry=carry), action

@@ -12,16 +12,21 @@ import numpy as np
 from environments import Box, EnvError
 from environments.checker import check_structure
 from environments.host import HostEnvironment, HostTask
-from environments.registry import make
+from environments.registry import BUILT_IN, make
 from environments.task import Task
 from worldmodel.agents.contract import Agent
+from worldmodel.agents.model_based import ModelBasedAgent
+from worldmodel.agents.plug_in_checks import check_plug_ins
 from worldmodel.agents.population import Population
 from worldmodel.config import trees
-from worldmodel.config.layers import OBJECT_PREFIX
+from worldmodel.config.plug_ins import OBJECT_PREFIX, is_users, plug_ins_in, refuse_unloaded
 from worldmodel.config.schema import Config, EnvOptions
 from worldmodel.errors import InputError
+from worldmodel.networks.layers import networks_in
 from worldmodel.networks.optimiser import Hyper
+from worldmodel.run.cache import NO_SHORTCUTS, Shortcuts
 from worldmodel.run.data import Dataset, NoEnvironment, dataset_of, described, spaces_of, spaces_of_task
+from worldmodel.run.reuse import chosen_parts
 from worldmodel.run.schedule import Schedule
 
 UNLIMITED_EVAL_STEPS = 100  # the paper's choice for its tasks, which have no time limit
@@ -37,6 +42,8 @@ class Setup:
     agent: Agent  # in a split run, built for one part's share of the batch
     schedule: Schedule
     dataset: Dataset | None = None
+    loaded_spec: Any = None  # the shapes of the parameters that `init_from` loads
+    shortcuts: Shortcuts = NO_SHORTCUTS
 
     @property
     def uses_host(self) -> bool:
@@ -67,6 +74,7 @@ class Setup:
 
 def build(config: Config, stored_dataset: dict[str, Any] | None = None) -> Setup:
     """A stored run is played without its dataset, from what its results say of it."""
+    refuse_unloaded(config)
     task, dataset = build_task(config.env) if config.env else None, None
     if config.dataset and stored_dataset is None:
         dataset = dataset_of(config, task)
@@ -87,12 +95,26 @@ def build(config: Config, stored_dataset: dict[str, Any] | None = None) -> Setup
     if config.population and config.population.pbt and schedule.next_selection(0) >= schedule.iterations:
         warnings.warn("the run ends before its first round of selection; lower population.pbt.every", stacklevel=2)
 
+    agent, loaded_spec = _build_agent(config, task)
+    return Setup(config, task, eval_task, agent, schedule, dataset, loaded_spec)
+
+
+def _build_agent(config: Config, task: Task) -> tuple[Agent, Any]:
+    """Also the shapes of what `init_from` loads into it."""
     sizes = {name: getattr(config.agent, name, None) for name in ("batch_size", "rollout_batch_size")}
     shares = {name: size // config.loop.devices_per_run for name, size in sizes.items() if size}
-    agent = config.agent.model_copy(update=shares).build(task)
+    reuse, loaded_spec = config.init_from if config.agent.kind == "model_based" else None, None
+    with networks_in(config.precision):
+        agent = config.agent.model_copy(update=shares).build(task, **({"frozen": reuse.freeze} if reuse else {}))
+    if isinstance(agent, ModelBasedAgent) and any(plug_ins_in(config)):
+        check_plug_ins(agent, hyper_of(config))
+    if reuse:
+        loaded_spec = chosen_parts(jax.eval_shape(agent.init, jax.random.key(0), hyper_of(config)).params, reuse)
+        if "learner" in loaded_spec and not hasattr(agent.learner, "initial_state"):
+            raise InputError("init_from.parts: to be loaded, the learner needs a method initial_state(params)")
     if config.population:
         agent = Population(agent, config.population, config.population.ranges(config.agent))
-    return Setup(config, task, eval_task, agent, schedule, dataset)
+    return agent, loaded_spec
 
 
 def build_task(options: EnvOptions, prefix: str = "") -> Task:
@@ -113,6 +135,16 @@ def build_task(options: EnvOptions, prefix: str = "") -> Task:
         warnings.warn(f"{options.name} is {own}, but the config treats it as {asked} (episodic_env)", stacklevel=2)
     kind = HostTask if on_host else Task
     return kind(env, options.max_episode_steps, options.action_repeat, options.sticky_actions, options.episodic)
+
+
+def with_shortcuts(setup: Setup) -> Setup:
+    """Only if our own source files and the config decide its programs."""
+    config = setup.config
+    names = [env.name for env in (config.env, config.eval.env) if env]
+    own_tasks = all(name in BUILT_IN or str(name).startswith("gymnax/") for name in names)
+    if not own_tasks or any(is_users(value) for _, value in trees.leaves(config.as_dict())) or jax.process_count() > 1:
+        return setup
+    return replace(setup, shortcuts=Shortcuts.of(program_key(config) + str(setup.dataset and setup.dataset.checksum)))
 
 
 def hyper_of(config: Config) -> Hyper:

@@ -10,6 +10,7 @@ from typing import Any
 
 from worldmodel.config import trees
 from worldmodel.config.layers import OBJECT_PREFIX
+from worldmodel.config.plan import Plan
 from worldmodel.config.sources import ConfigLike
 from worldmodel.errors import InputError
 from worldmodel.results.files import write_json, write_text, writing
@@ -82,7 +83,7 @@ def submit(
         busy = {number for number, folder in enumerate(folders) if _is_busy(folder, queued)}
         if overwrite and busy:
             raise InputError(f"cannot overwrite {parent.path}: shard {min(busy)} is queued or running")
-        todo = [n for n, f in enumerate(folders) if n not in busy and (overwrite or _is_unfinished(f, plan.resolved))]
+        todo = [n for n, f in enumerate(folders) if n not in busy and (overwrite or _is_unfinished(f, plan))]
         if dry_run or not todo:
             return parent, dict.fromkeys(todo)
         for number in todo:
@@ -115,11 +116,11 @@ def _is_busy(folder: RunFolder, queued: set[str]) -> bool:
     return True
 
 
-def _is_unfinished(folder: RunFolder, config: dict[str, Any]) -> bool:
+def _is_unfinished(folder: RunFolder, plan: Plan) -> bool:
     if not folder.config.exists():
         return True
-    check_same_experiment(folder, config)
+    check_same_experiment(folder, plan)
     with contextlib.suppress(InputError):
         stored = load(folder.path)
-        return not stored["meta"]["finished"] or stored["config"] != config
+        return not stored["meta"]["finished"] or stored["config"] != plan.resolved
     return True

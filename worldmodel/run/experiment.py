@@ -13,12 +13,13 @@ from worldmodel.config.sources import ConfigLike
 from worldmodel.config.sweeps import Point
 from worldmodel.errors import InputError
 from worldmodel.host_memory import free_host_memory, in_words
-from worldmodel.run.build import Setup, build, program_key
+from worldmodel.run.build import Setup, build, program_key, with_shortcuts
 from worldmodel.run.devices import set_up_devices
 from worldmodel.run.hosts import check_all_agree, from_every_host, refusing_together
 from worldmodel.run.loop import Loop
 from worldmodel.run.memory import Footprint, free_device_memory, tree_bytes
 from worldmodel.run.program import Program
+from worldmodel.run.reuse import stored_parts
 
 # The share of free memory for the runs' states. On an accelerator, working memory grows with the runs too.
 CPU_SHARE, ACCELERATOR_SHARE = 0.8, 0.5
@@ -51,7 +52,9 @@ class Experiment:
         shard: tuple[int, int] | None = None,
         devices: int | None = None,
         runs_here: bool = True,
+        shortcuts: bool = False,
     ) -> None:
+        """`shortcuts` reuses earlier launches' traces. That is for the command, where no other code has run."""
         self._runs_here = runs_here  # false where it is only checked, for a cluster's nodes
         self.devices = set_up_devices(devices)
         self.shard = shard
@@ -64,8 +67,12 @@ class Experiment:
         columns: dict[str, list[int]] = {}
         for column, run in enumerate(self.runs):
             columns.setdefault(self._keys[id(run.point)], []).append(column)
-        self.groups = [Group(Loop(self._setups[key]), members) for key, members in columns.items()]
+        setups = {key: with_shortcuts(self._setups[key]) if shortcuts else self._setups[key] for key in columns}
+        self.groups = [Group(Loop(setups[key]), members) for key, members in columns.items()]
         self._groups = {column: group for group in self.groups for column in group.columns}
+        with refusing_together():
+            specs = [self.group_of(column).loop.setup.loaded_spec for column in range(len(self.runs))]
+            self.stored_parts = stored_parts(self.runs, specs)
 
     def group_of(self, column: int) -> Group:
         return self._groups[column]

@@ -1,6 +1,6 @@
 """The one training loop, written for a single run: act, write to replay, update."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jax import Array
 
 from environments.host import HostBatch
 from worldmodel.agents.contract import AgentState, Stage
+from worldmodel.agents.model_based import ModelBasedAgent
 from worldmodel.maths.parts import from_all_parts, key_of_part
 from worldmodel.models.contract import Metrics
 from worldmodel.networks.optimiser import Hyper
@@ -55,12 +56,16 @@ class Loop:
         # Jitted so that each is traced only once, though it is asked for its shapes as well.
         self.learn = jax.jit(self._sample_and_update)
         self.init = jax.jit(self._init)
-        self.identity_spec = (np.uint32(0), np.uint32(0), hyper_of(setup.config))
-        self.state_spec: RunState = jax.eval_shape(self.init, *self.identity_spec, self.offline)
+        self.identity_spec = (np.uint32(0), np.uint32(0), hyper_of(setup.config), setup.loaded_spec)
+        self.state_spec: RunState = setup.shortcuts.remembered(
+            "state", lambda: jax.eval_shape(self.init, *self.identity_spec, self.offline)
+        )
 
-    def _init(self, seed: Array, number: Array, hyper: Hyper, offline: Offline | None) -> RunState:
+    def _init(self, seed: Array, number: Array, hyper: Hyper, stored: Any, offline: Offline | None) -> RunState:
         key = run_key(seed, number)
         agent = self.agent.init(stream_key(key, Stream.PARAMETERS), hyper)
+        if stored and isinstance(self.agent, ModelBasedAgent):
+            agent = self.agent.starting_from(agent, stored)
         if offline:
             agent = self.agent.on_dataset(agent, as_rows(offline.ring))
         episodes = begin_episodes(self.agent, self.envs, key_of_part(stream_key(key, Stream.FIRST_EPISODES)))

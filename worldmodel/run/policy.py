@@ -60,7 +60,7 @@ class Policy:
     ) -> None:
         self.setup = actor.setup
         self.runs = list(states)  # columns of the results; the first is the default
-        self.recurrent = actor.setup.agent.initial_carry(1) is not None
+        self.recurrent = bool(jax.tree.leaves(jax.eval_shape(lambda: actor.setup.agent.initial_carry(1))))
         self.members = dict(members or {})  # in a population, the member that acts for each run
         self._actor = actor
         self._states = states

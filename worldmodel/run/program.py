@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from worldmodel.maths import parts
+from worldmodel.run.cache import keep_compilations
 from worldmodel.run.devices import compiler_options
 from worldmodel.run.loop import Loop
 from worldmodel.run.measuring import measure, select_members
@@ -44,11 +46,15 @@ class Program:
     @cached_property
     def compiled(self) -> Functions:
         started = time.perf_counter()
-        options = compiler_options(self.devices[0])
-        with ThreadPoolExecutor() as pool:  # XLA compiles one function while Python traces the next
-            jobs = [pool.submit(lowered.compile, options) for lowered in self._lower()]
+        keep_compilations()
+        functions = self.loop.setup.shortcuts.remembered(
+            str([self.width, [(device.id, device.device_kind) for device in self.devices]]),
+            self._compile,
+            lambda functions: list(map(serialize, functions)),
+            lambda packed: Functions(*(deserialize_and_load(x[0], x[1], x[2], None, self.devices) for x in packed)),
+        )
         self.compile_seconds = time.perf_counter() - started
-        return Functions(*(job.result() for job in jobs))
+        return functions
 
     @cached_property
     def reopen(self) -> Any:
@@ -94,6 +100,12 @@ class Program:
         if self.width == 1 and run.shape:
             return (lanes * run.shape[0], *run.shape[1:])
         return (lanes, *run.shape)
+
+    def _compile(self) -> Functions:
+        options = compiler_options(self.devices[0])
+        with ThreadPoolExecutor() as pool:  # XLA compiles one function while Python traces the next
+            jobs = [pool.submit(lowered.compile, options) for lowered in self._lower()]
+        return Functions(*(job.result() for job in jobs))
 
     def _lower(self) -> Iterator[Any]:
         loop, schedule = self.loop, self.loop.setup.schedule

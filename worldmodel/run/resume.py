@@ -3,7 +3,7 @@
 import json
 
 from worldmodel.config import trees
-from worldmodel.config.plan import make_plan
+from worldmodel.config.plan import Plan, make_plan
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError, brief
 from worldmodel.results.files import write_text
@@ -11,9 +11,10 @@ from worldmodel.results.folder import RunFolder
 from worldmodel.results.record import variant_options
 
 
-def check_same_experiment(folder: RunFolder, config: Tree) -> bool:
+def check_same_experiment(folder: RunFolder, plan: Plan) -> bool:
     """Refuse every change but more `steps`, and say whether there are more."""
-    stored = make_plan(folder.config).resolved  # resolved again, for options added since it was written
+    config = plan.resolved
+    stored = make_plan(folder.config, trust=plan.trust).resolved  # again, for options added since it was written
     labels = list(config.get("variants", [None]))
     if list(stored.get("variants", [None])) != labels:
         raise InputError(f"cannot resume {folder.path}: variants changed")

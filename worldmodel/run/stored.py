@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,11 @@ import jax
 import numpy as np
 
 from worldmodel.agents.contract import AgentState
+from worldmodel.agents.model_training import EXTRA
 from worldmodel.config import trees
 from worldmodel.config.layers import without_idle
 from worldmodel.config.plan import make_plan
+from worldmodel.config.plug_ins import Trust, untrusted
 from worldmodel.config.schema import Config
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError
@@ -37,14 +39,15 @@ class StoredRun:
         overrides: Mapping[str, Any] | None = None,
         trust_code: bool = False,
         at: int | None = None,
+        plug_ins: Iterable[Any] = (),
     ) -> None:
-        path = Path(path)
-        self.folder = RunFolder(path.parent if path.name in ("results.pkl", "params.pkl") else path)
+        self.folder = RunFolder.holding(Path(path))
         self.results = load(self.folder.path)
         if not self.folder.params.is_file():
             raise InputError(f"{path} has no params.pkl; give a run folder (after `merge`, for shards)")
         self._overrides = dict(overrides or {})
         self._trust_code = trust_code
+        self._trust = Trust(trust_code, [*plug_ins, *(value for _, value in trees.leaves(self._overrides))])
         self._at = at
         self._params = load_params(self.folder.params) if at is None else []
         self._actors: dict[str, Actor] = {}
@@ -57,6 +60,10 @@ class StoredRun:
         if not 0 <= run < len(runs):
             raise InputError(f"--run {run}: the runs of {self.folder.path} are numbered 0 to {len(runs) - 1}")
         config, params = self._config(runs[run]), self._params_of(run)
+        params = trees.without(params, EXTRA)  # only training needs them
+        swapped = trees.get(run_options(self.results["config"], runs[run]), "agent.model.kind") == "observation"
+        if swapped and config.value_at("agent.model.kind") in ("perfect", "replay"):
+            params["model"] = {}  # the learner read plain observations, as it will now
         key = program_key(config)
         if key not in self._actors:
             datasets = self.results["meta"].get("datasets", {})
@@ -85,8 +92,10 @@ class StoredRun:
         identity = json.dumps([run["variant"], run["sweep"]])
         if identity not in self._configs:
             options = trees.without(run_options(self.results["config"], run), "extends", "variants")
-            options = without_idle(options)  # those of other points of its sweep
-            config = make_plan(options, self._overrides).points[0].config
+            options = trees.without(options, "init_from", f"agent.model.{EXTRA}")  # only training needs them
+            with self._trust.applied():
+                options = without_idle(options)  # those of other points of its sweep
+            config = make_plan(options, self._overrides, trust=self._trust).points[0].config
             self._refuse_untrusted_code(config)
             self._configs[identity] = config
         return self._configs[identity]
@@ -96,7 +105,7 @@ class StoredRun:
         for path in (f"{section}.{key}" for section in ("env", "eval.env") for key in ("name", "randomize")):
             name = trees.get(config.as_dict(), path)
             if isinstance(name, str) and ":" in name and name != self._overrides.get(path) and not self._trust_code:
-                raise InputError(f"this run would import {name}; pass --trust-code (trust_code=True) to allow it")
+                raise InputError(untrusted(name))
 
     def _params_of(self, run: int) -> Any:
         if self._at is None:
@@ -119,13 +128,17 @@ def load_policy(
     env: Any = None,
     at: int | None = None,
     member: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    plug_ins: Iterable[Any] = (),
     trust_code: bool = False,
 ) -> Policy:
     """The policy of one column of the results; `at` takes the snapshot made at that many steps.
 
-    Of a population it is `member`, or else the one with the best last score.
+    Of a population it is `member`, or else the one with the best last score. `env` and `plug_ins` give
+    again what was trained with as Python objects.
     """
-    return StoredRun(path, {} if env is None else {"env.name": env}, trust_code, at).policy(run, member)
+    changes = dict(overrides or {}) | ({} if env is None else {"env.name": env})
+    return StoredRun(path, changes, trust_code, at, plug_ins).policy(run, member)
 
 
 def require_environment(setup: Setup) -> None:
@@ -143,6 +156,7 @@ def evaluate_run(
     seed: int | None = None,
     at: int | None = None,
     video: PathLike | None = None,
+    plug_ins: Iterable[Any] = (),
     trust_code: bool = False,
 ) -> dict[str, list[Any]]:
     """Play stored parameters on fresh episodes. Each entry has a value per run played, all by default.
@@ -152,7 +166,8 @@ def evaluate_run(
     if video is not None:
         check_output_file(Path(video), (".gif",))
     given = {"eval.episodes": episodes, "seed": seed}
-    stored = StoredRun(path, {**(overrides or {}), **{k: v for k, v in given.items() if v is not None}}, trust_code, at)
+    changes = dict(overrides or {}) | {key: value for key, value in given.items() if value is not None}
+    stored = StoredRun(path, changes, trust_code, at, plug_ins)
     columns = range(len(stored.results["runs"])) if run is None else [run]
     compiled: dict[int, Any] = {}
     rows = []

@@ -4,6 +4,7 @@ import contextlib
 import platform
 from datetime import UTC, datetime
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -65,6 +66,9 @@ class Training:
 
     def _check_folder(self, folder: RunFolder, resume: bool, overwrite: bool) -> None:
         folder.check_writable(self._is_flat)
+        for options in filter(None, (point.config.init_from for point in self.experiment.plan.points)):
+            if RunFolder.holding(Path(options.run)).path.resolve() == folder.path.resolve():
+                raise InputError(f"{folder.path} is what init_from reads; choose another --output")
         found = folder.contents(self._is_flat)
         if found and resume and not folder.config.exists():
             raise InputError(f"cannot resume: {found[0]} exists, but {folder.config} does not")
@@ -84,13 +88,13 @@ class Training:
         with contextlib.suppress(InputError):  # the checkpoints hold all that is needed
             stored = load(folder.path)
         with refusing_together():
-            self._extended = resuming.check_same_experiment(folder, self.record.config)
+            self._extended = resuming.check_same_experiment(folder, self.experiment.plan)
             waves = resuming.stored_waves(folder, self.record.runs)
             resuming.check_same_runs(folder, stored["runs"], self.record.runs)
             resuming.check_same_datasets(folder, stored["meta"], self.record.meta)
         check_all_agree(str((waves, stored["meta"].get("finished"))), "how far their folders say the run has come")
         if stored["meta"].get("finished"):
-            if not self._extended and upgraded(stored["config"]) == self.record.config:
+            if not self._extended and upgraded(stored["config"], self.experiment.plan.trust) == self.record.config:
                 return stored
             if waves is None:
                 raise InputError(f"cannot extend {folder.path}: it has no checkpoints; train again with --overwrite")
@@ -166,7 +170,8 @@ class Training:
         if latest := self._latest.get(number):
             wave = Wave.restore(program, latest.states(program.loop.state_spec), len(columns), latest.iteration)
         else:
-            wave = Wave.start(program, [self.experiment.runs[column] for column in columns])
+            runs, stored = self.experiment.runs, self.experiment.stored_parts
+            wave = Wave.start(program, [runs[column] for column in columns], [stored[column] for column in columns])
         checkpoints, seconds = self._checkpoints(number, columns), latest.seconds if latest else 0.0
         with contextlib.ExitStack() as stack:
             observers = [stack.enter_context(contextlib.closing(each)) for each in self._observers(program, columns)]

@@ -24,8 +24,11 @@ class Wave:
         self._slices = slices
 
     @classmethod
-    def start(cls, program: Program, runs: list[Run]) -> "Wave":
-        identities = [(np.uint32(r.point.config.seed), np.uint32(r.index), hyper_of(r.point.config)) for r in runs]
+    def start(cls, program: Program, runs: list[Run], stored_parts: list[Any] | None = None) -> "Wave":
+        identities = [
+            (np.uint32(run.point.config.seed), np.uint32(run.index), hyper_of(run.point.config), stored)
+            for run, stored in zip(runs, stored_parts or [None] * len(runs), strict=True)
+        ]
         lanes = [identity for identity in identities for _ in range(program.lanes_per_run)]
         return cls(
             program, [program.compiled.init(*part, program.offline) for part in _sliced(program, lanes)], len(runs), 0

@@ -1,0 +1,54 @@
+"""Training processes that take turns, a block at a time, so that all of them meet the same machine."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+OUR_SIDE = """
+import json, sys, worldmodel
+def report(steps, *_):
+    if steps: print("time:", steps, flush=True)
+worldmodel.train(json.loads(sys.argv[1]), sys.argv[2], on_eval=report, progress=False)
+"""
+
+
+def our_command(config: dict[str, Any], output: Path) -> list[Any]:
+    return [sys.executable, "-c", OUR_SIDE, json.dumps(config), output]
+
+
+class Side:
+    """A process that prints a line with `time:` after each block, and is paused between its turns."""
+
+    def __init__(self, command: list[Any], errors: Path) -> None:
+        self.errors = errors
+        self.seconds: list[float] = []
+        self.resident: list[int] = []
+        with errors.open("a") as file:
+            self.process = subprocess.Popen(
+                list(map(str, command)),
+                stdout=subprocess.PIPE,
+                stderr=file,
+                text=True,
+                env=os.environ | {"PYTHONUNBUFFERED": "1"},
+            )
+
+    def run_block(self) -> None:
+        started = time.perf_counter()
+        self.process.send_signal(signal.SIGCONT)
+        if not any("time:" in line for line in self.process.stdout or []):
+            sys.exit(f"a side ended early:\n{self.errors.read_text()[-2000:]}")
+        self.process.send_signal(signal.SIGSTOP)
+        self.seconds.append(time.perf_counter() - started)
+        self.resident.append(psutil.Process(self.process.pid).memory_info().rss)
+
+    def end(self) -> int:
+        """Its peak memory, in bytes."""
+        os.kill(self.process.pid, signal.SIGKILL)
+        return os.wait4(self.process.pid, 0)[2].ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,66 @@
+"""What is timed: our config for each family, and the same work for a peer."""
+
+from typing import Any, NamedTuple
+
+Options = dict[str, Any]
+
+
+class Work(NamedTuple):
+    config: Options
+    block: int  # steps between evaluations: a few seconds' worth
+    reference: tuple[str, str] | None = None  # the paper's trainer, and its published config
+    rejax: tuple[str, Options] | None = None
+
+
+def _published(model: str, block: int, trainer: str, config: str) -> Work:
+    return Work({"extends": f"paper-procmaze-{model}-high"}, block, (f"train_{trainer}_DQN.py", f"{config}.json"))
+
+
+def _beside_rejax(env: str, agent: Options, block: int, name: str, theirs: Options) -> Work:
+    """One environment, one update per step, Adam at 0.001, and 128 episodes per evaluation, which rejax fixes."""
+    ours = {
+        "env": {"name": f"gymnax/{env}"},
+        "agent": agent,
+        "loop": {"buffer_size": 10_000},
+        "eval": {"episodes": 128},
+    }
+    shared = {"env": env, "num_envs": 1, "num_epochs": 1, "buffer_size": 10_000, "learning_rate": 1e-3}
+    return Work(ours, block, rejax=(name, shared | {"batch_size": agent["batch_size"]} | theirs))
+
+
+def _network(activation: str) -> Options:
+    return {"hidden_layers": 2, "hidden_units": 64, "activation": activation}
+
+
+def _actor_and_critic(kind: str, activation: str) -> Options:
+    networks = dict.fromkeys(("actor_network", "critic_network"), _network(activation))
+    return {"kind": kind, "batch_size": 256, "actor_lr": 1e-3, "critic_lr": 1e-3, "tau": 0.01, **networks}
+
+
+_DQN = {
+    "kind": "model_based",
+    "batch_size": 64,
+    "model": {"kind": "replay"},
+    "learner": {
+        **{"lr": 1e-3, "gamma": 0.99, "double": True, "target_period": 200},
+        **{"exploration": "epsilon_greedy", "network": _network("silu")},
+    },
+}
+_POLYAK = {"polyak": 0.99, "target_update_freq": 1}
+
+WORK = {
+    "categorical": _published("categorical", 100, "latent_model", "categorical_latent_model"),
+    "gaussian": _published("gaussian", 150, "latent_model", "gaussian_latent_model"),
+    "observation": _published("observation", 150, "simple_model", "simple_model"),
+    "perfect": _published("perfect", 400, "perfect_model", "perfect_model"),
+    "replay": _published("replay", 500, "ER", "ER"),
+    "dqn": _beside_rejax("CartPole-v1", _DQN, 5000, "dqn", {"ddqn": True, "target_update_freq": 200}),
+    "sac": _beside_rejax("Pendulum-v1", _actor_and_critic("sac", "relu"), 1500, "sac", _POLYAK),
+    "td3": _beside_rejax("Pendulum-v1", _actor_and_critic("td3", "silu"), 1500, "td3", _POLYAK | {"policy_delay": 2}),
+    "rssm-small": Work({"extends": "dreamer-cartpole"}, 1024),
+    "rssm": Work({"extends": "dreamer-control", "env": {"name": "gymnax/Pendulum-v1"}}, 8),
+    "crl": Work({"env": {"name": "PointMaze"}, "agent": {"kind": "crl"}, "loop": {"num_envs": 16}}, 3200),
+    "hindsight": Work({"extends": "her-pointmaze"}, 32_000),
+    "population": Work({"extends": "population-pendulum"}, 400),
+    "quickstart": Work({"extends": "quickstart"}, 1000),
+}

@@ -1,0 +1,61 @@
+import runpy
+from pathlib import Path
+
+import nbclient
+import nbformat
+import numpy as np
+import pytest
+from helpers import assert_same_trees, timeless
+
+import worldmodel
+from worldmodel.results.loading import load_params
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+BRIEFLY = {"steps": 60, "num_seeds": 2, "loop.learning_starts": 20, "eval.every": 30, "eval.model_errors": False}
+BRIEFLY |= {"eval.episodes": 2, "eval.max_steps": 10}
+
+
+@pytest.fixture
+def run_example(monkeypatch):
+    """As a script, but for a few steps."""
+
+    def run(name):
+        trained, train = [], worldmodel.train
+        with monkeypatch.context() as patch:
+            patch.setattr(worldmodel, "train", lambda *a, **k: trained.append(train(*a, **k, overrides=BRIEFLY)))
+            runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return trained[0]
+
+    return run
+
+
+@pytest.mark.parametrize("name", ["walk.py", "random_shooting.py"])
+def test_an_example_trains(run_example, name):
+    results = run_example(name)
+    assert results["meta"]["finished"] and np.isfinite(results["metrics"]["q_loss"][-1]).all()
+
+
+def test_the_auxiliary_loss_is_short_swept_at_once_and_harmless_at_weight_0(run_example):
+    assert len((EXAMPLES / "inverse_dynamics.py").read_text().splitlines()) <= 30
+    results, baseline = run_example("inverse_dynamics.py"), worldmodel.train("quickstart", "base", overrides=BRIEFLY)
+    assert results["meta"]["compilations"] == 1
+    unweighted = timeless(results, slice(2))
+    assert_same_trees({name: unweighted[name] for name in timeless(baseline)}, timeless(baseline))
+    params = load_params(Path("runs/inverse-dynamics/params.pkl"))
+    assert_same_trees(params[0]["model"], load_params(Path("base/params.pkl"))[0]["model"])
+    losses = results["metrics"]["extra_inverse_loss"][-1].reshape(3, 2)
+    assert (losses[2] < losses[0]).all()
+
+
+def test_the_notebook_runs_twice_in_one_kernel():
+    notebook = nbformat.read(EXAMPLES / "analysis.ipynb", 4)
+    cells = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
+    notebook.cells = [nbformat.v4.new_code_cell(source) for source in 2 * cells]
+    nbclient.NotebookClient(notebook, timeout=600).execute()
+    tables = []
+    for turn in (notebook.cells[: len(cells)], notebook.cells[len(cells) :]):
+        outputs = [output for cell in turn for output in cell.outputs]
+        assert any("100%|" in output.get("text", "") for output in outputs)
+        assert sum("image/png" in output.get("data", {}) for output in outputs) == 2
+        tables += [output.data["text/plain"] for output in outputs if "text/html" in output.get("data", {})]
+    assert len(tables) == 2 and tables[0] == tables[1]

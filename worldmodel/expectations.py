@@ -1,0 +1,77 @@
+"""Calling users' code on shapes alone, so that a broken contract gets a sentence instead of a traceback."""
+
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from worldmodel.errors import InputError
+
+ANY = object()  # in an expected result: whatever the plug-in likes
+METRICS = object()  # a dict of scalars
+
+
+def floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+@contextmanager
+def blaming(promise: str) -> Iterator[None]:
+    """Whatever is raised becomes the end of the sentence `promise`."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        first_line = str(error).partition("\n")[0][:300]
+        raise InputError(f"{promise}, but it raised {type(error).__name__}: {first_line}{_where(error)}") from error
+
+
+def expect(who: str, function: Callable[..., Any], arguments: tuple[Any, ...], wanted: Any, meaning: str) -> Any:
+    """The shapes of `function(*arguments)`, if they are those of `wanted`, which `meaning` puts in words."""
+    promise = f"{who} must give {meaning}" + ("" if wanted is ANY else f", here {in_words(wanted)}")
+    with blaming(promise):
+        result = jax.eval_shape(lambda *arguments: function(*arguments), *arguments)
+    if not _fits(result, wanted):
+        raise InputError(f"{promise}, but it gave {in_words(result)}")
+    return result
+
+
+def in_words(tree: Any) -> str:
+    if tree is ANY or tree is METRICS:
+        return "anything" if tree is ANY else "{name: float32[], ...}"
+    if hasattr(tree, "shape") and hasattr(tree, "dtype"):
+        return f"{tree.dtype}{list(tree.shape)}"
+    if isinstance(tree, dict):
+        text = "{" + ", ".join(f"{name}: {in_words(part)}" for name, part in tree.items()) + "}"
+    elif isinstance(tree, tuple | list):
+        text = f"({', '.join(map(in_words, tree))})"
+    else:
+        text = f"{type(tree).__name__}({', '.join(map(in_words, jax.tree.leaves(tree)))})"
+    return "None" if tree is None else text if len(text) < 200 else text[:197] + "..."
+
+
+def _fits(found: Any, wanted: Any) -> bool:
+    if wanted is ANY:
+        return True
+    if wanted is METRICS:
+        return isinstance(found, dict) and all(getattr(x, "shape", None) == () for x in found.values())
+    if type(wanted) is tuple and isinstance(found, tuple):
+        return len(found) == len(wanted) and all(map(_fits, found, wanted))
+    structure: Any = jax.tree.structure(wanted)
+    if structure != jax.tree.structure(found):
+        return False
+    pairs = zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True)
+    return all((x.shape, x.dtype) == (y.shape, y.dtype) for x, y in pairs)
+
+
+def _where(error: Exception) -> str:
+    """The last line run that is neither ours nor a library's."""
+    ours = str(Path(__file__).parent)
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [f for f in frames if not (f.filename.startswith(ours) or "/lib/python" in Path(f.filename).as_posix())]
+    return f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""

@@ -1,0 +1,71 @@
+"""Users' own losses, added to a learned model's."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+
+from environments.task import Task
+from worldmodel.config.models import ExtraLossesOptions
+from worldmodel.models.contract import LearnedModel, Metrics
+from worldmodel.networks.layers import Params
+from worldmodel.networks.optimiser import Hyper
+from worldmodel.replay.ring import Transition
+from worldmodel.replay.samplers import as_rows
+
+
+class ModelBatch(NamedTuple):
+    """The B windows of L real steps that the model trains on. Gradients pass through the last four into the model."""
+
+    obs: Array  # [B, L, ...]
+    action: Array  # [B, L, ...]
+    reward: Array  # [B, L]
+    next_obs: Array  # [B, L, ...], from before any reset
+    terminated: Array  # [B, L]
+    truncated: Array  # [B, L]
+    state: Array  # [B, L, F], in which the action was taken
+    next_state: Array  # [B, L, F], which has seen the next observation
+    predicted_state: Array  # [B, L, F], imagined from the state and the action
+    model_params: Params
+
+
+class ExtraLoss(ABC):
+    def __init__(self, options: Any, task: Task) -> None:
+        self.options = options
+        self.task = task
+
+    def init(self, key: Array, batch: ModelBatch) -> Params:
+        """Its own parameters, which are trained with the model's optimiser settings."""
+        return {}
+
+    @abstractmethod
+    def __call__(self, params: Params, hyper: Hyper, batch: ModelBatch, key: Array) -> tuple[Array, Metrics]:
+        """The loss before its `weight`, and numbers to log. All are scalars."""
+
+
+class ExtraLosses:
+    """All of a model's, by their labels."""
+
+    def __init__(self, options: ExtraLossesOptions | None, model: LearnedModel, task: Task) -> None:
+        self.losses: dict[str, ExtraLoss] = {label: each.build(task) for label, each in sorted(options or ())}
+        self._model = model
+
+    def batch(self, model_params: Params, followed: Transition, key: Array) -> ModelBatch:
+        states = self._model.differentiable_states(model_params, as_rows(followed), key)
+        by_window = (x.reshape(*followed.reward.shape, -1) for x in states)
+        return ModelBatch(*followed[:6], *by_window, model_params)  # type: ignore[call-arg]
+
+    def init(self, key: Array, batch: ModelBatch) -> dict[str, Params]:
+        keys = jax.random.split(key, len(self.losses))
+        return {label: loss.init(key, batch) for (label, loss), key in zip(self.losses.items(), keys, strict=True)}
+
+    def __call__(self, params: Params, hyper: Hyper, batch: ModelBatch, key: Array) -> tuple[Array, Metrics]:
+        """Their weighted sum; and each one's loss and metrics, as `extra_LABEL_loss` and `extra_LABEL_NAME`."""
+        total: Any = 0.0
+        metrics: Metrics = {}
+        for (label, loss), own_key in zip(self.losses.items(), jax.random.split(key, len(self.losses)), strict=True):
+            value, found = loss(params[label], hyper[label], batch, own_key)
+            total += hyper[label]["weight"] * value
+            metrics |= {f"extra_{label}_{name}": 1.0 * x for name, x in (found | {"loss": value}).items()}
+        return total, metrics

@@ -1,0 +1,1 @@
+"""Ways to act by searching a model."""

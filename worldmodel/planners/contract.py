@@ -1,0 +1,86 @@
+"""What a planner is given, and what it must do."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from environments.task import Task
+from worldmodel.learners.contract import Learner
+from worldmodel.maths.returns import survival_weights
+from worldmodel.models.base import ImaginingModel
+from worldmodel.models.contract import Rollout
+from worldmodel.networks.layers import Params
+from worldmodel.networks.one_hot import Features
+from worldmodel.networks.optimiser import Hyper
+
+
+@dataclass(frozen=True)
+class Imagination:
+    """The model and the learner as they are now. A state is a pytree [B, ...] that only they understand."""
+
+    model: ImaginingModel
+    learner: Learner
+    params: dict[str, Params]
+    hyper: Hyper  # the learner's
+
+    @property
+    def gamma(self) -> Array:
+        return self.hyper["gamma"]
+
+    def step(self, state: Any, action: Array, key: Array) -> tuple[Any, Array, Array]:
+        """A sample of the next state, the expected reward [B], and the discount [B]: γ times the chance to go on."""
+        following = self.model.step(self.params["model"], state, action, key)
+        reward, continuation = self.model.outcomes(self.params["model"], state, action, following)
+        return following, reward, self.gamma * continuation
+
+    def value(self, state: Any) -> Array:
+        """[B]."""
+        return self.learner.value(self.params["learner"], self.model.features(state))
+
+    def logits(self, state: Any) -> Array:
+        """Of the learner's exploring policy over discrete actions, [B, A]."""
+        return self.learner.logits(self.params["learner"], self.hyper, self.model.features(state))
+
+    def play(self, state: Any, horizon: int, key: Array) -> Rollout:
+        """A rollout under the learner's exploring policy."""
+
+        def policy(key: Array, features: Features) -> Array:
+            return self.learner.act(self.params["learner"], self.hyper, features, key, True)
+
+        return self.model.rollout(self.params["model"], state, policy, horizon, key)
+
+    def imagine(self, state: Any, actions: Array, key: Array) -> Rollout:
+        """A rollout under the actions [H, B, ...]."""
+        return self.model.imagine(self.params["model"], state, actions, key)
+
+    def returns(self, rollout: Rollout) -> Array:
+        """Its discounted rewards, plus the value of where it ends: [B]."""
+        discounts = self.gamma * rollout.continuations
+        last = self.learner.value(self.params["learner"], jax.tree.map(lambda x: x[-1], rollout.features))
+        weights = survival_weights(discounts)
+        return (weights * rollout.rewards).sum(axis=0) + weights[-1] * discounts[-1] * last
+
+
+def repeated(state: Any, count: int) -> Any:
+    """[B, ...] to [B × count, ...], with each row's copies side by side."""
+    return jax.tree.map(lambda x: jnp.repeat(x, count, axis=0), state)
+
+
+class Planner(ABC):
+    def __init__(self, options: Any, task: Task) -> None:
+        self.options = options
+        self.task = task
+
+    def initial_memory(self, num_envs: int) -> Any:
+        """What it keeps from one decision to the next, [E, ...]. Every episode starts with this."""
+        return None
+
+    @abstractmethod
+    def act(
+        self, world: Imagination, hyper: Hyper, state: Any, memory: Any, key: Array, explore: bool
+    ) -> tuple[Any, Array]:
+        """The next memory, and actions [E, ...] for the states [E, ...] that the environments are in."""

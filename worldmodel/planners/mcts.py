@@ -1,0 +1,57 @@
+"""Gumbel MuZero's search (Danihelka et al., 2022), by mctx. Each edge of the tree holds one sample of the model."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import mctx
+from jax import Array
+
+from environments import Discrete
+from environments.task import Task
+from worldmodel.config.planners import MCTSOptions
+from worldmodel.errors import InputError
+from worldmodel.networks.optimiser import Hyper
+from worldmodel.planners.contract import Imagination, Planner
+
+
+class MCTS(Planner):
+    Options = MCTSOptions
+
+    def __init__(self, options: MCTSOptions, task: Task) -> None:
+        if not isinstance(task.action_space, Discrete):
+            raise InputError(
+                "agent.planner: mcts needs discrete actions, and this environment's are continuous; use mppi"
+            )
+        super().__init__(options, task)
+        self.num_actions = task.action_space.n
+
+    def act(
+        self, world: Imagination, hyper: Hyper, state: Any, memory: None, key: Array, explore: bool
+    ) -> tuple[None, Array]:
+        def value_of(state: Any, key: Array) -> Array:
+            steps = self.options.rollout_steps
+            return world.returns(world.play(state, steps, key)) if steps else world.value(state)
+
+        def expand(_: None, key: Array, action: Array, state: Any) -> tuple[mctx.RecurrentFnOutput, Any]:
+            step_key, value_key = jax.random.split(key)
+            following, reward, discount = world.step(state, action, step_key)
+            prior, value = world.logits(following), value_of(following, value_key)
+            return mctx.RecurrentFnOutput(reward=reward, discount=discount, prior_logits=prior, value=value), following
+
+        root_key, search_key = jax.random.split(key)
+        root = mctx.RootFnOutput(prior_logits=world.logits(state), value=value_of(state, root_key), embedding=state)
+        weigh_values = partial(mctx.qtransform_completed_by_mix_value, value_scale=hyper["value_scale"])
+        with jax.numpy_rank_promotion("allow"):  # mctx relies on it
+            found = mctx.gumbel_muzero_policy(
+                None,
+                search_key,
+                root,
+                expand,
+                self.options.simulations,
+                max_depth=self.options.max_depth,
+                qtransform=weigh_values,
+                max_num_considered_actions=min(self.num_actions, 16),
+                gumbel_scale=float(explore),
+            )
+        return None, found.action
