@@ -26,7 +26,8 @@ from worldmodel.run.experiment import Experiment
 
 def config_of(work: Work, options: argparse.Namespace) -> dict[str, Any]:
     """It trains until it is killed, after a warm-up of whole blocks."""
-    warm_up = -(-min(make_plan(work.config).points[0].config.loop.learning_starts, 1024) // work.block) * work.block
+    agent, loop = (getattr(make_plan(work.config).points[0].config, name) for name in ("agent", "loop"))
+    warm_up = -(-getattr(agent, "window_length", 1) * loop.num_envs // work.block) * work.block
     timing = {"eval": {"every": work.block, "model_errors": False}, "loop": {"learning_starts": warm_up}}
     if options.precision:
         timing["precision"] = options.precision

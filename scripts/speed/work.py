@@ -46,6 +46,8 @@ _DQN = {
         **{"exploration": "epsilon_greedy", "network": _network("silu")},
     },
 }
+# DreamerV3's smallest size, on a task that costs nothing, with one update for every 16 steps.
+_DREAMER_V3 = {"extends": "dreamer-control", "env": {"name": "gymnax/Pendulum-v1"}, "loop": {"updates_per_iter": 1}}
 _POLYAK = {"polyak": 0.99, "target_update_freq": 1}
 
 WORK = {
@@ -58,7 +60,7 @@ WORK = {
     "sac": _beside_rejax("Pendulum-v1", _actor_and_critic("sac", "relu"), 1500, "sac", _POLYAK),
     "td3": _beside_rejax("Pendulum-v1", _actor_and_critic("td3", "silu"), 1500, "td3", _POLYAK | {"policy_delay": 2}),
     "rssm-small": Work({"extends": "dreamer-cartpole"}, 1024),
-    "rssm": Work({"extends": "dreamer-control", "env": {"name": "gymnax/Pendulum-v1"}}, 8),
+    "rssm": Work(_DREAMER_V3, 32),
     "crl": Work({"env": {"name": "PointMaze"}, "agent": {"kind": "crl"}, "loop": {"num_envs": 16}}, 3200),
     "hindsight": Work({"extends": "her-pointmaze"}, 32_000),
     "population": Work({"extends": "population-pendulum"}, 400),

@@ -67,8 +67,10 @@ def sample_categorical(key: Array, logits: Array, unimix: float = 0.0) -> Array:
 
 def inverse_cdf(logits: Array, uniform: Array) -> Array:
     """The class [...] in whose share of [0, 1) `uniform` [...] falls."""
-    mass = cumulative_sum(jnp.exp(logits - logits.max(axis=-1, keepdims=True)))
-    passed = mass <= uniform[..., None] * mass[..., -1:]
+    weights = jnp.exp(logits - logits.max(axis=-1, keepdims=True))
+    mass = cumulative_sum(weights)
+    # The maximum changes nothing, but a second use keeps XLA from fusing exp with a reshape, unvectorised.
+    passed = mass <= uniform[..., None] * jnp.maximum(mass[..., -1:], weights[..., -1:])
     return jnp.minimum(passed.sum(axis=-1, dtype=jnp.int32), logits.shape[-1] - 1)
 
 

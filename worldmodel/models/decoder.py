@@ -47,7 +47,7 @@ class Decoder:
 
     def loss(self, params: Params, features: Features, prepared: Array) -> Array:
         """[...], summed over the observation."""
-        output = self._network(params, dense(features))
+        output = self._network(params, features)
         if self.likelihood == "bernoulli":
             return bernoulli_nll(output, prepared).sum(axis=-1)
         if self.likelihood == "symlog":

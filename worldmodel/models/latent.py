@@ -55,7 +55,7 @@ class LatentModel(LatentVariableModel):
     def loss(self, params: Params, hyper: Hyper, rows: Transition, key: Array) -> tuple[Array, Metrics]:
         latents, obs = self.latents, self.decoder.prepare(rows.obs)
         posterior, next_posterior = self._both_posteriors(params, rows)
-        z = latents.differentiable_sample(key, posterior)
+        z = latents.sample_with_gradient(key, posterior)
         prior = self._prior(params, z, rows.action)
 
         kl = balanced_kl(latents, next_posterior, prior, hyper["kl_prior_weight"], hyper["kl_posterior_weight"])

@@ -19,7 +19,7 @@ from worldmodel.maths.distributions import (
     straight_through,
 )
 from worldmodel.networks.activations import STD_ACTIVATIONS
-from worldmodel.networks.one_hot import Features, OneHot
+from worldmodel.networks.one_hot import Features, OneHot, dense
 
 SMALLEST_STD = 1e-6
 
@@ -43,8 +43,12 @@ class Latents(ABC):
         """[..., size], in the cheapest form: for acting and imagining, where no gradient is needed."""
 
     @abstractmethod
-    def differentiable_sample(self, key: Array, distribution: Any) -> Array:
+    def sample_with_gradient(self, key: Array, distribution: Any) -> Features:
         """[..., size]."""
+
+    def differentiable_sample(self, key: Array, distribution: Any) -> Array:
+        """The same, as an array."""
+        return dense(self.sample_with_gradient(key, distribution))
 
     @abstractmethod
     def entropies(self, distribution: Any) -> Array:
@@ -76,9 +80,10 @@ class CategoricalLatents(Latents):
     def sample(self, key: Array, distribution: Array) -> OneHot:
         return OneHot(sample_categorical(key, distribution, self.unimix), self.num_classes)
 
-    def differentiable_sample(self, key: Array, distribution: Array) -> Array:
-        sample = straight_through(self.sample(key, stop_gradient(distribution)).classes, distribution, self.unimix)
-        return sample.reshape(*sample.shape[:-2], self.size)
+    def sample_with_gradient(self, key: Array, distribution: Array) -> OneHot:
+        classes = self.sample(key, stop_gradient(distribution)).classes
+        relaxed = straight_through(classes, distribution, self.unimix)
+        return OneHot(classes, self.num_classes, relaxed.reshape(*classes.shape[:-1], self.size))
 
     def entropies(self, distribution: Array) -> Array:
         return categorical_entropy(self.mixed(distribution))
@@ -119,7 +124,7 @@ class GaussianLatents(Latents):
         sample = distribution.mean + distribution.std * jax.random.normal(key, distribution.mean.shape)
         return jnp.tanh(sample) if self.options.latent == "tanh_gaussian" else sample
 
-    differentiable_sample = sample
+    sample_with_gradient = sample
 
     def entropies(self, distribution: Normal) -> Array:
         return gaussian_entropy(distribution.std)

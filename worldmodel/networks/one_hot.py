@@ -18,10 +18,14 @@ MAX_VARIABLES_TO_GATHER = 64
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class OneHot:
-    """N variables [..., N] that stand for the vector [..., N × num_classes]. It carries no gradient."""
+    """N variables [..., N] that stand for the vector [..., N × num_classes].
+
+    The vector's gradient goes straight through to `relaxed` [..., N × num_classes], or nowhere.
+    """
 
     classes: Array
     num_classes: int = field(metadata={"static": True})
+    relaxed: Array | None = None
 
 
 Features = Array | OneHot
@@ -34,7 +38,8 @@ def width(x: Features) -> int:
 def dense(x: Features) -> Array:
     """float32 [..., width]."""
     if isinstance(x, OneHot):
-        return jax.nn.one_hot(x.classes, x.num_classes).reshape(*x.classes.shape[:-1], -1)
+        vector = jax.nn.one_hot(x.classes, x.num_classes).reshape(*x.classes.shape[:-1], -1)
+        return vector if x.relaxed is None else vector + (x.relaxed - jax.lax.stop_gradient(x.relaxed))
     return x.astype(jnp.float32)
 
 
@@ -49,7 +54,23 @@ def concatenated_product(inputs: Sequence[Features], weights: Array) -> Array:
     for x in one_hots:
         rows.append(x.classes + offset + x.num_classes * jnp.arange(x.classes.shape[-1])[None])
         offset += width(x)
-    return sum_of_rows(weights, jnp.concatenate(rows, axis=-1), len(weights))
+    product = sum_of_rows(weights, jnp.concatenate(rows, axis=-1), len(weights))
+    if any(x.relaxed is not None for x in one_hots):
+        through = [jnp.zeros((len(product), width(x))) if x.relaxed is None else x.relaxed for x in one_hots]
+        return _with_input_gradient(product, jnp.concatenate(through, axis=-1), weights)
+    return product
+
+
+@jax.custom_vjp
+def _with_input_gradient(product: Array, inputs: Array, weights: Array) -> Array:
+    """`product` as it is, but `inputs` get the gradient that they would as its left factor."""
+    return product
+
+
+_with_input_gradient.defvjp(
+    lambda product, inputs, weights: (product, weights),
+    lambda weights, cotangent: (cotangent, jax.lax.optimization_barrier(weights @ cotangent.T).T, None),
+)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
@@ -67,9 +88,12 @@ def _sum_of_rows_forward(weights: Array, rows: Array, height: int) -> tuple[Arra
 
 
 def _sum_of_rows_backward(height: int, rows: Array, cotangent: Array) -> tuple[Array, None]:
-    """One scatter, where differentiating the N gathers would fill N whole matrices."""
-    zeros = jnp.zeros((height, cotangent.shape[-1]), cotangent.dtype)
-    return zeros.at[rows].add(cotangent[:, None], mode="promise_in_bounds", wrap_negative_indices=False), None
+    """In place, where differentiating the N gathers would fill N whole matrices, and one scatter copy N cotangents."""
+
+    def add(total: Array, variable: Array) -> tuple[Array, None]:
+        return total.at[variable].add(cotangent, mode="promise_in_bounds", wrap_negative_indices=False), None
+
+    return jax.lax.scan(add, jnp.zeros((height, cotangent.shape[-1]), cotangent.dtype), rows.T)[0], None
 
 
 sum_of_rows.defvjp(_sum_of_rows_forward, _sum_of_rows_backward)

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
 from worldmodel.config.networks import OptimiserOptions
 from worldmodel.maths.parts import mean_over_parts
+from worldmodel.maths.platform import on_cpu
 from worldmodel.networks.flat import Flat
 from worldmodel.networks.mlp import Params
 from worldmodel.networks.spectral import after_power_iteration
@@ -16,6 +18,7 @@ from worldmodel.networks.spectral import after_power_iteration
 Hyper = dict[str, Any]
 
 ADAMW = OptimiserOptions()
+LARGE_TENSOR = 4096
 
 
 def init_optimiser(params: Params, options: OptimiserOptions = ADAMW) -> optax.OptState:
@@ -32,13 +35,23 @@ def optimiser_step(
     if options.warm_up:
         updates = (state[-1] if options.method == "laprop" else state).count
         lr *= jnp.minimum(updates / options.warm_up, 1)
+    lr = _after(gradients, lr)
     direction, state = _direction(options, traced).update(gradients, state, params)
     change = optax.tree.add_scale(optax.tree.scale(-lr, direction), -traced["weight_decay"], params)
     return after_power_iteration(optax.apply_updates(params, change)), state
 
 
 def gradient_norm(gradients: Params) -> Array:
-    return jnp.linalg.norm(mean_over_parts(Flat(gradients).pack(gradients)))
+    """Small tensors are joined, to save kernels. Large ones are not, to save a copy."""
+    leaves = [x.ravel() for x in jax.tree.leaves(mean_over_parts(gradients))]
+    small = jnp.concatenate([jnp.zeros(0), *(x for x in leaves if x.size < LARGE_TENSOR)])
+    # Halving keeps these squares apart from Adam's, which XLA would otherwise store to share them.
+    return 2 * jnp.sqrt(sum(jnp.square(x / 2).sum() for x in (small, *(x for x in leaves if x.size >= LARGE_TENSOR))))
+
+
+def _after(gradients: Params, number: Array) -> Array:
+    """`number`, once every gradient is known. Otherwise XLA copies the weights, in case one still needs them."""
+    return number + 0 * sum(x.ravel()[0] for x in jax.tree.leaves(gradients) if x.ndim > 1) if on_cpu() else number
 
 
 def _direction(options: OptimiserOptions, traced: Hyper) -> optax.GradientTransformation:

@@ -41,12 +41,15 @@ def set_up_devices(count: int | None = None) -> list[Any]:
     return devices[:count]
 
 
-def compiler_options(device: Any) -> dict[str, Any]:
+def compiler_options(device: Any, params: Any = None) -> dict[str, Any]:
     """Options for our own programs alone, less those that the user set in XLA_FLAGS."""
     if device.platform != "cpu":
         return {}
-    # Leave YNNPACK the reductions only: at these sizes, Eigen's matrix products are faster.
-    options: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
+    # Eigen's products are the faster ones, except at widths whose rows collide in the cache. YNNPACK's reductions
+    # are slow over short axes. An empty choice cannot be given, and our programs have no convolutions.
+    collide = any(x.ndim > 1 and any(size % 256 == 0 for size in x.shape[-2:]) for x in jax.tree.leaves(params))
+    for_ynnpack = "LIBRARY_FUSION_TYPE_INDIVIDUAL_" + ("DOT" if collide else "CONVOLUTION")
+    options: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": for_ynnpack}
     if _has_avx512():
         options["xla_cpu_prefer_vector_width"] = 512
     return {name: value for name, value in options.items() if not _user_set(name)}

@@ -42,6 +42,7 @@ class Program:
         self.lanes_per_run = split // jax.process_count()
         self.sharding = NamedSharding(Mesh(np.reshape(devices, (-1, split)), ("runs", parts.AXIS)), _RUNS)
         self.compile_seconds = 0.0
+        self._options = compiler_options(self.devices[0], loop.state_spec.agent.params)
 
     @cached_property
     def compiled(self) -> Functions:
@@ -66,7 +67,7 @@ class Program:
     def select_members(self) -> Any:
         select = partial(select_members, self.loop.setup)
         lowered = self._lower_for_many(select, (self.loop.state_spec,), (np.int32(0),), donate_argnums=0)
-        return lowered.compile(compiler_options(self.devices[0]))
+        return lowered.compile(self._options)
 
     @cached_property
     def offline(self) -> Any:
@@ -102,9 +103,8 @@ class Program:
         return (lanes, *run.shape)
 
     def _compile(self) -> Functions:
-        options = compiler_options(self.devices[0])
         with ThreadPoolExecutor() as pool:  # XLA compiles one function while Python traces the next
-            jobs = [pool.submit(lowered.compile, options) for lowered in self._lower()]
+            jobs = [pool.submit(lowered.compile, self._options) for lowered in self._lower()]
         return Functions(*(job.result() for job in jobs))
 
     def _lower(self) -> Iterator[Any]:
