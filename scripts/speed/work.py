@@ -46,22 +46,22 @@ _DQN = {
         **{"exploration": "epsilon_greedy", "network": _network("silu")},
     },
 }
-# DreamerV3's smallest size, on a task that costs nothing, with one update for every 16 steps.
-_DREAMER_V3 = {"extends": "dreamer-control", "env": {"name": "gymnax/Pendulum-v1"}, "loop": {"updates_per_iter": 1}}
+# DreamerV3's smallest size, on a task that costs nothing, with 3 updates for every 16 steps.
+_DREAMER_V3 = {"extends": "dreamer-control", "env": {"name": "gymnax/Pendulum-v1"}, "loop": {"updates_per_iter": 3}}
 _POLYAK = {"polyak": 0.99, "target_update_freq": 1}
 
 WORK = {
-    "categorical": _published("categorical", 100, "latent_model", "categorical_latent_model"),
-    "gaussian": _published("gaussian", 150, "latent_model", "gaussian_latent_model"),
-    "observation": _published("observation", 150, "simple_model", "simple_model"),
-    "perfect": _published("perfect", 400, "perfect_model", "perfect_model"),
-    "replay": _published("replay", 500, "ER", "ER"),
-    "dqn": _beside_rejax("CartPole-v1", _DQN, 5000, "dqn", {"ddqn": True, "target_update_freq": 200}),
-    "sac": _beside_rejax("Pendulum-v1", _actor_and_critic("sac", "relu"), 1500, "sac", _POLYAK),
-    "td3": _beside_rejax("Pendulum-v1", _actor_and_critic("td3", "silu"), 1500, "td3", _POLYAK | {"policy_delay": 2}),
-    "rssm-small": Work({"extends": "dreamer-cartpole"}, 1024),
-    "rssm": Work(_DREAMER_V3, 32),
-    "crl": Work({"env": {"name": "PointMaze"}, "agent": {"kind": "crl"}, "loop": {"num_envs": 16}}, 3200),
+    "categorical": _published("categorical", 80, "latent_model", "categorical_latent_model"),
+    "gaussian": _published("gaussian", 120, "latent_model", "gaussian_latent_model"),
+    "observation": _published("observation", 120, "simple_model", "simple_model"),
+    "perfect": _published("perfect", 300, "perfect_model", "perfect_model"),
+    "replay": _published("replay", 400, "ER", "ER"),
+    "dqn": _beside_rejax("CartPole-v1", _DQN, 4000, "dqn", {"ddqn": True, "target_update_freq": 200}),
+    "sac": _beside_rejax("Pendulum-v1", _actor_and_critic("sac", "relu"), 1000, "sac", _POLYAK),
+    "td3": _beside_rejax("Pendulum-v1", _actor_and_critic("td3", "silu"), 1000, "td3", _POLYAK | {"policy_delay": 2}),
+    "rssm-small": Work({"extends": "dreamer-cartpole"}, 512),
+    "rssm": Work(_DREAMER_V3, 16),
+    "crl": Work({"env": {"name": "PointMaze"}, "agent": {"kind": "crl"}, "loop": {"num_envs": 16}}, 2400),
     "hindsight": Work({"extends": "her-pointmaze"}, 32_000),
     "population": Work({"extends": "population-pendulum"}, 400),
     "quickstart": Work({"extends": "quickstart"}, 1000),
