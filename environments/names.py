@@ -21,12 +21,14 @@ def match_name(name: Any, known: Iterable[str]) -> str | None:
     return name if name in candidates else next(iter(candidates), None)
 
 
-def suggest(name: Any, known: Iterable[str]) -> str:
-    """The end of a sentence that refuses `name`."""
+def suggest(name: Any, known: Iterable[str], otherwise: str | None = None) -> str:
+    """The end of a sentence that refuses `name`. If nothing is close, it is `otherwise`, or lists all."""
     spellings = {candidate.lower(): candidate for candidate in known}
     close = difflib.get_close_matches(str(name).lower()[:200], spellings, n=1)
     if close:
         return f"did you mean {spellings[close[0]]!r}?"
+    if otherwise is not None:
+        return otherwise
     return "choose from " + ", ".join(spellings.values()) if spellings else "there are none"
 
 

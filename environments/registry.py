@@ -113,9 +113,7 @@ def _look_up(name: str) -> Any:
         return import_object(name)
     if known := match_name(name, BUILT_IN):
         return import_object(BUILT_IN[known])
-    hint = suggest(name, environment_names())
-    if not hint.startswith("did you mean"):
-        hint = "`worldmodel list` shows the names, and your own is module:factory"
+    hint = suggest(name, environment_names(), "`worldmodel list` shows the names, and your own is module:factory")
     raise EnvError(f"env.name: unknown environment {name!r}; {hint}")
 
 

@@ -53,7 +53,7 @@ def spread(values: np.ndarray, form: str) -> str:
 
 
 def measure(name: str, options: argparse.Namespace, folder: Path, meter: Callable[[], float]) -> dict[str, str]:
-    work, blocks, rates = WORK[name], options.blocks, []
+    work, blocks, rates = WORK[name]._replace(block=options.block or WORK[name].block), options.blocks, []
     config = config_of(work, options)
     warm_up = config["loop"]["learning_starts"]
     commands = [our_command(config, folder / "ours"), peer_command(work, warm_up, options, folder)]
@@ -93,6 +93,7 @@ def main() -> None:
     parser.add_argument("--reference", type=Path, help="a checkout of the paper's code that runs on this JAX")
     parser.add_argument("--rejax", metavar="PYTHON", help="of an environment with rejax 0.1.3 and gymnax 0.0.9")
     parser.add_argument("--seeds", type=int, default=4)
+    parser.add_argument("--block", type=int, help="steps between evaluations (default: a few seconds' worth)")
     parser.add_argument("--blocks", type=int, default=5, help="timed blocks on each side")
     parser.add_argument("--precision", choices=["bfloat16"], help="of our side")
     options = parser.parse_args()

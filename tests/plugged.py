@@ -122,3 +122,41 @@ class Mismatched(extend.ExtraLoss):
 class BareLoss(extend.ExtraLoss):
     def __call__(self, params, hyper, batch, key):
         return batch.state.mean()
+
+
+class Undecodable(LinearModel):
+    def decode(self, params, features):
+        return features[..., :2]
+
+
+class StaleNestedOption(extend.DQN):
+    def loss(self, params, target, hyper, rollout):
+        return self.options.optimiser.weight_decay, {}
+
+
+class EchoingDQN(extend.DQN):
+    def loss(self, params, target, hyper, rollout):
+        return super().loss(params, target, hyper, rollout)[0], {"obs_loss": 0.0}
+
+
+class Stubborn(Empty):
+    """The least that a learner can be."""
+
+    class Options(extend.Options):
+        actions: tuple[int, ...] = (1, 2)
+
+    def init(self, key, features):
+        return {"unused": jnp.zeros(1)}, None
+
+    def act(self, params, hyper, features, key, explore):
+        return jnp.ones(len(features), jnp.int32)
+
+    def update(self, params, state, hyper, rollout, updates, real):
+        return params, state, {}
+
+
+class Renamed(extend.Torso):
+    """The parameters of our one hidden layer, with another meaning."""
+
+    def __call__(self, x):
+        return jnp.sin(hk.Linear(self.options.hidden_units)(x))

@@ -1,38 +1,82 @@
+"""The manual's blocks are run, briefly. Those marked `bash` need a cluster or outside files, and are only parsed."""
+
 import re
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
 
 import worldmodel
+from worldmodel.cli.main import _parser
 from worldmodel.config.plan import make_plan
 from worldmodel.config.reading import parse_json
 from worldmodel.config.reference import options_page
+from worldmodel.run import experiment
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BRIEFLY = {"steps": 64, "loop.learning_starts": 16, "loop.random_steps": 0, "loop.buffer_size": 64}
+BRIEFLY |= {"eval.every": 32, "eval.episodes": 2, "eval.max_steps": 10, "eval.model_errors": False}
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+def blocks(page):
+    return re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def commands(text):
+    lines = (shlex.split(line, comments=True) for line in text.splitlines())
+    return [words[words.index("worldmodel") + 1 :] for words in lines if "worldmodel" in words]
+
+
+def brief_plan(config, overrides, check):
+    offline = {"offline_updates": 8} if make_plan(config, overrides).resolved.get("offline_updates") else {}
+    return make_plan(config, dict(overrides or {}) | BRIEFLY | offline, check)
+
+
+@pytest.fixture(scope="module")
+def quickstart(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(experiment, "make_plan", brief_plan)
+        worldmodel.train("quickstart", folder := tmp_path_factory.mktemp("quickstart"), progress=False)
+        yield folder
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_a_page_works_from_top_to_bottom(page, quickstart, cli, monkeypatch):
+    shutil.copytree(quickstart, "runs/quickstart")
+    monkeypatch.syspath_prepend(Path.cwd())
+    names = {}
+    for language, text in blocks(page):
+        if file := re.match(r"(?://|#) (\w+\.(?:json|py))\n", text):
+            Path(file[1]).write_text(text)
+        if language == "json":
+            assert make_plan(parse_json(text)).points
+        elif language == "python":
+            exec(text, names)
+        for arguments in commands(text) if language == "bash" else ():
+            _parser().parse_args(arguments)
+        for arguments in commands(text) if language == "sh" else ():
+            status, _, error = cli(*arguments)
+            assert status == 0, (arguments, error)
 
 
 def test_the_page_of_options_is_current():
     assert (ROOT / "docs" / "options.md").read_text() == options_page()
 
 
-@pytest.mark.parametrize("text", [text for page in PAGES for text in blocks(page, "json")], ids=len)
-def test_configs_in_the_docs_are_valid(text):
-    assert make_plan(parse_json(text)).points
-
-
-@pytest.mark.parametrize(("page", "name"), [("environments.md", "Walk"), ("goals.md", "Slide")])
-def test_an_example_environment_keeps_the_contract(page, name):
-    names = {}
-    exec(blocks(ROOT / "docs" / page, "python")[-1], names)
-    assert not worldmodel.check_env(names[name]).warnings
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+def test_our_side_of_the_tables_of_other_projects_names_exists():
+    listed = set(re.findall(r"^\|`(\w+)`", options_page(), re.MULTILINE))
+    rows = re.findall(r"^\|.*\|(.*)\|$", (ROOT / "docs" / "migrating.md").read_text(), re.MULTILINE)
+    named = {path.rpartition(".")[2] for row in rows for path in re.findall(r"`(\w+\.[\w.]+)`", row)}
+    assert len(named) > 30 and named - listed == set()

@@ -13,6 +13,7 @@ from worldmodel.errors import InputError
 _HOMES = {
     "train": "worldmodel.api",
     "list_names": "worldmodel.config.listing",
+    "config_schema": "worldmodel.config.json_schema",
     "load": "worldmodel.results.loading",
     "plot": "worldmodel.analysis.plots",
     "report": "worldmodel.analysis.report",

@@ -33,25 +33,25 @@ def blaming(promise: str) -> Iterator[None]:
 
 def expect(who: str, function: Callable[..., Any], arguments: tuple[Any, ...], wanted: Any, meaning: str) -> Any:
     """The shapes of `function(*arguments)`, if they are those of `wanted`, which `meaning` puts in words."""
-    promise = f"{who} must give {meaning}" + ("" if wanted is ANY else f", here {in_words(wanted)}")
+    promise = f"{who} must give {meaning}" + ("" if wanted is ANY else f", here {shapes_in_words(wanted)}")
     with blaming(promise):
         result = jax.eval_shape(lambda *arguments: function(*arguments), *arguments)
     if not _fits(result, wanted):
-        raise InputError(f"{promise}, but it gave {in_words(result)}")
+        raise InputError(f"{promise}, but it gave {shapes_in_words(result)}")
     return result
 
 
-def in_words(tree: Any) -> str:
+def shapes_in_words(tree: Any) -> str:
     if tree is ANY or tree is METRICS:
         return "anything" if tree is ANY else "{name: float32[], ...}"
     if hasattr(tree, "shape") and hasattr(tree, "dtype"):
         return f"{tree.dtype}{list(tree.shape)}"
     if isinstance(tree, dict):
-        text = "{" + ", ".join(f"{name}: {in_words(part)}" for name, part in tree.items()) + "}"
+        text = "{" + ", ".join(f"{name}: {shapes_in_words(part)}" for name, part in tree.items()) + "}"
     elif isinstance(tree, tuple | list):
-        text = f"({', '.join(map(in_words, tree))})"
+        text = f"({', '.join(map(shapes_in_words, tree))})"
     else:
-        text = f"{type(tree).__name__}({', '.join(map(in_words, jax.tree.leaves(tree)))})"
+        text = f"{type(tree).__name__}({', '.join(map(shapes_in_words, jax.tree.leaves(tree)))})"
     return "None" if tree is None else text if len(text) < 200 else text[:197] + "..."
 
 

@@ -130,7 +130,6 @@ def _registered(name: str) -> str:
             importlib.import_module("gymnasium_robotics")  # registers its tasks
     if known := match_name(name, gymnasium.registry):
         return known
-    hint = suggest(name, gymnasium.registry)
-    hints = [hint] if hint.startswith("did you mean") else []
+    hints = [hint] if (hint := suggest(name, gymnasium.registry, "")) else []
     hints += [] if has_robotics else ['Gymnasium-Robotics\' tasks need the `robotics` extra: pip install ".[robotics]"']
     raise EnvError("; ".join([f"env.name: Gymnasium has no {name!r}", *hints]))

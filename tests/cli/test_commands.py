@@ -201,3 +201,21 @@ print(len(jax.devices("cpu")), usable_cores())
     assert devices == cores
     monkeypatch.setenv("XLA_FLAGS", "--xla_force_host_platform_device_count=5")
     assert python("-c", script).stdout.split()[0] == "5"
+
+
+def test_none_is_a_norm_and_nan_is_refused_in_either_environment(cli):
+    out = cli("train", saved(tiny("rssm")), "--dry-run", "--set", "agent.model.network.norm=none")[1]
+    assert json.loads(out)["agent"]["model"]["network"]["norm"] == "none"
+    flags = "--set", "eval.env.name=gymnax/CartPole-v1", "--set", "eval.env.gravity=nan"
+    assert "eval.env.gravity: must be a finite number" in cli("train", "cartpole-replay", *flags)[2]
+
+
+def test_merging_results_files_keeps_their_parameters_and_outputs_may_start_with_a_tilde(cli, monkeypatch):
+    for number, name in enumerate("ab"):
+        cli("train", saved(tiny()), "--only", number, "-o", name)
+    assert "is one of the runs" in cli("merge", "a/results.pkl", "b/results.pkl", "-o", "a", "--overwrite")[2]
+    cli("merge", "a/results.pkl", "b/results.pkl", "-o", "both")
+    assert None not in pickle.loads(Path("both/params.pkl").read_bytes())["params"]
+    monkeypatch.setenv("HOME", str(Path("home").absolute()))
+    for command, name in (("plot", "x.png"), ("export", "x.csv"), ("report", "x.html")):
+        assert cli(command, "both", "-o", f"~/{name}")[0] == 0 and Path("home", name).is_file()

@@ -15,7 +15,7 @@ from worldmodel.networks.heads import scalar_head
 from worldmodel.networks.layers import Network
 from worldmodel.networks.mlp import MLP
 from worldmodel.networks.one_hot import OneHot, concatenated_product, dense
-from worldmodel.networks.optimiser import init_optimiser, optimiser_step
+from worldmodel.networks.optimiser import gradient_norm, init_optimiser, optimiser_step
 
 
 def test_optimiser_worked_example():
@@ -171,3 +171,34 @@ def test_actions_are_scaled_between_their_bounds():
     assert (scale.from_unit(unit).tolist(), scale.to_unit(actions).tolist()) == (actions.tolist(), unit.tolist())
     with pytest.raises(InputError, match="finite bounds"):
         ActionScale(Box(0, np.inf, (2,)))
+
+
+def test_a_straight_through_sample_has_the_dense_products_gradients():
+    keys = jax.random.split(jax.random.key(0), 3)
+    classes, action = jax.random.randint(keys[0], (5, 3), 0, 32), OneHot(jnp.arange(5)[:, None], 5)
+
+    def loss(weights, relaxed, product):
+        return jnp.sin(product([OneHot(classes, 32, relaxed), action], weights)).sum()
+
+    def plain(inputs, weights):
+        return jnp.concatenate([dense(x) for x in inputs], axis=-1) @ weights
+
+    arguments = jax.random.normal(keys[1], (101, 7)), jax.random.normal(keys[2], (5, 96))
+    tuned, expected = (jax.grad(loss, (0, 1))(*arguments, product) for product in (concatenated_product, plain))
+    assert np.abs(expected[1]).min() > 0
+    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-5), tuned, expected)
+
+
+def test_the_gradients_norm_counts_small_and_large_tensors():
+    assert gradient_norm({"small": jnp.full(4, 30.0), "large": jnp.ones((80, 80))}) == pytest.approx(100)
+
+
+def test_the_block_core_is_the_same_on_accelerators(monkeypatch):
+    def core():
+        return Network(lambda *inputs: block_core(RSSMNetworkOptions(hidden_units=5), 2, *inputs))
+
+    inputs = [jax.random.normal(jax.random.key(width), (3, width)) for width in (8, 4, 2)]
+    params = core().init(jax.random.key(0), *inputs)
+    on_the_cpu = core()(params, *inputs)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    np.testing.assert_allclose(core()(params, *inputs), on_the_cpu, atol=1e-6)

@@ -1,5 +1,9 @@
+from pathlib import Path
+
 import jax
+import numpy as np
 import pytest
+from helpers import agent_of, tiny
 
 from worldmodel.run import devices
 
@@ -17,3 +21,27 @@ def test_wide_vectors_are_asked_for_where_they_exist_and_the_user_has_not_chosen
     assert options.get(WIDTH) == width
     one = jax.device_put(1.0, cpu)
     assert jax.jit(lambda x: x + 1).lower(one).compile(options)(one) == 2
+
+
+@pytest.mark.parametrize(("width", "library"), [(200, "CONVOLUTION"), (512, "DOT")])
+def test_products_go_to_ynnpack_at_widths_that_collide_in_the_cache(width, library):
+    options = devices.compiler_options(jax.devices("cpu")[0], {"w": np.zeros((3, width))})
+    assert options["xla_cpu_experimental_ynn_fusion_type"].endswith(library)
+
+
+def test_the_accelerators_form_lowers_for_cuda(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
+    from check_cuda import lower_for_cuda
+
+    config = tiny("categorical", agent__model__num_classes=32, agent__planner={"kind": "mcts"}, precision="bfloat16")
+    _, advance, _ = lower_for_cuda(config)
+    assert "lhs_precision_type = bf16" in advance and "expm1" in advance.replace("exponential_minus_one", "expm1")
+
+
+def test_bfloat16_rounds_the_products_and_nothing_else():
+    def q_values(precision):
+        agent, state = agent_of(tiny(precision=precision))
+        return agent.learner.q(state.params["learner"]["q"], np.linspace(0, 1, 18, dtype=np.float32).reshape(2, 9))
+
+    exact, rounded = map(q_values, ("float32", "bfloat16"))
+    assert rounded.dtype == np.float32 and 1e-5 < np.abs(exact - rounded).max() < 0.02

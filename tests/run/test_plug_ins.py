@@ -74,6 +74,23 @@ def test_switching_to_a_plug_in_drops_the_inherited_options_that_it_lacks():
     assert (model["lr"], model["reward_weight"], "num_latents" in model) == (0.004, 10, False)
 
 
+def test_switching_back_drops_the_plug_ins_own_options():
+    config = tiny(agent__learner={"kind": "plugged:ShiftedDQN", "bonus": 1, "lr": 0.5})
+    learner = make_plan(config, {"agent.learner.kind": "dqn"}).resolved["agent"]["learner"]
+    assert (learner["lr"], "bonus" in learner) == (0.5, False)
+
+
+def test_the_least_learner_trains_dreams_and_collects():
+    config = tiny("observation", num_seeds=1)
+    config["agent"]["learner"] = {"kind": plugged.Stubborn}
+    worldmodel.train(config, "run")
+    given = {"plug_ins": [plugged.Stubborn]}
+    assert worldmodel.collect("run", 3, **given)["actions"].tolist() == [1, 1, 1]
+    assert not worldmodel.dream_run("run", episodes=2, horizon=2, **given)["calibration"]["value"]
+    with pytest.raises(InputError, match="only our learners and their subclasses share"):
+        make_plan(config, {"loop": {"devices_per_run": 2, "num_envs": 2}})
+
+
 def test_a_subclass_keeps_the_defaults_of_its_family():
     config = make_plan(tiny(agent={"model": {"kind": "worldmodel.extend:RSSM"}}, loop__learning_starts=16))
     assert config.points[0].config.agent.window_length == 16
@@ -116,6 +133,9 @@ def test_an_extra_loss_reaches_the_parameters_of_every_learned_model(model):
         ("learner", {"kind": "plugged:FloatActions"}, "actions [B, ...], here int32[8], but it gave float32[8, 5]"),
         ("learner", {"kind": "plugged:Empty"}, "(plugged:Empty): needs a method init(key, features)"),
         ("learner", {"kind": "plugged:StaleOption"}, 'read hyper["bonus"]'),
+        ("learner", {"kind": "plugged:StaleNestedOption"}, 'read hyper["weight_decay"]'),
+        ("learner", {"kind": "plugged:EchoingDQN"}, "already have a metric 'obs_loss'"),
+        ("model", {"kind": "plugged:Undecodable"}, "eval.model_errors need them), here float32[2, 8, 9]"),
         ("learner", {"kind": "plugged:ScoringDQN"}, "already have a metric 'score'"),
         ("learner", {"network": {"kind": "plugged:Collapsing"}}, "here [8, units] for float32[8, 9], but it gave float32[8]"),
         ("learner", {"network": {"kind": "plugged:TracedTorso"}}, "declare slope as a plain float"),
@@ -128,7 +148,7 @@ def test_an_extra_loss_reaches_the_parameters_of_every_learned_model(model):
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )  # fmt: skip
 def test_a_broken_contract_gets_a_sentence(path, value, message):
-    config = tiny("observation")
+    config = tiny("observation", eval__model_errors=True)
     config["agent"] = {key: part for key, part in config["agent"].items() if key != path}
     with pytest.raises(InputError, match=re.escape(message)):
         Experiment(changed(config, {f"agent.{path}": value}))

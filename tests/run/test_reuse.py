@@ -75,6 +75,8 @@ def test_a_frozen_model_keeps_its_statistics_and_outlives_its_source():
         ({"init_from.point": None}, '0 is {"agent.model.lr": 0.001}; 1 is'),
         ({"init_from.variant": "big"}, "init_from.variant: must name one of"),
         ({"init_from.run": "nowhere"}, "nowhere is no run folder"),
+        ({"init_from.freeze": ["extra_losses"]}, "takes `model`, `learner` or pieces of them"),
+        ({"agent.model.network.kind": "plugged:Renamed"}, "network is mlp there and Renamed here"),
         ({"num_seeds": 3}, "none with the number 2"),
     ],
 )

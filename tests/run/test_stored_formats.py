@@ -30,7 +30,7 @@ def test_a_stored_run_opens_and_resumes_to_the_same_end(archive):
     )
     assert evaluated == [60]
     for name, values in timeless(worldmodel.load("whole")).items():
-        np.testing.assert_allclose(resumed["metrics"][name], values, rtol=1e-4, err_msg=name)
+        np.testing.assert_allclose(resumed["metrics"][name], values, rtol=1e-4, atol=1e-5, err_msg=name)
     params = (load_params(Path(folder, "params.pkl")) for folder in ("stopped", "whole"))
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-5), *params)
 

@@ -13,7 +13,8 @@ from worldmodel.agents.normaliser import Normaliser
 from worldmodel.config.networks import NetworkOptions
 from worldmodel.errors import InputError
 from worldmodel.networks.actions import ActionScale, within_bounds
-from worldmodel.networks.mlp import MLP, Params
+from worldmodel.networks.layers import Params
+from worldmodel.networks.mlp import MLP
 from worldmodel.networks.optimiser import Hyper, optimiser_step
 from worldmodel.replay.ring import Transition
 

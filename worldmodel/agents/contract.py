@@ -9,7 +9,7 @@ from jax import Array
 
 from environments.task import TaskState
 from worldmodel.models.contract import Metrics, Percept
-from worldmodel.networks.mlp import Params
+from worldmodel.networks.layers import Params
 from worldmodel.networks.optimiser import Hyper
 from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import Sampler

@@ -17,7 +17,8 @@ from worldmodel.maths import contrastive
 from worldmodel.maths.parts import from_all_parts
 from worldmodel.models.base import flatten
 from worldmodel.models.contract import Metrics
-from worldmodel.networks.mlp import MLP, Params
+from worldmodel.networks.layers import Params
+from worldmodel.networks.mlp import MLP
 from worldmodel.networks.optimiser import Hyper
 from worldmodel.replay.goals import FutureGoals, goal_of
 from worldmodel.replay.ring import Transition

@@ -11,7 +11,7 @@ from worldmodel.agents.contract import AgentState
 from worldmodel.maths.moments import no_moments, update_moments
 from worldmodel.models.base import flatten
 from worldmodel.models.contract import STATISTICS
-from worldmodel.networks.mlp import Params
+from worldmodel.networks.layers import Params
 from worldmodel.replay.ring import Transition
 
 

@@ -14,7 +14,7 @@ from worldmodel.agents.model_based import ModelBasedAgent
 from worldmodel.agents.model_training import EXTRA
 from worldmodel.config.plug_ins import stored_name
 from worldmodel.errors import InputError
-from worldmodel.expectations import ANY, METRICS, expect, floats, in_words
+from worldmodel.expectations import ANY, METRICS, expect, floats, shapes_in_words
 from worldmodel.learners.contract import RealSteps
 from worldmodel.models.base import BasicModel, ImaginingModel
 from worldmodel.models.contract import Percept
@@ -22,12 +22,25 @@ from worldmodel.networks.optimiser import Hyper
 from worldmodel.planners.contract import Imagination, Planner
 from worldmodel.replay.samplers import as_rows
 
-RESERVED_METRICS = {"steps", "updates", "seconds", "score", "finite", "replay_rows", "model_loss", "model_grad_norm"}
+RESERVED_METRICS = {"train_reward", "train_return", "train_episodes", "regret", "episode_length", "return_std"}
+RESERVED_METRICS |= {
+    "success_rate",
+    "steps",
+    "updates",
+    "seconds",
+    "score",
+    "finite",
+    "replay_rows",
+    "model_loss",
+    "model_grad_norm",
+}
 
 
-def check_plug_ins(agent: ModelBasedAgent, hyper: Hyper) -> None:
+def check_plug_ins(agent: ModelBasedAgent, hyper: Hyper, decodes: bool) -> None:
     trial = _Trial(agent, hyper)
     trial.model()
+    if decodes and agent.trainer.learns:
+        trial.decoder()
     trial.extra_losses()
     trial.learner()
     if agent.planner:
@@ -44,13 +57,16 @@ class _Trial:
         action = zero_action(agent.task.action_space)
         self.actions = jax.ShapeDtypeStruct((self.size, *action.shape), action.dtype)
         self.params: dict[str, Any] = {}
+        self.metrics = set(RESERVED_METRICS)
 
     def model(self) -> None:
         agent, model, key, size = self.agent, self.agent.model, self.key, self.size
         call = self._caller("model", model, BasicModel)
         params = self.params["model"] = call("init(key)", [key], ANY, "a dict of parameters")
         if not isinstance(params, dict):
-            raise InputError(f"{self._who('model')}: init(key) must give a dict of parameters, not {in_words(params)}")
+            raise InputError(
+                f"{self._who('model')}: init(key) must give a dict of parameters, not {shapes_in_words(params)}"
+            )
         if agent.trainer.learns and not {"lr", "optimiser"} <= set(self.hyper["model"]):
             raise InputError(f"{self._who('model')}: its Options must be a subclass of TrainedModel.Options")
 
@@ -68,7 +84,7 @@ class _Trial:
         if any(x.ndim != 2 or len(x) != size for x in jax.tree.leaves(self.features)):
             raise InputError(
                 f"{self._who('model')}: its features (from encode, or observe) must be [B, F], here [{size}, F], "
-                f"but they are {in_words(self.features)}"
+                f"but they are {shapes_in_words(self.features)}"
             )
         self.followed = call("follow(params, windows, key)", [params, windows, key], ANY, "the windows")
         rows = jax.eval_shape(as_rows, self.followed)
@@ -87,6 +103,12 @@ class _Trial:
             arguments = [params, self.hyper["model"], rows, key]
             loss = call("loss(params, hyper, rows, key)", arguments, (floats(), METRICS), "a loss and metrics")
             self._check_names("model", loss[1])
+
+    def decoder(self) -> None:
+        features = jax.tree.map(lambda x: x.update(shape=(2, *x.shape)), self.features)
+        meaning = "flat observations for any leading axes (only dreams and eval.model_errors need them)"
+        wanted, call = floats(2, self.size, self.agent.model.obs_size), self._caller("model", self.agent.model)
+        call("decode(params, features)", [self.params["model"], features], wanted, meaning)
 
     def extra_losses(self) -> None:
         extra, key = self.agent.trainer.extra, self.key
@@ -173,5 +195,6 @@ class _Trial:
 
     def _check_names(self, path: str, metrics: dict[str, Any]) -> None:
         for name in metrics:
-            if name in RESERVED_METRICS or name.startswith("member_"):
+            if name in self.metrics or name.startswith(("member_", "extra_", "env_", "open_loop_")):
                 raise InputError(f"{self._who(path)}: the results already have a metric {name!r}; choose another name")
+        self.metrics |= set(metrics)

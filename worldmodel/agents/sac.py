@@ -11,7 +11,7 @@ from worldmodel.agents.contract import AgentState
 from worldmodel.agents.soft import SoftAgent
 from worldmodel.config.soft_agents import SACOptions
 from worldmodel.models.contract import Metrics
-from worldmodel.networks.mlp import Params
+from worldmodel.networks.layers import Params
 from worldmodel.networks.optimiser import Hyper
 from worldmodel.replay.goals import uniform_or_hindsight
 from worldmodel.replay.ring import Transition

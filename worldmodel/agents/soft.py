@@ -15,7 +15,8 @@ from worldmodel.config.networks import NetworkOptions
 from worldmodel.config.soft_agents import SoftAgentOptions
 from worldmodel.maths.distributions import squashed_gaussian
 from worldmodel.models.contract import Metrics, Percept
-from worldmodel.networks.mlp import MLP, Params
+from worldmodel.networks.layers import Params
+from worldmodel.networks.mlp import MLP
 from worldmodel.networks.optimiser import Hyper, init_optimiser
 
 

@@ -14,7 +14,8 @@ from worldmodel.config.td3 import TD3FamilyOptions
 from worldmodel.errors import InputError
 from worldmodel.maths.parts import mean_over_parts
 from worldmodel.models.contract import Metrics, Percept
-from worldmodel.networks.mlp import MLP, Params
+from worldmodel.networks.layers import Params
+from worldmodel.networks.mlp import MLP
 from worldmodel.networks.optimiser import Hyper, init_optimiser
 from worldmodel.replay.goals import uniform_or_hindsight
 from worldmodel.replay.offline import Hints

@@ -30,7 +30,7 @@ def to_dataframe(results: ResultsLike) -> pd.DataFrame:
 
 def export(results: ResultsLike, output: str | os.PathLike[str], format: str | None = None) -> None:
     """`format` is csv, npz or paper; by default the ending of `output` decides."""
-    path = Path(output)
+    path = Path(output).expanduser()
     format = format or FORMATS.get(path.suffix.lower())
     if format not in FORMATS.values():
         raise InputError("--format must be csv, npz or paper, unless the file ends in .csv, .npz or .out")

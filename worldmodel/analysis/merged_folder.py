@@ -21,7 +21,7 @@ def merge(
     runs: Sequence[str | os.PathLike[str]], output: str | os.PathLike[str] | None = None, *, overwrite: bool = False
 ) -> Results:
     """A folder of shards stands for all of them. Checkpoints stay with the shards."""
-    folders = [shard for run in map(RunFolder, runs) for shard in run.shards() or [run]]
+    folders = [shard for run in map(RunFolder.holding, runs) for shard in run.shards() or [run]]
     if not folders:
         raise InputError("there is nothing to merge")
     results, origins = merge_results([(str(folder.path), load(folder.path)) for folder in folders])

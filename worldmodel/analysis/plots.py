@@ -53,7 +53,7 @@ def plot(
     if window < 1 or (window > 1 and x):
         raise InputError("--window must be at least 1, and applies to learning curves, not to --x")
     if output is not None:
-        check_output_file(Path(output), (".png", ".pdf", ".svg"))
+        check_output_file(Path(output).expanduser(), (".png", ".pdf", ".svg"))
     if members and (by or panel or x or best_over):
         raise InputError(
             "--members draws a panel for each run, and cannot be combined with --by, --panel, --x or --best-over"
@@ -64,7 +64,7 @@ def plot(
     else:
         figure = _runs_figure(named, metric, window, (by, panel, x, best_over), final)
     if output is not None:
-        with replacing(Path(output)) as file:
+        with replacing(Path(output).expanduser()) as file:
             save_figure(figure, file, Path(output).suffix[1:].lower())
     return figure
 

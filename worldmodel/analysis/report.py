@@ -35,7 +35,7 @@ def report(
     """Write the page, and beside it the winning configs of any sweep. Returns the tables as text."""
     check_final(final)
     if output is not None:
-        check_output_file(Path(output), (".html", ".htm"))
+        check_output_file(Path(output).expanduser(), (".html", ".htm"))
     named = named_results(results)
     curves = curves_of(named)
     if not any(curve.options.get("env") or np.isfinite(curve.values).any() for curve in curves):
@@ -50,8 +50,8 @@ def report(
     _populations(page, named)
     _explanation(page, comparison, named)
     if output is not None:
-        write_text(Path(output), page.html())
-        page.text += _write_winners(comparison, Path(output))
+        write_text(Path(output).expanduser(), page.html())
+        page.text += _write_winners(comparison, Path(output).expanduser())
     return "\n".join(page.text).strip()
 
 

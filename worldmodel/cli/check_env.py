@@ -8,7 +8,7 @@ from worldmodel.config.reading import parse_assignments
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("name", metavar="NAME", help="a built-in name, gymnax/ID or module:factory")
+    parser.add_argument("name", metavar="NAME", help="anything that env.name takes, such as module:factory")
     add_set(parser, "grid_size=5")
 
 

@@ -12,7 +12,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--steps", type=count, required=True, metavar="N", help="rows to record")
     parser.add_argument("-o", "--output", required=True, metavar="FILE.npz")
     parser.add_argument("--random", action="store_true", help="take uniform actions")
-    parser.add_argument("--explore", action="store_true", help="act as in training instead of greedily")
+    parser.add_argument("--explore", action="store_true", help="act as in training instead of as in evaluation")
     parser.add_argument("--run", type=count, default=0, metavar="I", help="the column of the results that acts")
     parser.add_argument("-s", "--seed", type=count, default=0)
     add_set(parser, "env.grid_size=5")

@@ -24,6 +24,7 @@ COMMANDS = (
     "check-env",
     "submit",
     "merge",
+    "schema",
 )
 
 

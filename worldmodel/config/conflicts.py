@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
+from worldmodel.config.section import ANY_PLUG_IN
+
 Problems = Iterator[tuple[str, str]]
 
 
 def conflicts_between_sections(config: Any) -> Problems:
     yield from _of_the_split(config)
     yield from _with_a_dataset(config) if config.dataset else _without_a_dataset(config)
-    if not config.offline_updates and not config.dataset:
+    if not config.offline_updates:
         yield from _without_an_offline_phase(config)
     if config.init_from and config.agent.kind != "model_based":
         yield "init_from", f"loads a model or a learner, and {config.agent.kind} has neither"
@@ -27,6 +29,8 @@ def conflicts_between_sections(config: Any) -> Problems:
 
 def _of_the_split(config: Any) -> Problems:
     parts = config.loop.devices_per_run
+    if parts > 1 and config.agent.kind == "model_based" and config.agent.value_at("learner.kind") == ANY_PLUG_IN:
+        yield "loop.devices_per_run", "must be 1, as only our learners and their subclasses share their gradients"
     for path in ("loop.num_envs", "agent.batch_size", "agent.rollout_batch_size"):
         section, name = path.split(".")
         if (size := getattr(getattr(config, section), name, None) or 0) % parts:

@@ -4,8 +4,9 @@ from typing import Any
 
 from environments.registry import BUILT_IN_OPTIONS, canonical_name
 from worldmodel.config import trees
-from worldmodel.config.parsing import OBJECT_PREFIX as OBJECT_PREFIX
 from worldmodel.config.parsing import parse
+from worldmodel.config.plug_ins import OBJECT_PREFIX as OBJECT_PREFIX
+from worldmodel.config.plug_ins import is_users
 from worldmodel.config.trees import Tree
 
 _OPTIONS_OF_ANY_TASK = ("max_episode_steps", "action_repeat", "sticky_actions")
@@ -32,7 +33,13 @@ def at_sweep_point(options: Tree, setting: dict[str, Any]) -> Tree:
 def inherit(base: Tree, changes: Tree) -> Tree:
     """`overlay`, dropping what `changes` leaves without effect: a model's sizes, on a switch to replay."""
     merged = overlay(base, changes)
-    stale = idle_paths(merged) - idle_paths(base)
+    parsed = parse(merged)
+    replaced = tuple(  # plug-ins, whose own options mean nothing to what takes their place
+        path.lower().removesuffix("kind")
+        for path, kind in trees.leaves(base)
+        if path.lower().endswith(".kind") and is_users(kind) and trees.get(merged, path) != kind
+    )
+    stale = (set(parsed.idle) - idle_paths(base)) | {path for path in parsed.unknown if path.startswith(replaced)}
     return trees.without(merged, *(path for path in stale if not trees.has(changes, path)))
 
 

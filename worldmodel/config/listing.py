@@ -36,5 +36,7 @@ def _about(preset: str) -> str:
     model = trees.get(options, "agent.model.latent") or trees.get(options, "agent.model.kind")
     agent = f"{model} model" if model else trees.get(options, "agent.kind")
     subject = f"{len(options['variants'])} variants" if "variants" in options else agent
+    if "env" not in options and "variants" in options and "offline_updates" not in options:
+        return f"{subject}, {int(options['steps']):,} steps"
     offline = f"{int(options['offline_updates']):,} offline updates, " if "offline_updates" in options else ""
     return f"{subject} on {trees.get(options, 'env.name', 'a dataset')}, {offline}{int(options['steps']):,} steps"

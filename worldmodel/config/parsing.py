@@ -1,7 +1,7 @@
 """From a dict to a `Config`, gathering every problem instead of stopping at the first."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_origin
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
@@ -12,7 +12,6 @@ from worldmodel.config import trees
 from worldmodel.config.models import ExtraLossesOptions, ExtraLossOptions
 from worldmodel.config.networks import NetworkOptions
 from worldmodel.config.planners import PlannerOptions
-from worldmodel.config.plug_ins import OBJECT_PREFIX as OBJECT_PREFIX
 from worldmodel.config.plug_ins import Unloaded, is_users, options_class, stored_name
 from worldmodel.config.schema import Config, EnvOptions
 from worldmodel.config.section import TRACED, PlugIn, Section, choices_of, kinds_of, section_classes, takes_plug_ins
@@ -25,6 +24,7 @@ class Parsed:
 
     config: Any = None
     invalid: dict[str, str] = field(default_factory=dict)
+    unknown: set[str] = field(default_factory=set)  # those of the invalid paths that name no option
     idle: dict[str, str] = field(default_factory=dict)  # real options that do not apply to this set-up
 
     def problems(self) -> list[str]:
@@ -50,6 +50,7 @@ def _section(cls: type[Section], raw: dict[str, Any], prefix: str, parsed: Parse
         elif name is None:
             known = [*cls.model_fields, *(("extends", "sweep", "variants") if cls is Config else ())]
             parsed.invalid[prefix + typed] = f"unknown option; {suggest(typed, known)}"
+            parsed.unknown.add(prefix + typed)
         elif name in values:
             parsed.invalid[prefix + name] = "given twice, in different letter case"
         else:
@@ -76,6 +77,10 @@ def _value(info: FieldInfo, value: Any, path: str, parsed: Parsed) -> Any:
     if mark := next((mark for mark in info.metadata if isinstance(mark, PlugIn)), None):
         return _function(mark, value, path, parsed)
     if not classes:
+        if value is None and "none" in choices_of(info.annotation):  # --set reads the word as null
+            return "none"
+        if isinstance(value, list) and tuple in (info.annotation, get_origin(info.annotation)):  # JSON has no tuples
+            return tuple(value)
         return match_name(value, choices_of(info.annotation)) or value
     if value is None and info.default is None:
         return None

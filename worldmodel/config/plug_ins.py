@@ -69,7 +69,7 @@ class Loaded(PlugInOptions):
 
     def build(self, *arguments: Any) -> Any:
         try:
-            return self.plug_in(_without_traced(type(self)).model_construct(**dict(self)), *arguments)
+            return self.plug_in(_without_traced(self), *arguments)
         except InputError:
             raise
         except Exception as error:
@@ -117,6 +117,9 @@ def _combined(plug_in: type | None, base: type[Section]) -> type[Section]:
     own = getattr(plug_in, "Options", Section)
     if not (isinstance(own, type) and issubclass(own, Section)):
         raise InputError("its `Options` must be a subclass of worldmodel.extend.Options")
+    for name, field in own.model_fields.items():
+        if callable(field.default):
+            raise InputError(f"its option {name} could not be stored as JSON; let it choose by name, with a Literal")
     parents = [cls for cls in (own, base) if cls is not Section]
     bases = (Loaded if plug_in else Unloaded, *(parents[:1] if issubclass(own, base) else parents))
     combined = cast(Any, create_model("Options", __base__=bases, kind=(Any, None)))
@@ -124,17 +127,22 @@ def _combined(plug_in: type | None, base: type[Section]) -> type[Section]:
     return combined
 
 
-@cache
-def _without_traced(cls: type[Section]) -> type[Section]:
+def _without_traced(section: Section) -> Section:
     """A sweep's points share one program, in which a traced option read from the section would be the first one's."""
+    values = {name: _without_traced(value) if isinstance(value, Section) else value for name, value in section}
+    return _refusing_traced(type(section)).model_construct(**values)
+
+
+@cache
+def _refusing_traced(cls: type[Section]) -> type[Section]:
     traced = {name for name, field in cls.model_fields.items() if TRACED in field.metadata}
 
     class Static(cls):  # type: ignore[valid-type, misc]
         def __getattribute__(self, name: str) -> Any:
             if name in traced:
                 raise InputError(
-                    f"{self.plug_in.__name__} reads options.{name}, which is traced so that a sweep needs one "
-                    f'compilation; read hyper["{name}"], or declare it as a plain float'
+                    f"a plug-in reads the option {name}, which is traced so that a sweep needs one compilation; "
+                    f'read hyper["{name}"] (nested as in the config), or declare it as a plain float'
                 )
             return super().__getattribute__(name)
 

@@ -18,7 +18,13 @@ def _folder() -> Path:
 @cache
 def presets() -> dict[str, Tree]:
     files = {path.stem: read_config_file(path) for path in sorted(_folder().glob("*.json"))}
-    return files | _paper_presets() | _rebrac_presets()
+    return (
+        files
+        | {"finding-tuning": _finding_tuning(files["finding"])}
+        | _whole_paper()
+        | _paper_presets()
+        | _rebrac_presets()
+    )
 
 
 def _paper_presets() -> dict[str, Tree]:
@@ -42,3 +48,34 @@ def _rebrac_presets() -> dict[str, Tree]:
             parts = [table["shared"], table["families"][entry["family"]], entry.get("options", {}), tuned]
             made[f"rebrac-{task}-{dataset}"] = reduce(trees.merge, parts)
     return made
+
+
+def _whole_paper() -> dict[str, Tree]:
+    """The paper's main figure in each regime: every task at every size, with every model."""
+    table = read_config_file(_folder() / "paper" / "tuned.json")
+    return {
+        f"paper-figure-{regime}": {
+            "steps": table["regimes"][regime]["steps"],
+            "variants": {
+                f"{model} on {task}": {"extends": f"paper-{task}-{model}-{regime}", "sweep": table["sizes"][task]}
+                for task, model in product(table["tasks"], table["models"])
+            },
+        }
+        for regime in table["regimes"]
+    }
+
+
+def _finding_tuning(finding: Tree) -> Tree:
+    """`finding` on one size of each task and on seeds of its own, with a grid in place of its tuned values."""
+    temperatures = {"PanFlute": [0.03, 0.1, 0.3], "ProcMaze": [0.1, 0.4, 1.6]}
+    variants = {
+        label: trees.without(variant, "agent.learner")
+        | {
+            "sweep": {
+                "agent.learner.lr": [3e-4, 1e-3, 3e-3],
+                "agent.learner.temperature": temperatures[variant["env"]["name"]],
+            }
+        }
+        for label, variant in finding["variants"].items()
+    }
+    return finding | {"seed": 100, "num_seeds": 2, "variants": variants}

@@ -30,5 +30,7 @@ class InitFromOptions(Section):
         if not self.parts:
             yield "parts", "must name at least one part"
         for part in self.freeze:
-            if not is_within(part, self.parts):
+            if not is_within(part, ["model", "learner"]):
+                yield "freeze", f"takes `model`, `learner` or pieces of them, not {part}"
+            elif not is_within(part, self.parts):
                 yield "freeze", f"{part} is not among the parts that are loaded ({', '.join(self.parts)})"

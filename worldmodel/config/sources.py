@@ -40,7 +40,7 @@ class Source:
 
     def own(self) -> Tree:
         """Without `extends`. A variant's `extends` is read now, while the folder it is relative to is known."""
-        own = trees.without(self.raw, "extends")
+        own = trees.without(self.raw, "extends", "$schema")  # the latter is for editors
         variants = trees.get(own, "variants")
         if not isinstance(variants, dict):
             return own
@@ -66,8 +66,7 @@ def find(config: ConfigLike, child: Source | None = None) -> Source:
     elif os.path.isdir(path):  # noqa: PTH112
         raise InputError(f"{path} is a folder; give a config file, such as {path / 'config.json'}")
     else:
-        hint = suggest(config, presets())
-        hint = hint if hint.startswith("did you mean") else "`worldmodel list` shows the presets"
+        hint = suggest(config, presets(), "`worldmodel list` shows the presets")
         raise InputError(f"{'extends: ' if child else ''}there is no file or preset {str(path)!r}; {hint}")
     if source.trail[-1] in trail or len(trail) >= MAX_DEPTH:
         raise InputError(f"extends: never ends: {' -> '.join(source.trail)}")

@@ -124,8 +124,9 @@ def _searched(parsed: Parsed, setting: dict[str, Any]) -> list[str]:
 
 def _non_finite_options(parsed: Parsed) -> list[str]:
     """The schema refuses NaN in its own options, but knows nothing of an environment's."""
-    options = parsed.config.env.model_extra if parsed.config and parsed.config.env else {}
-    return [f"env.{name}: must be a finite number" for name, value in options.items() if not is_finite(value)]
+    envs = {"env": parsed.config.env, "eval.env": parsed.config.eval.env} if parsed.config else {}
+    options = {f"{path}.{name}": x for path, env in envs.items() if env for name, x in env.model_extra.items()}
+    return [f"{path}: must be a finite number" for path, value in options.items() if not is_finite(value)]
 
 
 def _resolved(variants: list[_Variant], points: list[Point]) -> Tree:

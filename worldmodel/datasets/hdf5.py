@@ -11,15 +11,14 @@ import numpy as np
 
 from environments import Box, Discrete
 from environments.contract import GOAL_KEYS
-from environments.names import missing_extra
 from worldmodel.datasets.source import Column, Source, joined, last_rows
 from worldmodel.errors import InputError
+from worldmodel.extras import require_extra
 
 
 @contextlib.contextmanager
 def open_hdf5(path: Path) -> Iterator[Source]:
-    if problem := missing_extra("h5py", "datasets", "an HDF5 file"):
-        raise InputError(problem)
+    require_extra("h5py", "datasets", "an HDF5 file")
     import h5py
 
     with h5py.File(path, "r", locking=False) as file:

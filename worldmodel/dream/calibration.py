@@ -21,24 +21,31 @@ ACTIVE_NATS = 0.01
 def calibrate(setup: Setup, state: AgentState, key: Array) -> dict[str, Any]:
     """From one imagined step at every row of fresh play, since a posterior has already seen the outcome."""
     agent: Any = setup.agent
-    model, params, steps = agent.model, state.params["model"], min(setup.eval_steps, MAX_STEPS)
+    model, steps = agent.model, min(setup.eval_steps, MAX_STEPS)
+    has_values = hasattr(agent.learner, "value") and "gamma" in state.hyper["learner"]  # a plug-in may have none
 
-    def predict(window: Transition, key: Array) -> dict[str, Array]:
+    def predict(state: AgentState, window: Transition, key: Array) -> dict[str, Array]:
+        params = state.params["model"]
         follow_key, start_key, imagine_key, belief_key = jax.random.split(key, 4)
         rows = as_rows(model.follow(params, jax.tree.map(lambda x: x[None], window), follow_key))
         starts = model.starts(params, rows, start_key)
         imagined = model.imagine(params, starts, rows.action[None], imagine_key)
-        value = agent.learner.value(state.params["learner"], model.features(starts))
+        value = jax.numpy.zeros_like(rows.reward)
+        if has_values:
+            value = agent.learner.value(state.params["learner"], model.features(starts))
         found = {"reward": imagined.rewards[0], "continuation": imagined.continuations[0], "value": value}
         return found | (_beliefs(model, params, rows, belief_key) if isinstance(model, LatentVariableModel) else {})
 
-    def run(key: Array) -> tuple[Transition, dict[str, Array]]:
+    def run(state: AgentState, key: Array) -> tuple[Transition, dict[str, Array]]:
         play_key, *keys = jax.random.split(key, 1 + ENVIRONMENTS)
         windows = record_windows(setup, state, play_key, ENVIRONMENTS, steps, explore=False)
-        return windows._replace(extras=None), jax.lax.map(lambda x: predict(*x), (windows, jax.numpy.stack(keys)))
+        predicted = jax.lax.map(lambda x: predict(state, *x), (windows, jax.numpy.stack(keys)))
+        return windows._replace(extras=None), predicted
 
-    real, predicted = jax.device_get(jax.jit(run)(key))
-    returns = returns_of_terminated_episodes(real, float(state.hyper["learner"]["gamma"]))
+    real, predicted = jax.device_get(jax.jit(run)(state, key))
+    returns = np.full(real.reward.shape, np.nan)
+    if has_values:
+        returns = returns_of_terminated_episodes(real, float(state.hyper["learner"]["gamma"]))
     report = {"calibration": calibration_of(real, predicted, returns)}
     if "kl" in predicted:
         report["latents"] = latent_usage(predicted, state.hyper["model"].get("free_nats"))

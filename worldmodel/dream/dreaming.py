@@ -54,8 +54,9 @@ def dream_run(
     """
     _check_counts(horizon, context, episodes)
     if output is not None:
-        check_writable(Path(output))
-    changes = dict(overrides or {}) | ({} if seed is None else {"seed": seed})
+        check_writable(Path(output).expanduser())
+    # With `model_errors`, a plug-in's decoder is checked.
+    changes = {"eval.model_errors": True} | dict(overrides or {}) | ({} if seed is None else {"seed": seed})
     stored = StoredRun(path, changes, trust_code, at, plug_ins)
     policy = stored.policy(run)
     setup, agent, description = policy.setup, policy.state(), stored.results["runs"][run]
@@ -86,7 +87,7 @@ def dream_run(
     report |= calibrate(setup, agent, calibrate_key)
     report = json.loads(json.dumps(report), parse_constant=lambda _: None)  # strict JSON has no NaN
     if output is not None:
-        _write(Path(output), report, episode, setup.eval_task.env)
+        _write(Path(output).expanduser(), report, episode, setup.eval_task.env)
     return report
 
 

@@ -20,7 +20,8 @@ from worldmodel.maths.returns import lambda_returns, survival_weights, track_per
 from worldmodel.models.base import without_last
 from worldmodel.models.contract import Metrics, Rollout
 from worldmodel.networks.heads import scalar_head
-from worldmodel.networks.mlp import MLP, Params
+from worldmodel.networks.layers import Params
+from worldmodel.networks.mlp import MLP
 from worldmodel.networks.one_hot import Features
 from worldmodel.networks.optimiser import Hyper, gradient_norm, init_optimiser, optimiser_step
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 from jax import Array
 
 from worldmodel.models.contract import Metrics, Rollout
-from worldmodel.networks.mlp import Params
+from worldmodel.networks.layers import Params
 from worldmodel.networks.one_hot import Features
 from worldmodel.networks.optimiser import Hyper
 
@@ -32,7 +32,7 @@ class Learner(Protocol):
         """Actions [B, ...] for features [B, F]. Continuous ones are clipped by whatever takes them."""
 
     def value(self, params: Params, features: Features) -> Array:
-        """The expected discounted return, [...]. Only planners ask for it."""
+        """The expected discounted return, [...]. Only planners and dreams ask for it."""
 
     def logits(self, params: Params, hyper: Hyper, features: Features) -> Array:
         """Of the exploring policy over discrete actions, [B, A]. Only planners ask for it."""

@@ -17,8 +17,8 @@ from worldmodel.maths.returns import q_learning_targets, survival_weights, value
 from worldmodel.models.base import without_first, without_last
 from worldmodel.models.contract import Metrics, Rollout
 from worldmodel.networks.conv import ConvMLP, grid_of
-from worldmodel.networks.layers import Network
-from worldmodel.networks.mlp import MLP, Params
+from worldmodel.networks.layers import Network, Params
+from worldmodel.networks.mlp import MLP
 from worldmodel.networks.one_hot import Features
 from worldmodel.networks.optimiser import Hyper, init_optimiser, optimiser_step
 

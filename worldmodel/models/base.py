@@ -12,7 +12,7 @@ from jax import Array
 from environments.task import Task, TaskState, zero_action
 from worldmodel.models.contract import Percept, Policy, Rollout
 from worldmodel.networks.actions import action_input
-from worldmodel.networks.mlp import Params
+from worldmodel.networks.layers import Params
 from worldmodel.networks.one_hot import Features, dense
 from worldmodel.replay.ring import Transition
 

@@ -8,7 +8,7 @@ from jax import Array
 
 from environments import Box, Discrete
 from environments.task import TaskState, zero_action
-from worldmodel.networks.mlp import Params
+from worldmodel.networks.layers import Params
 from worldmodel.networks.one_hot import Features
 from worldmodel.networks.optimiser import Hyper
 from worldmodel.replay.ring import Transition

@@ -14,7 +14,8 @@ from worldmodel.models.decoder import Decoder
 from worldmodel.models.latents import balanced_kl, make_latents
 from worldmodel.models.learned import LatentVariableModel, weighted_sum
 from worldmodel.networks.conv import ConvMLP
-from worldmodel.networks.mlp import MLP, Params
+from worldmodel.networks.layers import Params
+from worldmodel.networks.mlp import MLP
 from worldmodel.networks.one_hot import Features
 from worldmodel.networks.optimiser import Hyper
 from worldmodel.replay.ring import Transition

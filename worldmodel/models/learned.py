@@ -14,7 +14,8 @@ from worldmodel.models.contract import Metrics
 from worldmodel.models.decoder import Decoder
 from worldmodel.models.latents import Latents
 from worldmodel.networks.heads import scalar_head
-from worldmodel.networks.mlp import MLP, Params
+from worldmodel.networks.layers import Params
+from worldmodel.networks.mlp import MLP
 from worldmodel.networks.one_hot import Features, dense
 from worldmodel.networks.optimiser import Hyper
 from worldmodel.replay.ring import Transition

@@ -11,7 +11,8 @@ from worldmodel.maths.moments import no_moments, standard_deviation, update_mome
 from worldmodel.models.base import flatten
 from worldmodel.models.contract import STATISTICS, Metrics
 from worldmodel.models.learned import ModelWithHeads, weighted_sum
-from worldmodel.networks.mlp import MLP, Params
+from worldmodel.networks.layers import Params
+from worldmodel.networks.mlp import MLP
 from worldmodel.networks.optimiser import Hyper
 from worldmodel.replay.ring import Transition
 

@@ -11,7 +11,7 @@ from worldmodel.errors import InputError
 from worldmodel.models.base import ImaginingModel, flatten
 from worldmodel.models.contract import Percept
 from worldmodel.networks.actions import within_bounds
-from worldmodel.networks.mlp import Params
+from worldmodel.networks.layers import Params
 from worldmodel.networks.one_hot import Features
 from worldmodel.replay.ring import Transition
 

@@ -5,7 +5,7 @@ from jax import Array
 
 from worldmodel.models.base import BasicModel, flatten
 from worldmodel.models.contract import Policy, Rollout
-from worldmodel.networks.mlp import Params
+from worldmodel.networks.layers import Params
 from worldmodel.replay.ring import Transition
 
 

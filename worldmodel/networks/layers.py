@@ -16,7 +16,7 @@ from worldmodel.config.networks import NetworkOptions, ResidualNetworkOptions
 from worldmodel.config.plug_ins import stored_name
 from worldmodel.config.section import PlugInOptions
 from worldmodel.errors import InputError
-from worldmodel.expectations import blaming, in_words
+from worldmodel.expectations import blaming, shapes_in_words
 from worldmodel.networks.activations import ACTIVATIONS
 from worldmodel.networks.one_hot import Features, concatenated_product, dense, width
 from worldmodel.networks.spectral import VECTOR, spectrally_normalised
@@ -143,9 +143,11 @@ class Torso(ABC):
 
 def _users_layers(options: PlugInOptions, x: Array) -> Array:
     name = stored_name(options.kind).split()[-1]
-    promise = f"the network {name}: __call__(x) must give float32 [B, units], here [{len(x)}, units] for {in_words(x)}"
+    promise = (
+        f"the network {name}: __call__(x) must give float32 [B, units], here [{len(x)}, units] for {shapes_in_words(x)}"
+    )
     with blaming(promise):
         output = options.build()(x)
     if getattr(output, "ndim", None) != 2 or len(output) != len(x) or output.dtype != jnp.float32:
-        raise InputError(f"{promise}, but it gave {in_words(output)}")
+        raise InputError(f"{promise}, but it gave {shapes_in_words(output)}")
     return output

@@ -11,7 +11,7 @@ from worldmodel.config.networks import OptimiserOptions
 from worldmodel.maths.parts import mean_over_parts
 from worldmodel.maths.platform import on_cpu
 from worldmodel.networks.flat import Flat
-from worldmodel.networks.mlp import Params
+from worldmodel.networks.layers import Params
 from worldmodel.networks.spectral import after_power_iteration
 
 # A section's traced options, nested as in the config: scalar arrays that a sweep can vary without compiling.

@@ -28,8 +28,9 @@ class RunFolder:
         self.paper_params = self.paper_results.with_suffix(".params")
 
     @staticmethod
-    def holding(path: Path) -> "RunFolder":
+    def holding(path: str | os.PathLike[str]) -> "RunFolder":
         """From the folder's own path, or that of its results or parameters."""
+        path = Path(path)
         return RunFolder(path.parent if path.name in ("results.pkl", "params.pkl") else path)
 
     def of_process(self, number: int) -> "RunFolder":

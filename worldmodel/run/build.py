@@ -107,7 +107,7 @@ def _build_agent(config: Config, task: Task) -> tuple[Agent, Any]:
     with networks_in(config.precision):
         agent = config.agent.model_copy(update=shares).build(task, **({"frozen": reuse.freeze} if reuse else {}))
     if isinstance(agent, ModelBasedAgent) and any(plug_ins_in(config)):
-        check_plug_ins(agent, hyper_of(config))
+        check_plug_ins(agent, hyper_of(config), config.eval.model_errors)
     if reuse:
         loaded_spec = chosen_parts(jax.eval_shape(agent.init, jax.random.key(0), hyper_of(config)).params, reuse)
         if "learner" in loaded_spec and not hasattr(agent.learner, "initial_state"):
@@ -132,7 +132,10 @@ def build_task(options: EnvOptions, prefix: str = "") -> Task:
         raise InputError(*(prefix + problem for problem in error.problems)) from error
     if options.episodic is not None and options.episodic == bool(getattr(env, "continuing", False)):
         own, asked = ("continuing", "episodic") if options.episodic else ("episodic", "continuing")
-        warnings.warn(f"{options.name} is {own}, but the config treats it as {asked} (episodic_env)", stacklevel=2)
+        warnings.warn(
+            f"{options.name} is {own}, but the config treats it as {asked} (env.episodic, or in a flat config episodic_env)",
+            stacklevel=2,
+        )
     kind = HostTask if on_host else Task
     return kind(env, options.max_episode_steps, options.action_repeat, options.sticky_actions, options.episodic)
 
@@ -156,6 +159,8 @@ def program_key(config: Config) -> str:
     static = trees.without(config.as_dict(traced=False), "seed", "num_seeds")
     if getattr(config.agent, "use_calibration", False):  # the returns stored with the dataset depend on these
         static["returns"] = [getattr(config.agent, name) for name in ("gamma", "reward_scale", "reward_shift")]
+    if config.population:  # members draw them in the order written
+        static["searched"] = list(config.population.ranges(config.agent))
     return json.dumps(static, default=id, sort_keys=True)
 
 

@@ -78,7 +78,7 @@ class Checkpoints:
                     raise InputError(f"{path} has a newer format than this release reads; upgrade worldmodel")
                 if (processes := manifest.get("processes", 1)) != jax.process_count():
                     raise InputError(f"{path} was written by one of {processes} processes; resume with as many")
-                if manifest["checksums"] == _checksums(path):
+                if manifest["checksums"] == checksums_of(path):
                     return Checkpoint(
                         path, int(path.name), manifest["parts"], manifest["seconds"], manifest["diverged"]
                     )
@@ -101,7 +101,7 @@ class Checkpoints:
                 np.savez(partial / "metrics.npz", allow_pickle=False, **metrics)
                 manifest = {"format": CHECKPOINT_FORMAT, "seconds": seconds, "diverged": diverged.tolist()}
                 manifest |= {"processes": jax.process_count()}
-                manifest |= {"parts": _save_states(wave, partial), "checksums": _checksums(partial)}
+                manifest |= {"parts": _save_states(wave, partial), "checksums": checksums_of(partial)}
                 write_text(partial / "manifest.json", json.dumps(manifest, indent=1))
                 for damaged in (old for old in self._saved() if int(old.name) >= wave.iteration):
                     shutil.rmtree(damaged)
@@ -166,7 +166,7 @@ def _checkpointer() -> Any:
     return orbax.Checkpointer(orbax.PyTreeCheckpointHandler())
 
 
-def _checksums(folder: Path) -> dict[str, int]:
+def checksums_of(folder: Path) -> dict[str, int]:
     checksums = {}
     for path in folder.rglob("*"):
         if path.is_file() and path.name != "manifest.json" and not path.name.startswith("."):

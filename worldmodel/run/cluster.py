@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from worldmodel.config import trees
-from worldmodel.config.layers import OBJECT_PREFIX
 from worldmodel.config.plan import Plan
+from worldmodel.config.plug_ins import OBJECT_PREFIX
 from worldmodel.config.sources import ConfigLike
 from worldmodel.errors import InputError
+from worldmodel.extras import require_extra
 from worldmodel.results.files import write_json, write_text, writing
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.loading import load
 from worldmodel.run.experiment import Experiment
 from worldmodel.run.resume import check_same_experiment
 from worldmodel.run.signals import EXIT_STOPPED, catching_stop_signals
-from worldmodel.run.sinks import require_extra
 from worldmodel.run.slurm import Resources, jobs_in_queue
 from worldmodel.run.training import Training
 
@@ -70,7 +70,7 @@ def submit(
     resources, only = resources or Resources(), None if only is None else list(only)
     plan = Experiment(config, overrides, only, (0, shards), runs_here=False).plan  # refused now, not after the queue
     if any(str(value).startswith(OBJECT_PREFIX) for _, value in trees.leaves(plan.resolved)):
-        raise InputError("a job cannot be given a Python object; name the environment as module:factory")
+        raise InputError("a job cannot be given a Python object; name it as module:name")
     parent = RunFolder(Path(output or Path("runs") / plan.name).expanduser().absolute())
     executor = resources.executor(cluster, parent.path / "logs")
     folders = [parent.shard(number, shards) for number in range(shards)]

@@ -1,7 +1,7 @@
 """Recording transitions as a dataset."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,7 @@ def collect(
     seed: int = 0,
     overrides: Mapping[str, Any] | None = None,
     overwrite: bool = False,
+    plug_ins: Iterable[Any] = (),
     trust_code: bool = False,
 ) -> dict[str, np.ndarray]:
     """`steps` rows in time order, from a stored run's policy, or with `random` from a run, config or preset.
@@ -52,9 +53,9 @@ def collect(
     if random and explore:
         raise InputError("choose one of --random and --explore")
     if output is not None:
-        check_output_file(Path(output), (".npz",), overwrite)
+        check_output_file(Path(output).expanduser(), (".npz",), overwrite)
     if not isinstance(source, dict) and os.path.isfile(RunFolder(source).results):  # noqa: PTH113 (never raises)
-        policy = StoredRun(source, overrides, trust_code).policy(run)
+        policy = StoredRun(source, overrides, trust_code, plug_ins=plug_ins).policy(run)
         require_environment(policy.setup)
         player, agent = Player(None if random else policy.setup, policy.setup.task, explore), policy.state()
     else:
@@ -72,7 +73,7 @@ def collect(
             data[column][start : start + len(values)] = values
     data["timeouts"] &= ~data["terminals"]  # in a dataset, an episode ends for one reason
     if output is not None:
-        with replacing(Path(output)) as file:
+        with replacing(Path(output).expanduser()) as file:
             np.savez_compressed(file, allow_pickle=False, **data)
     return data
 

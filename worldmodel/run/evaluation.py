@@ -1,4 +1,4 @@
-"""Scoring the greedy policy on fresh environments."""
+"""Scoring the policy, without exploration, on fresh environments."""
 
 from typing import Any, NamedTuple
 

@@ -11,7 +11,7 @@ from worldmodel.agents.contract import AgentState
 from worldmodel.results.folder import RunFolder
 from worldmodel.run.experiment import Experiment
 from worldmodel.run.playback import Player
-from worldmodel.run.policy import Actor, Policy, best_member
+from worldmodel.run.policy import Actor, Policy, best_member, of_member
 from worldmodel.run.video import save_video
 from worldmodel.run.wave import Wave
 
@@ -82,5 +82,5 @@ class Videos(Observer):
         if steps == 0 or steps // period > previous // period:
             for column, run in self._runs.items():
                 key = self._player.key(run.point.config.seed, run.index)
-                agent = Policy(Actor(setup), evaluation.agents, evaluation.best_members()).state(column)
+                agent = of_member(evaluation.agents[column], evaluation.best_members().get(column))
                 save_video(self._player, agent, key, self._folder.video(column, steps))

@@ -10,7 +10,7 @@ from worldmodel.agents.contract import AgentState
 from worldmodel.maths.returns import survival_weights
 from worldmodel.models.base import without_first
 from worldmodel.models.contract import Metrics, Rollout
-from worldmodel.networks.mlp import Params
+from worldmodel.networks.layers import Params
 from worldmodel.replay.ring import Transition
 from worldmodel.run.acting import begin_episodes
 from worldmodel.run.build import Setup

@@ -58,7 +58,7 @@ class Output:
         self._results_throttle(self._write_results)
 
     def take_params(self, wave: Wave, columns: list[int]) -> None:
-        for column, params in zip(columns, wave.on_host(lambda state: state.agent.params), strict=True):
+        for column, params in zip(columns, wave.params(), strict=True):
             self.params[column] = params
 
     def write_paper_params(self) -> None:

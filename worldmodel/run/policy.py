@@ -29,6 +29,10 @@ def best_member(scores: np.ndarray) -> int:
     return int(np.argmax(np.nan_to_num(scores, nan=-np.inf)))
 
 
+def of_member(state: AgentState, member: int | None) -> AgentState:
+    return state if member is None else jax.tree.map(lambda x: x[member], state)
+
+
 class Actor:
     """A set-up's compiled way of acting, shared by all of its policies."""
 
@@ -72,7 +76,7 @@ class Policy:
             raise InputError(f"this policy holds the runs {self.runs}, not {run}")
         run = self.runs[0] if run is None else run
         state, member = self._states[run], self.members.get(run, 0) if member is None else member
-        return jax.tree.map(lambda x: x[member], state) if self.setup.config.population else state
+        return of_member(state, member if self.setup.config.population else None)
 
     @property
     def params(self) -> dict[str, Any]:

@@ -48,11 +48,9 @@ class Program:
     def compiled(self) -> Functions:
         started = time.perf_counter()
         keep_compilations()
+        layout = str([self.width, [(device.id, device.device_kind) for device in self.devices]])
         functions = self.loop.setup.shortcuts.remembered(
-            str([self.width, [(device.id, device.device_kind) for device in self.devices]]),
-            self._compile,
-            lambda functions: list(map(serialize, functions)),
-            lambda packed: Functions(*(deserialize_and_load(x[0], x[1], x[2], None, self.devices) for x in packed)),
+            layout, self._compile, lambda functions: list(map(serialize, functions)), self._load
         )
         self.compile_seconds = time.perf_counter() - started
         return functions
@@ -105,6 +103,11 @@ class Program:
     def _compile(self) -> Functions:
         with ThreadPoolExecutor() as pool:  # XLA compiles one function while Python traces the next
             jobs = [pool.submit(lowered.compile, self._options) for lowered in self._lower()]
+        return Functions(*(job.result() for job in jobs))
+
+    def _load(self, serialized: list[Any]) -> Functions:
+        with ThreadPoolExecutor() as pool:
+            jobs = [pool.submit(deserialize_and_load, *each, None, self.devices) for each in serialized]
         return Functions(*(job.result() for job in jobs))
 
     def _lower(self) -> Iterator[Any]:

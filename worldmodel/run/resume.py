@@ -1,4 +1,4 @@
-"""Whether a folder's run is the one that a config asks for, and how it was laid out."""
+"""Whether a folder's run is the one that a config asks for, how it was laid out, and how far it came."""
 
 import json
 
@@ -8,7 +8,9 @@ from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError, brief
 from worldmodel.results.files import write_text
 from worldmodel.results.folder import RunFolder
-from worldmodel.results.record import variant_options
+from worldmodel.results.record import Record, variant_options
+from worldmodel.run.checkpoints import Checkpoint
+from worldmodel.run.schedule import Schedule
 
 
 def check_same_experiment(folder: RunFolder, plan: Plan) -> bool:
@@ -63,3 +65,15 @@ def stored_waves(folder: RunFolder, runs: list[Tree]) -> list[list[int]] | None:
         raise InputError(f"cannot resume: {path} is missing or damaged; start again with --overwrite") from error
     check_same_runs(folder, stored_runs, runs)
     return waves
+
+
+def take_up(record: Record, columns: list[int], schedule: Schedule, checkpoint: Checkpoint) -> None:
+    """Put a wave's evaluations so far back into the record."""
+    table, iteration = checkpoint.metrics(), checkpoint.iteration
+    evaluated_as_the_end = table["steps"][-1, 0] == schedule.steps_at(iteration)
+    evaluated_as_the_end &= iteration > schedule.offline and not schedule.evaluation_is_due(iteration)
+    if evaluated_as_the_end and iteration < schedule.iterations:  # a longer run never made that evaluation
+        table = {name: values[:-1] for name, values in table.items()}
+    record.append(columns, table)
+    record.diverged[columns] = checkpoint.diverged
+    record.meta["training_seconds"] += checkpoint.seconds

@@ -1,9 +1,9 @@
 """`init_from`: finding each run's stored parameters, and refusing those that do not fit."""
 
 import json
+import re
 import warnings
 from functools import cache, reduce
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 from environments.names import match_name, suggest
 from worldmodel.config import trees
 from worldmodel.config.plan import Run
+from worldmodel.config.plug_ins import stored_name
 from worldmodel.config.reuse import InitFromOptions, is_within
 from worldmodel.config.schema import Config
 from worldmodel.config.trees import Tree
@@ -40,10 +41,12 @@ def stored_parts(runs: list[Run], specs: list[Tree | None]) -> list[Tree | None]
 
     @cache
     def read(path: str) -> tuple[Results, list[Any]]:
-        folder = RunFolder.holding(Path(path))
+        folder = RunFolder.holding(path)
         if not folder.params.is_file():
             raise InputError(f"init_from.run: {path} is no run folder, as it has no params.pkl")
-        return load(folder.path), load_params(folder.params)
+        if not (results := load(folder.path))["meta"].get("finished"):
+            warnings.warn(f"init_from.run: {path} has not finished training", stacklevel=2)
+        return results, load_params(folder.params)
 
     found: list[Tree | None] = []
     for run, spec in zip(runs, specs, strict=True):
@@ -105,9 +108,12 @@ def _check_fit(parts: Tree, spec: Tree, stored: Tree, config: Config, options: I
         whole = part.partition(".")[0]
         then, now = (dict(trees.leaves(trees.get(each, whole, {}))) for each in (stored["agent"], agent))
         changed = [key for key in then if is_within(key, list(_ARCHITECTURE)) and now.get(key, then[key]) != then[key]]
+        networks = [re.split("[ :]", stored_name(each.get("network.kind", "mlp")))[-1] for each in (then, now)]
         if misfits := [path for path in paths if found.get(path) != wanted.get(path)]:
             path = misfits[0]
             reason = f"{path} is {found.get(path, 'absent')} there and {wanted.get(path, 'absent')} here"
+        elif networks[0] != networks[1]:
+            reason = f"agent.{whole}.network is {networks[0]} there and {networks[1]} here"
         elif changed:
             reason = f"agent.{whole}.{changed[0]} is {then[changed[0]]!r} there and {now[changed[0]]!r} here"
         else:

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from environments.names import missing_extra
 from worldmodel.config.schema import Config, LogOptions
 from worldmodel.errors import InputError
+from worldmodel.extras import require_extra
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.record import Record
 from worldmodel.run.observers import Evaluation, Observer
@@ -25,11 +25,6 @@ def check_sinks(options: LogOptions, has_folder: bool) -> None:
             raise InputError(f"log.{extra}: needs an output folder")
         if getattr(options, extra):
             require_extra(module, extra, f"log.{extra}")
-
-
-def require_extra(module: str, extra: str, purpose: str) -> None:
-    if problem := missing_extra(module, extra, purpose):
-        raise InputError(problem)
 
 
 def make_sinks(config: Config, folder: RunFolder, record: Record) -> list[Observer]:

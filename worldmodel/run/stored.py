@@ -41,7 +41,7 @@ class StoredRun:
         at: int | None = None,
         plug_ins: Iterable[Any] = (),
     ) -> None:
-        self.folder = RunFolder.holding(Path(path))
+        self.folder = RunFolder.holding(path)
         self.results = load(self.folder.path)
         if not self.folder.params.is_file():
             raise InputError(f"{path} has no params.pkl; give a run folder (after `merge`, for shards)")
@@ -164,7 +164,7 @@ def evaluate_run(
     A population's are the means over its members, with their own scores in `member_score`; or those of `member`.
     """
     if video is not None:
-        check_output_file(Path(video), (".gif",))
+        check_output_file(Path(video).expanduser(), (".gif",))
     given = {"eval.episodes": episodes, "seed": seed}
     changes = dict(overrides or {}) | {key: value for key, value in given.items() if value is not None}
     stored = StoredRun(path, changes, trust_code, at, plug_ins)
@@ -183,7 +183,7 @@ def evaluate_run(
             scores = dict.fromkeys(scores, float("nan"))
         rows.append({"run": column, "episodes": setup.config.eval.episodes} | scores)
         if video is not None and column == columns[0]:
-            save_video(Player(setup, setup.eval_task), policy.state(), key, Path(video))
+            save_video(Player(setup, setup.eval_task), policy.state(), key, Path(video).expanduser())
     return {name: [row.get(name, float("nan")) for row in rows] for name in dict.fromkeys(k for r in rows for k in r)}
 
 

@@ -1,11 +1,6 @@
 """Training an experiment from start to finish: its folder, its waves, and going on where it stopped."""
 
 import contextlib
-import platform
-from datetime import UTC, datetime
-from importlib.metadata import version
-from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -17,10 +12,10 @@ from worldmodel.results.loading import load, load_params
 from worldmodel.results.record import Record, Results
 from worldmodel.run import resume as resuming
 from worldmodel.run.checkpoints import Checkpoint, Checkpoints
-from worldmodel.run.data import described
 from worldmodel.run.driver import Driver
 from worldmodel.run.experiment import Experiment
 from worldmodel.run.hosts import check_all_agree, from_every_host, is_leader, refusing_together
+from worldmodel.run.meta import meta_of
 from worldmodel.run.observers import Callback, Observer, OnEval, Videos
 from worldmodel.run.output import Output
 from worldmodel.run.policy import Actor
@@ -41,7 +36,7 @@ class Training:
         self.stop = stop
         self.on_eval = on_eval
         plan = experiment.plan
-        self.record = Record(plan.resolved, [run.description() for run in experiment.runs], _meta(experiment))
+        self.record = Record(plan.resolved, [run.description() for run in experiment.runs], meta_of(experiment))
         self.output = Output(folder, plan, self.record) if folder else None
         self._is_flat = plan.flat is not None
         self._extended = False
@@ -67,7 +62,7 @@ class Training:
     def _check_folder(self, folder: RunFolder, resume: bool, overwrite: bool) -> None:
         folder.check_writable(self._is_flat)
         for options in filter(None, (point.config.init_from for point in self.experiment.plan.points)):
-            if RunFolder.holding(Path(options.run)).path.resolve() == folder.path.resolve():
+            if RunFolder.holding(options.run).path.resolve() == folder.path.resolve():
                 raise InputError(f"{folder.path} is what init_from reads; choose another --output")
         found = folder.contents(self._is_flat)
         if found and resume and not folder.config.exists():
@@ -108,23 +103,12 @@ class Training:
         for number, columns in enumerate(waves):
             checkpoints = self._checkpoints(number, columns)
             if checkpoints and (latest := checkpoints.latest()):
-                self._take_up(number, columns, latest)
+                resuming.take_up(self.record, columns, self.experiment.group_of(columns[0]).loop.setup.schedule, latest)
+                self._latest[number] = latest
         with contextlib.suppress(InputError):  # so that a stop loses none of the waves not yet reached
             if self.output and len(params := load_params(folder.params)) == len(self.record.runs):
                 self.output.params = params
         return self._train(waves, progress)
-
-    def _take_up(self, number: int, columns: list[int], checkpoint: Checkpoint) -> None:
-        setup, table = self.experiment.group_of(columns[0]).loop.setup, checkpoint.metrics()
-        schedule, iteration = setup.schedule, checkpoint.iteration
-        evaluated_as_the_end = table["steps"][-1, 0] == schedule.steps_at(iteration)
-        evaluated_as_the_end &= iteration > schedule.offline and not schedule.evaluation_is_due(iteration)
-        if evaluated_as_the_end and iteration < schedule.iterations:  # a longer run never made that evaluation
-            table = {name: values[:-1] for name, values in table.items()}
-        self.record.append(columns, table)
-        self.record.diverged[columns] = checkpoint.diverged
-        self.record.meta["training_seconds"] += checkpoint.seconds
-        self._latest[number] = checkpoint
 
     def _train(self, waves: list[list[int]], show_progress: bool, clear: bool = False) -> Results:
         schedules = [self.experiment.group_of(columns[0]).loop.setup.schedule for columns in waves]
@@ -194,31 +178,3 @@ class Training:
         if self.on_eval:
             observers.append(Callback(self.on_eval, Actor(setup.member), len(self.record.runs)))
         return observers
-
-
-def _meta(experiment: Experiment) -> dict[str, Any]:
-    packages = ("worldmodel", "jax", "jaxlib", "dm-haiku", "optax", "gymnax", "numpy")
-    return {
-        "name": experiment.plan.name,
-        "versions": {"python": platform.python_version()} | {package: version(package) for package in packages},
-        "device": experiment.devices[0].device_kind,
-        "devices": len(experiment.devices),
-        "started": datetime.now(UTC).isoformat(timespec="seconds"),
-        "compilations": 0,
-        "compile_seconds": 0.0,
-        "training_seconds": 0.0,
-        "finished": False,
-        "shards": [list(experiment.shard)] if experiment.shard else [],
-        "paper_config": experiment.plan.flat,
-        "datasets": _datasets(experiment),
-    }
-
-
-def _datasets(experiment: Experiment) -> dict[str, Any]:
-    """By path: enough to notice a changed file, and to play the run without it."""
-    setups = (group.loop.setup for group in experiment.groups)
-    return {
-        setup.config.dataset.path: {"checksum": setup.dataset.checksum, **described(setup.dataset.spaces)}
-        for setup in setups
-        if setup.config.dataset and setup.dataset
-    }

@@ -32,7 +32,7 @@ def save_video(player: Player, agent: AgentState, key: Array, path: Path) -> Non
 
 
 def _own_pictures(task: Task, states: Sequence[Any], actions: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """None, if the task cannot draw its states."""
+    """Empty, if the task cannot draw its states."""
     if not isinstance(task, HostTask):
         return [task.env.render(task.simulator(state)) for state in states] if hasattr(task.env, "render") else []
     try:
@@ -45,7 +45,8 @@ def _own_pictures(task: Task, states: Sequence[Any], actions: Sequence[np.ndarra
 def draw_observations(env: Any, observations: np.ndarray, real: np.ndarray) -> list[np.ndarray]:
     """As the task draws them, or else on the scale of its `real` ones. Both are [N, ...]."""
     if not hasattr(env, "render_observation"):
-        return [draw_observation(obs, np.abs(real.astype(float)).max(axis=0)) for obs in observations]
+        scale = np.abs(real.astype(float)).max(axis=0)
+        return [draw_observation(obs, scale) for obs in observations]
     try:
         return [env.render_observation(obs) for obs in observations]
     except (TypeError, IndexError):  # a task that indexes with its observation cannot draw a decoder's means

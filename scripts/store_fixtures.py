@@ -1,0 +1,81 @@
+"""Store a tiny run of each family in tests/stored, once stopped and once finished. Existing ones are never replaced."""
+
+import contextlib
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import worldmodel
+from worldmodel.run.checkpoints import checksums_of
+
+STORED = Path(__file__).resolve().parents[1] / "tests" / "stored"
+NETWORK = {"hidden_layers": 1, "hidden_units": 4}
+STEADY = {"optimiser": {"eps": 1e-3}}  # so that another processor's rounding is not amplified
+GRID, POINT = {"name": "OpenGrid", "grid_size": 3}, {"name": "Reacher", "max_episode_steps": 7}
+TWO_NETWORKS = {"batch_size": 4, "actor_network": NETWORK, "critic_network": NETWORK, **STEADY}
+SHARED = {
+    "steps": 60,
+    "num_seeds": 1,
+    "loop": {"learning_starts": 10, "buffer_size": 20},
+    "eval": {"every": 20, "episodes": 2, "max_steps": 5, "model_errors": False},
+    "checkpoint": {"keep": 1},
+}
+RSSM = {"kind": "rssm", "recurrent_units": 4, "num_latents": 2, "num_classes": 3, "encoder_layers": 1}
+FAMILIES: dict[str, dict[str, Any]] = {
+    "rssm-actor-critic": {
+        "env": GRID,
+        "agent": {
+            **{"kind": "model_based", "batch_size": 2, "window_length": 3, "horizon": 2},
+            "model": RSSM | {"network": NETWORK, "reward_head": {"loss": "mse"}, **STEADY},
+            "learner": {"kind": "actor_critic", "network": NETWORK, "critic_head": {"bins": 5, "limit": 2}, **STEADY},
+        },
+    },
+    "perfect-mcts": {
+        "env": GRID,
+        "agent": {
+            **{"kind": "model_based", "batch_size": 2, "horizon": 2, "model": {"kind": "perfect"}},
+            **{"learner": {"network": NETWORK}, "planner": {"kind": "mcts", "simulations": 2}},
+        },
+    },
+    "sac-hindsight": {"env": POINT, "agent": {"kind": "sac", "her": {}, **TWO_NETWORKS}},
+    "crl": {"env": POINT, "agent": {"kind": "crl", "batch_size": 4, "repr_dim": 2, "network": NETWORK, **STEADY}},
+    "td3-population": {
+        "env": POINT,
+        "agent": {"kind": "td3", **TWO_NETWORKS},
+        "population": {"size": 2, "pbt": {"every": 10, "episodes": 2}},
+    },
+    "rebrac": {
+        "env": POINT,
+        "agent": {"kind": "rebrac", **TWO_NETWORKS},
+        "dataset": {"path": "data.npz"},
+        "offline_updates": 10,
+    },
+}
+
+
+def stop_at_40(steps: int, *_: Any) -> None:
+    if steps == 40:
+        raise KeyboardInterrupt
+
+
+def store(name: str, config: dict[str, Any]) -> None:
+    if "dataset" in config:
+        worldmodel.collect({"env": config["env"], "agent": {"kind": "td3"}}, 28, "data.npz", random=True)
+    worldmodel.train(config, "stopped", on_eval=stop_at_40, progress=False)
+    worldmodel.train(config, "whole", progress=False)
+    for path in (*Path().glob("*/curve.png"), *Path().glob("*/.lock")):
+        path.unlink()
+    for note in Path().rglob("commit_success.txt"):  # orbax writes this machine's paths into it
+        note.write_text("")
+    for manifest in Path().rglob("manifest.json"):
+        manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"checksums": checksums_of(manifest.parent)}))
+    shutil.make_archive(str(STORED / name), "zip")
+
+
+if __name__ == "__main__":
+    for name, config in FAMILIES.items():
+        if not (STORED / f"{name}.zip").exists():
+            with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+                store(name, SHARED | config)

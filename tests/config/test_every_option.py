@@ -1,0 +1,297 @@
+"""Every option of the schema has an effect: on what a program computes, or else on what a run leaves behind."""
+
+import functools
+import json
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import changed, line_data, tiny, tiny_soft
+from jax.extend.core import Literal, jaxprs_in_params
+from jax.interpreters.partial_eval import dce_jaxpr
+from probes import Counter, Line
+
+import worldmodel
+from environments import Discrete
+from worldmodel.config import trees
+from worldmodel.config.plan import make_plan
+from worldmodel.config.schema import Config
+from worldmodel.config.section import TRACED, OnlyIf, PlugIn, choices_of, kinds_of, section_classes
+from worldmodel.results.loading import load_params
+from worldmodel.run.acting import begin_episodes, choose_actions
+from worldmodel.run.build import build, hyper_of
+from worldmodel.run.loop import Loop, Replay
+from worldmodel.run.measuring import measure, select_members
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+class Keyed(Line):
+    observation_keys = {"position": slice(0, 1)}  # noqa: RUF012
+
+
+class Hopping(Line):
+    def __init__(self):
+        super().__init__()
+        self.action_space = Discrete(2)
+
+    def step(self, key, state, action):
+        return super().step(key, state, jnp.ones(1) * action)
+
+
+DIAL, COUNTER, GRID = ({"name": name} for name in ("probes:Dial", "probes:Counter", "gymnax/Catch-bsuite"))
+GRID |= {"columns": 7}
+ACTOR_CRITIC = {"agent.learner.kind": "actor_critic", "agent.horizon": 2}
+OFFLINE = tiny_soft("td3", {"name": Line}, dataset={"path": "data.npz"}, offline_updates=10)
+# Where each kind or section is tried.
+HOMES = {
+    "": tiny(env=COUNTER),
+    "agent=model_based": tiny("observation", COUNTER, agent__window_length=2),
+    "agent.model=observation": tiny("observation", COUNTER),
+    "agent.model=latent": tiny("categorical", COUNTER),
+    "agent.model=rssm": tiny("rssm", COUNTER),
+    "agent.learner=dqn": tiny(env=COUNTER),
+    "agent.learner=actor_critic": changed(tiny("perfect", COUNTER), ACTOR_CRITIC),
+    "agent.planner=mcts": tiny("perfect", COUNTER, agent__planner={"kind": "mcts"}),
+    "agent.planner=mppi": changed(tiny("perfect", DIAL, agent__planner={"kind": "mppi"}), ACTOR_CRITIC),
+    "agent=sac": tiny_soft("sac", {"name": Line}),
+    "agent=crl": tiny_soft("crl", {"name": Line}),
+    "agent=td3": tiny_soft("td3", {"name": Keyed}),
+    "dataset": OFFLINE,
+    "population": tiny_soft("td3", {"name": Line}, population={"size": 4}),
+    "eval.env": tiny(env=COUNTER, eval__env=COUNTER),
+    "init_from": tiny(env=COUNTER, init_from={"run": "first", "parts": ["learner"], "variant": "a", "point": 0}),
+}
+# What an option needs besides, by the end of its path.
+NEEDS = {
+    "model.encoder": {"env": GRID},
+    "learner.encoder": {"env": GRID},
+    "block_layers": {"agent.network.blocks": 1},
+    "window_starts": {"agent.window_length": 3},
+    "model_errors": {"agent.model.kind": "observation"},
+    "reset_opts": OFFLINE,
+    "use_calibration": OFFLINE,
+    "critic_bc_coef": OFFLINE,
+    "every_updates": OFFLINE,
+    "offline_updates": OFFLINE,
+    "failure_reward": {"agent.use_calibration": True, "dataset.path": "failing.npz"},
+    "dataset.max_episode_steps": {"dataset.path": "unmarked.npz"},
+    "checkpoint.keep": {"checkpoint.every": 10},
+}
+# Where the next number, or the other choice, will not do.
+VALUES = {
+    **{"bins": 5, "env.name": "probes:Drift", "eval.env.name": functools.partial(Counter, 2)},
+    **{"episodic": False, "obs_key": "position", "obs_loss": "bernoulli", "reference_scores": [0, 1]},
+    **{"dataset.path": "failing.npz", "search": {"tau": [0.1, 0.2]}, "clip_norm": 0.5, "learner.unimix": 0.5},
+    **{"model.blocks": 2, "block_layers": 3, "pbt.fraction": 0.5, "pbt.every": 8, "checkpoint.every": 10},
+    **{"project": "other", "entity": "team", "video_every": 60, "population.size": 6, "prior_layers": 2},
+    **{"init_from.run": "second", "parts": ["learner.q.linear"], "freeze": ["learner"], "variant": "b"},
+    **{"extra_losses": {"x": {"kind": "plugged:Consistency"}}, "random_steps": 3},
+}
+ON_THE_HOST = ("seed", "num_seeds", "checkpoint", "log", "eval.video_every", "eval.keep_params", "init_from")
+
+
+def options(cls, prefix="", home=HOMES[""]):
+    """(label, path, field, a config in which the option applies), for every option."""
+    for name, field in cls.model_fields.items():
+        path, config = prefix + name, home
+        for mark in (mark for mark in field.metadata if isinstance(mark, OnlyIf)):
+            if trees.get(resolved(home), prefix + mark.switch) not in mark.values:
+                switched = make_plan(resolved(home) | {"extends": None}, {prefix + mark.switch: mark.values[0]})
+                config = switched.points[0].config.as_dict()
+        if kinds := kinds_of(field):
+            for kind, section in kinds.items():
+                # ReBRAC is TD3 with other defaults, and these models have no options.
+                if kind not in ("rebrac", "replay", "perfect"):
+                    below = options(section, f"{path}.", HOMES[f"{path}={kind}"])
+                    yield from ((label or kind, *rest) for label, *rest in below)
+        elif (sections := section_classes(field)) and sections[0].model_fields:
+            if name == "her" and home["agent"]["kind"] == "model_based":
+                config = tiny(env={"name": Hopping})
+            config = HOMES.get(path) or (changed(config, {path: {}}) if field.default is None else config)
+            yield from options(sections[0], f"{path}.", config)
+        elif name != "kind":
+            yield "", path, field, config
+
+
+def resolved(config):
+    return _point(json.dumps(config, default=_remember)).as_dict()
+
+
+_OBJECTS = {}
+
+
+def _remember(item):
+    _OBJECTS[id(item)] = item
+    return {"object": id(item)}
+
+
+@functools.cache
+def _point(text):
+    raw = json.loads(text, object_hook=lambda found: _OBJECTS.get(found.get("object"), found))
+    return make_plan(raw).points[0].config
+
+
+def by_ending(table, path):
+    return next((table[ending] for ending in sorted(table, key=len)[::-1] if path.endswith(ending)), ...)
+
+
+def another_value(path, field, now):
+    if (value := by_ending(VALUES, path)) is not ...:
+        return value
+    choices = choices_of(field.annotation) + [x for m in field.metadata if isinstance(m, PlugIn) for x in m.built_in]
+    if choices:
+        return next(choice for choice in choices if choice != now)
+    return not now if isinstance(now, bool) else 2 if now is None else now + 1 if type(now) is int else now / 2 or 0.5
+
+
+def computation(function, *arguments):
+    """What is left of a function once dead code is gone: comparable, and with the inputs that it reads."""
+    closed = jax.make_jaxpr(function)(*arguments)
+    jaxpr, used = dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars))
+    return _steps(jaxpr), [np.asarray(x).tobytes() for x in closed.consts], used
+
+
+def _steps(jaxpr):
+    numbers = {variable: number for number, variable in enumerate((*jaxpr.constvars, *jaxpr.invars))}
+    steps = []
+    for equation in jaxpr.eqns:
+        inputs = [str(x.val) if isinstance(x, Literal) else numbers[x] for x in equation.invars]
+        settings = [
+            x for x in equation.params.values() if isinstance(x, int | str) or "PRESET" in repr(type(x)).upper()
+        ]
+        inner = list(map(_steps, jaxprs_in_params(equation.params)))
+        steps.append((equation.primitive.name, inputs, [x.aval for x in equation.outvars], settings, inner))
+        numbers |= {variable: (len(steps), place) for place, variable in enumerate(equation.outvars)}
+    return steps, [str(x.val) if isinstance(x, Literal) else numbers[x] for x in jaxpr.outvars]
+
+
+class Behaviour:
+    """Its aspects are traced only when they are asked for, the cheapest first."""
+
+    ASPECTS = ("schedule", "start", "acting", "learning", "data", "advancing", "measuring", "selecting")
+
+    def __init__(self, config):
+        self.setup, self.hyper, self.key = build(config), hyper_of(config), jax.random.key(0)
+        self.aspect = functools.cache(lambda name: getattr(self, name)())
+
+    @functools.cached_property
+    def loop(self):
+        return Loop(self.setup)
+
+    def schedule(self):
+        schedule = self.setup.schedule
+        events = schedule.phase_at, schedule.next_evaluation, schedule.next_selection
+        return schedule.slots, [[event(at) for event in events] for at in range(schedule.iterations)]
+
+    def start(self):
+        return computation(lambda key: self.setup.agent.init(key, self.hyper).params, self.key)
+
+    def acting(self):
+        agent, envs = self.setup.agent, self.setup.task.batch(self.setup.schedule.num_envs)
+
+        def act(hyper, state, key):
+            state, episodes = state._replace(hyper=hyper), begin_episodes(agent, envs, key)
+            return [choose_actions(agent, state, episodes, key, explore)[1] for explore in (True, False)]
+
+        state = jax.eval_shape(agent.init, self.key, self.hyper)
+        return computation(act, state.hyper, state, self.key)
+
+    def learning(self):
+        loop, state, schedule = self.loop, self.loop.state_spec, self.setup.schedule
+
+        def learn(hyper, agent, replay, clock, phase, key):
+            agent = loop.agent.on_stage(agent._replace(hyper=hyper), loop._stage(clock, phase))
+            agent = loop.learn(agent, replay, clock, phase, key)[0]
+            return agent.params, agent.training
+
+        replay, now = Replay(state.ring, state.episode_index, loop.offline), schedule.clock_at(0)
+        return computation(learn, state.agent.hyper, state.agent, replay, now, schedule.phase_at(0)[0], self.key)
+
+    def data(self):
+        return [x.tobytes() for x in jax.tree.leaves(self.loop.offline)]
+
+    def advancing(self):
+        block = self.setup.schedule.clock_at(0), self.setup.schedule.phase_at(0)[0], 1, self.loop.offline
+        return computation(self.loop.advance, self.loop.state_spec, *block)
+
+    def measuring(self):
+        return computation(functools.partial(measure, self.setup), self.loop.state_spec, 0)
+
+    def selecting(self):
+        pbt = self.setup.config.population and self.setup.config.population.pbt
+        return pbt and computation(functools.partial(select_members, self.setup), self.loop.state_spec, 0)
+
+    def reads(self, path):
+        paths = [
+            jax.tree_util.keystr(at, simple=True, separator=".") for at, _ in jax.tree.leaves_with_path(self.hyper)
+        ]
+        return any(self.aspect(name)[2][paths.index(path.removeprefix("agent."))] for name in ("acting", "learning"))
+
+    def differs_from(self, other):
+        return any(self.aspect(name) != other.aspect(name) for name in self.ASPECTS)
+
+
+@functools.lru_cache(8)
+def behaviour_of(text):
+    return Behaviour(_point(text))
+
+
+@functools.cache
+def left_behind(text):
+    """The files of a real run, its parameters, and what it told Weights & Biases."""
+    told, quiet = [], SimpleNamespace(**dict.fromkeys(("log", "finish", "define_metric"), lambda *_, **__: None))
+    wandb = SimpleNamespace(
+        init=lambda **how: told.append((how["project"], how["entity"])) or quiet, Settings=dict, __spec__=True
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "wandb", wandb)
+        worldmodel.train(json.loads(text), "run", overwrite=True, progress=False)
+    files = {path.parts[:4] for path in Path("run").rglob("*")}
+    return files, [x.tobytes() for x in jax.tree.leaves(load_params(Path("run/params.pkl")))], told
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder, data = tmp_path_factory.mktemp("options"), line_data()
+    np.savez(folder / "data.npz", **data)
+    np.savez(folder / "failing.npz", **data | {"rewards": 0 * data["rewards"]})
+    np.savez(folder / "unmarked.npz", **{k: v for k, v in data.items() if k not in ("timeouts", "next_observations")})
+    stored = HOMES[""] | {"sweep": {"agent.learner.lr": [0.1, 0.2]}}
+    stored["variants"] = {"a": {}, "b": {"agent": {"learner": {"gamma": 0.1}}}}
+    for seed, name in enumerate(("first", "second")):
+        worldmodel.train(stored, folder / name, seed=seed, progress=False)
+    return folder
+
+
+ALL = list(options(Config))
+
+
+@pytest.mark.parametrize(("path", "field", "config"), [x[1:] for x in ALL], ids=[f"{x[0]}:{x[1]}" for x in ALL])
+def test_an_option_has_an_effect(path, field, config, folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    needs = by_ending(NEEDS, path)
+    config = config if needs is ... else needs if needs is OFFLINE else changed(config, needs)
+    config = changed(config, {"loop.num_envs": 2}) if path == "loop.devices_per_run" else config
+    text = json.dumps(config, default=_remember)
+    if TRACED in field.metadata:
+        assert behaviour_of(text).reads(path)
+        return
+    value = 1 if path == "init_from.point" else another_value(path, field, trees.get(resolved(config), path))
+    if path.startswith(ON_THE_HOST):
+        assert left_behind(json.dumps(changed(config, {path: value}))) != left_behind(text)
+    else:
+        assert Behaviour(make_plan(config, {path: value}).points[0].config).differs_from(behaviour_of(text))
+
+
+def test_what_has_no_effect_is_seen_to_have_none(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    for home in ("agent.model=rssm", "population", "dataset"):
+        configs = (make_plan(HOMES[home], {"checkpoint.keep": keep}).points[0].config for keep in (1, 2))
+        assert not Behaviour.differs_from(*map(Behaviour, configs))
+    assert not Behaviour(make_plan(HOMES[""]).points[0].config).reads("agent.learner.epsilon")
+    assert left_behind(json.dumps(HOMES[""] | {"precision": "float32"})) == left_behind(json.dumps(HOMES[""]))
