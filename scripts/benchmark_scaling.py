@@ -44,15 +44,14 @@ def scaling(folder: Path) -> None:
             for side in sides:
                 side.run_block()
     finally:
-        for side in sides:
-            side.end()
+        peaks = [side.end() for side in sides]
     times = [np.array(side.seconds[-BLOCKS:]) / case[0] for side, case in zip(sides, CASES.values(), strict=True)]
-    print("|Case|µs per run-step|Against the first (range)|The runs' states|Resident memory|\n" + "|-" * 5 + "|")
-    for name, seconds, state, side in zip(CASES, times, states, sides, strict=True):
+    print("|Case|µs per run-step|Against the first (range)|The runs' states|Peak memory|\n" + "|-" * 5 + "|")
+    for name, seconds, state, peak in zip(CASES, times, states, peaks, strict=True):
         ratios = seconds / times[0]
         ratio = f"{np.median(ratios):.2f} ({ratios.min():.2f}–{ratios.max():.2f})"
         cost = f"{np.median(seconds) / BLOCK * 1e6:.0f}"
-        print("", name, cost, ratio, in_words(state), in_words(side.resident[-1]), "", sep="|")
+        print("", name, cost, ratio, in_words(state), in_words(peak), "", sep="|")
 
 
 def seconds_until_training(output: Path, cache: Path) -> float:
@@ -73,6 +72,7 @@ def main() -> None:
         folder = Path(name)
         first, *later = (seconds_until_training(folder / f"launch-{n}", folder / "cache") for n in range(4))
         print(f"quickstart trains after {first:.1f} s, and from the cache after", *(f"{x:.1f}" for x in later), "s\n")
+        os.environ["WORLDMODEL_CACHE"] = "off"  # so that every side's peak includes the compiler
         scaling(folder)
 
 

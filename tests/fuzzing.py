@@ -98,6 +98,7 @@ def results(rng):
     )
     Path("input").write_bytes(data)
     worldmodel.export("input", "output.csv")
+    worldmodel.plot("input")
 
 
 def columns(rng):

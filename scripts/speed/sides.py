@@ -9,8 +9,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 OUR_SIDE = """
 import json, sys, worldmodel
 def report(steps, *_):
@@ -29,7 +27,6 @@ class Side:
     def __init__(self, command: list[Any], errors: Path) -> None:
         self.errors = errors
         self.seconds: list[float] = []
-        self.resident: list[int] = []
         with errors.open("a") as file:
             self.process = subprocess.Popen(
                 list(map(str, command)),
@@ -46,7 +43,6 @@ class Side:
             sys.exit(f"a side ended early:\n{self.errors.read_text()[-2000:]}")
         self.process.send_signal(signal.SIGSTOP)
         self.seconds.append(time.perf_counter() - started)
-        self.resident.append(psutil.Process(self.process.pid).memory_info().rss)
 
     def end(self) -> int:
         """Its peak memory, in bytes."""

@@ -47,6 +47,7 @@ DIAL, COUNTER, GRID = ({"name": name} for name in ("probes:Dial", "probes:Counte
 GRID |= {"columns": 7}
 ACTOR_CRITIC = {"agent.learner.kind": "actor_critic", "agent.horizon": 2}
 OFFLINE = tiny_soft("td3", {"name": Line}, dataset={"path": "data.npz"}, offline_updates=10)
+FAILING = {"agent.use_calibration": True, "agent.reward_shift": 1, "dataset.path": "failing.npz"}
 # Where each kind or section is tried.
 HOMES = {
     "": tiny(env=COUNTER),
@@ -78,7 +79,8 @@ NEEDS = {
     "critic_bc_coef": OFFLINE,
     "every_updates": OFFLINE,
     "offline_updates": OFFLINE,
-    "failure_reward": {"agent.use_calibration": True, "dataset.path": "failing.npz"},
+    "failure_reward": FAILING,
+    "sparse_reward": FAILING,
     "dataset.max_episode_steps": {"dataset.path": "unmarked.npz"},
     "checkpoint.keep": {"checkpoint.every": 10},
 }

@@ -38,10 +38,8 @@ def test_the_accelerators_form_lowers_for_cuda(monkeypatch):
     assert "lhs_precision_type = bf16" in advance and "expm1" in advance.replace("exponential_minus_one", "expm1")
 
 
-def test_bfloat16_rounds_the_products_and_nothing_else():
-    def q_values(precision):
-        agent, state = agent_of(tiny(precision=precision))
-        return agent.learner.q(state.params["learner"]["q"], np.linspace(0, 1, 18, dtype=np.float32).reshape(2, 9))
-
-    exact, rounded = map(q_values, ("float32", "bfloat16"))
-    assert rounded.dtype == np.float32 and 1e-5 < np.abs(exact - rounded).max() < 0.02
+def test_bfloat16_keeps_float32_weights_and_warns_on_a_cpu(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    with pytest.warns(UserWarning, match="gains nothing on a CPU"):
+        _, state = agent_of(tiny(precision="bfloat16"))
+    assert {x.dtype.name for x in jax.tree.leaves(state.params)} == {"float32"}

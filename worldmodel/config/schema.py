@@ -96,7 +96,7 @@ class Config(Section):
     seed: Whole = Field(0, ge=0, lt=2**32, description="With its number, this fixes every draw of a run.")
     num_seeds: Size = Field(4, description="Runs of each set-up, numbered from 0.")
     precision: Literal["float32", "bfloat16"] = Field(
-        "float32", description="Of the networks' matrix products. `bfloat16` is for hardware that has it."
+        "float32", description="Of the networks' matrix products. `bfloat16` is for accelerators."
     )
     loop: LoopOptions = Field(LoopOptions(), validate_default=True)
     init_from: InitFromOptions | None = None

@@ -1,5 +1,6 @@
 """Opening stored results and parameters."""
 
+import json
 import os
 from pathlib import Path
 from types import SimpleNamespace
@@ -7,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from worldmodel.config import trees
 from worldmodel.errors import InputError
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.merging import merge_results
 from worldmodel.results.paper import from_paper_results
-from worldmodel.results.record import FORMAT, Results
+from worldmodel.results.record import FORMAT, Results, run_options
 from worldmodel.results.safe_pickle import read_pickle
 
 
@@ -69,7 +71,17 @@ def _check_layout(results: Results) -> None:
         }
         if wrong := [key for key, kind in kinds.items() if not isinstance(run[key], kind)]:
             raise TypeError(f"a run's {wrong[0]} has the wrong type")
+    for run in {repr((run["variant"], run["sweep"])): run for run in runs}.values():
+        _check_options(run_options(results["config"], run))
     shape = (len(metrics["steps"]), len(runs))
     for name, values in (("score", metrics["score"]), *metrics.items()):
         if not isinstance(values, np.ndarray) or values.dtype.kind not in "fiu" or values.shape[:2] != shape:
             raise ValueError(f"metric {name} is not an array of {shape[0]} evaluations by {shape[1]} runs")
+
+
+def _check_options(options: dict[str, Any]) -> None:
+    """No more than analysis relies on, so that the runs of any release pass."""
+    json.dumps(options)
+    kinds: dict[str, Any] = dict.fromkeys(("env", "eval", "eval.env", "agent"), dict) | {"offline_updates": int}
+    if wrong := [key for key, kind in kinds.items() if not isinstance(trees.get(options, key), kind | None)]:
+        raise TypeError(f"its config's {wrong[0]} has the wrong type")

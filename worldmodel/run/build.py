@@ -22,6 +22,7 @@ from worldmodel.config import trees
 from worldmodel.config.plug_ins import OBJECT_PREFIX, is_users, plug_ins_in, refuse_unloaded
 from worldmodel.config.schema import Config, EnvOptions
 from worldmodel.errors import InputError
+from worldmodel.maths.platform import on_cpu
 from worldmodel.networks.layers import networks_in
 from worldmodel.networks.optimiser import Hyper
 from worldmodel.run.cache import NO_SHORTCUTS, Shortcuts
@@ -104,6 +105,8 @@ def _build_agent(config: Config, task: Task) -> tuple[Agent, Any]:
     sizes = {name: getattr(config.agent, name, None) for name in ("batch_size", "rollout_batch_size")}
     shares = {name: size // config.loop.devices_per_run for name, size in sizes.items() if size}
     reuse, loaded_spec = config.init_from if config.agent.kind == "model_based" else None, None
+    if config.precision == "bfloat16" and on_cpu():
+        warnings.warn("precision: bfloat16 gains nothing on a CPU, where XLA multiplies in float32", stacklevel=3)
     with networks_in(config.precision):
         agent = config.agent.model_copy(update=shares).build(task, **({"frozen": reuse.freeze} if reuse else {}))
     if isinstance(agent, ModelBasedAgent) and any(plug_ins_in(config)):
