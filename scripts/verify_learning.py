@@ -40,7 +40,9 @@ CHECKS = {
     "cartpole-replay": Check("cartpole-replay", 400),
     "cartpole-observation": Check("cartpole-observation", 400),
     "actor-critic-panflute": Check("actor-critic-panflute", 0.18),
-    "frozen-model": Check("quickstart", 0.18, model_of="quickstart"),
+    # A model knows only where its own learner went, and a new learner would exploit its errors elsewhere.
+    "exploring-quickstart": Check("quickstart", overrides={"agent.learner.temperature": 0.3}),
+    "frozen-model": Check("quickstart", 0.18, model_of="exploring-quickstart"),
     "search-procmaze": Check("search-procmaze", -10, untrained=True),
     "search-pendulum": Check("search-pendulum", -200, untrained=True),
     "dreamer-cartpole": Check("dreamer-cartpole", 450),

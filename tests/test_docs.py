@@ -26,7 +26,7 @@ def blocks(page):
 
 def commands(text):
     lines = (shlex.split(line, comments=True) for line in text.splitlines())
-    return [words[words.index("worldmodel") + 1 :] for words in lines if "worldmodel" in words]
+    return [words[words.index("worldmodel") + 1 :] for words in lines if "worldmodel" in words and ">" not in words]
 
 
 def brief_plan(config, overrides, check):

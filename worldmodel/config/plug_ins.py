@@ -129,7 +129,7 @@ def _combined(plug_in: type | None, base: type[Section]) -> type[Section]:
 
 def _without_traced(section: Section) -> Section:
     """A sweep's points share one program, in which a traced option read from the section would be the first one's."""
-    values = {name: _without_traced(value) if isinstance(value, Section) else value for name, value in section}
+    values: Any = {name: _without_traced(value) if isinstance(value, Section) else value for name, value in section}
     return _refusing_traced(type(section)).model_construct(**values)
 
 

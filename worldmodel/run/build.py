@@ -135,10 +135,8 @@ def build_task(options: EnvOptions, prefix: str = "") -> Task:
         raise InputError(*(prefix + problem for problem in error.problems)) from error
     if options.episodic is not None and options.episodic == bool(getattr(env, "continuing", False)):
         own, asked = ("continuing", "episodic") if options.episodic else ("episodic", "continuing")
-        warnings.warn(
-            f"{options.name} is {own}, but the config treats it as {asked} (env.episodic, or in a flat config episodic_env)",
-            stacklevel=2,
-        )
+        option = "env.episodic; in a flat config, episodic_env"
+        warnings.warn(f"{options.name} is {own}, but the config treats it as {asked} ({option})", stacklevel=2)
     kind = HostTask if on_host else Task
     return kind(env, options.max_episode_steps, options.action_repeat, options.sticky_actions, options.episodic)
 

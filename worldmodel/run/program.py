@@ -106,8 +106,9 @@ class Program:
         return Functions(*(job.result() for job in jobs))
 
     def _load(self, serialized: list[Any]) -> Functions:
+        load = partial(deserialize_and_load, execution_devices=self.devices)
         with ThreadPoolExecutor() as pool:
-            jobs = [pool.submit(deserialize_and_load, *each, None, self.devices) for each in serialized]
+            jobs = [pool.submit(load, *each) for each in serialized]
         return Functions(*(job.result() for job in jobs))
 
     def _lower(self) -> Iterator[Any]:
