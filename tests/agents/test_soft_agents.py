@@ -194,7 +194,7 @@ def test_a_users_loss_and_energy_are_used_and_not_imported_to_play(tmp_path):
         (tiny_soft("sac", env__action_repeat=2, agent__her={}), "action_repeat"),
         (tiny_soft("crl", agent__loss="infonc"), "did you mean 'infonce'"),
         (tiny_soft("crl", agent__loss="no_such_module:f"), "agent.loss: cannot import"),
-        (tiny_soft("crl", agent__loss=jnp.square), r"from \[8, 8\] to a float, but it gave float32\[8, 8\]"),
+        (tiny_soft("crl", agent__loss=jnp.square), r"of \[8, 8\] must give one float.* gave float32\[8, 8\]"),
         (tiny_soft("crl", agent__energy=mean_square), r"agent.energy: .* \[4\] and \[4\] .* raised TypeError"),
         (tiny_soft("crl", agent__gamma=1), "agent.gamma: must be less"),
         (tiny_soft("crl", agent__batch_size=1), "at least 2"),

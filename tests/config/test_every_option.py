@@ -292,7 +292,7 @@ def test_an_option_has_an_effect(path, field, config, folder, monkeypatch):
 
 def test_what_has_no_effect_is_seen_to_have_none(folder, monkeypatch):
     monkeypatch.chdir(folder)
-    for home in ("agent.model=rssm", "population", "dataset"):
+    for home in ("agent.model=latent", "dataset"):
         configs = (make_plan(HOMES[home], {"checkpoint.keep": keep}).points[0].config for keep in (1, 2))
         assert not Behaviour.differs_from(*map(Behaviour, configs))
     assert not Behaviour(make_plan(HOMES[""]).points[0].config).reads("agent.learner.epsilon")

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 from helpers import assert_same_run, saved, tiny, tiny_soft
 
@@ -10,6 +11,7 @@ from worldmodel.config.plan import make_plan
 from worldmodel.run import cache
 from worldmodel.run.build import build, with_shortcuts
 from worldmodel.run.cache import NO_SHORTCUTS, Shortcuts, cache_folder
+from worldmodel.run.experiment import Experiment
 
 
 @pytest.fixture(autouse=True)
@@ -17,13 +19,21 @@ def own_cache(in_a_scratch_folder, monkeypatch):
     monkeypatch.setenv("WORLDMODEL_CACHE", str(Path("my caché").absolute()))
 
 
-def test_a_second_launch_traces_nothing_and_gives_the_same_run():
+def test_a_second_launch_traces_nothing_and_gives_the_same_run(monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     command = ["train", saved(tiny()), "-o"]
     subprocess.run([sys.executable, "-m", "worldmodel", *command, "first"], check=True, capture_output=True)
     untraceable = "from worldmodel.run.loop import Loop; del Loop.advance; Loop._init = lambda *_: 1 / 0"
     second = f"{untraceable}; from worldmodel.cli.main import main; exit(main({[*command, 'second']}))"
     subprocess.run([sys.executable, "-c", second], check=True, capture_output=True)
     assert_same_run("first", "second")
+
+
+def test_programs_that_may_come_from_jaxs_own_cache_are_not_kept():
+    assert jax.config.values["jax_compilation_cache_dir"]
+    experiment = Experiment(tiny(steps=21), shortcuts=True)
+    assert experiment.program(experiment.groups[0], 1).compiled
+    assert len(list((cache_folder() / "programs").iterdir())) == 1  # the state's shapes
 
 
 def test_a_damaged_entry_is_made_again():

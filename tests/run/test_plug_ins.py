@@ -86,7 +86,8 @@ def test_the_least_learner_trains_dreams_and_collects():
     worldmodel.train(config, "run")
     given = {"plug_ins": [plugged.Stubborn]}
     assert worldmodel.collect("run", 3, **given)["actions"].tolist() == [1, 1, 1]
-    assert not worldmodel.dream_run("run", episodes=2, horizon=2, **given)["calibration"]["value"]
+    calibration = worldmodel.dream_run("run", episodes=2, horizon=2, **given)["calibration"]
+    assert "reward" in calibration and "value" not in calibration
     with pytest.raises(InputError, match="only our learners and their subclasses share"):
         make_plan(config, {"loop": {"devices_per_run": 2, "num_envs": 2}})
 

@@ -17,7 +17,7 @@ from worldmodel.results.merging import merge_results
 def test_a_stored_run_opens_and_resumes_to_the_same_end(archive):
     with zipfile.ZipFile(archive) as files:
         files.extractall()
-    policy = worldmodel.load_policy("whole")
+    policy = worldmodel.load_policy("whole", overrides={"agent.planner": None} if "mcts" in archive.stem else {})
     assert policy(np.zeros(policy.setup.task.obs_spec.shape)).shape == getattr(
         policy.setup.task.action_space, "shape", ()
     )

@@ -65,7 +65,7 @@ class Shortcuts:
     """
 
     def __init__(self, folder: Path | None = None, identity: str = "") -> None:
-        self._folder = folder
+        self.folder = folder
         self._identity = identity
 
     @staticmethod
@@ -80,9 +80,9 @@ class Shortcuts:
         pack: Callable[[T], Any] = lambda value: value,
         unpack: Callable[[Any], T] = lambda packed: packed,
     ) -> T:
-        if self._folder is None:
+        if self.folder is None:
             return make()
-        path = self._folder / _digest(self._identity + name)
+        path = self.folder / _digest(self._identity + name)
         with contextlib.suppress(Exception):  # absent, damaged, or just removed by another process
             content = path.read_bytes()
             if hashlib.sha256(content[32:]).digest() == content[:32]:
@@ -93,7 +93,7 @@ class Shortcuts:
             content = pickle.dumps(pack(value))
             with replacing(path) as file:
                 file.write(hashlib.sha256(content).digest() + content)
-            _remove_oldest(self._folder)
+            _remove_oldest(self.folder)
         return value
 
 

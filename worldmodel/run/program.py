@@ -47,11 +47,11 @@ class Program:
     @cached_property
     def compiled(self) -> Functions:
         started = time.perf_counter()
-        keep_compilations()
+        shortcuts = self.loop.setup.shortcuts
+        if shortcuts.folder is None:
+            keep_compilations()
         layout = str([self.width, [(device.id, device.device_kind) for device in self.devices]])
-        functions = self.loop.setup.shortcuts.remembered(
-            layout, self._compile, lambda functions: list(map(serialize, functions)), self._load
-        )
+        functions = shortcuts.remembered(layout, self._compile, _serialised, self._load)
         self.compile_seconds = time.perf_counter() - started
         return functions
 
@@ -133,6 +133,12 @@ class Program:
             lambda x: jax.ShapeDtypeStruct(self._slice_shape(x, lanes), x.dtype, sharding=self.sharding), own
         )
         return jax.jit(sharded, **options).lower(*slices, *shared)
+
+
+def _serialised(functions: Functions) -> list[Any]:
+    if jax.config.values["jax_compilation_cache_dir"]:
+        raise ValueError("a program from JAX's own cache serialises without its kernels, and fails when it is run")
+    return list(map(serialize, functions))
 
 
 def local_copy(array: jax.Array) -> np.ndarray:
