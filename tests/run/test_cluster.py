@@ -11,6 +11,7 @@ from worldmodel.run.slurm import Resources, parse_megabytes, parse_minutes
 
 def test_local_jobs_train_only_the_unfinished_shards(cli):
     config, folder = tiny(num_seeds=4), "a; b $x$"
+    Path("environments.py").write_text("MINE = True")
     worldmodel.train(config, f"{folder}/shard-0-of-2", shard=(0, 2), progress=False)
     command = ["submit", saved(config), "--shards", 2, "--cluster", "local", "-o", folder]
     assert cli(*command, "--dry-run")[1].startswith("shard 1: would be submitted\n")

@@ -34,10 +34,11 @@ class Resources:
         if re.search(r"[%\\\n\"]", str(logs)):
             raise InputError(f'a scheduler cannot write logs to {logs}; choose an --output without %, \\ or "')
         minutes = None if self.time is None else parse_minutes(self.time)
+        python = f"{shlex.quote(sys.executable)} -P"  # or a user's environments.py would hide ours from the job
         if cluster == "local":
             if self.partition or self.gpus or self.cpus or self.memory or self.slurm:
                 raise InputError("--partition, --gpus, --cpus, --memory and --slurm need --cluster slurm")
-            local = submitit.LocalExecutor(logs, max_num_timeout=sys.maxsize)
+            local = submitit.LocalExecutor(logs, max_num_timeout=sys.maxsize, python=python)
             local.update_parameters(timeout_min=minutes or LOCAL_MINUTES)
             return local
         if cluster != "slurm":
@@ -45,7 +46,7 @@ class Resources:
         parameters = self.slurm_parameters(minutes or 24 * 60)
         if shutil.which("sbatch") is None:
             raise InputError("SLURM's sbatch is not on the PATH; submit from a login node, or pass --cluster local")
-        slurm = submitit.SlurmExecutor(logs, max_num_timeout=sys.maxsize)
+        slurm = submitit.SlurmExecutor(logs, max_num_timeout=sys.maxsize, python=python)
         slurm.update_parameters(**parameters)
         return slurm
 
