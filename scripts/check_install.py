@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+GIT_URL = "git+" + ROOT.as_uri().replace("://", "://localhost")  # older pips want a host
 NETWORKS = [f"--set=agent.{name}_network.hidden_units=8" for name in ("actor", "critic")]
 BRIEFLY = ["--set=num_seeds=1", "--set=steps=64", "--set=loop.learning_starts=32", "--set=eval.max_steps=5"]
 SAC = ["train", "sac-pendulum", *NETWORKS, *BRIEFLY, "--overwrite"]
@@ -46,7 +47,7 @@ def main() -> None:
     if unknown := set(options.extras) - set(EXAMPLES):
         parser.error(f"there is no example for {', '.join(unknown)}")
     with tempfile.TemporaryDirectory() as name:
-        scripts, folder, source = Path(name, "venv", "bin"), Path(name, "my café runs"), f"git+{ROOT.as_uri()}"
+        scripts, folder, source = Path(name, "venv", "bin"), Path(name, "my café runs"), GIT_URL
         folder.mkdir()
         (folder / "environments.py").write_text("MINE = True\n")
         run("venv", options.python, "-m", "venv", scripts.parent, folder=folder)
