@@ -1,4 +1,7 @@
-"""Lower presets' programs for CUDA, vmapped and with the accelerators' formulas. It needs no GPU, and runs nothing."""
+"""Lower presets' programs for CUDA, vmapped and with the accelerators' formulas. It needs no GPU, and runs nothing.
+
+Gymnasium's tasks are left out, as JAX lowers a host callback only for a platform that is present.
+"""
 
 import sys
 from functools import partial
@@ -16,7 +19,6 @@ CONFIGS: dict[str, ConfigLike] = {
     **{f"paper-procmaze-{model}-high": f"paper-procmaze-{model}-high" for model in ("categorical", "gaussian")},
     **{name: name for name in ("cartpole-observation", "minatar", "minatar-replay", "dreamer-control")},
     **{name: name for name in ("search-procmaze", "search-pendulum", "her-pointmaze", "crl-ant", "pbt-pendulum")},
-    "gymnasium": {"extends": "sac-pendulum", "env": {"name": "gymnasium/Pendulum-v1"}},
     "bfloat16": {"extends": "quickstart", "precision": "bfloat16"},
 }
 
@@ -36,9 +38,8 @@ def lower_for_cuda(config: ConfigLike) -> list[str]:
             programs.append((partial(select_members, setup), state, (zero,)))
         texts = []
         for function, own, shared in programs:
-            if not setup.uses_host:
-                function = jax.vmap(function, (0,) * len(own) + (None,) * len(shared))
-                own = jax.tree.map(lambda x: jax.ShapeDtypeStruct((2, *x.shape), x.dtype), own)
+            function = jax.vmap(function, (0,) * len(own) + (None,) * len(shared))
+            own = jax.tree.map(lambda x: jax.ShapeDtypeStruct((2, *x.shape), x.dtype), own)
             texts.append(jax.jit(function).trace(*own, *shared).lower(lowering_platforms=("cuda",)).as_text())
         return texts
 
