@@ -12,6 +12,8 @@ from typing import Any
 
 from environments.contract import EnvError
 
+USERS_ENVIRONMENTS = "user_environments"
+
 
 def match_name(name: Any, known: Iterable[str]) -> str | None:
     """The known spelling of `name`, whatever its letter case."""
@@ -54,10 +56,16 @@ def _import_module(name: str) -> ModuleType:
     if name != "environments" or not own_file.is_file():
         return importlib.import_module(name)
     # This package holds the name, so the user's file of the same name is loaded under another.
-    spec = importlib.util.spec_from_file_location("user_environments", own_file)
+    if getattr(sys.modules.get(USERS_ENVIRONMENTS), "__file__", None) == str(own_file):
+        return sys.modules[USERS_ENVIRONMENTS]
+    spec = importlib.util.spec_from_file_location(USERS_ENVIRONMENTS, own_file)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[spec.name]  # as after any failed import, the next one tries again
+        raise
     return module
 
 

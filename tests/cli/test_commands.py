@@ -142,10 +142,14 @@ def test_a_read_only_folder_is_refused(cli):
 
 def test_overwrite_replaces_the_run_but_not_the_users_files_and_divergence_exits_1(cli):
     write_pickle(Path("run/snapshots/run-0/5.pkl"), {})
-    Path("run/notes.txt").write_text("mine")
+    mine = [Path("run/notes.txt"), Path("run/videos/talk.mp4"), Path("scratch/best/weights.pt")]
+    for path in (*mine, stale := Path("scratch/wave-7/5/manifest.json")):
+        write_pickle(path, "mine")
+    Path("run/checkpoints").symlink_to(Path("scratch").absolute())
     status, _, error = cli("train", saved(tiny(agent__learner__lr=1e30)), "-o", "run", "--overwrite")
     assert (status, "every run diverged" in error) == (1, True)
-    assert (Path("run/notes.txt").read_text(), Path("run/snapshots").exists()) == ("mine", False)
+    assert all(map(Path.exists, mine)) and not stale.exists() and not Path("run/snapshots").exists()
+    assert Path("scratch/wave-0").is_dir()
 
 
 def test_collect_marks_time_limits_as_timeouts_and_follows_its_seed(cli):

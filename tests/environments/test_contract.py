@@ -13,6 +13,7 @@ import worldmodel
 from environments import Box, Discrete, EnvError, Step
 from environments.batch import TaskBatch
 from environments.checker import check_structure
+from environments.names import import_object
 from environments.options import options_of
 from environments.registry import BUILT_IN, BUILT_IN_OPTIONS, GYMNAX_NAMES, make
 from environments.task import Task
@@ -137,6 +138,14 @@ def test_bad_names_and_options_are_refused(name, options, message):
 def test_a_users_own_environments_file_can_be_named():
     Path("environments.py").write_text("from probes import Counter as Mine")
     assert make("environments:Mine", {"length": 4}).length == 4
+
+
+def test_that_file_runs_once_unless_it_fails():
+    Path("environments.py").write_text("class Mine: pass\nunfinished")
+    with pytest.raises(EnvError, match="NameError"):
+        import_object("environments:Mine")
+    Path("environments.py").write_text("class Other: pass")
+    assert import_object("environments:Other") is import_object("environments:Other")
 
 
 def broken(**attributes):

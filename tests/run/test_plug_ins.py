@@ -153,3 +153,12 @@ def test_a_broken_contract_gets_a_sentence(path, value, message):
     config["agent"] = {key: part for key, part in config["agent"].items() if key != path}
     with pytest.raises(InputError, match=re.escape(message)):
         Experiment(changed(config, {f"agent.{path}": value}))
+
+
+def test_a_plug_in_and_a_built_in_kind_are_swept_as_whole_objects():
+    kinds = {"agent.learner.kind": ["dqn", "plugged:ShiftedDQN"]}
+    with pytest.raises(InputError, match=r"bonus: belongs to only some swept kinds; sweep agent\.learner over whole"):
+        make_plan(tiny(agent__learner__bonus=1, sweep=kinds))
+    plan = make_plan(tiny(sweep={"agent.learner": [{"kind": "dqn"}, {"kind": "plugged:ShiftedDQN", "bonus": 1}]}))
+    for points in (plan.points, make_plan(plan.resolved).points):
+        assert [getattr(point.config.agent.learner, "bonus", None) for point in points] == [None, 1]

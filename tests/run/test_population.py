@@ -185,3 +185,13 @@ def test_members_are_played_plotted_reported_and_exported(run, cli):
 def test_a_population_that_cannot_work(config, message):
     with pytest.raises(InputError, match=message):
         make_plan(config)
+
+
+def test_setting_what_the_members_draw_is_warned_of():
+    with pytest.warns(UserWarning, match="agent.tau has no effect, as each member draws its own"):
+        Experiment(PBT, {"agent.tau": 0.1})
+    assert (
+        make_plan(PBT | {"variants": {"a": {}, "b": {"agent": {"gamma": 0.5}}}}).warnings[0].startswith("agent.gamma")
+    )
+    for quiet in ("pbt-pendulum", make_plan(PBT).resolved | {"env": {"name": "PointMaze"}}):
+        assert make_plan(quiet).warnings == ()

@@ -95,3 +95,20 @@ def test_the_source_is_never_overwritten(source):
     with pytest.raises(InputError, match="is what init_from reads"):
         worldmodel.train(reusing(source), source, overwrite=True)
     assert snapshot(source) == before
+
+
+def test_runs_yet_to_start_are_not_resumed_from_a_changed_source():
+    config = tiny(num_seeds=1)
+    worldmodel.train(config, "source")
+    reuse = config | {"init_from": {"run": "source", "parts": ["learner"]}, "sweep": {"agent.batch_size": [8, 4]}}
+
+    def stop(steps, *_):
+        if steps == 20:
+            raise KeyboardInterrupt
+
+    worldmodel.train(reuse, "run", on_eval=stop)
+    worldmodel.train(config, "source", seed=1, overwrite=True)
+    with pytest.raises(InputError, match=r"the parameters in init_from\.run have changed"):
+        worldmodel.train(reuse, "run", resume=True)
+    worldmodel.train(config, "source", overwrite=True)
+    assert not worldmodel.train(reuse, "run", resume=True, on_eval=stop)["meta"]["finished"]

@@ -6,13 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from environments import Box
 from environments.task import Task, TaskState
 from worldmodel.agents.contract import AgentState, Stage
 from worldmodel.agents.normaliser import Normaliser
 from worldmodel.config.networks import NetworkOptions
-from worldmodel.errors import InputError
-from worldmodel.networks.actions import ActionScale, within_bounds
+from worldmodel.networks.actions import ActionScale, continuous_actions, within_bounds
 from worldmodel.networks.layers import Params
 from worldmodel.networks.mlp import MLP
 from worldmodel.networks.optimiser import Hyper, optimiser_step
@@ -23,14 +21,9 @@ class ContinuousAgent:
     """Its networks see actions in [−1, 1]."""
 
     def __init__(self, options: Any, task: Task) -> None:
-        if not isinstance(task.action_space, Box):
-            raise InputError(
-                f"agent.kind: {options.kind} needs continuous actions, and this environment's are discrete; "
-                "use model_based"
-            )
         self.options = options
         self.task = task
-        self.actions = ActionScale(task.action_space)
+        self.actions = ActionScale(continuous_actions(task.action_space, f"agent.kind: {options.kind}", "model_based"))
         self.inputs = Normaliser(options, task)
 
     def initial_carry(self, num_envs: int) -> None:

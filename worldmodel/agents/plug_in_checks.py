@@ -12,7 +12,7 @@ from environments import Discrete
 from environments.task import zero_action
 from worldmodel.agents.model_based import ModelBasedAgent
 from worldmodel.agents.model_training import EXTRA
-from worldmodel.config.plug_ins import stored_name
+from worldmodel.config.plug_ins import shown_name
 from worldmodel.errors import InputError
 from worldmodel.expectations import ANY, METRICS, expect, floats, shapes_in_words
 from worldmodel.learners.contract import RealSteps
@@ -22,17 +22,10 @@ from worldmodel.networks.optimiser import Hyper
 from worldmodel.planners.contract import Imagination, Planner
 from worldmodel.replay.samplers import as_rows
 
-RESERVED_METRICS = {"train_reward", "train_return", "train_episodes", "regret", "episode_length", "return_std"}
-RESERVED_METRICS |= {
-    "success_rate",
-    "steps",
-    "updates",
-    "seconds",
-    "score",
-    "finite",
-    "replay_rows",
-    "model_loss",
-    "model_grad_norm",
+RESERVED_METRICS = {
+    *("steps", "updates", "seconds", "replay_rows", "finite", "model_loss", "model_grad_norm"),
+    *("score", "return_std", "episode_length", "success_rate"),
+    *("train_reward", "train_return", "train_episodes", "regret"),
 }
 
 
@@ -178,7 +171,7 @@ class _Trial:
 
     def _who(self, path: str) -> str:
         section = self.agent.options.value_at(path)
-        return f"agent.{path} ({stored_name(section.kind).split()[-1]})"
+        return f"agent.{path} ({shown_name(section.kind)})"
 
     def _caller(self, path: str, part: Any, base: type = object) -> Callable[..., Any]:
         if not isinstance(part, base):

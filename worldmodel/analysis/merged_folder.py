@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from worldmodel.analysis.plots import plot
+from worldmodel.analysis.plots import plot_progress
 from worldmodel.errors import InputError
 from worldmodel.results.files import write_json, write_pickle, write_text, writing
 from worldmodel.results.folder import RunFolder
@@ -47,7 +47,7 @@ def merge(
         for column, (source, old_column) in enumerate(origins):
             _copy_run_files(folders[source], old_column, target, column)
         write_pickle(target.results, results)
-        plot(results, target.curve)
+        plot_progress(results, target.curve)
     return results
 
 

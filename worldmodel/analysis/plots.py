@@ -69,6 +69,13 @@ def plot(
     return figure
 
 
+def plot_progress(results: Results, output: Path) -> None:
+    """A run folder's own picture: the score, or a loss where there is no environment to give one."""
+    metrics = results["metrics"]
+    losses = [name for name in ("critic_loss", "model_loss", "q_loss") if name in metrics]
+    plot(results, output, metric=losses[0] if losses and np.isnan(metrics["score"]).all() else "score")
+
+
 def _runs_figure(named: dict[str, Results], metric: str, window: int, keys: tuple[Keys, ...], final: float) -> Figure:
     scores = curves_of(named)
     curves = scores if metric == "score" else curves_of(named, metric)

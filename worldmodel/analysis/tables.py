@@ -36,11 +36,9 @@ def aggregate_table(scores: dict[str, Scores]) -> Table:
 
 def improvement_table(scores: dict[str, Scores]) -> Table:
     def chance(row: str, column: str) -> str:
-        return (
-            "–"
-            if row == column
-            else with_interval(statistics.bootstrap_improvement(scores[row], scores[column]), ".2f")
-        )
+        if row == column:
+            return "–"
+        return with_interval(statistics.bootstrap_improvement(scores[row], scores[column]), ".2f")
 
     return [["Row beats column", *scores], *([row, *(chance(row, column) for column in scores)] for row in scores)]
 
@@ -49,17 +47,8 @@ def settings_table(comparison: Comparison, cell: Cell) -> Table:
     rows = []
     for runs in group_by_options(cell.tried, comparison.tuned):
         score = np.mean([curve.final(comparison.final) for curve in runs])
-        rows.append(
-            (
-                score,
-                [
-                    describe(runs[0], comparison.tuned),
-                    str(len(runs)),
-                    str(sum(c.diverged for c in runs)),
-                    f"{score:.4g}",
-                ],
-            )
-        )
+        diverged = sum(curve.diverged for curve in runs)
+        rows.append((score, [describe(runs[0], comparison.tuned), str(len(runs)), str(diverged), f"{score:.4g}"]))
     return [["Setting", "Runs", "Diverged", "Mean"], *(row for _, row in sorted(rows, key=lambda row: -row[0]))]
 
 

@@ -7,6 +7,7 @@ from argparse import ArgumentParser, Namespace
 import worldmodel
 from worldmodel.cli.arguments import add_set, add_trust_code, count
 from worldmodel.config.reading import parse_assignments
+from worldmodel.results.files import with_nulls
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -28,16 +29,8 @@ def run(options: Namespace) -> None:
         options.folder, overrides=parse_assignments(options.set), **{name: getattr(options, name) for name in names}
     )
     if options.json:
-        print(
-            json.dumps(
-                {
-                    name: [x if isinstance(x, list) or math.isfinite(x) else None for x in values]
-                    for name, values in scores.items()
-                }
-            )
-        )
+        print(json.dumps(with_nulls(scores)))
         return
     for column, episodes, score in zip(scores["run"], scores["episodes"], scores["score"], strict=True):
-        print(
-            f"run {column}: " + (f"score {score:.4g} over {episodes} episodes" if math.isfinite(score) else "diverged")
-        )
+        outcome = f"score {score:.4g} over {episodes} episodes" if math.isfinite(score) else "diverged"
+        print(f"run {column}: {outcome}")

@@ -103,16 +103,13 @@ def _value(info: FieldInfo, value: Any, path: str, parsed: Parsed) -> Any:
     kind = match_name(typed, kinds)
     if kind is None:
         reason = "required" if typed is None else f"unknown kind {brief(typed)}"
-        parsed.invalid[path + ".kind"] = f"{reason}; {suggest(typed, kinds)}" + " (or module:name)" * takes_plug_ins(
-            info
-        )
+        or_your_own = " (or module:name)" if takes_plug_ins(info) else ""
+        parsed.invalid[path + ".kind"] = f"{reason}; {suggest(typed, kinds)}{or_your_own}"
         # Where only one kind has these options, their own problems can be reported too.
         fitting = [name for name, cls in kinds.items() if {key.lower() for key in value} <= set(cls.model_fields)]
-        return (
-            _section(kinds[fitting[0]], {**value, "kind": fitting[0]}, path + ".", parsed)
-            if len(fitting) == 1
-            else None
-        )
+        if len(fitting) != 1:
+            return None
+        return _section(kinds[fitting[0]], {**value, "kind": fitting[0]}, path + ".", parsed)
     return _of_kind(kinds[kind], kind, classes, value, path, parsed)
 
 

@@ -1,7 +1,7 @@
 """What a config asks for: its set-ups and their runs."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -40,6 +40,7 @@ class Plan:
     resolved: Tree  # plain JSON: training from it repeats the experiment
     points: list[Point]
     flat: Tree | None  # the keys of a config in the paper's format
+    warnings: tuple[str, ...] = ()  # for whoever trains it
 
     @property
     def trust(self) -> Trust:
@@ -94,7 +95,18 @@ def _make_plan(
     problems += [in_flat_terms(problem, flat) if flat else problem for problem in found]
     if problems:
         raise InputError(*problems)
-    return Plan(source.name, storable(resolved), points, storable(flat))
+    overruled = tuple(dict.fromkeys(_overruled_by_search(points, trees.merge(source.raw, changes))))
+    return Plan(source.name, storable(resolved), points, storable(flat), overruled)
+
+
+def _overruled_by_search(points: list[Point], written: Tree) -> Iterator[str]:
+    """Only a warning, since a resolved config spells out every option."""
+    for point in points:
+        agent, population = point.config.agent, point.config.population
+        own = trees.merge(written, (trees.get(written, "variants") or {}).get(point.variant, {}))
+        for name in population.ranges(agent) if population else ():
+            if trees.has(own, f"agent.{name}") and getattr(agent, name) != type(agent).model_fields[name].default:
+                yield f"agent.{name} has no effect, as each member draws its own; see population.search"
 
 
 def storable(value: Any) -> Any:

@@ -22,6 +22,11 @@ def stored_name(item: Any) -> str:
     return item if isinstance(item, str) else f"{OBJECT_PREFIX}{named.__qualname__}"
 
 
+def shown_name(item: Any) -> str:
+    """For messages: `module:name`, or an object's own name."""
+    return stored_name(item).removeprefix(OBJECT_PREFIX)
+
+
 def is_users(value: Any) -> bool:
     """Whether a value points to the user's code, and is not one of our names."""
     if isinstance(value, str):
@@ -101,7 +106,7 @@ def refuse_unloaded(section: Section) -> None:
     for path, options in plug_ins_in(section):
         if isinstance(options, Unloaded) and options.kind.startswith(OBJECT_PREFIX):
             raise InputError(
-                f"{path}.kind: was a Python object ({options.kind.removeprefix(OBJECT_PREFIX)}); "
+                f"{path}.kind: was a Python object ({shown_name(options.kind)}); "
                 "pass it again (to a stored run, in plug_ins=), or name it as module:name"
             )
         if isinstance(options, Unloaded):

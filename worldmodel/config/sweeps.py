@@ -52,12 +52,20 @@ def expand(parent: Tree, own: Tree, overrides: Tree) -> tuple[list[Point], Tree,
 
     idle_somewhere = {path for *_, parsed in drafts for path in parsed.idle}
     in_use = {path for path in idle_somewhere for *_, raw, p in drafts if path not in p.idle and trees.has(raw, path)}
+    known_somewhere = {
+        path
+        for path in {path for *_, parsed in drafts for path in parsed.unknown}
+        if any(path not in parsed.unknown and trees.has(raw, path) for *_, raw, parsed in drafts)
+    }
     points, problems = [], []
     for variant, setting, _, parsed in drafts:
         # An option shared by several set-ups needs to have an effect in only one of them.
         for path in in_use:
             if not trees.has(variant.own, path) and not any(f"{key}.".startswith(f"{path}.") for key in setting):
                 parsed.idle.pop(path, None)
+        for path in parsed.unknown & known_somewhere if setting else ():
+            section = path.rpartition(".")[0]
+            parsed.invalid[path] = f"belongs to only some swept kinds; sweep {section} over whole objects instead"
         where = "" if variant.label is None else f" (in variant {brief(variant.label)})"
         problems += [
             problem + where for problem in parsed.problems() + _non_finite_options(parsed) + _searched(parsed, setting)

@@ -12,6 +12,7 @@ from worldmodel.datasets.recording import Recording, split_into_episodes
 from worldmodel.errors import InputError
 
 HDF5_MARK = b"\x89HDF\r\n\x1a\n"
+PICKLE_MARK = b"\x80"
 _DAMAGE = (OSError, EOFError, ValueError, KeyError, TypeError, IndexError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
@@ -22,14 +23,8 @@ def read_recording(path: str | os.PathLike[str], max_episode_steps: int | None =
         with file.open("rb") as start:
             mark = start.read(len(HDF5_MARK))
         if mark != HDF5_MARK and not mark.startswith(b"PK"):
-            kind = (
-                "it is empty"
-                if not mark
-                else "it is a pickle, which is never loaded"
-                if mark[0] == 0x80
-                else "it is neither"
-            )
-            raise InputError(f"a dataset must be an NPZ or HDF5 file, and {kind}")
+            kind = {b"": "it is empty", PICKLE_MARK: "it is a pickle, which is never loaded"}.get(mark[:1])
+            raise InputError(f"a dataset must be an NPZ or HDF5 file, and {kind or 'it is neither'}")
         with (open_hdf5 if mark == HDF5_MARK else open_npz)(file) as source:
             columns, names = read_columns(source)
         return split_into_episodes(source, columns, names, max_episode_steps)

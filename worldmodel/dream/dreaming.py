@@ -1,6 +1,5 @@
 """Playing a stored run, imagining the same steps with its model, and writing down how they differ."""
 
-import json
 import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -17,7 +16,7 @@ from worldmodel.dream.comparison import SAMPLES, Episode, compare
 from worldmodel.errors import InputError
 from worldmodel.host_memory import free_host_memory, in_words
 from worldmodel.models.base import ImaginingModel
-from worldmodel.results.files import check_writable, replacing, write_json, writing
+from worldmodel.results.files import check_writable, replacing, with_nulls, write_json, writing
 from worldmodel.run.build import Setup
 from worldmodel.run.keys import Stream, run_key, stream_key
 from worldmodel.run.open_loop import CONTEXT, HORIZON
@@ -85,7 +84,7 @@ def dream_run(
     }
     report |= {"actions": None if script is None else script.actions[context:].tolist(), "open_loop": table}
     report |= calibrate(setup, agent, calibrate_key)
-    report = json.loads(json.dumps(report), parse_constant=lambda _: None)  # strict JSON has no NaN
+    report = with_nulls(report)
     if output is not None:
         _write(Path(output).expanduser(), report, episode, setup.eval_task.env)
     return report

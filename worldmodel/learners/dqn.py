@@ -7,15 +7,14 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from environments import Discrete
 from environments.task import Task
 from worldmodel.config.learners import DQNOptions
-from worldmodel.errors import InputError
 from worldmodel.learners.contract import RealSteps
 from worldmodel.maths.distributions import sample_categorical
 from worldmodel.maths.returns import q_learning_targets, survival_weights, value_of
 from worldmodel.models.base import without_first, without_last
 from worldmodel.models.contract import Metrics, Rollout
+from worldmodel.networks.actions import discrete_actions
 from worldmodel.networks.conv import ConvMLP, grid_of
 from worldmodel.networks.layers import Network, Params
 from worldmodel.networks.mlp import MLP
@@ -32,13 +31,9 @@ class DQN:
     Options = DQNOptions
 
     def __init__(self, options: DQNOptions, task: Task) -> None:
-        if not isinstance(task.action_space, Discrete):
-            raise InputError(
-                "agent.learner: dqn needs discrete actions, and this environment's are continuous; use actor_critic"
-            )
         self.options = options
         self.episodic = task.episodic
-        self.num_actions = task.action_space.n
+        self.num_actions = discrete_actions(task.action_space, "agent.learner: dqn", instead="actor_critic").n
         self.q: Network = MLP(options.network, self.num_actions)
         if options.encoder == "conv":
             self.q = ConvMLP(options.network, grid_of(task.obs_spec.shape, "agent.learner.encoder"), self.num_actions)

@@ -30,6 +30,18 @@ class ActionScale:
         return action.reshape(unit.shape[:-1] + self.shape)
 
 
+def discrete_actions(space: Box | Discrete, who: str, instead: str) -> Discrete:
+    if not isinstance(space, Discrete):
+        raise InputError(f"{who} needs discrete actions, and this environment's are continuous; use {instead}")
+    return space
+
+
+def continuous_actions(space: Box | Discrete, who: str, instead: str) -> Box:
+    if not isinstance(space, Box):
+        raise InputError(f"{who} needs continuous actions, and this environment's are discrete; use {instead}")
+    return space
+
+
 def within_bounds(space: Box | Discrete, action: Array) -> Array:
     if isinstance(space, Discrete):
         return action

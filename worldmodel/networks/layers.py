@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from worldmodel.config.networks import NetworkOptions, ResidualNetworkOptions
-from worldmodel.config.plug_ins import stored_name
+from worldmodel.config.plug_ins import shown_name
 from worldmodel.config.section import PlugInOptions
 from worldmodel.errors import InputError
 from worldmodel.expectations import blaming, shapes_in_words
@@ -142,7 +142,7 @@ class Torso(ABC):
 
 
 def _users_layers(options: PlugInOptions, x: Array) -> Array:
-    name = stored_name(options.kind).split()[-1]
+    name = shown_name(options.kind)
     promise = (
         f"the network {name}: __call__(x) must give float32 [B, units], here [{len(x)}, units] for {shapes_in_words(x)}"
     )

@@ -7,10 +7,9 @@ import jax
 import mctx
 from jax import Array
 
-from environments import Discrete
 from environments.task import Task
 from worldmodel.config.planners import MCTSOptions
-from worldmodel.errors import InputError
+from worldmodel.networks.actions import discrete_actions
 from worldmodel.networks.optimiser import Hyper
 from worldmodel.planners.contract import Imagination, Planner
 
@@ -19,12 +18,8 @@ class MCTS(Planner):
     Options = MCTSOptions
 
     def __init__(self, options: MCTSOptions, task: Task) -> None:
-        if not isinstance(task.action_space, Discrete):
-            raise InputError(
-                "agent.planner: mcts needs discrete actions, and this environment's are continuous; use mppi"
-            )
         super().__init__(options, task)
-        self.num_actions = task.action_space.n
+        self.num_actions = discrete_actions(task.action_space, "agent.planner: mcts", instead="mppi").n
 
     def act(
         self, world: Imagination, hyper: Hyper, state: Any, memory: None, key: Array, explore: bool

@@ -6,11 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from environments import Box
 from environments.task import Task
 from worldmodel.config.planners import MPPIOptions
-from worldmodel.errors import InputError
-from worldmodel.networks.actions import ActionScale
+from worldmodel.networks.actions import ActionScale, continuous_actions
 from worldmodel.networks.optimiser import Hyper
 from worldmodel.planners.contract import Imagination, Planner, repeated
 
@@ -21,12 +19,8 @@ class MPPI(Planner):
     Options = MPPIOptions
 
     def __init__(self, options: MPPIOptions, task: Task) -> None:
-        if not isinstance(task.action_space, Box):
-            raise InputError(
-                "agent.planner: mppi needs continuous actions, and this environment's are discrete; use mcts"
-            )
         super().__init__(options, task)
-        self.scale = ActionScale(task.action_space)
+        self.scale = ActionScale(continuous_actions(task.action_space, "agent.planner: mppi", instead="mcts"))
 
     def initial_memory(self, num_envs: int) -> Array:
         return jnp.zeros((num_envs, self.options.horizon, self.scale.size))

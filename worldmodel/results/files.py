@@ -54,6 +54,11 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
+def with_nulls(value: Any) -> Any:
+    """None for every number that strict JSON lacks: NaN and the infinities."""
+    return json.loads(json.dumps(value), parse_constant=lambda _: None)
+
+
 def check_writable(folder: Path) -> None:
     """Find out by trying, without creating `folder`."""
     with writing(folder):

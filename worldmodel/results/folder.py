@@ -1,6 +1,7 @@
 """The run folder: where everything lies, and who may write it."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,6 +11,8 @@ from filelock import FileLock, Timeout
 
 from worldmodel.errors import InputError
 from worldmodel.results.files import check_writable, writing
+
+_OWN_ENTRY = re.compile(r"(wave|run)-\d+|waves\.json")
 
 
 class RunFolder:
@@ -61,9 +64,16 @@ class RunFolder:
             check_writable(self.paper_results.parent)
 
     def clear(self, paper_files: bool = False) -> None:
+        """`checkpoints` and `videos` are common names, so within the folders too, only our own entries go."""
         for path in self.contents(paper_files):
             with writing(path):
-                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+                if not path.is_dir():
+                    path.unlink()
+                    continue
+                for entry in (entry for entry in path.iterdir() if _OWN_ENTRY.fullmatch(entry.name)):
+                    shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
+                with suppress(OSError):  # it holds the user's files, or is their link to another disk
+                    path.rmdir()
 
     @contextmanager
     def locked(self) -> Iterator[None]:

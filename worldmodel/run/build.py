@@ -19,7 +19,7 @@ from worldmodel.agents.model_based import ModelBasedAgent
 from worldmodel.agents.plug_in_checks import check_plug_ins
 from worldmodel.agents.population import Population
 from worldmodel.config import trees
-from worldmodel.config.plug_ins import OBJECT_PREFIX, is_users, plug_ins_in, refuse_unloaded
+from worldmodel.config.plug_ins import OBJECT_PREFIX, is_users, plug_ins_in, refuse_unloaded, shown_name
 from worldmodel.config.schema import Config, EnvOptions
 from worldmodel.errors import InputError
 from worldmodel.maths.platform import on_cpu
@@ -123,7 +123,7 @@ def _build_agent(config: Config, task: Task) -> tuple[Agent, Any]:
 def build_task(options: EnvOptions, prefix: str = "") -> Task:
     if isinstance(options.name, str) and options.name.startswith(OBJECT_PREFIX):
         raise InputError(
-            f"{prefix}env.name: the environment was a Python object ({options.name.removeprefix(OBJECT_PREFIX)}); "
+            f"{prefix}env.name: the environment was a Python object ({shown_name(options.name)}); "
             "pass it again as env=, or name it with --set env.name=module:factory"
         )
     try:

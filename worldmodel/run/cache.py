@@ -7,7 +7,6 @@ import json
 import os
 import pickle
 import platform
-import re
 import stat
 import warnings
 from collections.abc import Callable
@@ -20,6 +19,7 @@ import jax
 
 from worldmodel.errors import InputError
 from worldmodel.results.files import replacing
+from worldmodel.run.devices import processor_description
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ def cache_folder() -> Path | None:
     try:
         root = Path(chosen or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "worldmodel").expanduser()
         user = os.getuid() if hasattr(os, "getuid") else 0
-        folder = root / f"user-{user}-{_digest(_processor())[:16]}"
+        folder = root / f"user-{user}-{_digest(processor_description())[:16]}"
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         found = folder.stat()
         # Entries are code, so nobody else may be able to write them.
@@ -79,6 +79,7 @@ class Shortcuts:
         make: Callable[[], T],
         pack: Callable[[T], Any] = lambda value: value,
         unpack: Callable[[Any], T] = lambda packed: packed,
+        store: bool = True,
     ) -> T:
         if self.folder is None:
             return make()
@@ -89,6 +90,8 @@ class Shortcuts:
                 path.touch()
                 return unpack(pickle.loads(content[32:]))
         value = make()
+        if not store:
+            return value
         with contextlib.suppress(OSError, InputError, ValueError, TypeError, RuntimeError, pickle.PicklingError):
             content = pickle.dumps(pack(value))
             with replacing(path) as file:
@@ -120,13 +123,6 @@ def _sources() -> str:
     specs = [importlib.util.find_spec(package) for package in TRACED_PACKAGES]
     files = sorted(path for spec in specs if spec and spec.origin for path in Path(spec.origin).parent.rglob("*.py"))
     return _digest(str([(str(path), (found := path.stat()).st_size, found.st_mtime_ns) for path in files]))
-
-
-def _processor() -> str:
-    with contextlib.suppress(OSError):
-        first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
-        return str(re.findall(r"^(?:model name|flags|Features|CPU part)\s*:(.*)", first, re.MULTILINE))
-    return platform.machine() + platform.processor()
 
 
 def _digest(text: str) -> str:

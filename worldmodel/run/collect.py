@@ -54,7 +54,7 @@ def collect(
         raise InputError("choose one of --random and --explore")
     if output is not None:
         check_output_file(Path(output).expanduser(), (".npz",), overwrite)
-    if not isinstance(source, dict) and os.path.isfile(RunFolder(source).results):  # noqa: PTH113 (never raises)
+    if not isinstance(source, dict) and os.path.isfile(RunFolder.holding(source).results):  # noqa: PTH113 (never raises)
         policy = StoredRun(source, overrides, trust_code, plug_ins=plug_ins).policy(run)
         require_environment(policy.setup)
         player, agent = Player(None if random else policy.setup, policy.setup.task, explore), policy.state()

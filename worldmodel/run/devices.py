@@ -3,6 +3,8 @@
 import contextlib
 import math
 import os
+import platform
+import re
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,14 @@ def usable_cores() -> int:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         cores = min(cores, math.ceil(quota / period))
     return cores
+
+
+def processor_description() -> str:
+    """Its model and its instruction sets, where the system tells."""
+    with contextlib.suppress(OSError):
+        first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+        return str(re.findall(r"^(?:model name|flags|Features|CPU part)\s*:(.*)", first, re.MULTILINE))
+    return platform.machine() + platform.processor()
 
 
 def make_cpu_devices(count: int | None, default: int) -> None:
@@ -60,6 +70,4 @@ def _user_set(flag: str) -> bool:
 
 
 def _has_avx512() -> bool:
-    with contextlib.suppress(OSError):
-        return "avx512f" in Path("/proc/cpuinfo").read_text()
-    return False
+    return "avx512f" in processor_description()

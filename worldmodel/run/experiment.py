@@ -2,8 +2,8 @@
 
 import json
 import math
+import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -13,32 +13,15 @@ from worldmodel.config.sources import ConfigLike
 from worldmodel.config.sweeps import Point
 from worldmodel.errors import InputError
 from worldmodel.host_memory import free_host_memory, in_words
+from worldmodel.run import budget
 from worldmodel.run.build import Setup, build, program_key, with_shortcuts
 from worldmodel.run.devices import set_up_devices
+from worldmodel.run.group import Group
 from worldmodel.run.hosts import check_all_agree, from_every_host, refusing_together
 from worldmodel.run.loop import Loop
-from worldmodel.run.memory import Footprint, free_device_memory, tree_bytes
+from worldmodel.run.memory import free_device_memory, tree_bytes
 from worldmodel.run.program import Program
 from worldmodel.run.reuse import stored_parts
-
-# The share of free memory for the runs' states. On an accelerator, working memory grows with the runs too.
-CPU_SHARE, ACCELERATOR_SHARE = 0.8, 0.5
-
-
-@dataclass
-class Group:
-    loop: Loop
-    columns: list[int]  # of the results
-
-    @property
-    def devices_per_run(self) -> int:
-        return self.loop.setup.config.loop.devices_per_run
-
-    @property
-    def footprint(self) -> Footprint:
-        """Of one run, in this process."""
-        lanes = self.devices_per_run // jax.process_count()
-        return Footprint(*(lanes * size for size in Footprint.of(self.loop.state_spec)))
 
 
 class Experiment:
@@ -63,6 +46,8 @@ class Experiment:
         with refusing_together():
             self.plan = make_plan(config, overrides, self._build_all)
             self.runs = self.plan.runs(only, shard)
+        for warning in self.plan.warnings:
+            warnings.warn(warning, stacklevel=2)
         check_all_agree(json.dumps([self.plan.resolved, [run.index for run in self.runs]]), "their configs")
         columns: dict[str, list[int]] = {}
         for column, run in enumerate(self.runs):
@@ -80,10 +65,10 @@ class Experiment:
     def waves(self) -> list[list[int]]:
         """The columns that train together, in order; or an error that says what to lower."""
         with refusing_together():
-            budget = self._budget()
+            room = budget.for_states(self.groups, self.devices)
         waves = []
         for group in self.groups:
-            fitting = int(from_every_host(int(min(budget // sum(group.footprint), MAX_RUNS * 2))).min())
+            fitting = int(from_every_host(int(min(room // sum(group.footprint), MAX_RUNS * 2))).min())
             at_once = max(len(self.devices) // group.devices_per_run, 1)
             turn = min(at_once, fitting)  # a wave is padded to a multiple of the runs that its devices take at once
             count = math.ceil(len(group.columns) / (fitting // turn * turn))
@@ -91,25 +76,9 @@ class Experiment:
             waves += [group.columns[start : start + size] for start in range(0, len(group.columns), size)]
         return waves
 
-    def _budget(self) -> float:
-        """The bytes that the runs' states may take at once."""
-        kept = self._bytes_kept()
-        if kept > CPU_SHARE * free_host_memory():
-            self._refuse_single_runs(free_host_memory())
-            raise InputError(
-                f"the results and parameters of {len(self.runs):,} runs need {in_words(kept)} of memory, and "
-                f"{in_words(free_host_memory())} is free; lower num_seeds, raise eval.every, or use --shard"
-            )
-        free = free_device_memory(self.devices)
-        budget = CPU_SHARE * free - kept if self.devices[0].platform == "cpu" else ACCELERATOR_SHARE * free
-        self._refuse_single_runs(budget if self.devices[0].platform == "cpu" else budget / len(self.devices))
-        return budget
-
     def check_waves(self, waves: list[list[int]]) -> None:
         """Refuse waves that were laid out with more memory than there is now."""
-        needed = max(len(wave) * sum(self.group_of(wave[0]).footprint) for wave in waves)
-        if needed > (free := free_device_memory(self.devices)):
-            raise InputError(f"resuming needs {in_words(needed)} of memory at once, and {in_words(free)} is free")
+        budget.check_wave_fits(max(len(wave) * sum(self.group_of(wave[0]).footprint) for wave in waves), self.devices)
 
     def program(self, group: Group, runs: int) -> Program:
         """A CPU core takes its runs one at a time, which keeps them in its cache; an accelerator all at once."""
@@ -122,22 +91,14 @@ class Experiment:
             return Program(group.loop, devices, 1 if group.loop.setup.uses_host else math.ceil(runs / len(devices)))
         # XLA rounds a program for one device differently. To repeat a run of a batch exactly, a twin joins it.
         from_a_batch = len(group.columns) == 1 < len(self.plan.runs())
-        if from_a_batch and 2 * sum(group.footprint) < CPU_SHARE * free_host_memory():
+        if from_a_batch and 2 * sum(group.footprint) < budget.CPU_SHARE * free_host_memory():
             devices = self.devices[:2]
         return Program(group.loop, devices, 1)
 
     def check_fits(self, program: Program, runs: int) -> None:
         """With the working memory, which is known only after compiling."""
-        scratch = program.scratch_bytes() * len(program.devices)
-        needed, free = (
-            scratch + runs * program.lanes_per_run * tree_bytes(program.loop.state_spec),
-            free_device_memory(program.devices),
-        )
-        if needed > free:
-            raise InputError(
-                f"training needs {in_words(needed)} of memory, {in_words(scratch)} of it for one update or "
-                f"evaluation, and {in_words(free)} is free; lower agent.batch_size, agent.horizon or eval.episodes"
-            )
+        states = runs * program.lanes_per_run * tree_bytes(program.loop.state_spec)
+        budget.check_training_fits(states, program.scratch_bytes() * len(program.devices), program.devices)
 
     def describe(self) -> str:
         """Parameter counts and expected memory."""
@@ -183,21 +144,3 @@ class Experiment:
         if jax.process_count() == 1 and split > len(self.devices):
             return [f"loop.devices_per_run: is {split}, but there are only {len(self.devices)} devices; see --devices"]
         return []
-
-    def _bytes_kept(self) -> int:
-        """The host keeps every run's metrics (about 16, with room to grow) and its latest parameters."""
-        total = 0
-        for group in self.groups:
-            config = group.loop.setup.config
-            offline = config.offline_updates // (config.eval.every_updates or config.eval.every)
-            evaluations = min(config.steps // config.eval.every + offline, group.loop.setup.schedule.iterations) + 2
-            total += len(group.columns) * (tree_bytes(group.loop.state_spec.agent.params) + evaluations * 16 * 8 * 3)
-        return total
-
-    def _refuse_single_runs(self, budget: float) -> None:
-        for footprint in (group.footprint for group in self.groups):
-            if sum(footprint) > budget:
-                raise InputError(
-                    f"one run needs {in_words(sum(footprint))} of memory (replay {in_words(footprint.replay)}, agent "
-                    f"{in_words(footprint.agent)}), and {in_words(max(budget, 0))} can be used; {footprint.advice()}"
-                )

@@ -27,12 +27,11 @@ def summarised(metrics: Metrics) -> Metrics:
         finite = jnp.where(jnp.isfinite(values), values, jnp.nan)
         summary[name] = jnp.nanmean(finite)
         if values.ndim and (name in ("score", "episode_length") or name.endswith("loss")):
+            missing = jnp.isnan(finite)
             summary |= {
                 f"member_{name}": values,
                 f"{name}_lowest": jnp.nanmin(finite),
                 f"{name}_highest": jnp.nanmax(finite),
-                f"{name}_not_finite": jnp.where(
-                    jnp.isnan(finite).all(), jnp.nan, jnp.isnan(finite).sum()
-                ),  # none made yet
+                f"{name}_not_finite": jnp.where(missing.all(), jnp.nan, missing.sum()),  # all, before any update
             }
     return summary

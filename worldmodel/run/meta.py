@@ -1,9 +1,14 @@
 """What the results say of how they were made."""
 
 import platform
+import zlib
 from datetime import UTC, datetime
+from functools import reduce
 from importlib.metadata import version
 from typing import Any
+
+import jax
+import numpy as np
 
 from worldmodel.run.data import described
 from worldmodel.run.experiment import Experiment
@@ -24,7 +29,13 @@ def meta_of(experiment: Experiment) -> dict[str, Any]:
         "shards": [list(experiment.shard)] if experiment.shard else [],
         "paper_config": experiment.plan.flat,
         "datasets": _datasets(experiment),
+        "init_from_checksum": _checksum(experiment.stored_parts),
     }
+
+
+def _checksum(tree: Any) -> int | None:
+    leaves = jax.tree.leaves(tree)
+    return reduce(lambda total, x: zlib.crc32(np.asarray(x).tobytes(), total), leaves, 0) if leaves else None
 
 
 def _datasets(experiment: Experiment) -> dict[str, Any]:

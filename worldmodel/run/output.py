@@ -66,17 +66,12 @@ class Output:
             write_pickle(self.folder.paper_params, to_paper_params([p for p in self.params if p is not None]))
 
     def finish(self) -> None:
-        from worldmodel.analysis.plots import plot  # slow to import, and not needed until now
+        from worldmodel.analysis.plots import plot_progress  # slow to import, and not needed until now
 
         write_pickle(self.folder.params, stored_params(self.params))
         self.write_paper_params()
         try:
-            results = self.record.results()
-            scored = any(point.config.env for point in self.plan.points)
-            loss = next(
-                (name for name in results["metrics"] if name in ("critic_loss", "model_loss", "q_loss")), "score"
-            )
-            plot(results, self.folder.curve, metric="score" if scored else loss)
+            plot_progress(self.record.results(), self.folder.curve)
         finally:
             self._write_results()  # last, as it is what says that the run has finished
 

@@ -1,7 +1,7 @@
 """The loop of one run, compiled for many: sharded over devices, and vmapped within each."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -51,7 +51,9 @@ class Program:
         if shortcuts.folder is None:
             keep_compilations()
         layout = str([self.width, [(device.id, device.device_kind) for device in self.devices]])
-        functions = shortcuts.remembered(layout, self._compile, _serialised, self._load)
+        # A program from JAX's own cache serialises without its kernels, and fails when it is run.
+        store = not jax.config.values["jax_compilation_cache_dir"]
+        functions = shortcuts.remembered(layout, self._compile, _serialised, self._load, store)
         self.compile_seconds = time.perf_counter() - started
         return functions
 
@@ -101,15 +103,12 @@ class Program:
         return (lanes, *run.shape)
 
     def _compile(self) -> Functions:
-        with ThreadPoolExecutor() as pool:  # XLA compiles one function while Python traces the next
-            jobs = [pool.submit(lowered.compile, self._options) for lowered in self._lower()]
-        return Functions(*(job.result() for job in jobs))
+        """XLA compiles one function while Python traces the next."""
+        return _in_threads(lambda lowered: lowered.compile(self._options), self._lower())
 
     def _load(self, serialized: list[Any]) -> Functions:
         load = partial(deserialize_and_load, execution_devices=self.devices)
-        with ThreadPoolExecutor() as pool:
-            jobs = [pool.submit(load, *each) for each in serialized]
-        return Functions(*(job.result() for job in jobs))
+        return _in_threads(lambda each: load(*each), serialized)
 
     def _lower(self) -> Iterator[Any]:
         loop, schedule = self.loop, self.loop.setup.schedule
@@ -136,9 +135,12 @@ class Program:
 
 
 def _serialised(functions: Functions) -> list[Any]:
-    if jax.config.values["jax_compilation_cache_dir"]:
-        raise ValueError("a program from JAX's own cache serialises without its kernels, and fails when it is run")
     return list(map(serialize, functions))
+
+
+def _in_threads(make: Callable[[Any], Any], sources: Iterable[Any]) -> Functions:
+    with ThreadPoolExecutor() as pool:
+        return Functions(*pool.map(make, sources))
 
 
 def local_copy(array: jax.Array) -> np.ndarray:

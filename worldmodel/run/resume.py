@@ -48,6 +48,15 @@ def check_same_datasets(folder: RunFolder, stored_meta: Tree, meta: Tree) -> Non
             raise InputError(f"cannot resume {folder.path}: {path} has changed since the run began")
 
 
+def check_same_origin(folder: RunFolder, stored_meta: Tree, meta: Tree) -> None:
+    """For runs that have yet to start, beside others that have."""
+    if stored_meta.get("init_from_checksum") not in (None, meta["init_from_checksum"]):
+        raise InputError(
+            f"cannot resume {folder.path}: the parameters in init_from.run have changed, "
+            "so its remaining runs would start from other ones"
+        )
+
+
 def save_waves(folder: RunFolder, waves: list[list[int]], runs: list[Tree]) -> None:
     """Which runs went together depends on the memory that was free, so it cannot be worked out again."""
     write_text(folder.checkpoints / "waves.json", json.dumps({"waves": waves, "runs": runs}))

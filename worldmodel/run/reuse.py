@@ -1,7 +1,6 @@
 """`init_from`: finding each run's stored parameters, and refusing those that do not fit."""
 
 import json
-import re
 import warnings
 from functools import cache, reduce
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 from environments.names import match_name, suggest
 from worldmodel.config import trees
 from worldmodel.config.plan import Run
-from worldmodel.config.plug_ins import stored_name
+from worldmodel.config.plug_ins import shown_name
 from worldmodel.config.reuse import InitFromOptions, is_within
 from worldmodel.config.schema import Config
 from worldmodel.config.trees import Tree
@@ -108,7 +107,7 @@ def _check_fit(parts: Tree, spec: Tree, stored: Tree, config: Config, options: I
         whole = part.partition(".")[0]
         then, now = (dict(trees.leaves(trees.get(each, whole, {}))) for each in (stored["agent"], agent))
         changed = [key for key in then if is_within(key, list(_ARCHITECTURE)) and now.get(key, then[key]) != then[key]]
-        networks = [re.split("[ :]", stored_name(each.get("network.kind", "mlp")))[-1] for each in (then, now)]
+        networks = [shown_name(each.get("network.kind", "mlp")).rpartition(":")[2] for each in (then, now)]
         if misfits := [path for path in paths if found.get(path) != wanted.get(path)]:
             path = misfits[0]
             reason = f"{path} is {found.get(path, 'absent')} there and {wanted.get(path, 'absent')} here"

@@ -97,14 +97,15 @@ class Training:
             return self._train(self.experiment.waves(), progress)
 
         self.experiment.check_waves(waves)
-        self.record.meta |= {
-            key: stored["meta"][key] for key in ("started", "compile_seconds") if key in stored["meta"]
-        }
         for number, columns in enumerate(waves):
             checkpoints = self._checkpoints(number, columns)
             if checkpoints and (latest := checkpoints.latest()):
                 resuming.take_up(self.record, columns, self.experiment.group_of(columns[0]).loop.setup.schedule, latest)
                 self._latest[number] = latest
+        if 0 < len(self._latest) < len(waves):
+            resuming.check_same_origin(folder, stored["meta"], self.record.meta)
+        kept = ("started", "compile_seconds", *(["init_from_checksum"] if self._latest else []))
+        self.record.meta |= {key: stored["meta"][key] for key in kept if key in stored["meta"]}
         with contextlib.suppress(InputError):  # so that a stop loses none of the waves not yet reached
             if self.output and len(params := load_params(folder.params)) == len(self.record.runs):
                 self.output.params = params

@@ -1,0 +1,24 @@
+"""The runs that share a compiled program."""
+
+from dataclasses import dataclass
+
+import jax
+
+from worldmodel.run.loop import Loop
+from worldmodel.run.memory import Footprint
+
+
+@dataclass
+class Group:
+    loop: Loop
+    columns: list[int]  # of the results
+
+    @property
+    def devices_per_run(self) -> int:
+        return self.loop.setup.config.loop.devices_per_run
+
+    @property
+    def footprint(self) -> Footprint:
+        """Of one run, in this process."""
+        lanes = self.devices_per_run // jax.process_count()
+        return Footprint(*(lanes * size for size in Footprint.of(self.loop.state_spec)))
