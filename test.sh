@@ -8,4 +8,4 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports --no-logo
-pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile "$@"
+pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder "$@"

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from environments.blame import raised, where
 from environments.contract import Box, Discrete, EnvError, Space, Step, as_space
 from environments.goal import Goal
 from environments.task import Task, zero_action
@@ -54,9 +55,29 @@ def check_structure(env: Any) -> None:
     _refuse(_step_problems(start, Step(*step), observations))
 
 
+def impurity(env: Any) -> str | None:
+    """What to tell the user if `step` counts on `self`. It runs in Python only to be compiled, so the count stalls."""
+    if type(env).__module__.startswith("environments."):  # ours and the adapted ones, which are slow to trace
+        return None
+
+    def numbers_after_a_step() -> dict[str, Any]:
+        key, action = jax.random.key(0), zero_action(as_space(env.action_space))
+        jax.eval_shape(lambda state: env.step(key, state, action), state)
+        attributes = getattr(env, "__dict__", {}).items()
+        return {name: np.array(x).tobytes() for name, x in attributes if isinstance(x, int | float | np.ndarray)}
+
+    state = jax.eval_shape(lambda: env.reset(jax.random.key(0))[0])
+    first, second = numbers_after_a_step(), numbers_after_a_step()
+    if changed := [f"self.{name}" for name in first if first[name] != second.get(name)]:
+        return f"env: step changes {', '.join(changed)}, which a compiled step cannot; keep that in the state"
+    return None
+
+
 def check_behaviour(make_task: Callable[[], Task]) -> CheckReport:
     """Play random actions, compiled and batched as in training, on two tasks that must agree."""
     task = make_task()
+    if problem := impurity(task.env):
+        raise EnvError(problem)
     obs, action, next_obs, reward, terminated, truncated = played = _play(task)
     if not (np.isfinite(obs).all() and np.isfinite(next_obs).all()):
         raise EnvError("env: an observation is NaN or infinite under random actions")
@@ -87,6 +108,8 @@ def check_behaviour(make_task: Callable[[], Task]) -> CheckReport:
         report.warnings.append("observations leave the bounds of observation_space")
     if task.episodic and task.time_limit is None and not terminated.any():
         report.warnings.append("no episode ended: set `time_limit`, or `continuing = True` if none ever does")
+    if reward.min() == reward.max() <= 0 and not terminated.any() and not task.goal:
+        report.warnings.append(f"random play met no ending and no reward but {reward.max():g}: can either be reached?")
     if truncated.any() and terminated[truncated].all():
         report.warnings.append("every time-out is also a termination, so no value bootstraps past the limit")
     return report
@@ -97,12 +120,11 @@ def _trace(call: str, function: Callable[..., Any], *args: Any) -> Any:
         return jax.eval_shape(function, *args)
     except jax.errors.JAXTypeError as error:
         raise EnvError(
-            f"env: {call} cannot be compiled: it uses an array as a Python or NumPy value "
-            f"({type(error).__name__}); use jnp.where for `if`, and jax.numpy for numpy"
+            f"env: {call} cannot be compiled: it uses an array as a Python or NumPy value{where(error)}; "
+            "use jnp.where for `if`, and jax.numpy for numpy"
         ) from error
     except Exception as error:
-        first_line = str(error).partition("\n")[0]
-        raise EnvError(f"env: {call} raised {type(error).__name__}: {first_line}") from error
+        raise EnvError(f"env: {call} raised {raised(error)}") from error
 
 
 def _refuse(problems: Iterator[str]) -> None:
@@ -130,13 +152,19 @@ def _step_problems(start: tuple[Any, Any], step: Step, space: Space) -> Iterator
         if getattr(value, "shape", None) != ():
             yield f"step's {name} must be a scalar, not of shape {getattr(value, 'shape', type(value))}"
     if len({jax.tree.structure(state), jax.tree.structure(step.state)}) > 1:
-        yield "reset and step return states of different structure"
+        first, second = (set(_leaf_names(each)) for each in (state, step.state))
+        odd = [f"only {'reset' if name in first else 'step'} gives {name}" for name in sorted(first ^ second)[:3]]
+        kinds = f"a {type(state).__name__} and a {type(step.state).__name__}"
+        yield f"reset and step return states of different structure: {'; '.join(odd) or kinds}"
         return
-    for (path, old), new in zip(jax.tree.leaves_with_path(state), jax.tree.leaves(step.state), strict=True):
+    for name, old, new in zip(_leaf_names(state), *map(jax.tree.leaves, (state, step.state)), strict=True):
         # A state keeps the dtypes of its reset, which must not round what step returns.
         if old.shape != new.shape or not np.can_cast(_kind(new), _kind(old), "safe"):
-            name = f"state{jax.tree_util.keystr(path)}"
             yield f"{name} is {old.dtype}{list(old.shape)} from reset, but {new.dtype}{list(new.shape)} from step"
+
+
+def _leaf_names(state: Any) -> list[str]:
+    return [f"state{jax.tree_util.keystr(path)}" for path, _ in jax.tree.leaves_with_path(state)]
 
 
 def _kind(array: Any) -> type:

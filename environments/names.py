@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from environments.blame import raised
 from environments.contract import EnvError
 
 USERS_ENVIRONMENTS = "user_environments"
@@ -28,7 +29,9 @@ def suggest(name: Any, known: Iterable[str], otherwise: str | None = None) -> st
     spellings = {candidate.lower(): candidate for candidate in known}
     close = difflib.get_close_matches(str(name).lower()[:200], spellings, n=1)
     if close:
-        return f"did you mean {spellings[close[0]]!r}?"
+        counted = f"num_{str(name).lower()}"  # `seeds` is spelled like `seed`, but means `num_seeds`
+        meant = dict.fromkeys([*close, *([counted] if counted in spellings else [])])
+        return f"did you mean {' or '.join(repr(spellings[each]) for each in meant)}?"
     if otherwise is not None:
         return otherwise
     return "choose from " + ", ".join(spellings.values()) if spellings else "there are none"
@@ -43,12 +46,20 @@ def import_object(reference: str) -> Any:
     try:
         module = _import_module(module_name)
     except Exception as error:
-        raise EnvError(f"cannot import {module_name!r}: {type(error).__name__}: {error}") from error
+        raise EnvError(f"cannot import {module_name!r}: {_why_not(module_name, error)}") from error
     try:
         return reduce(getattr, attribute.split("."), module)
     except AttributeError:
         public = [name for name in vars(module) if not name.startswith("_")]
         raise EnvError(f"{module_name!r} has no {attribute!r}; {suggest(attribute, public)}") from None
+
+
+def _why_not(name: str, error: Exception) -> str:
+    if name.endswith(".py") or "/" in name:
+        return f"name the module, not its file, as {Path(name).stem}:..., and work in the folder that holds it"
+    if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+        return f"it is not installed, nor in {Path.cwd()}; work in the folder that holds it, or add that to PYTHONPATH"
+    return raised(error)
 
 
 def _import_module(name: str) -> ModuleType:

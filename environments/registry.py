@@ -3,8 +3,10 @@
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from environments.blame import raised
 from environments.contract import EnvError, Environment
 from environments.names import import_object, match_name, suggest
 from environments.options import check_options, options_of
@@ -98,7 +100,7 @@ def call_factory(factory: Callable[..., Any], options: Mapping[str, Any]) -> Any
     except EnvError:
         raise
     except Exception as error:
-        raise EnvError(f"env: making it raised {type(error).__name__}: {error}") from error
+        raise EnvError(f"env: making it raised {raised(error)}") from error
 
 
 def _from_family(family: str, name: str, options: dict[str, Any], time_limit: int | None) -> Environment:
@@ -113,7 +115,8 @@ def _look_up(name: str) -> Any:
         return import_object(name)
     if known := match_name(name, BUILT_IN):
         return import_object(BUILT_IN[known])
-    hint = suggest(name, environment_names(), "`worldmodel list` shows the names, and your own is module:factory")
+    own = f"{name.removesuffix('.py')}:ClassName" if Path(name).suffix == ".py" else "module:factory"
+    hint = suggest(name, environment_names(), f"`worldmodel list` shows the names, and your own is {own}")
     raise EnvError(f"env.name: unknown environment {name!r}; {hint}")
 
 

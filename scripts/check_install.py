@@ -16,6 +16,7 @@ EXAMPLES = {
     "brax": [*SAC, "--set=env.name=brax/inverted_pendulum", "--set=env.backend=spring"],
     "playground": [*SAC, "--set=env.name=playground/PendulumSwingup"],
     "robotics": ["train", "her-fetch-reach", *BRIEFLY, "--set=eval.episodes=2"],
+    "cuda": SAC,  # on the CPU, where there is no GPU
     "datasets": ["dataset", "data.h5"],
     "cluster": ["submit", *SAC[1:], "--shards=1", "--cluster=local", "-o", "submitted"],
     "tensorboard": [*SAC, "--set=log.tensorboard=true"],

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -11,7 +12,11 @@ if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "3")
 # The tests' programs run for an instant, and compile three times as fast like this.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1",
+)
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 os.environ["WORLDMODEL_CACHE"] = "off"  # tests patch the code, which its shortcuts would not notice
 os.environ["WANDB_MODE"] = "offline"
 
@@ -23,9 +28,21 @@ from worldmodel.cli.main import main
 from worldmodel.run import experiment, program
 from worldmodel.run.build import program_key
 
+gc.set_threshold(100_000, 50, 100)  # tracing makes millions of objects that stay alive
 jax.config.update("jax_numpy_rank_promotion", "raise")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 hypothesis.settings.load_profile("seeded")
+
+SLOWEST_FILES = ("docs", "pairs", "examples", "every_option", "loop", "resume", "commands", "stored_formats")
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest go first, so that no worker is left with one at the end."""
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in SLOWEST_FILES)
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # or pytest's last collections take so long that the workers are interrupted
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -91,7 +91,9 @@ def results(rng):
     plan = make_plan("quickstart", {"sweep": {"agent.learner.lr": [0.1, 0.2]}, "num_seeds": 1})
     runs = [run.description() | {"status": "ok"} for run in plan.runs()]
     metrics = {name: np.arange(6.0).reshape(3, 2) for name in ("steps", "updates", "seconds", "score")}
-    stored = {"format": 1, "config": plan.resolved, "meta": {"finished": True}, "runs": runs, "metrics": metrics}
+    meta = {"name": "a", "finished": True, "shards": [[0, 2]], "versions": {"jax": "1"}, "training_seconds": 1.0}
+    meta |= {"paper_config": None, "datasets": {}, "code": {"a:B": 1}, "code_edited": ["a:B"]}
+    stored = {"format": 1, "config": plan.resolved, "meta": meta, "runs": runs, "metrics": metrics}
     odd = ODD_VALUES + odd_arrays(3)
     data = (
         scrambled(rng, pickle.dumps(stored)) if rng.random() < 0.4 else pickle.dumps(with_odd_value(rng, stored, odd))
@@ -99,6 +101,7 @@ def results(rng):
     Path("input").write_bytes(data)
     worldmodel.export("input", "output.csv")
     worldmodel.plot("input")
+    worldmodel.merge(["input"])
 
 
 def columns(rng):

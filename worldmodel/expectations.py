@@ -1,14 +1,13 @@
 """Calling users' code on shapes alone, so that a broken contract gets a sentence instead of a traceback."""
 
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from environments.blame import raised
 from worldmodel.errors import InputError
 
 ANY = object()  # in an expected result: whatever the plug-in likes
@@ -27,8 +26,7 @@ def blaming(promise: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        first_line = str(error).partition("\n")[0][:300]
-        raise InputError(f"{promise}, but it raised {type(error).__name__}: {first_line}{_where(error)}") from error
+        raise InputError(f"{promise}, but it raised {raised(error)}") from error
 
 
 def expect(who: str, function: Callable[..., Any], arguments: tuple[Any, ...], wanted: Any, meaning: str) -> Any:
@@ -67,11 +65,3 @@ def _fits(found: Any, wanted: Any) -> bool:
         return False
     pairs = zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True)
     return all((x.shape, x.dtype) == (y.shape, y.dtype) for x, y in pairs)
-
-
-def _where(error: Exception) -> str:
-    """The last line run that is neither ours nor a library's."""
-    ours = str(Path(__file__).parent)
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [f for f in frames if not (f.filename.startswith(ours) or "/lib/python" in Path(f.filename).as_posix())]
-    return f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""

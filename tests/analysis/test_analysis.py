@@ -132,7 +132,8 @@ def test_a_run_in_progress():
         values[3:], values[:, 14:] = np.nan, np.nan
     assert "has not finished" in worldmodel.report(results, "page.html")
     assert len(worldmodel.to_dataframe(results)) == 3 * 14
-    assert len(worldmodel.plot(results).axes[0].lines) == 4
+    with pytest.warns(UserWarning, match="has not finished"):
+        assert len(worldmodel.plot(results).axes[0].lines) == 4
 
 
 def test_the_dataframe_has_a_row_per_run_and_evaluation():
@@ -174,3 +175,13 @@ def test_users_text_stays_text(name):
     worldmodel.export(results, "r.csv")
     row = list(csv.DictReader(Path("r.csv").read_text().splitlines()))[4]
     assert (row["variant"], row["score"]) == ("'=1+1" if name == "=1+1" else name, "-1.0")
+
+
+def test_a_sweep_stopped_in_its_first_model_names_that_model():
+    results = made_up_results(tiny(sweep={"agent.model.kind": ["replay", "perfect"]}), lambda run, progress: progress)
+    results["metrics"]["steps"][:, 2:] = np.nan
+    results["meta"]["finished"] = False
+    with pytest.warns(UserWarning, match="stopped has not finished"):
+        figure = worldmodel.plot({"stopped": results})
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["stopped, replay (2 runs)"]
+    assert "stopped, replay" in worldmodel.report({"stopped": results})

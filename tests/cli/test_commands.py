@@ -91,6 +91,8 @@ def test_a_dry_run_describes_and_writes_nothing(cli):
         ("train missing.json", "no file or preset 'missing.json'"),
         ("train old", "is a folder"),
         ("train quickstart --sed 1", "unrecognized arguments: --sed"),
+        ("train quickstart --set seeds=3", "did you mean 'seed' or 'num_seeds'?"),
+        ("train flat", "did you mean 'flat.json'?"),
         ("train quickstart --seed x", "not a whole number"),
         ("train quickstart --set stepz=1 -o old --overwrite", "did you mean 'steps'"),
         ("train quickstart --set env.name=gymnax/Pendulum-v1", "dqn needs discrete actions"),

@@ -71,7 +71,7 @@ def test_the_true_simulator_dreams_without_error_under_a_users_actions(perfect, 
     }
     with Image.open("out/dream.gif") as gif:
         assert gif.n_frames == 9
-    assert len(out.splitlines()) == 2 + 4 + 1
+    assert len(out.splitlines()) == 3 + 4 + 1
 
 
 def test_a_recurrent_model_dreams_and_leaves_no_picture_of_an_earlier_dream(recurrent):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import play
+from helpers import play, tiny
 from probes import Constant, Corridor, Counter
 
 import worldmodel
@@ -18,6 +18,8 @@ from environments.options import options_of
 from environments.registry import BUILT_IN, BUILT_IN_OPTIONS, GYMNAX_NAMES, make
 from environments.task import Task
 from worldmodel import InputError
+from worldmodel.config.plan import make_plan
+from worldmodel.run.build import build
 
 KEY = jax.random.key(0)
 
@@ -158,6 +160,11 @@ def stepping(**changes):
     return broken(step=lambda self, *args: Corridor.step(self, *args)._replace(**changes))
 
 
+def counting(self, *arguments):
+    self.t += 1
+    return Corridor.step(self, *arguments)
+
+
 _draws = itertools.count()
 
 
@@ -171,15 +178,16 @@ _draws = itertools.count()
         (broken(time_limit=-1), "positive integer"),
         (broken(continuing=True), "yet it terminated"),
         (broken(reset=lambda self, key: Corridor.reset(self, key)[::-1]), r"returns \(state, obs\)"),
-        (broken(step=lambda self, key, state, action: 1 if action else 0), "use jnp.where"),
+        (broken(step=lambda self, key, state, action: 1 if action else 0), r"line \d+: .*1 if action.*jnp.where"),
         (broken(step=lambda self, key, state, action: (state, 0)), "must return Step"),
-        (broken(step=lambda self, key, state, action: 1 / 0), "ZeroDivisionError"),
+        (broken(step=lambda self, key, state, action: 1 / 0), r"ZeroDivisionError: .*\(test_contract.py, line"),
         (stepping(reward=jnp.zeros(1)), "reward must be a scalar"),
         (stepping(reward=jnp.nan), "reward is NaN"),
         (stepping(metrics=False), "dict of metrics"),
         (stepping(obs=jnp.zeros(3)), "bool from reset, but float32 from step"),
         (stepping(state=0.5), r"state is int32\[\] from reset, but float32\[\] from step"),
-        (stepping(state=(0, 0)), "different structure"),
+        (stepping(state=(0, 0)), r"different structure: only reset gives state; only step gives state\[0\]"),
+        (broken(step=counting, t=0), r"step changes self\.t"),
         (broken(step=lambda self, key, s, a: Step(s, jnp.ones(3, bool), next(_draws), False)), "same keys"),
     ],
 )
@@ -194,6 +202,27 @@ def test_check_env_describes_and_warns():
     assert not report.warnings
     assert "no episode ended" in str(worldmodel.check_env(Counter))
     assert "every time-out is also a termination" in str(worldmodel.check_env(broken(time_limit=2)))
+
+
+def test_an_unreachable_goal_and_a_count_on_self_are_warned_of():
+    assert "no ending and no reward but -1" in str(worldmodel.check_env(stepping(reward=-1.0, terminated=False)))
+    with pytest.warns(UserWarning, match=r"step changes self\.t"):
+        build(make_plan(tiny(env={"name": broken(step=counting, t=0)})).points[0].config)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("mine.py:Mine", "name the module, not its file, as mine:"),
+        ("mine.py", "your own is mine:ClassName"),
+        ("elsewhere:Mine", "not installed, nor in .*; work in the folder that holds it"),
+        ("mine:Mine", r"No module named 'absent' \(mine.py, line 1: import absent\)"),
+    ],
+)
+def test_a_module_that_cannot_be_imported_comes_with_its_remedy(name, message):
+    Path("mine.py").write_text("import absent")
+    with pytest.raises(EnvError, match=message):
+        make(name)
 
 
 def test_the_listed_options_are_the_tasks_own():

@@ -22,6 +22,11 @@ def assert_matches(samples, expected, error):
     assert abs(np.mean(samples) - expected) < 4 * np.hypot(error, np.std(samples) / np.sqrt(len(samples)))
 
 
+def optimised(function):
+    """Unlike the other tests' programs, these run for longer than they compile."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 2})
+
+
 def returns(env, policy, steps=100, draws=DRAWS):
     """Of the first episode, where `policy(key, state, time)` acts."""
 
@@ -35,7 +40,7 @@ def returns(env, policy, steps=100, draws=DRAWS):
         inputs = jax.random.split(key, (steps, 2)), jnp.arange(steps)
         return jax.lax.scan(step, (env.reset(reset_key)[0], True), inputs)[1].sum()
 
-    return np.asarray(jax.jit(jax.vmap(episode))(KEYS[:draws]))
+    return np.asarray(optimised(jax.vmap(episode))(KEYS[:draws]))
 
 
 @pytest.mark.parametrize(
@@ -69,7 +74,7 @@ def test_the_random_policys_score(env, expected, error):
 )
 def test_maze_statistics(size, cells, cells_error, distance, distance_error, best_return):
     env = ProcMaze(size)
-    mazes = jax.device_get(jax.jit(jax.vmap(env.reset))(KEYS)[0])
+    mazes = jax.device_get(optimised(jax.vmap(env.reset))(KEYS)[0])
     assert_matches(mazes.is_open.sum(1), cells, cells_error)
     place = np.stack(np.divmod(np.arange(size**2), size), 1)
     adjacent = np.abs(place[:, None] - place[None]).sum(-1) == 1

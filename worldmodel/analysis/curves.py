@@ -57,6 +57,19 @@ def named_results(results: ResultsLike) -> dict[str, Results]:
     return named
 
 
+def caveats(named: Mapping[str, Results]) -> list[str]:
+    """What a reader of these results must know."""
+    found = []
+    for name, results in named.items():
+        if not results["meta"].get("finished", True):
+            found.append(f"{name} has not finished: each run is scored on how far it has come, if it has started.")
+        if shards := results["meta"].get("shards"):
+            found.append(f"{name} holds only {len(shards)} of {shards[0][1]} shards.")
+        if edited := results["meta"].get("code_edited"):
+            found.append(f"{name} was trained with more than one version of {', '.join(edited)}.")
+    return found
+
+
 def curves_of(named: Mapping[str, Results], metric: str = "score") -> list[Curve]:
     """Runs with no evaluation yet are left out.
 
@@ -67,7 +80,7 @@ def curves_of(named: Mapping[str, Results], metric: str = "score") -> list[Curve
     name = "score" if metric == "reward_rates" else match_name(metric, known)
     if name is None:
         raise InputError(f"there is no metric {metric!r}; {suggest(metric, known)}")
-    curves = [curve for source, results in named.items() for curve in _curves(source, results, name)]
+    curves = [curve for source, results in named.items() for curve in _started(source, results, name)]
     if not curves:
         raise InputError("there is no evaluation to show yet")
     if name != "score":
@@ -131,6 +144,18 @@ def describe(curve: Curve, keys: Sequence[str]) -> str:
 
 def show(value: Any) -> str:
     return value if isinstance(value, str) else f"{value:g}" if isinstance(value, float) else json.dumps(value)
+
+
+def _started(source: str, results: Results, metric: str) -> list[Curve]:
+    """Where they are all of one set-up, with others yet to start, their source's name says which."""
+    curves = list(_curves(source, results, metric))
+    if not curves or len(curves) == len(results["runs"]):
+        return curves
+    labels, shown = [{"variant": run["variant"], **run["sweep"]} for run in results["runs"]], varying_labels(curves)
+    first = curves[0].labels
+    unshown = [key for key in first if key not in shown and any(x.get(key, first[key]) != first[key] for x in labels)]
+    name = ", ".join(filter(None, [source, describe(curves[0], unshown)]))
+    return [replace(curve, labels=curve.labels | {"source": name}) for curve in curves]
 
 
 def _curves(source: str, results: Results, metric: str) -> Iterable[Curve]:

@@ -12,6 +12,7 @@ from worldmodel.analysis.charts import Line, draw, learning_curve, save_figure
 from worldmodel.analysis.curves import (
     Curve,
     ResultsLike,
+    caveats,
     curves_of,
     describe,
     group_by_options,
@@ -63,9 +64,10 @@ def plot(
         figure = members_figure(named, metric, window)
     else:
         figure = _runs_figure(named, metric, window, (by, panel, x, best_over), final)
+    for caveat in caveats(named):
+        warnings.warn(caveat, stacklevel=2)
     if output is not None:
-        with replacing(Path(output).expanduser()) as file:
-            save_figure(figure, file, Path(output).suffix[1:].lower())
+        _save(figure, Path(output).expanduser())
     return figure
 
 
@@ -73,7 +75,13 @@ def plot_progress(results: Results, output: Path) -> None:
     """A run folder's own picture: the score, or a loss where there is no environment to give one."""
     metrics = results["metrics"]
     losses = [name for name in ("critic_loss", "model_loss", "q_loss") if name in metrics]
-    plot(results, output, metric=losses[0] if losses and np.isnan(metrics["score"]).all() else "score")
+    metric = losses[0] if losses and np.isnan(metrics["score"]).all() else "score"
+    _save(_runs_figure(named_results(results), metric, 1, (None,) * 4, 0.1), output)
+
+
+def _save(figure: Figure, path: Path) -> None:
+    with replacing(path) as file:
+        save_figure(figure, file, path.suffix[1:].lower())
 
 
 def _runs_figure(named: dict[str, Results], metric: str, window: int, keys: tuple[Keys, ...], final: float) -> Figure:
@@ -94,6 +102,7 @@ def _runs_figure(named: dict[str, Results], metric: str, window: int, keys: tupl
 
     panels = _panels(curves, line_keys, panel_keys, x_keys, window, final)
     y_label = f"{metric}, last {final:.0%} of training" if x_keys else metric
+    note = f"means over runs, with 95% intervals\n{note}".strip()
     return draw(panels, x_keys[0] if x_keys else "steps", y_label, markers=bool(x_keys), note=note)
 
 

@@ -12,6 +12,7 @@ from worldmodel.analysis.charts import Line, draw, learning_curve
 from worldmodel.analysis.comparison import Cell, Comparison
 from worldmodel.analysis.curves import (
     ResultsLike,
+    caveats,
     curves_of,
     group_by_options,
     named_results,
@@ -56,12 +57,7 @@ def report(
 
 
 def _warnings(named: dict[str, Results], comparison: Comparison) -> list[str]:
-    found = []
-    for name, results in named.items():
-        if not results["meta"].get("finished", True):
-            found.append(f"{name} has not finished: each run is scored on how far it has come, if it has started.")
-        if shards := results["meta"].get("shards"):
-            found.append(f"{name} holds only {len(shards)} of {shards[0][1]} shards.")
+    found = caveats(named)
     if diverged := sum(curve.diverged for curve in comparison.curves):
         found.append(
             f"{diverged} of {len(comparison.curves)} runs diverged, and count as the lowest score on their task."

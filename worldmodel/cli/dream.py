@@ -5,13 +5,14 @@ from argparse import ArgumentParser, Namespace
 import worldmodel
 from worldmodel.cli.arguments import add_set, add_trust_code, count
 from worldmodel.config.reading import parse_assignments
+from worldmodel.results.folder import RunFolder
 
 COLUMNS = {
     "horizon": "steps",
     "count": "episodes",
     "obs_error": "imagined",
     "repeat_error": "repeated",
-    "reconstruction_error": "observed",
+    "reconstruction_error": "reconstructed",
     "reward_error": "reward",
 }
 
@@ -36,9 +37,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> None:
     names = ("output", "actions", "greedy", "horizon", "context", "episodes", "run", "at", "seed", "trust_code")
     given = {name: value for name in names if (value := getattr(options, name)) is not None}
-    table = worldmodel.dream_run(options.folder, overrides=parse_assignments(options.set), **given)["open_loop"]
-    print("squared error of observations: imagined, the last one repeated, and observed; absolute error of the reward")
-    print(*(f"{title:>10}" for title in COLUMNS.values()))
-    for row in zip(*(table[name] for name in COLUMNS), strict=True):
-        print(*(f"{'-':>10}" if value is None else f"{value:>10.5g}" for value in row))
+    report = worldmodel.dream_run(options.folder, overrides=parse_assignments(options.set), **given)
+    which = worldmodel.load(RunFolder.holding(options.folder).path)["runs"][report["run"]]
+    labels = [
+        which["variant"],
+        *(f"{key}={value}" for key, value in which["sweep"].items()),
+        f"number {which['index']}",
+    ]
+    print(f"run {report['run']}: {', '.join(filter(None, labels))}")
+    print("squared error of observations: imagined, the last one repeated, reconstructed; absolute error of the reward")
+    print(*(f"{title:>13}" for title in COLUMNS.values()))
+    for row in zip(*(report["open_loop"][name] for name in COLUMNS), strict=True):
+        print(*(f"{'-':>13}" if value is None else f"{value:>13.5g}" for value in row))
     print(f"pictures and dream.json: {options.output}")

@@ -39,7 +39,10 @@ def run(options: Namespace) -> int:
         folder = RunFolder(options.output or Path("runs") / experiment.plan.name)
         if options.shard and not options.output:
             folder = folder.shard(*options.shard)
-        results = Training(experiment, folder, stop).run(options.resume, options.overwrite)
+        training = Training(experiment, folder, stop)
+        results = training.run(options.resume, options.overwrite)
+    if training.had_finished:
+        print(f"{folder.path} had already finished; a larger `steps` extends it", file=sys.stderr)
     if not results["meta"]["finished"]:
         print(f"stopped; to go on, repeat the command with --resume ({folder.path})", file=sys.stderr)
         return EXIT_STOPPED

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, cast
 from pydantic import ConfigDict, create_model
 
 from environments import EnvError
+from environments.blame import raised
 from environments.names import import_object
 from worldmodel.config.section import TRACED, PlugInOptions, Section
 from worldmodel.errors import InputError, brief
@@ -79,7 +80,7 @@ class Loaded(PlugInOptions):
             raise
         except Exception as error:
             call = f"{self.plug_in.__name__}({', '.join(['options', 'task'][: 1 + len(arguments)])})"
-            raise InputError(f"{call} raised {type(error).__name__}: {error}") from error
+            raise InputError(f"{call} raised {raised(error)}") from error
 
 
 def options_class(kind: Any, base: type[Section]) -> type[Section]:

@@ -67,6 +67,8 @@ def find(config: ConfigLike, child: Source | None = None) -> Source:
         raise InputError(f"{path} is a folder; give a config file, such as {path / 'config.json'}")
     else:
         hint = suggest(config, presets(), "`worldmodel list` shows the presets")
+        if os.path.isfile(f"{path}.json"):  # noqa: PTH113
+            hint = f"did you mean {f'{config}.json'!r}?"
         raise InputError(f"{'extends: ' if child else ''}there is no file or preset {str(path)!r}; {hint}")
     if source.trail[-1] in trail or len(trail) >= MAX_DEPTH:
         raise InputError(f"extends: never ends: {' -> '.join(source.trail)}")

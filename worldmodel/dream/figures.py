@@ -28,8 +28,9 @@ def errors_figure(table: dict[str, list]) -> Figure:
     panels = {title: lines for title, lines in ERROR_PANELS.items() if set(lines) <= set(table)}
     figure, all_axes = _panels(list(panels), columns=2 if len(panels) == 4 else 3)
     for axes, lines in zip(all_axes, panels.values(), strict=True):
-        for (name, label), colour in zip(lines.items(), COLOURS, strict=False):
-            axes.plot(table["horizon"], np.array(table[name], float), ".-", color=colour, label=label)
+        # A good model's lines lie on each other and on the frame, so each has its own look and is not clipped.
+        for (name, label), colour, style in zip(lines.items(), COLOURS, ("o-", "x--", ".:"), strict=False):
+            axes.plot(table["horizon"], np.array(table[name], float), style, color=colour, label=label, clip_on=False)
         axes.set(xlabel="steps imagined", ylim=(0, None))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         if len(lines) > 1:

@@ -4,9 +4,10 @@ import json
 import os
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import BaseModel, PositiveInt, Strict, ValidationError
 
 from worldmodel.config import trees
 from worldmodel.errors import InputError
@@ -15,6 +16,29 @@ from worldmodel.results.merging import merge_results
 from worldmodel.results.paper import from_paper_results
 from worldmodel.results.record import FORMAT, Results, run_options
 from worldmodel.results.safe_pickle import read_pickle
+
+_RUN_KINDS: dict[str, Any] = {
+    "seed": int | np.integer,
+    "index": int | np.integer,
+    "variant": str | None,
+    "sweep": dict,
+    "status": str,
+}
+
+
+class _Meta(BaseModel, strict=True, arbitrary_types_allowed=True):
+    """What we read of `meta`. Any of it may be absent."""
+
+    name: str = ""
+    finished: bool | np.bool_ = True
+    versions: dict[str, str] = {}
+    compile_seconds: float = 0
+    training_seconds: float = 0
+    shards: list[Annotated[tuple[int, PositiveInt], Strict(False)]] = []
+    paper_config: dict[str, Any] | None = None
+    datasets: dict[str, dict] = {}
+    code: dict[str, int] = {}
+    code_edited: list[str] = []
 
 
 def load(path: str | os.PathLike[str]) -> Results:
@@ -61,15 +85,12 @@ def _check_layout(results: Results) -> None:
     runs, metrics = results["runs"], results["metrics"]
     if not (isinstance(results["config"], dict) and isinstance(results["meta"], dict) and len(runs)):
         raise TypeError("config and meta must be dicts, and there must be runs")
+    try:
+        _Meta.model_validate(results["meta"])
+    except ValidationError as error:
+        raise TypeError(f"its meta's {error.errors()[0]['loc'][0]} has the wrong type") from None
     for run in runs:
-        kinds = {
-            "seed": int | np.integer,
-            "index": int | np.integer,
-            "variant": str | None,
-            "sweep": dict,
-            "status": str,
-        }
-        if wrong := [key for key, kind in kinds.items() if not isinstance(run[key], kind)]:
+        if wrong := [key for key, kind in _RUN_KINDS.items() if not isinstance(run[key], kind)]:
             raise TypeError(f"a run's {wrong[0]} has the wrong type")
     for run in {repr((run["variant"], run["sweep"])): run for run in runs}.values():
         _check_options(run_options(results["config"], run))

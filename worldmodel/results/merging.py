@@ -71,6 +71,9 @@ def _merged_meta(sources: list[Results]) -> Tree:
     for name in ("compile_seconds", "training_seconds"):
         meta[name] = sum(other.get(name, 0.0) for other in metas)
     meta["datasets"] = {path: each for other in metas for path, each in other.get("datasets", {}).items()}
+    versions = {(name, checksum) for other in metas for name, checksum in other.get("code", {}).items()}
+    differing = [name for name, count in Counter(name for name, _ in versions).items() if count > 1]
+    meta["code_edited"] = sorted({*differing, *(name for other in metas for name in other.get("code_edited", []))})
     # Shards can be merged a few at a time, so which are present is remembered.
     shards = sorted(tuple(shard) for other in metas for shard in other.get("shards", []))
     counts = Counter(count for _, count in shards)

@@ -5,10 +5,11 @@ unpickling trusts its input, so arrays are rebuilt here from their bytes.
 """
 
 import pickle
+import pickletools
 from collections import OrderedDict
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -79,6 +80,8 @@ class _Unpickler(pickle.Unpickler):
 def read_pickle(path: Path) -> Any:
     try:
         with path.open("rb") as file:
+            _check_labels(file)
+            file.seek(0)
             return _with_arrays(_Unpickler(file).load(), {})
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
@@ -86,6 +89,13 @@ def read_pickle(path: Path) -> Any:
         raise InputError(f"{path} names {error}, which could run code; only plain data is read") from None
     except Exception as error:
         raise InputError(f"{path} is truncated, damaged or not a pickle ({error})") from error
+
+
+def _check_labels(file: BinaryIO) -> None:
+    """The unpickler fills memory up to any label that it meets, so one flipped bit could cost gigabytes."""
+    for count, (opcode, label, _) in enumerate(pickletools.genops(file)):
+        if opcode.name.endswith("PUT") and (label or 0) > count:
+            raise ValueError(f"object {label} comes after only {count} others")
 
 
 def _with_arrays(value: Any, done: dict[int, Any]) -> Any:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from environments import Box, EnvError
-from environments.checker import check_structure
+from environments.checker import check_structure, impurity
 from environments.host import HostEnvironment, HostTask
 from environments.registry import BUILT_IN, make
 from environments.task import Task
@@ -89,6 +89,8 @@ def build(config: Config, stored_dataset: dict[str, Any] | None = None) -> Setup
     eval_task = task if config.eval.env is None else build_task(config.eval.env, "eval.")
     if _interface(eval_task) != _interface(task):
         raise InputError(f"eval.env: has {_interface(eval_task)}, but the agent trains on {_interface(task)}")
+    for problem in filter(None, {impurity(each.env) for each in {task, eval_task} if config.env}):
+        warnings.warn(problem, stacklevel=2)
     schedule = Schedule(config)
     if not schedule.updates_at(schedule.iterations):
         warnings.warn("nothing will be learned, as loop.learning_starts is not below steps", stacklevel=2)

@@ -8,7 +8,8 @@ from typing import Any
 
 import jax
 
-from worldmodel.config.plan import MAX_RUNS, make_plan
+from worldmodel.config import trees
+from worldmodel.config.plan import MAX_RUNS, make_plan, storable
 from worldmodel.config.sources import ConfigLike
 from worldmodel.config.sweeps import Point
 from worldmodel.errors import InputError
@@ -108,7 +109,7 @@ class Experiment:
             counts = {name: sum(math.prod(x.shape) for x in jax.tree.leaves(part)) for name, part in params.items()}
             sizes = [len(wave) for wave in waves if self.group_of(wave[0]) is group]
             lines += [
-                f"{self.runs[group.columns[0]].point.variant or self.plan.name}: {len(group.columns)} runs",
+                f"{self._name_of(group)}: {len(group.columns)} runs",
                 "  parameters: " + ", ".join(f"{name} {count:,}" for name, count in counts.items()),
                 f"  memory per run: {in_words(sum(footprint))} "
                 f"(replay {in_words(footprint.replay)}, agent {in_words(footprint.agent)})",
@@ -119,6 +120,13 @@ class Experiment:
                 lines.append(f"  dataset: {in_words(tree_bytes(group.loop.offline))}, held once for all runs")
         free = in_words(free_device_memory(self.devices))
         return "\n".join([*lines, f"{len(self.devices)} {self.devices[0].platform} devices, {free} free"])
+
+    def _name_of(self, group: Group) -> str:
+        """With the swept values that all of its runs share."""
+        points = [self.runs[column].point for column in group.columns]
+        shared = trees.common([storable(point.sweep) for point in points])
+        variants = " + ".join(dict.fromkeys(point.variant or self.plan.name for point in points))
+        return ", ".join([variants, *(f"{key}={value}" for key, value in shared.items())])
 
     def _build_all(self, points: list[Point]) -> list[str]:
         problems: dict[str, tuple[str, ...]] = {}

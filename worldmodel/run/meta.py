@@ -12,6 +12,7 @@ import numpy as np
 
 from worldmodel.run.data import described
 from worldmodel.run.experiment import Experiment
+from worldmodel.run.user_code import code_checksums
 
 
 def meta_of(experiment: Experiment) -> dict[str, Any]:
@@ -29,6 +30,8 @@ def meta_of(experiment: Experiment) -> dict[str, Any]:
         "shards": [list(experiment.shard)] if experiment.shard else [],
         "paper_config": experiment.plan.flat,
         "datasets": _datasets(experiment),
+        "code": code_checksums(group.loop.setup.config for group in experiment.groups),
+        "code_edited": [],
         "init_from_checksum": _checksum(experiment.stored_parts),
     }
 

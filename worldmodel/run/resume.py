@@ -1,6 +1,7 @@
 """Whether a folder's run is the one that a config asks for, how it was laid out, and how far it came."""
 
 import json
+import warnings
 
 from worldmodel.config import trees
 from worldmodel.config.plan import Plan, make_plan
@@ -11,6 +12,7 @@ from worldmodel.results.folder import RunFolder
 from worldmodel.results.record import Record, variant_options
 from worldmodel.run.checkpoints import Checkpoint
 from worldmodel.run.schedule import Schedule
+from worldmodel.run.user_code import edited_code
 
 
 def check_same_experiment(folder: RunFolder, plan: Plan) -> bool:
@@ -33,7 +35,10 @@ def check_same_experiment(folder: RunFolder, plan: Plan) -> bool:
                 problems.append(f"{path} was {brief(before.get(path))} and is now {brief(after.get(path))}")
     if problems:
         changes = "; ".join(dict.fromkeys(problems))
-        raise InputError(f"cannot resume {folder.path}: {changes}. Only a larger `steps` may differ")
+        remedy = "to start afresh, choose another --output or pass --overwrite"
+        if all(problem.startswith("num_seeds ") for problem in problems):
+            remedy = "for more runs, train with another --seed and --output, and `merge` the two"
+        raise InputError(f"cannot resume {folder.path}: {changes}. Only a larger `steps` may differ; {remedy}")
     return extended
 
 
@@ -46,6 +51,17 @@ def check_same_datasets(folder: RunFolder, stored_meta: Tree, meta: Tree) -> Non
     for path, before in stored_meta.get("datasets", {}).items():
         if meta["datasets"].get(path, before)["checksum"] != before["checksum"]:
             raise InputError(f"cannot resume {folder.path}: {path} has changed since the run began")
+
+
+def warn_of_edits(folder: RunFolder, stored_meta: Tree, meta: Tree) -> list[str]:
+    """Not refused, since an edit may change nothing that matters."""
+    if edited := edited_code(stored_meta, meta["code"]):
+        warnings.warn(
+            f"the code of {', '.join(edited)} was edited since {folder.path} began; if that changes what it "
+            "does, the results mix the two, so start again with --overwrite",
+            stacklevel=2,
+        )
+    return edited
 
 
 def check_same_origin(folder: RunFolder, stored_meta: Tree, meta: Tree) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from worldmodel.run.devices import set_up_devices
 from worldmodel.run.evaluation import evaluate
 from worldmodel.run.playback import Player
 from worldmodel.run.policy import Actor, Policy, best_member
+from worldmodel.run.user_code import code_checksums, edited_code
 from worldmodel.run.video import save_video
 
 PathLike = str | os.PathLike[str]
@@ -68,6 +70,8 @@ class StoredRun:
         if key not in self._actors:
             datasets = self.results["meta"].get("datasets", {})
             self._actors[key] = Actor(build(config, datasets.get(config.dataset and config.dataset.path, {})).member)
+            if edited := edited_code(self.results["meta"], code_checksums([config])):
+                warnings.warn(f"the code of {', '.join(edited)} was edited since this run began", stacklevel=2)
         actor, hyper, size = self._actors[key], hyper_of(config), config.population and config.population.size
         if member is not None and not 0 <= member < (size or 0):
             raise InputError(

@@ -38,6 +38,7 @@ class Training:
         plan = experiment.plan
         self.record = Record(plan.resolved, [run.description() for run in experiment.runs], meta_of(experiment))
         self.output = Output(folder, plan, self.record) if folder else None
+        self.had_finished = False  # so that resuming found nothing to do
         self._is_flat = plan.flat is not None
         self._extended = False
         self._latest: dict[int, Checkpoint] = {}  # by wave
@@ -88,8 +89,11 @@ class Training:
             resuming.check_same_runs(folder, stored["runs"], self.record.runs)
             resuming.check_same_datasets(folder, stored["meta"], self.record.meta)
         check_all_agree(str((waves, stored["meta"].get("finished"))), "how far their folders say the run has come")
+        keeps_results = waves is not None or stored["meta"].get("finished")
+        edited = resuming.warn_of_edits(folder, stored["meta"], self.record.meta) if keeps_results else []
         if stored["meta"].get("finished"):
             if not self._extended and upgraded(stored["config"], self.experiment.plan.trust) == self.record.config:
+                self.had_finished = True
                 return stored
             if waves is None:
                 raise InputError(f"cannot extend {folder.path}: it has no checkpoints; train again with --overwrite")
@@ -100,11 +104,17 @@ class Training:
         for number, columns in enumerate(waves):
             checkpoints = self._checkpoints(number, columns)
             if checkpoints and (latest := checkpoints.latest()):
-                resuming.take_up(self.record, columns, self.experiment.group_of(columns[0]).loop.setup.schedule, latest)
+                loop = self.experiment.group_of(columns[0]).loop
+                if edited:
+                    next(latest.states(loop.state_spec))  # other shapes are refused now, not after compiling
+                resuming.take_up(self.record, columns, loop.setup.schedule, latest)
                 self._latest[number] = latest
         if 0 < len(self._latest) < len(waves):
             resuming.check_same_origin(folder, stored["meta"], self.record.meta)
-        kept = ("started", "compile_seconds", *(["init_from_checksum"] if self._latest else []))
+        kept = ["started", "compile_seconds"]
+        if self._latest:
+            kept += ["init_from_checksum", "code"]
+            self.record.meta["code_edited"] = sorted({*stored["meta"].get("code_edited", []), *edited})
         self.record.meta |= {key: stored["meta"][key] for key in kept if key in stored["meta"]}
         with contextlib.suppress(InputError):  # so that a stop loses none of the waves not yet reached
             if self.output and len(params := load_params(folder.params)) == len(self.record.runs):
