@@ -59,13 +59,15 @@ class MakesAFolder:
         (b'{"steps": 1}', "not a pickle"),
         (RESULTS | {"format": 2}, "format 2, newer"),
         ([1], "holds a list"),
+        (RESULTS | {"config": RESULTS["config"] | {"sweep": {"steps": 1}}}, "config's sweep has the wrong type"),
+        (RESULTS | {"metrics": RESULTS["metrics"] | {"score": np.zeros((5, 2, 2))}}, "score is not an array of 5"),
         (b"\x80\x04]r\x00\x00\x00\x01.", "object 16777216 comes after only 2 others"),
         (RESULTS | {"meta": {"finished": np.zeros(3)}}, "meta's finished has the wrong type"),
         (RESULTS | {"meta": {"shards": [[0, 0]]}}, "meta's shards has the wrong type"),
         ({"a": 1}, "not a results file"),
         (RESULTS | {"runs": RESULTS["runs"][:1]}, "not an array of 5 evaluations by 1 runs"),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_other_files_are_refused(data, message):
     with pytest.raises(InputError, match=message):

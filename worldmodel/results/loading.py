@@ -14,7 +14,7 @@ from worldmodel.errors import InputError
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.merging import merge_results
 from worldmodel.results.paper import from_paper_results
-from worldmodel.results.record import FORMAT, Results, run_options
+from worldmodel.results.record import FORMAT, Results, run_options, variant_options
 from worldmodel.results.safe_pickle import read_pickle
 
 _RUN_KINDS: dict[str, Any] = {
@@ -92,11 +92,18 @@ def _check_layout(results: Results) -> None:
     for run in runs:
         if wrong := [key for key, kind in _RUN_KINDS.items() if not isinstance(run[key], kind)]:
             raise TypeError(f"a run's {wrong[0]} has the wrong type")
+    config = results["config"]
+    json.dumps(config)
+    for variant in config.get("variants", [None]):
+        sweep = variant_options(config, variant).get("sweep", {})
+        if not (isinstance(sweep, dict) and all(isinstance(values, list) for values in sweep.values())):
+            raise TypeError("its config's sweep has the wrong type")
     for run in {repr((run["variant"], run["sweep"])): run for run in runs}.values():
-        _check_options(run_options(results["config"], run))
+        _check_options(run_options(config, run))
     shape = (len(metrics["steps"]), len(runs))
     for name, values in (("score", metrics["score"]), *metrics.items()):
-        if not isinstance(values, np.ndarray) or values.dtype.kind not in "fiu" or values.shape[:2] != shape:
+        is_numbers = isinstance(values, np.ndarray) and values.dtype.kind in "fiu"
+        if not is_numbers or values.shape[:2] != shape or (name in ("steps", "score") and values.ndim > 2):
             raise ValueError(f"metric {name} is not an array of {shape[0]} evaluations by {shape[1]} runs")
 
 
