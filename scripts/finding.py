@@ -10,17 +10,25 @@ from scipy import stats
 
 import worldmodel
 from worldmodel.analysis.statistics import mean_with_interval
+from worldmodel.results.record import run_options
+from worldmodel.run.build import UNLIMITED_EVAL_STEPS as EVAL_STEPS
 
 METHODS = ("replay", "perfect", "observation", "latent")
+
+
+def best_rate(pipes: int) -> float:
+    """The best policy's expected score. An evaluation starts in silence; between the chords played, luck pays."""
+    chords = (EVAL_STEPS - 1) // pipes
+    return (chords + (EVAL_STEPS - 1 - chords) / pipes**2) / EVAL_STEPS
 
 
 def curves_by_task(results: dict[str, Any]) -> dict[str, dict[str, np.ndarray]]:
     """Scores [evaluations, runs] by task and method. PanFlute's are shares of its best possible reward rate."""
     tasks: dict[str, dict[str, list[np.ndarray]]] = {}
     for run, scores in zip(results["runs"], results["metrics"]["score"].T, strict=True):
-        method, pipes = run["variant"].split()[0], run["sweep"].get("env.num_pipes")
+        method, pipes = run["variant"].split()[0], run_options(results["config"], run)["env"].get("num_pipes")
         task = f"PanFlute, {pipes} pipes" if pipes else "ProcMaze, size 3"
-        best = 1 / pipes + (pipes - 1) / pipes**3 if pipes else 1
+        best = best_rate(pipes) if pipes else 1
         tasks.setdefault(task, {}).setdefault(method, []).append(scores / best)
     return {task: {method: np.transpose(runs) for method, runs in methods.items()} for task, methods in tasks.items()}
 

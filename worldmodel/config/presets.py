@@ -66,16 +66,17 @@ def _whole_paper() -> dict[str, Tree]:
 
 
 def _finding_tuning(finding: Tree) -> Tree:
-    """`finding` on one size of each task and on seeds of its own, with a grid in place of its tuned values."""
-    temperatures = {"PanFlute": [0.03, 0.1, 0.3], "ProcMaze": [0.1, 0.4, 1.6]}
-    variants = {
-        label: trees.without(variant, "agent.learner")
-        | {
-            "sweep": {
-                "agent.learner.lr": [3e-4, 1e-3, 3e-3],
-                "agent.learner.temperature": temperatures[variant["env"]["name"]],
-            }
-        }
-        for label, variant in finding["variants"].items()
+    """`finding` on seeds of its own, with a grid in place of its tuned values. PanFlute has 5 pipes by default."""
+    step_sizes = [3e-4, 1e-3, 3e-3]
+    grids = {  # step sizes, temperatures and runs; at 6 pipes a run either takes off or does not, so it takes more
+        "PanFlute": (step_sizes, [0.03, 0.1, 0.3], 2),
+        "ProcMaze": (step_sizes, [0.1, 0.4, 1.6], 2),
+        "replay on 6 pipes": ([1e-3, 3e-3, 1e-2, 3e-2], [0.003, 0.01, 0.03, 0.1], 6),
+        "perfect on 6 pipes": ([1e-4, 3e-4], [0.1, 0.3, 1.0], 6),
     }
-    return finding | {"seed": 100, "num_seeds": 2, "variants": variants}
+    variants = {}
+    for label, variant in finding["variants"].items():
+        lr, temperature, runs = grids.get(label) or grids[variant["env"]["name"]]
+        sweep = {"agent.learner.lr": lr, "agent.learner.temperature": temperature}
+        variants[label] = trees.without(variant, "agent.learner") | {"sweep": sweep, "num_seeds": runs}
+    return finding | {"seed": 100, "variants": variants}
