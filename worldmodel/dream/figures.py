@@ -12,6 +12,7 @@ from worldmodel.analysis.charts import COLOURS, NotebookFigure
 from worldmodel.dream.comparison import Episode
 
 MAX_CURVES = 23
+LABEL_SHARE = np.array([0.13, 0.06])  # of a panel's width and height
 ERROR_PANELS = {
     "observation: squared error": {
         "obs_error": "imagined",
@@ -61,14 +62,18 @@ def calibration_figure(calibration: dict[str, Any]) -> Figure:
     shown = {name: title for name, title in titles.items() if name in calibration}
     figure, all_axes = _panels(list(shown.values()), columns=3)
     for axes, name in zip(all_axes, shown, strict=True):
-        for group in calibration[name].values():
-            point = group["predicted"], group["real"]
-            axes.plot(*point, "o", color=COLOURS[0])
-            axes.annotate(f"{group['count']:,}", point, xytext=(5, -9), textcoords="offset points", fontsize=8)
+        groups = sorted(calibration[name].values(), key=lambda group: -group["count"])
+        points = np.array([(group["predicted"], group["real"]) for group in groups], float)
+        axes.plot(*points.T, "o", color=COLOURS[0])
         low, high = min(axes.get_xlim()[0], axes.get_ylim()[0]), max(axes.get_xlim()[1], axes.get_ylim()[1])
         axes.plot([low, high], [low, high], ":", color="grey")
         axes.set(xlabel="predicted", ylabel="real")
-    figure.supxlabel("each point is the mean of as many steps as its label says", fontsize=9)
+        labelled: list[np.ndarray] = []
+        for group, point in zip(groups, points, strict=True):
+            if not any((abs(point - other) < LABEL_SHARE * (high - low)).all() for other in labelled):
+                axes.annotate(f"{group['count']:,}", point, xytext=(5, -9), textcoords="offset points", fontsize=8)
+                labelled.append(point)
+    figure.supxlabel("each point is a mean; labels count its steps, where there is room", fontsize=9)
     return figure
 
 

@@ -30,7 +30,7 @@ def strip(frames: np.ndarray, episode: Episode) -> Figure:
     skipped = max(episode.observed - STRIP_FRAMES // 5, 0)
     shown = range(skipped, min(steps, skipped + STRIP_FRAMES))
     aspect = np.clip(height / width, 0.4, 2.5)
-    figure = NotebookFigure((FRAME_INCHES * len(shown) + 1.6, 3 * FRAME_INCHES * aspect + 0.9), layout="constrained")
+    figure = NotebookFigure((FRAME_INCHES * len(shown) + 1.6, 3 * FRAME_INCHES * aspect + 1.1), layout="constrained")
     axes = figure.add_subplot()
     for row in range(len(ROWS)):
         for t in shown:
@@ -38,12 +38,27 @@ def strip(frames: np.ndarray, episode: Episode) -> Figure:
             axes.imshow(frames[row, t], extent=extent, aspect=aspect, interpolation="antialiased")
     axes.axvline(episode.observed - 0.5, color=COLOURS[1], linewidth=2)
     axes.text(episode.observed - 0.4, -0.56, "imagining from here", color=COLOURS[1], fontsize=10)
-    axes.set(xlim=(shown[0] - 0.55, shown[-1] + 0.5), ylim=(2.5, -0.5), xlabel="the action that led to each frame")
+    axes.set(xlim=(shown[0] - 0.55, shown[-1] + 0.5), ylim=(2.5, -0.5))
     axes.set_yticks(range(len(ROWS)), ROWS)
-    axes.set_xticks(shown, ["\n".join(f"{x:.2g}" for x in np.ravel(episode.actions[t])[:3]) for t in shown])
+    columns = [_captions(episode, t) for t in shown]
+    axes.set_xticks(shown, ["\n".join(column) for column in columns])
+    headings = "\n".join(["action", *[""] * (len(columns[0]) - 3), "real reward", "imagined reward"])
+    axes.annotate(headings, (0, 0), (-3.5, -3.5), "axes fraction", "offset points", ha="right", va="top")
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
     return figure
+
+
+def _captions(episode: Episode, t: int) -> list[str]:
+    """The action that led to a frame, its real reward, and the imagined one once there is one."""
+    ahead = t - episode.observed
+    numbers = [*np.ravel(episode.actions[t])[:3], episode.rewards[t]]
+    return [*map(_short, numbers), _short(episode.imagined_rewards[0, ahead]) if ahead >= 0 else ""]
+
+
+def _short(number: float) -> str:
+    rounded = round(float(number), 2) + 0.0  # the sum turns −0 into 0
+    return f"{rounded:.0f}" if 100 <= abs(rounded) < 1e5 else f"{rounded:.3g}"
 
 
 def animation(frames: np.ndarray, episode: Episode) -> list[Image.Image]:
