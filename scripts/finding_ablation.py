@@ -52,8 +52,8 @@ def main() -> None:
     kinds: dict[str, type] = {
         "true rewards, learned dynamics": TrueRewards,
         "learned rewards, true dynamics": TrueDynamics,
+        "true rewards, true dynamics": BothTrue,
     }
-    kinds["true rewards, true dynamics"] = BothTrue
     variants = {label: trees.nest("agent.model.kind", kind) for label, kind in kinds.items()}
     results = worldmodel.train(learned | {"variants": variants}, folder, resume=True)
     if not results["meta"]["finished"]:

@@ -93,7 +93,7 @@ def _check_layout(results: Results) -> None:
         if wrong := [key for key, kind in _RUN_KINDS.items() if not isinstance(run[key], kind)]:
             raise TypeError(f"a run's {wrong[0]} has the wrong type")
     config = results["config"]
-    json.dumps(config)
+    json.dumps([config, [run["sweep"] for run in runs]])  # raises unless every option is plain JSON
     for variant in config.get("variants", [None]):
         sweep = variant_options(config, variant).get("sweep", {})
         if not (isinstance(sweep, dict) and all(isinstance(values, list) for values in sweep.values())):
@@ -109,7 +109,6 @@ def _check_layout(results: Results) -> None:
 
 def _check_options(options: dict[str, Any]) -> None:
     """No more than analysis relies on, so that the runs of any release pass."""
-    json.dumps(options)
     kinds: dict[str, Any] = dict.fromkeys(("env", "eval", "eval.env", "agent"), dict) | {"offline_updates": int}
     if wrong := [key for key, kind in kinds.items() if not isinstance(trees.get(options, key), kind | None)]:
         raise TypeError(f"its config's {wrong[0]} has the wrong type")
