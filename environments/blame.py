@@ -7,12 +7,12 @@ _HERE = Path(__file__).parent
 _OURS = (_HERE, _HERE.with_name("worldmodel"))
 
 
-def raised(error: Exception) -> str:
+def raised(error: BaseException) -> str:
     first_line = str(error).partition("\n")[0][:300]
     return f"{type(error).__name__}: {first_line}{where(error)}"
 
 
-def where(error: Exception) -> str:
+def where(error: BaseException) -> str:
     """The last line run that is neither ours nor a library's, in brackets; or nothing."""
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         path = Path(frame.filename)

@@ -12,6 +12,7 @@ from jax import Array
 from environments.blame import raised, where
 from environments.contract import Box, Discrete, EnvError, Space, Step, as_space
 from environments.goal import Goal
+from environments.guard import watching
 from environments.task import Task, zero_action
 
 PLAYED_COPIES = 8
@@ -98,6 +99,8 @@ def check_behaviour(make_task: Callable[[], Task]) -> CheckReport:
             f"{(truncated & ~terminated).sum()} truncations, rewards {reward.min():g} to {reward.max():g}",
         }
     )
+    if getattr(task.env, "reports_success", False):
+        report.facts["success"] = "flagged in a step's info"
     if task.goal:
         report.facts["goal"] = f"the last {len(task.goal.indices)} entries, for the state's {list(task.goal.indices)}"
         rows = (jnp.asarray(x).reshape(-1, *x.shape[2:]) for x in (obs, action, next_obs))
@@ -106,8 +109,9 @@ def check_behaviour(make_task: Callable[[], Task]) -> CheckReport:
     space = as_space(task.env.observation_space)
     if isinstance(space, Box) and ((next_obs < np.asarray(space.low)) | (next_obs > np.asarray(space.high))).any():
         report.warnings.append("observations leave the bounds of observation_space")
-    if task.episodic and task.time_limit is None and not terminated.any():
-        report.warnings.append("no episode ended: set `time_limit`, or `continuing = True` if none ever does")
+    if task.episodic and task.time_limit is None and not (terminated | truncated).any():
+        remedy = "env.max_episode_steps" if task.on_host else "`time_limit`, or `continuing = True`,"
+        report.warnings.append(f"no episode ended in {PLAYED_STEPS} steps: set {remedy} if none ever does")
     if reward.min() == reward.max() <= 0 and not terminated.any() and not task.goal:
         report.warnings.append(f"random play met no ending and no reward but {reward.max():g}: can either be reached?")
     if truncated.any() and terminated[truncated].all():
@@ -188,7 +192,10 @@ def _play(task: Task) -> list[np.ndarray]:
         keys = jax.random.split(jax.random.key(0), PLAYED_STEPS + 1)
         return jax.lax.scan(advance, batch.reset(keys[0]), keys[1:])[1]
 
-    return jax.device_get(jax.jit(play)())
+    try:
+        return watching([task.env.guard] if task.on_host else [], lambda: jax.device_get(jax.jit(play)()))
+    except EnvError as error:
+        raise EnvError(f"env: under random actions, {error}") from error
 
 
 def _describe(space: Space) -> str:

@@ -10,6 +10,10 @@ if TYPE_CHECKING:
 
 # The entries of Gymnasium-Robotics' dict observations, in the order in which they are joined.
 GOAL_KEYS = ("observation", "achieved_goal", "desired_goal")
+# The names that libraries give to a step's flag of success, in order of preference.
+SUCCESS_FLAGS = ("is_success", "success", "goal_achieved")
+# Young et al. score each of their tasks over this many steps, and so do we every continuing task.
+WINDOW_STEPS = 100
 
 
 class EnvError(ValueError):
@@ -56,6 +60,7 @@ class Environment(Protocol):
     Optional attributes:
         time_limit: steps after which an episode is truncated.
         continuing: True if episodes never end, so that the score is the reward per step.
+        evaluation_steps: if there is no time limit, the score is of this many steps, not of a whole episode.
         goal: a `Goal`, if observations end in one.
         is_truncated(state): a further reason to cut an episode short.
         render(state), render_observation(obs): a uint8 picture [height, width, 3].

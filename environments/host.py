@@ -4,23 +4,34 @@ The compiled side holds only a handle to a batch of them. Each callback returns 
 takes, and that alone keeps them in order.
 """
 
+import contextlib
 import itertools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 from jax import Array
 from jax.experimental import io_callback
 
 from environments.batch import TaskBatch
-from environments.task import Outcome, Task
+from environments.blame import raised
+from environments.contract import SUCCESS_FLAGS, EnvError
+from environments.guard import Guard
+from environments.task import Outcome, Task, resting_action
+
+NOISE_BYTES = 2_000_000  # a process grows by this much for no reason
 
 
 class HostEnvironment:
     """Marks an adapter whose copies are Python objects with Gymnasium's `reset` and `step`."""
+
+    guard: Guard
+    reports_success: bool  # true once any copy's info has held a flag of success
 
 
 class HostState(NamedTuple):
@@ -35,29 +46,47 @@ class Copy:
         # Not the task itself, which closes its copies once nothing refers to it.
         self._adapter, self._time_limit = task.env, task.time_limit
         self._repeats, self._stickiness = task.action_repeat, task.sticky_actions
-        self.env = self._adapter.factory(**options)
+        self._resting = resting_action(task.action_space)
+        self.env = self._run("making it", self._adapter.factory, **options)
 
     def reset(self, seed: int) -> np.ndarray:
         self._elapsed = 0
-        self._last_action: np.ndarray | None = None
+        self._last_action = self._resting
         self._random = np.random.default_rng([seed, 1])
-        return self._adapter.observation(self.env.reset(seed=seed)[0])
+        return self._observation("reset", self._run("reset", self.env.reset, seed=seed)[0])
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, bool]:
         """The observation, the reward, and whether it terminated, was truncated, and reached its goal."""
         total, success = 0.0, False
         for _ in range(self._repeats):
-            if self._stickiness and self._random.random() < self._stickiness:
-                taken = np.zeros_like(action) if self._last_action is None else self._last_action
-            else:
-                taken = action
-            obs, reward, terminated, truncated, info = self.env.step(self._adapter.action(taken))
+            taken = self._last_action if self._stickiness and self._random.random() < self._stickiness else action
+            obs, reward, terminated, truncated, info = self._run("step", self.env.step, self._adapter.action(taken))
             total, self._elapsed, self._last_action = total + float(reward), self._elapsed + 1, taken
             truncated = truncated or self._elapsed == self._time_limit
-            success |= bool(info.get("is_success", info.get("success", False)))
+            if flags := [info[name] for name in SUCCESS_FLAGS if name in info]:
+                self._adapter.reports_success, success = True, success or bool(flags[0])
             if terminated or truncated:
                 break
-        return self._adapter.observation(obs), total, terminated, truncated, success
+        if not abs(total) <= float(np.finfo(np.float32).max):
+            raise EnvError(f"step returned the reward {total}")
+        return self._observation("step", obs), total, terminated, truncated, success
+
+    def _run(self, name: str, method: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+        self.busy = True
+        try:
+            return method(*arguments, **options)
+        except Exception as error:
+            raise EnvError(f"{name} raised {raised(error)}") from error
+        finally:
+            self.busy = False
+
+    def _observation(self, source: str, given: Any) -> np.ndarray:
+        obs, expected = self._adapter.observation(given), self._adapter.observation_space.shape
+        if obs.shape != expected:
+            raise EnvError(f"{source} returned an observation of shape {obs.shape}, but its space has {expected}")
+        if obs.dtype.kind == "f" and not np.isfinite(obs).all():
+            raise EnvError(f"{source} returned an observation that is NaN or infinite")
+        return obs
 
 
 class HostTask(Task):
@@ -76,6 +105,16 @@ class HostTask(Task):
 
     def batch(self, size: int) -> TaskBatch:
         return HostBatch(self, size)
+
+    @cached_property
+    def copy_bytes(self) -> int:
+        """The memory that one more copy takes, measured by making one."""
+        process = psutil.Process()
+        before, copy = process.memory_info().rss, Copy(self)
+        self._idle.append(copy)
+        copy.reset(0)
+        grown = process.memory_info().rss - before
+        return grown if grown > NOISE_BYTES else 0
 
     def pictures(self, seed: int, actions: Iterable[np.ndarray]) -> list[np.ndarray]:
         """An episode, played again in a copy that draws itself."""
@@ -104,8 +143,13 @@ class HostTask(Task):
         results = []
         for copy, action in zip(self._batches[handle[0]], actions, strict=True):
             # An evaluation plays on until its last episode ends, but Gymnasium forbids stepping one that has.
-            over = np.zeros(self.obs_spec.shape, self.obs_spec.dtype), 0, False, True, False
-            results.append(over if copy in self._ended else copy.step(action))
+            # And a diverged agent's NaN must reach no environment, which may be a machine.
+            diverged = action.dtype.kind == "f" and not np.isfinite(action).all()
+            if diverged or copy in self._ended:
+                obs = np.zeros(self.obs_spec.shape, self.obs_spec.dtype)
+                results.append((obs, np.nan if diverged else 0.0, False, True, False))
+            else:
+                results.append(copy.step(action))
             if any(results[-1][2:4]):
                 self._ended.add(copy)
         dtypes = self.obs_spec.dtype, np.float32, bool, bool, np.float32
@@ -138,22 +182,24 @@ class HostBatch(TaskBatch):
     def step(self, key: Array, state: Any, action: Array) -> Outcome:
         numbers, flags = (jax.ShapeDtypeStruct((self.size,), dtype) for dtype in (np.float32, bool))
         results = (state.handle, self._observations(), numbers, flags, flags, numbers)
-        handle, obs, reward, terminated, truncated, success = _call(self.task.advance, results, state.handle, action)
+        handle, obs, reward, terminated, truncated, success = self._call(
+            self.task.advance, results, state.handle, action
+        )
         goal = self.task.goal
-        metrics = {"success": success} if self.task.env.reports_success else {}
-        metrics |= {"distance": goal.distance(obs)} if goal else {}
+        metrics = {"success": success} | ({"distance": goal.distance(obs)} if goal else {})
         return Outcome(state._replace(handle=handle), obs, reward, terminated, truncated, metrics)
 
     def release(self, state: Any) -> None:
-        _call(self.task.release, None, state.handle)
+        self._call(self.task.release, None, state.handle)
 
     def _restarted(self, key: Array, done: Array, state: Any, obs: Array) -> tuple[Any, Array]:
         seeds = jnp.where(done, self._seeds(key), state.seed)
-        handle, obs = _call(self.task.restart, (state.handle, obs), state.handle, done, seeds, obs)
+        handle, obs = self._call(self.task.restart, (state.handle, obs), state.handle, done, seeds, obs)
         return HostState(handle, seeds), obs
 
     def _open(self, seeds: Array) -> tuple[HostState, Array]:
-        handle, obs = _call(self.task.open, (jax.ShapeDtypeStruct((self.size,), np.int32), self._observations()), seeds)
+        results = jax.ShapeDtypeStruct((self.size,), np.int32), self._observations()
+        handle, obs = self._call(self.task.open, results, seeds)
         return HostState(handle, seeds), obs
 
     def _seeds(self, key: Array) -> Array:
@@ -162,12 +208,21 @@ class HostBatch(TaskBatch):
     def _observations(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((self.size, *self.task.obs_spec.shape), self.task.obs_spec.dtype)
 
+    def _call(self, function: Any, results: Any, *arguments: Array) -> Any:
+        shapes, guard = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), results), self.task.env.guard
 
-def _call(function: Any, results: Any, *arguments: Array) -> Any:
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), results)
-    return io_callback(lambda *arrays: function(*map(np.asarray, arrays)), shapes, *arguments)
+        def made_up() -> Any:  # with every flag set, so that an evaluation ends at once
+            return jax.tree.map(lambda x: np.ones(x.shape, x.dtype), shapes)
+
+        def call(*arrays: Array) -> Any:
+            given = [np.asarray(array) for array in arrays]
+            return guard.call(lambda: function(*given), made_up)
+
+        return io_callback(call, shapes, *arguments)
 
 
 def _close(batches: dict[int, list[Copy]], idle: list[Copy]) -> None:
     for copy in itertools.chain(idle, *batches.values()):
-        copy.env.close()
+        if not copy.busy:  # one that hangs in its step may hang in this too
+            with contextlib.suppress(Exception):  # a failed one has been reported already
+                copy.env.close()

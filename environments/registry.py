@@ -22,15 +22,19 @@ BUILT_IN = {
 }
 
 # Known without importing JAX, so that a config can switch tasks and keep what they share. A test checks it.
-BUILT_IN_OPTIONS = {
-    "PanFlute": ("num_pipes", "spontaneous_reward"),
-    "ButtonGrid": ("grid_size", "num_buttons", "spontaneous_reset", "activate_on_reset"),
-    "ProcMaze": ("grid_size", "spontaneous_termination", "teleport_on_termination"),
-    "OpenGrid": ("grid_size", "spontaneous_termination", "teleport_on_termination"),
-    "PointMaze": ("layout", "dense_reward", "terminate_on_success"),
-    "Reacher": ("dense_reward", "terminate_on_success"),
-    "Pusher": ("dense_reward", "terminate_on_success"),
+_MAZE = {"grid_size": 10, "spontaneous_termination": True, "teleport_on_termination": True}
+_GOAL = {"dense_reward": False, "terminate_on_success": False}
+BUILT_IN_DEFAULTS: dict[str, dict[str, Any]] = {
+    "PanFlute": {"num_pipes": 5, "spontaneous_reward": True},
+    "ButtonGrid": {"grid_size": 10, "num_buttons": 3, "spontaneous_reset": True, "activate_on_reset": True},
+    "ProcMaze": _MAZE,
+    "OpenGrid": _MAZE,
+    "PointMaze": {"layout": "u", **_GOAL},
+    "Reacher": _GOAL,
+    "Pusher": _GOAL,
 }
+BUILT_IN_OPTIONS = {name: tuple(defaults) for name, defaults in BUILT_IN_DEFAULTS.items()}
+CONTINUING = ("PanFlute", "ButtonGrid")
 
 # A family's function takes the name after the slash, the options, and the time limit asked for.
 FAMILIES = {
@@ -82,7 +86,7 @@ def make(source: Any, options: Mapping[str, Any] | None = None, time_limit: int 
             return _from_family(family.lower(), name, dict(options), time_limit)
         source = _look_up(source)
     factory = None
-    if isinstance(source, type) or (callable(source) and not hasattr(source, "step")):
+    if _is_factory(source):
         factory = partial(source, **check_options(options, *options_of(source)))
         source, options = call_factory(factory, {}), {}
     if "gymnasium" in sys.modules and isinstance(source, sys.modules["gymnasium"].Env):
@@ -92,6 +96,14 @@ def make(source: Any, options: Mapping[str, Any] | None = None, time_limit: int 
         return import_object("environments.adapters.gymnax:adapt")(env, params, options, time_limit)
     check_options(options, {})
     return env
+
+
+def default_options(source: Any, env: Any) -> dict[str, Any]:
+    """The defaults, where they are plain values, of the options that `make(source)` took to make `env`."""
+    if isinstance(source, str) and source.partition("/")[0].lower() not in FAMILIES:
+        source = _look_up(source)
+    known = getattr(env, "known_options", {}) | (options_of(source)[0] if _is_factory(source) else {})
+    return {name: option.default for name, option in known.items() if type(option.default) in (bool, int, float, str)}
 
 
 def call_factory(factory: Callable[..., Any], options: Mapping[str, Any]) -> Any:
@@ -118,6 +130,10 @@ def _look_up(name: str) -> Any:
     own = f"{name.removesuffix('.py')}:ClassName" if Path(name).suffix == ".py" else "module:factory"
     hint = suggest(name, environment_names(), f"`worldmodel list` shows the names, and your own is {own}")
     raise EnvError(f"env.name: unknown environment {name!r}; {hint}")
+
+
+def _is_factory(source: Any) -> bool:
+    return isinstance(source, type) or (callable(source) and not hasattr(source, "step"))
 
 
 def _is_gymnax(env: Any) -> bool:

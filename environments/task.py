@@ -4,9 +4,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from environments.contract import Box, Discrete, Space, Step, as_space
+from environments.contract import SUCCESS_FLAGS, WINDOW_STEPS, Box, Discrete, Space, Step, as_space
 from environments.goal import Goal
 
 if TYPE_CHECKING:
@@ -43,6 +44,13 @@ def zero_action(space: Space) -> Array:
     return jnp.zeros((), jnp.int32) if isinstance(space, Discrete) else jnp.zeros(space.shape, jnp.float32)
 
 
+def resting_action(space: Space) -> np.ndarray:
+    """What counts as the last action at an episode's start: 0, or the nearest to it that the space allows."""
+    if isinstance(space, Discrete):
+        return np.zeros((), np.int32)
+    return np.clip(np.zeros(space.shape), np.asarray(space.low), np.asarray(space.high)).astype(np.float32)
+
+
 def random_action(key: Array, space: Space) -> Array:
     if isinstance(space, Discrete):
         return jax.random.randint(key, (), 0, space.n, jnp.int32)
@@ -57,6 +65,7 @@ class Task:
     """One copy of an environment. The time limit counts the environment's own steps, repeats included."""
 
     on_host = False
+    name = "env"  # for messages
 
     def __init__(
         self,
@@ -72,12 +81,22 @@ class Task:
         self.sticky_actions = sticky_actions
         self.episodic = not getattr(env, "continuing", False) if episodic is None else episodic
         self.action_space = as_space(env.action_space)
+        self._resting = resting_action(self.action_space)
+        self.flags_success = bool(getattr(env, "reports_success", False))  # as far as is known before playing
         self.goal: Goal | None = env.goal if isinstance(getattr(env, "goal", None), Goal) else None
         self._prepare()
 
     @property
     def decisions_per_episode(self) -> int | None:
         return self.time_limit and -(-self.time_limit // self.action_repeat)
+
+    @property
+    def window(self) -> int | None:
+        """The decisions that are scored, where that is by design no whole episode."""
+        if self.time_limit:
+            return None
+        never_ends = getattr(self.env, "continuing", False) or not self.episodic
+        return getattr(self.env, "evaluation_steps", WINDOW_STEPS if never_ends else None)
 
     def batch(self, size: int) -> "TaskBatch":
         from environments.batch import TaskBatch
@@ -114,7 +133,7 @@ class Task:
         state = TaskState(
             simulator=self._stored(simulator),
             elapsed=None if self.time_limit is None else jnp.int32(0),
-            last_action=zero_action(self.action_space) if self.sticky_actions else None,
+            last_action=jnp.asarray(self._resting) if self.sticky_actions else None,
         )
         return state, self._observation(obs)
 
@@ -128,7 +147,7 @@ class Task:
             reached = {
                 name: jnp.maximum(x, so_far.metrics[name])
                 for name, x in outcome.metrics.items()
-                if self.goal and name.startswith("success")
+                if name in SUCCESS_FLAGS or (self.goal and name.startswith("success"))
             }
             outcome = outcome._replace(reward=so_far.reward + outcome.reward, metrics=outcome.metrics | reached)
             return select(so_far.terminated | so_far.truncated, so_far, outcome)

@@ -13,7 +13,7 @@ from worldmodel.results.record import Results
 from worldmodel.run.experiment import Experiment
 from worldmodel.run.observers import OnEval
 from worldmodel.run.signals import EXIT_STOPPED, catching_stop_signals
-from worldmodel.run.training import Training
+from worldmodel.run.training import Training, edition_for
 
 
 def train(
@@ -43,8 +43,9 @@ def train(
     if env is not None:
         changes = _replacing_environment(config, env) | changes
     with catching_stop_signals() as stop:
-        experiment = Experiment(config, changes, only, shard, devices)
         folder = None if output is None else RunFolder(output)
+        with stop.preparing():
+            experiment = Experiment(config, changes, only, shard, devices, edition=edition_for(folder, resume))
         results = Training(experiment, folder, stop, on_eval).run(resume, overwrite, progress)
     if stop.signal not in (None, signal.SIGINT):
         sys.exit(EXIT_STOPPED)

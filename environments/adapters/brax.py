@@ -23,7 +23,9 @@ def make_registered(name: str, options: Mapping[str, Any], time_limit: int | Non
         from brax import envs
 
         factory = import_object(BRAX_GOAL_TASKS[known]) if known in BRAX_GOAL_TASKS else envs._envs[known]
-        env = call_factory(factory, check_options(options, options_of(factory)[0]))
-    if known in BRAX_GOAL_TASKS:
-        return env
-    return PhysicsEnvironment(env, "env.sys", Box(-1.0, 1.0, (env.action_size,)), TIME_LIMIT)
+        own = options_of(factory)[0]
+        env = call_factory(factory, check_options(options, own))
+    if known not in BRAX_GOAL_TASKS:
+        env = PhysicsEnvironment(env, "env.sys", Box(-1.0, 1.0, (env.action_size,)), TIME_LIMIT)
+    env.known_options = own
+    return env

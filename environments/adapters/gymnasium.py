@@ -6,7 +6,7 @@ import importlib.util
 import io
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium
@@ -15,11 +15,15 @@ import numpy as np
 from gymnasium import spaces
 from jax import Array
 
-from environments.contract import GOAL_KEYS, Box, Discrete, EnvError
+from environments.contract import GOAL_KEYS, SUCCESS_FLAGS, Box, Discrete, EnvError
 from environments.goal import Goal
+from environments.guard import Guard
 from environments.host import HostEnvironment
 from environments.names import match_name, suggest
+from environments.options import Option, options_of
 from environments.registry import call_factory
+
+PROBED_STEPS = 1000
 
 
 class GymnasiumEnvironment(HostEnvironment):
@@ -27,6 +31,8 @@ class GymnasiumEnvironment(HostEnvironment):
 
     def __init__(self, factory: Callable[..., Any], first: Any) -> None:
         self.factory = factory
+        self.guard = Guard()
+        self.known_options: dict[str, Option] = {}
         self._observations, self._actions = first.observation_space, first.action_space
         self.time_limit = first.spec.max_episode_steps if first.spec else None
         if isinstance(self._actions, spaces.Discrete):
@@ -42,10 +48,12 @@ class GymnasiumEnvironment(HostEnvironment):
         example = self.observation(self._observations.sample())
         self.observation_space = Box(-np.inf, np.inf, example.shape, example.dtype)
         self.goal = self._goal_of(first) if self._has_goals else None
-        first.reset(seed=0)
-        self.reports_success = bool({"is_success", "success"} & set(first.step(self._actions.sample())[4]))
+        # Steps may be dear, so only a goal task, which cannot do without the flag, is played on to find it.
+        self.reports_success = self._meets_success_flag(first, (self.time_limit or PROBED_STEPS) if self.goal else 1)
         if self.goal and not self.reports_success:
-            raise EnvError('env: a goal environment must put "is_success" or "success" into the info of each step')
+            raise EnvError(
+                f"""env: a goal environment must put one of these into a step's info: {", ".join(SUCCESS_FLAGS)}"""
+            )
         keys = GOAL_KEYS if self._has_goals else list(entries)
         ends = np.cumsum([0, *(spaces.flatdim(self._observations[key]) for key in keys)]).tolist()
         self.observation_keys = dict(zip(keys, map(slice, ends, ends[1:]), strict=True))
@@ -64,6 +72,14 @@ class GymnasiumEnvironment(HostEnvironment):
             return int(action) + int(self._actions.start)
         return action.astype(self._actions.dtype)
 
+    def _meets_success_flag(self, env: Any, steps: int) -> bool:
+        env.reset(seed=0)
+        for _ in range(steps):
+            _, _, terminated, truncated, info = env.step(self._actions.sample())
+            if (found := any(name in info for name in SUCCESS_FLAGS)) or terminated or truncated:
+                return found
+        return False
+
     def _goal_of(self, env: Any) -> Goal:
         own, achieved, desired = (spaces.flatdim(self._observations[key]) for key in GOAL_KEYS)
         if achieved != desired or not hasattr(env.unwrapped, "compute_reward"):
@@ -71,7 +87,7 @@ class GymnasiumEnvironment(HostEnvironment):
         goal = env.reset(seed=0)[0]["desired_goal"]
         ends = hasattr(env.unwrapped, "compute_terminated") and bool(env.unwrapped.compute_terminated(goal, goal, {}))
         indices = range(own, own + achieved)
-        return HostGoal(own + achieved, indices, np.inf, terminate_on_success=ends, env=env.unwrapped)
+        return HostGoal(own + achieved, indices, np.inf, terminate_on_success=ends, env=env.unwrapped, guard=self.guard)
 
 
 @dataclass(frozen=True)
@@ -79,6 +95,7 @@ class HostGoal(Goal):
     """Asks the environment itself what another goal would have paid, and whether it would have ended the episode."""
 
     env: Any = None
+    guard: Guard = field(default_factory=Guard)
 
     def rewards(self, obs: Array, action: Array, next_obs: Array) -> Array:
         def compute(achieved: np.ndarray, desired: np.ndarray) -> Any:
@@ -94,7 +111,10 @@ class HostGoal(Goal):
 
     def _on_host(self, compute: Callable[..., Any], dtype: Any, next_obs: Array) -> Array:
         def call(*goals: Array) -> np.ndarray:
-            return np.asarray(compute(*map(np.asarray, goals)), dtype)
+            pairs, rows = [np.asarray(goal) for goal in goals], len(goals[0])
+            return self.guard.call(
+                lambda: np.asarray(compute(*pairs), dtype).reshape(rows), lambda: np.ones(rows, dtype)
+            )
 
         goals = self.achieved(next_obs), self.commanded(next_obs)
         return jax.pure_callback(call, jax.ShapeDtypeStruct((len(next_obs),), dtype), *goals, vmap_method="sequential")
@@ -120,7 +140,11 @@ def make_registered(name: str, options: Mapping[str, Any], time_limit: int | Non
         with warnings.catch_warnings(action="ignore"):  # they would be repeated for every copy
             return gymnasium.make(known, **{"disable_env_checker": True, **limit, **options, **more})
 
-    return adapt(factory, call_factory(factory, {}), time_limit)
+    first = call_factory(factory, {})
+    env = adapt(factory, first, time_limit)
+    registered = {name: Option(Any, value) for name, value in gymnasium.spec(first.spec.id).kwargs.items()}
+    env.known_options = options_of(type(first.unwrapped))[0] | registered
+    return env
 
 
 def _registered(name: str) -> str:

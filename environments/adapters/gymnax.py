@@ -21,6 +21,7 @@ class GymnaxEnvironment:
     def __init__(self, env: Any, params: Any) -> None:
         self.env = env
         self.params = params
+        self.known_options: dict[str, Option] = {}
         self.time_limit = int(params.max_steps_in_episode)
         self.action_space = as_space(env.action_space(params))
         self.observation_space = as_space(env.observation_space(params))
@@ -73,10 +74,13 @@ def make_registered(name: str, options: Mapping[str, Any], time_limit: int | Non
         raise EnvError("env.name: gymnax/MNISTBandit-bsuite downloads data, and is not supported")
     default, params = gymnax.make(known)
     arguments, _ = options_of(type(default))
-    checked = check_options(options, {**_fields(params), **arguments})
+    own = _fields(params) | arguments
+    checked = check_options(options, own)
     given = {key: checked.pop(key) for key in arguments if key in checked}
     env, params = call_factory(lambda **kwargs: gymnax.make(known, **kwargs), given)
-    return adapt(env, params, checked, time_limit)
+    adapted = adapt(env, params, checked, time_limit)
+    adapted.known_options = own
+    return adapted
 
 
 def _with_dtype_of(value: Any, like: Any) -> Any:

@@ -11,15 +11,20 @@ import numpy as np
 from jax import Array
 
 from environments.contract import Box, Step
+from environments.options import Option
 
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """They warn about their own dependencies, print about backends that we do not use, and broadcast implicitly."""
+    """They warn about their own dependencies, print about backends that we do not use, and broadcast implicitly.
+
+    Their solvers also need all of float32, where a GPU's default for matrix products is TensorFloat-32.
+    """
     with (
         warnings.catch_warnings(action="ignore"),
         contextlib.redirect_stdout(io.StringIO()),
         jax.numpy_rank_promotion("allow"),
+        jax.default_matmul_precision("highest"),
     ):
         yield
 
@@ -32,6 +37,7 @@ class PhysicsEnvironment:
         self.physics_path = physics_path
         self.action_space = action_space
         self.time_limit = time_limit
+        self.known_options: dict[str, Option] = {}
         self.observation_space = Box(-np.inf, np.inf, jax.eval_shape(self.reset, jax.random.key(0))[1].shape)
 
     def reset(self, key: Array) -> tuple[Any, Array]:

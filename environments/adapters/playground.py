@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -28,6 +29,10 @@ def make_registered(name: str, options: Mapping[str, Any], time_limit: int | Non
     config = suite.get_default_config(known)
     own = {key: Option(type(value), value) for key, value in config.items() if key not in _NOT_OPTIONS}
     overrides = check_options(options, own) | {"impl": "jax"}
-    env = call_factory(suite.load, {"env_name": known, "config_overrides": overrides})
+    # Playground 0.2.0 compares mujoco's version with "3.3.0" as text, and so takes 3.10 and later for older.
+    with mock.patch("mujoco.__version__", "3.9.0"):
+        env = call_factory(suite.load, {"env_name": known, "config_overrides": overrides})
     low, high = np.transpose(env.mj_model.actuator_ctrlrange)
-    return PhysicsEnvironment(env, "env._mjx_model", Box(low, high, (env.action_size,)), config.episode_length)
+    adapted = PhysicsEnvironment(env, "env._mjx_model", Box(low, high, (env.action_size,)), config.episode_length)
+    adapted.known_options = own
+    return adapted

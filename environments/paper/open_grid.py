@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 from pydantic import validate_call
 
-from environments.contract import Step
+from environments.contract import WINDOW_STEPS, Step
 from environments.drawing import BLUE, GREEN, draw_grid
 from environments.paper.grid import GRID_ACTIONS, GridSize, grid_observations, move, reach_goal, split_channels
 
@@ -15,6 +15,7 @@ class OpenGrid:
     """The state is the player's cell, and the one channel shows it."""
 
     action_space = GRID_ACTIONS
+    evaluation_steps = WINDOW_STEPS
 
     @validate_call
     def __init__(

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from pydantic import validate_call
 
-from environments.contract import Step
+from environments.contract import WINDOW_STEPS, Step
 from environments.drawing import BLUE, GREEN, WALL, draw_grid
 from environments.paper.grid import (
     GRID_ACTIONS,
@@ -32,6 +32,7 @@ class ProcMaze:
     """Channels: player, goal, wall, empty."""
 
     action_space = GRID_ACTIONS
+    evaluation_steps = WINDOW_STEPS
 
     @validate_call
     def __init__(

@@ -14,6 +14,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from worldmodel.analysis.curves import Curve, show
 from worldmodel.analysis.statistics import Estimate, mean_with_interval
+from worldmodel.results.outputs import FIGURE_DPI
 
 # Okabe and Ito's colours, which readers with colour blindness can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333", "#999999")
@@ -88,7 +89,7 @@ def draw(panels: dict[str, list[Line]], x_label: str, y_label: str, markers: boo
     return figure
 
 
-def save_figure(figure: Figure, file: Path | IO[bytes], kind: str, dpi: int = 130) -> None:
+def save_figure(figure: Figure, file: Path | IO[bytes], kind: str, dpi: int = FIGURE_DPI) -> None:
     """Text in SVG and PDF stays editable, in fonts that publishers accept."""
     with mpl.rc_context({"svg.fonttype": "none", "pdf.fonttype": 42}):
         figure.savefig(file, format=kind, dpi=dpi)

@@ -15,7 +15,8 @@ from worldmodel.config import trees
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError
 from worldmodel.results.loading import load
-from worldmodel.results.record import Results, run_options
+from worldmodel.results.outputs import files_read
+from worldmodel.results.record import NOTES, Results, run_options
 
 OneResult = Results | str | os.PathLike[str]
 ResultsLike = OneResult | Sequence[OneResult] | Mapping[str, OneResult]
@@ -57,6 +58,13 @@ def named_results(results: ResultsLike) -> dict[str, Results]:
     return named
 
 
+def files_of(results: ResultsLike) -> list[Path]:
+    """The files that `named_results` reads, and the rest of their runs' data."""
+    if isinstance(results, Mapping):
+        return [] if isinstance(results.get("runs"), list) else files_read(results.values())
+    return files_read(results if isinstance(results, list | tuple) else [results])
+
+
 def caveats(named: Mapping[str, Results]) -> list[str]:
     """What a reader of these results must know."""
     found = []
@@ -67,6 +75,7 @@ def caveats(named: Mapping[str, Results]) -> list[str]:
             found.append(f"{name} holds only {len(shards)} of {shards[0][1]} shards.")
         if edited := results["meta"].get("code_edited"):
             found.append(f"{name} was trained with more than one version of {', '.join(edited)}.")
+        found += [f"In {name}, {note}." for kind in NOTES for note in results["meta"].get(kind, [])]
     return found
 
 

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from worldmodel.analysis.curves import ResultsLike, named_results
+from worldmodel.analysis.curves import ResultsLike, files_of, named_results
 from worldmodel.errors import InputError
-from worldmodel.results.files import check_output_file, replacing, write_pickle
+from worldmodel.results.files import replacing, write_pickle
+from worldmodel.results.outputs import check_output, is_exported
 from worldmodel.results.paper import to_paper_results
 from worldmodel.results.record import Results
 
@@ -28,7 +29,9 @@ def to_dataframe(results: ResultsLike) -> pd.DataFrame:
     return pd.concat(frames, names=["source", None]).reset_index("source").reset_index(drop=True)
 
 
-def export(results: ResultsLike, output: str | os.PathLike[str], format: str | None = None) -> None:
+def export(
+    results: ResultsLike, output: str | os.PathLike[str], format: str | None = None, *, overwrite: bool = False
+) -> None:
     """`format` is csv, npz or paper; by default the ending of `output` decides."""
     path = Path(output).expanduser()
     format = format or FORMATS.get(path.suffix.lower())
@@ -36,7 +39,7 @@ def export(results: ResultsLike, output: str | os.PathLike[str], format: str | N
         raise InputError("--format must be csv, npz or paper, unless the file ends in .csv, .npz or .out")
     if path.name in ("results.pkl", "params.pkl", "config.json", "metrics.jsonl"):
         raise InputError(f"{path.name} is the name of a run's own file; choose another")
-    check_output_file(path, ())
+    check_output(path, (), is_exported, overwrite, files_of(results))
     named = named_results(results)
     if format != "csv" and len(named) > 1:
         raise InputError(f"the {format} format holds one run folder; `merge` them first")

@@ -14,6 +14,7 @@ from worldmodel.results.files import write_json, write_pickle, write_text, writi
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.loading import load, load_params, stored_params
 from worldmodel.results.merging import merge_results
+from worldmodel.results.outputs import keep_written_config
 from worldmodel.results.record import Results, json_lines
 
 
@@ -38,16 +39,22 @@ def merge(
     params = [load_params(folder.params) if folder.params.is_file() else None for folder in folders]
     target.check_writable()
     with target.locked():
-        if not overwrite and (found := target.contents()):
+        if not overwrite and (found := target.contents() + target.replacement.contents()):
             raise InputError(f"{found[0]} exists; choose another --output, or pass --overwrite")
-        target.clear()
-        write_json(target.config, results["config"])
-        write_text(target.metrics, _metric_lines(results))
-        write_pickle(target.params, stored_params([(each := params[i]) and each[column] for i, column in origins]))
-        for column, (source, old_column) in enumerate(origins):
-            _copy_run_files(folders[source], old_column, target, column)
-        write_pickle(target.results, results)
-        plot_progress(results, target.curve)
+        try:
+            new = target.begin_replacement()
+            write_text(new.metrics, _metric_lines(results))
+            write_pickle(new.params, stored_params([(each := params[i]) and each[column] for i, column in origins]))
+            for column, (source, old_column) in enumerate(origins):
+                _copy_run_files(folders[source], old_column, new, column)
+            plot_progress(results, new.curve)
+            write_pickle(new.results, results)
+            write_json(new.config, results["config"])
+            keep_written_config(target, results["config"])
+        except BaseException:
+            target.discard_replacement()
+            raise
+        target.complete_replacement()
     return results
 
 
@@ -65,7 +72,9 @@ def _metric_lines(results: Results) -> str:
 
 def _copy_run_files(source: RunFolder, old_column: int, target: RunFolder, column: int) -> None:
     for file_of in (RunFolder.snapshot, RunFolder.video):
-        old, new = file_of(source, old_column, 0).parent, file_of(target, column, 0).parent
-        if old.is_dir():
-            with writing(new):
-                shutil.copytree(old, new)
+        old, new = file_of(source, old_column, 0), file_of(target, column, 0).parent
+        for file in old.parent.glob(f"*{old.suffix}"):
+            if file.stem.isdecimal():  # any other is the user's
+                with writing(new):
+                    new.mkdir(parents=True, exist_ok=True)
+                    shutil.copy2(file, new)

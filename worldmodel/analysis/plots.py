@@ -15,6 +15,7 @@ from worldmodel.analysis.curves import (
     caveats,
     curves_of,
     describe,
+    files_of,
     group_by_options,
     named_results,
     resolve_keys,
@@ -24,7 +25,8 @@ from worldmodel.analysis.members import members_figure
 from worldmodel.analysis.selection import choose_best
 from worldmodel.analysis.statistics import Estimate, mean_with_interval
 from worldmodel.errors import InputError
-from worldmodel.results.files import check_output_file, replacing
+from worldmodel.results.files import replacing
+from worldmodel.results.outputs import check_output, is_figure
 from worldmodel.results.record import Results
 
 MAX_PANELS = 36
@@ -43,6 +45,7 @@ def plot(
     final: float = 0.1,
     best_over: Keys = None,
     members: bool = False,
+    overwrite: bool = False,
 ) -> Figure:
     """Means over runs with 95% intervals, one line per set-up or per value of `by`.
 
@@ -54,7 +57,7 @@ def plot(
     if window < 1 or (window > 1 and x):
         raise InputError("--window must be at least 1, and applies to learning curves, not to --x")
     if output is not None:
-        check_output_file(Path(output).expanduser(), (".png", ".pdf", ".svg"))
+        check_output(Path(output).expanduser(), (".png", ".pdf", ".svg"), is_figure, overwrite, files_of(results))
     if members and (by or panel or x or best_over):
         raise InputError(
             "--members draws a panel for each run, and cannot be combined with --by, --panel, --x or --best-over"

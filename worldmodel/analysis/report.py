@@ -1,5 +1,6 @@
 """One self-contained page of statistics and plots."""
 
+import json
 import os
 from functools import partial
 from pathlib import Path
@@ -14,16 +15,18 @@ from worldmodel.analysis.curves import (
     ResultsLike,
     caveats,
     curves_of,
+    files_of,
     group_by_options,
     named_results,
     resolve_keys,
     varying_labels,
 )
-from worldmodel.analysis.page import Page
+from worldmodel.analysis.page import Page, configs_shown
 from worldmodel.analysis.plots import Keys, check_final, counted
 from worldmodel.analysis.statistics import Scores
 from worldmodel.errors import InputError
-from worldmodel.results.files import check_output_file, write_json, write_text
+from worldmodel.results.files import write_json, write_text
+from worldmodel.results.outputs import check_output, is_report
 from worldmodel.results.record import Results
 
 # These bound the page's size and its time. The tables still hold every method and task.
@@ -31,17 +34,23 @@ MAX_LINES, MAX_COMPARED, MAX_TASK_PLOTS, MAX_POPULATIONS = 8, 6, 24, 4
 
 
 def report(
-    results: ResultsLike, output: str | os.PathLike[str] | None = None, *, final: float = 0.1, best_over: Keys = None
+    results: ResultsLike,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    final: float = 0.1,
+    best_over: Keys = None,
+    overwrite: bool = False,
 ) -> str:
     """Write the page, and beside it the winning configs of any sweep. Returns the tables as text."""
     check_final(final)
     if output is not None:
-        check_output_file(Path(output).expanduser(), (".html", ".htm"))
+        check_output(Path(output).expanduser(), (".html", ".htm"), is_report, overwrite, files_of(results))
     named = named_results(results)
     curves = curves_of(named)
     if not any(curve.options.get("env") or np.isfinite(curve.values).any() for curve in curves):
         raise InputError("these runs had no environment, so there are no scores; plot a loss with `plot --metric`")
     comparison = Comparison(curves, resolve_keys(best_over, curves), final)
+    winners = _winners(comparison, Path(output).expanduser(), overwrite) if output is not None else {}
     page = Page(f"Report: {', '.join(named)}", draws=output is not None)
     for warning in _warnings(named, comparison):
         page.note(warning, "warning")
@@ -51,8 +60,8 @@ def report(
     _populations(page, named)
     _explanation(page, comparison, named)
     if output is not None:
+        page.text += _write_winners(winners)
         write_text(Path(output).expanduser(), page.html())
-        page.text += _write_winners(comparison, Path(output).expanduser())
     return "\n".join(page.text).strip()
 
 
@@ -154,11 +163,20 @@ def _explanation(page: Page, comparison: Comparison, named: dict[str, Results]) 
     page.aside("Method", points)
 
 
-def _write_winners(comparison: Comparison, page: Path) -> list[str]:
-    winners: list[Cell] = [cell for cell in comparison.cells if cell.choice.settings > 1]
+def _winners(comparison: Comparison, page: Path, overwrite: bool) -> dict[Path, Cell]:
+    """By the file that each config goes to. One that is there must be unedited: as the old page shows it."""
+    cells = [cell for cell in comparison.cells if cell.choice.settings > 1]
+    winners = {page.with_name(f"{page.stem}-best-{number}.json"): cell for number, cell in enumerate(cells, 1)}
+    shown = configs_shown(page.read_text(encoding="utf-8", errors="replace")) if winners and page.exists() else []
+    for path, cell in winners.items():
+        unedited = [json.dumps(config, indent=2) + "\n" for config in (*shown, cell.config())]
+        check_output(path, (), lambda file, texts=unedited: file.read_text(encoding="utf-8") in texts, overwrite)  # type: ignore[misc]
+    return winners
+
+
+def _write_winners(winners: dict[Path, Cell]) -> list[str]:
     lines = ["\nWinning configs"] if winners else []
-    for number, cell in enumerate(winners, 1):
-        path = page.with_name(f"{page.stem}-best-{number}.json")
+    for path, cell in winners.items():
         write_json(path, cell.config())
         lines.append(f"{path}: {cell.method} on {cell.task}, {cell.setting}")
     return lines

@@ -27,6 +27,10 @@ def add_trust_code(parser: ArgumentParser) -> None:
     parser.add_argument("--trust-code", action="store_true", help="import the module:factory that a stored run names")
 
 
+def add_overwrite(parser: ArgumentParser) -> None:
+    parser.add_argument("--overwrite", action="store_true", help="replace even a file that this command did not write")
+
+
 def add_final(parser: ArgumentParser) -> None:
     parser.add_argument("--final", type=float, default=0.1, help="the share of training that a final score averages")
 

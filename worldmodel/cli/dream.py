@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 import worldmodel
-from worldmodel.cli.arguments import add_set, add_trust_code, count
+from worldmodel.cli.arguments import add_overwrite, add_set, add_trust_code, count
 from worldmodel.config.reading import parse_assignments
 from worldmodel.results.folder import RunFolder
 
@@ -32,13 +32,16 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("-s", "--seed", type=count, help="draw other episodes")
     add_set(parser, "env.sticky_actions=0.1")
     add_trust_code(parser)
+    add_overwrite(parser)
 
 
 def run(options: Namespace) -> None:
     names = ("output", "actions", "greedy", "horizon", "context", "episodes", "run", "at", "seed", "trust_code")
     given = {name: value for name in names if (value := getattr(options, name)) is not None}
-    report = worldmodel.dream_run(options.folder, overrides=parse_assignments(options.set), **given)
-    which = worldmodel.load(RunFolder.holding(options.folder).path)["runs"][report["run"]]
+    report = worldmodel.dream_run(
+        options.folder, overrides=parse_assignments(options.set), overwrite=options.overwrite, **given
+    )
+    which = worldmodel.load(RunFolder.holding(options.folder).results)["runs"][report["run"]]
     labels = [
         which["variant"],
         *(f"{key}={value}" for key, value in which["sweep"].items()),

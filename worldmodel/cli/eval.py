@@ -5,7 +5,7 @@ import math
 from argparse import ArgumentParser, Namespace
 
 import worldmodel
-from worldmodel.cli.arguments import add_set, add_trust_code, count
+from worldmodel.cli.arguments import add_overwrite, add_set, add_trust_code, count
 from worldmodel.config.reading import parse_assignments
 from worldmodel.results.files import with_nulls
 
@@ -21,10 +21,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--video", metavar="FILE.gif", help="record one episode of the first run played")
     parser.add_argument("--json", action="store_true", help='print {"score": [one per run], ...}')
     add_trust_code(parser)
+    add_overwrite(parser)
 
 
 def run(options: Namespace) -> None:
-    names = ("run", "member", "episodes", "seed", "at", "video", "trust_code")
+    names = ("run", "member", "episodes", "seed", "at", "video", "trust_code", "overwrite")
     scores = worldmodel.evaluate_run(
         options.folder, overrides=parse_assignments(options.set), **{name: getattr(options, name) for name in names}
     )

@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 import worldmodel
+from worldmodel.cli.arguments import add_overwrite
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -11,8 +12,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--format", type=str.lower, choices=("csv", "npz", "paper"), help="default: by the file's ending"
     )
+    add_overwrite(parser)
 
 
 def run(options: Namespace) -> None:
-    worldmodel.export(options.runs, options.output, options.format)
+    worldmodel.export(options.runs, options.output, options.format, overwrite=options.overwrite)
     print(options.output)

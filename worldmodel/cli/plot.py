@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 import worldmodel
-from worldmodel.cli.arguments import add_final, count
+from worldmodel.cli.arguments import add_final, add_overwrite, count
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -17,9 +17,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_final(parser)
     parser.add_argument("--best-over", metavar="KEY,KEY", help="keep only the best setting of these options")
     parser.add_argument("--members", action="store_true", help="show every member of a population")
+    add_overwrite(parser)
 
 
 def run(options: Namespace) -> None:
-    names = ("metric", "window", "by", "panel", "x", "final", "best_over", "members")
+    names = ("metric", "window", "by", "panel", "x", "final", "best_over", "members", "overwrite")
     worldmodel.plot(options.runs, options.output, **{name: getattr(options, name) for name in names})
     print(options.output)

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 import worldmodel
-from worldmodel.cli.arguments import add_final
+from worldmodel.cli.arguments import add_final, add_overwrite
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -11,7 +11,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="FILE.html", help="the page; without it, only the tables")
     add_final(parser)
     parser.add_argument("--best-over", metavar="KEY,KEY", help="the options to tune (default: every swept number)")
+    add_overwrite(parser)
 
 
 def run(options: Namespace) -> None:
-    print(worldmodel.report(options.runs, options.output, final=options.final, best_over=options.best_over))
+    flags = {name: getattr(options, name) for name in ("final", "best_over", "overwrite")}
+    print(worldmodel.report(options.runs, options.output, **flags))

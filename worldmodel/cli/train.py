@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from worldmodel.cli.arguments import add_experiment, count, experiment_of
+from worldmodel.errors import InputError
 from worldmodel.run.signals import EXIT_STOPPED, catching_stop_signals
 
 
@@ -22,33 +23,37 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> int:
     config, overrides = experiment_of(options)
     with catching_stop_signals() as stop:
+        from worldmodel.config.sources import find
         from worldmodel.results.folder import RunFolder
         from worldmodel.run.experiment import Experiment
         from worldmodel.run.hosts import is_leader, join_hosts
-        from worldmodel.run.training import Training
+        from worldmodel.run.training import Training, edition_for
 
         if options.distributed or options.coordinator or options.process:
             join_hosts(options.coordinator, options.process, options.devices)
-        experiment = Experiment(
-            config, overrides, options.only, options.shard, options.devices, shortcuts=not options.dry_run
-        )
+        folder = RunFolder(options.output or Path("runs") / find(config).name)
+        if options.shard and not options.output:
+            folder = folder.shard(*options.shard)
+        how: dict[str, Any] = {"shortcuts": not options.dry_run, "edition": edition_for(folder, options.resume)}
+        with stop.preparing():
+            experiment = Experiment(config, overrides, options.only, options.shard, options.devices, **how)
         if options.dry_run:
             print(experiment.describe(), file=sys.stderr)
             print(json.dumps(experiment.plan.resolved, indent=2))
             return 0
-        folder = RunFolder(options.output or Path("runs") / experiment.plan.name)
-        if options.shard and not options.output:
-            folder = folder.shard(*options.shard)
         training = Training(experiment, folder, stop)
         results = training.run(options.resume, options.overwrite)
     if training.had_finished:
         print(f"{folder.path} had already finished; a larger `steps` extends it", file=sys.stderr)
     if not results["meta"]["finished"]:
-        print(f"stopped; to go on, repeat the command with --resume ({folder.path})", file=sys.stderr)
+        flag = "--resume in place of --overwrite" if options.overwrite else "--resume"
+        print(f"stopped; to go on, repeat the command with {flag} ({folder.path})", file=sys.stderr)
         return EXIT_STOPPED
     if is_leader():
         print(f"{_summary(results)}\nresults: {folder.results}\ncurve:   {folder.curve}")
     if all(run["status"] == "diverged" for run in results["runs"]):
+        if failures := results["meta"].get("env_failures"):
+            raise InputError(f"every run ended early, as {failures[0]}")
         print("worldmodel: every run diverged; try a smaller step size", file=sys.stderr)
         return 1
     return 0

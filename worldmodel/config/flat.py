@@ -3,6 +3,7 @@
 from functools import reduce
 from typing import Any
 
+from environments.contract import WINDOW_STEPS
 from environments.names import match_name, suggest
 from worldmodel.config import trees
 from worldmodel.config.layers import without_idle
@@ -108,6 +109,7 @@ def to_nested(flat: Tree) -> Tree:
     if "binary_obs" in flat:
         options[_MODEL + "obs_loss"] = "bernoulli" if flat["binary_obs"] else "gaussian"
     options[_MODEL + "next_obs"] = "mode"  # the nearest to what the paper's code draws
+    options["eval.step_cap"] = WINDOW_STEPS
     period, updates = flat.get("target_update_frequency", 100), flat["updates_per_step"]
     if _is_count(period) and _is_count(updates):
         options[_LEARNER + "target_period"] = period * updates  # flat configs count environment steps

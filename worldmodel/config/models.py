@@ -111,6 +111,9 @@ class LatentModelOptions(LatentVariableOptions):
     )
     min_std: Annotated[float, IF_GAUSSIAN] = Field(0.0, ge=0, le=1e6, description="Added to the posterior's σ.")
     learn_obs_std: bool = Field(False, description="Learn a Gaussian decoder's σ instead of fixing it at 1.")
+    terminal_mask: Literal["reconstruction", "kl"] = Field(
+        "reconstruction", description="The loss that a row skips if it ends its episode. The default is the paper's."
+    )
 
 
 _RSSMDefaults = with_defaults(

@@ -7,6 +7,7 @@ from functools import reduce
 from typing import Any
 
 from worldmodel.config import trees
+from worldmodel.config.editions import EDITION
 from worldmodel.config.flat import AGENT_TYPES, clean_flat, in_flat_terms, is_flat, model_kind, to_nested
 from worldmodel.config.plug_ins import ANY_CODE, NO_CODE, Trust, plug_ins_in, stored_name
 from worldmodel.config.reading import plain
@@ -41,6 +42,7 @@ class Plan:
     points: list[Point]
     flat: Tree | None  # the keys of a config in the paper's format
     warnings: tuple[str, ...] = ()  # for whoever trains it
+    edition: int = EDITION  # of its defaults
 
     @property
     def trust(self) -> Trust:
@@ -67,17 +69,21 @@ def make_plan(
     overrides: Mapping[str, Any] | None = None,
     check: Callable[[list[Point]], list[str]] | None = None,
     trust: Trust = ANY_CODE,
+    edition: int = EDITION,
 ) -> Plan:
     """Resolve a config under dotted `overrides`. What `check` finds is reported with the config's own problems.
 
-    A config that comes from a stored run needs a narrower `trust`.
+    A config that comes from a stored run needs a narrower `trust`, and the `edition` that the run began with.
     """
     with trust.applied():
-        return _make_plan(config, overrides, check)
+        return _make_plan(config, overrides, check, edition)
 
 
 def _make_plan(
-    config: ConfigLike, overrides: Mapping[str, Any] | None, check: Callable[[list[Point]], list[str]] | None
+    config: ConfigLike,
+    overrides: Mapping[str, Any] | None,
+    check: Callable[[list[Point]], list[str]] | None,
+    edition: int,
 ) -> Plan:
     source = find(config)
     changes: Tree = reduce(trees.merge, (trees.nest(*item) for item in plain(overrides or {}).items()), {})
@@ -85,10 +91,10 @@ def _make_plan(
     if is_flat(source.raw):
         flat, problems = clean_flat(trees.merge(source.raw, changes))
         flat |= {"agent_type": AGENT_TYPES[model_kind(flat)], "seed": flat.get("seed", 0)}
-        points, resolved, found = expand({}, to_nested(flat), {})
+        points, resolved, found = expand({}, to_nested(flat), {}, edition)
     else:
         parent = source.parent(trees.get(source.raw, "extends"))
-        points, resolved, found = expand(parent, source.own(), changes)
+        points, resolved, found = expand(parent, source.own(), changes, edition)
     if sum(point.config.num_seeds for point in points) > MAX_RUNS:
         found.append(f"num_seeds: more than {MAX_RUNS} runs in all, the limit; use several configs")
     found += check(points) if check else []
@@ -96,7 +102,7 @@ def _make_plan(
     if problems:
         raise InputError(*problems)
     overruled = tuple(dict.fromkeys(_overruled_by_search(points, trees.merge(source.raw, changes))))
-    return Plan(source.name, storable(resolved), points, storable(flat), overruled)
+    return Plan(source.name, storable(resolved), points, storable(flat), overruled, edition)
 
 
 def _overruled_by_search(points: list[Point], written: Tree) -> Iterator[str]:
@@ -114,9 +120,9 @@ def storable(value: Any) -> Any:
     return json.loads(json.dumps(value, default=stored_name))
 
 
-def upgraded(stored: Tree, trust: Trust = NO_CODE) -> Tree:
+def upgraded(stored: Tree, trust: Trust = NO_CODE, edition: int = EDITION) -> Tree:
     """A stored config with the options added since it was written, or as it is if this release cannot resolve it."""
     try:
-        return make_plan(stored, trust=trust).resolved
+        return make_plan(stored, trust=trust, edition=edition).resolved
     except InputError:
         return stored

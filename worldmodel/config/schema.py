@@ -1,7 +1,7 @@
 """The options of one set-up. Sweeps and variants make several of these from one file."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator
 
@@ -10,7 +10,7 @@ from worldmodel.config.conflicts import conflicts_between_sections
 from worldmodel.config.dataset import DatasetOptions
 from worldmodel.config.population import PopulationOptions
 from worldmodel.config.reuse import InitFromOptions
-from worldmodel.config.section import Period, Section, Size, Steps, Whole
+from worldmodel.config.section import OnlyIf, Period, Section, Size, Steps, Whole
 from worldmodel.config.soft_agents import CRLOptions, SACOptions, SoftAgentOptions
 from worldmodel.config.td3 import ReBRACOptions, TD3FamilyOptions, TD3Options
 
@@ -57,7 +57,12 @@ class EvalOptions(Section):
     )
     episodes: Size = Field(32, description="Fresh environments per evaluation.")
     max_steps: Size | None = Field(
-        None, description="Steps played in each. Null: the task's time limit, or 100 if it has none."
+        None,
+        description="Steps played in each. Null: until the episode ends; "
+        "100 on the paper's tasks, and on a continuing task with no time limit.",
+    )
+    step_cap: Annotated[Size, OnlyIf("max_steps", (None,))] = Field(
+        27_000, description="Where a task states no time limit, episodes are cut here, with a warning."
     )
     env: EnvOptions | None = Field(None, description="Evaluate on this task instead; same form as `env`.")
     video_every: Period | None = Field(None, description="Steps between GIFs, each made at the next evaluation.")

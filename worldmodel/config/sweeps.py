@@ -8,6 +8,7 @@ from itertools import product
 from typing import Any
 
 from worldmodel.config import trees
+from worldmodel.config.editions import EDITION, as_of
 from worldmodel.config.layers import at_sweep_point, inherit
 from worldmodel.config.parsing import Parsed, parse
 from worldmodel.config.reading import is_finite
@@ -39,7 +40,7 @@ class _Variant:
         return (dict(zip(self.sweep, values, strict=True)) for values in product(*self.sweep.values()))
 
 
-def expand(parent: Tree, own: Tree, overrides: Tree) -> tuple[list[Point], Tree, list[str]]:
+def expand(parent: Tree, own: Tree, overrides: Tree, edition: int = EDITION) -> tuple[list[Point], Tree, list[str]]:
     """The points in the order of their columns, the resolved config, and the problems of either."""
     variants = _variants(parent, own, overrides)
     if sum(math.prod(map(len, variant.sweep.values())) for variant in variants) > MAX_POINTS:
@@ -73,7 +74,7 @@ def expand(parent: Tree, own: Tree, overrides: Tree) -> tuple[list[Point], Tree,
         if parsed.config is not None:
             options = parsed.config.as_dict()
             sweep = {key: v if isinstance(v, dict) else trees.get(options, key, v) for key, v in setting.items()}
-            points.append(Point(variant.label, sweep, parsed.config))
+            points.append(Point(variant.label, sweep, as_of(edition, parsed.config)))
     return points, {} if problems else _resolved(variants, points), problems
 
 

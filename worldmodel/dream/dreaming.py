@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,13 @@ from worldmodel.dream.comparison import SAMPLES, Episode, compare
 from worldmodel.errors import InputError
 from worldmodel.host_memory import free_host_memory, in_words
 from worldmodel.models.base import ImaginingModel
+from worldmodel.models.learned import LatentVariableModel
 from worldmodel.results.files import check_writable, replacing, with_nulls, write_json, writing
+from worldmodel.results.outputs import check_output, is_animation, is_dream_summary, is_figure, may_replace
 from worldmodel.run.build import Setup
+from worldmodel.run.failures import guarded
 from worldmodel.run.keys import Stream, run_key, stream_key
+from worldmodel.run.memory import copy_bytes
 from worldmodel.run.open_loop import CONTEXT, HORIZON
 from worldmodel.run.playback import Script
 from worldmodel.run.stored import PathLike, StoredRun, require_environment
@@ -45,6 +50,7 @@ def dream_run(
     overrides: Mapping[str, Any] | None = None,
     plug_ins: Iterable[Any] = (),
     trust_code: bool = False,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """Observe `context` steps of the policy, then imagine `horizon` more. Returns what `dream.json` holds.
 
@@ -68,12 +74,15 @@ def dream_run(
         raise InputError(f"run {run} diverged; choose another with --run")
     script = None if actions is None else _script(setup, actions, context, horizon)
     horizon = (horizon or HORIZON) if script is None else len(script.forced) - context
-    _check_memory(setup, episodes * (context + horizon))
+    _check_memory(setup, episodes, context + horizon)
+    if output is not None:
+        _check_outputs(Path(output).expanduser(), setup, overwrite)
 
     key = run_key(np.uint32(description["seed"] if seed is None else seed), description["index"])  # type: ignore[arg-type]
     compare_key, calibrate_key = jax.random.split(stream_key(key, Stream.DREAM))
     agent = jax.device_put(agent)
-    table, episode = compare(setup, agent, compare_key, episodes, context, horizon, not greedy, script)
+    comparing = partial(compare, setup, agent, compare_key, episodes, context, horizon, not greedy, script)
+    table, episode = guarded(comparing, setup.eval_task)
     report: dict[str, Any] = {
         "format": FORMAT,
         "run": run,
@@ -83,7 +92,7 @@ def dream_run(
         "greedy": greedy,
     }
     report |= {"actions": None if script is None else script.actions[context:].tolist(), "open_loop": table}
-    report |= calibrate(setup, agent, calibrate_key)
+    report |= guarded(partial(calibrate, setup, agent, calibrate_key), setup.eval_task)
     report = with_nulls(report)
     if output is not None:
         _write(Path(output).expanduser(), report, episode, setup.eval_task.env)
@@ -101,9 +110,24 @@ def _check_counts(horizon: int | None, context: int, episodes: int) -> None:
             raise InputError(f"{flag} must be between {low} and {high}, not {value}")
 
 
-def _check_memory(setup: Setup, rows: int) -> None:
+def _check_outputs(folder: Path, setup: Setup, overwrite: bool) -> None:
+    unused = {
+        "curves.png": not _is_vector(setup.eval_task.obs_spec.shape, setup.eval_task.obs_spec.dtype),
+        "latents.png": not isinstance(getattr(setup.agent, "model", None), LatentVariableModel),
+    }
+    kinds = {name: is_figure for name in FIGURES if not unused.get(name)}
+    for name, is_ours in (kinds | {"dream.gif": is_animation, "dream.json": is_dream_summary}).items():
+        check_output(folder / name, (), is_ours, overwrite)
+
+
+def _is_vector(shape: tuple[int, ...], dtype: Any) -> bool:
+    return len(shape) == 1 and dtype != np.bool_
+
+
+def _check_memory(setup: Setup, episodes: int, steps: int) -> None:
     """A rough bound: a few arrays of observations, and a few layers, for each imagined step."""
-    needed = 4 * rows * SAMPLES * (8 * math.prod(setup.task.obs_spec.shape) + 2048)
+    needed = 4 * episodes * steps * SAMPLES * (8 * math.prod(setup.task.obs_spec.shape) + 2048)
+    needed += episodes * copy_bytes(setup.eval_task)
     if needed > free_host_memory():
         raise InputError(f"this dream needs about {in_words(needed)} of memory; lower --episodes or --horizon")
 
@@ -118,8 +142,8 @@ def _script(setup: Setup, actions: Any, context: int, horizon: int | None) -> Sc
 
 
 def _write(folder: Path, report: dict[str, Any], episode: Episode, env: Any) -> None:
-    pictures = frames.frames_of(env, episode)
-    is_vector = episode.real.ndim == 2 and episode.real.dtype != bool
+    pictures, follows_a_dream = frames.frames_of(env, episode), may_replace(folder / "dream.json", is_dream_summary)
+    is_vector = _is_vector(episode.real.shape[1:], episode.real.dtype)
     drawn = (
         frames.strip(pictures, episode),
         figures.curves_figure(episode) if is_vector else None,
@@ -128,11 +152,11 @@ def _write(folder: Path, report: dict[str, Any], episode: Episode, env: Any) -> 
         figures.latents_figure(report["latents"]) if "latents" in report else None,
     )
     for name, figure in zip(FIGURES, drawn, strict=True):
-        if figure is None:
-            with writing(folder / name):
-                (folder / name).unlink(missing_ok=True)  # it would be taken for a part of this dream
-        else:
+        if figure is not None:
             with replacing(folder / name) as file:
                 save_figure(figure, file, "png")
+        elif follows_a_dream and may_replace(folder / name, is_figure):
+            with writing(folder / name):
+                (folder / name).unlink()  # it would be taken for a part of this dream
     save_gif(frames.animation(pictures, episode), folder / "dream.gif", 400 if len(episode.real) <= 50 else 100)
     write_json(folder / "dream.json", report)

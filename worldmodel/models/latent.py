@@ -30,6 +30,7 @@ class LatentModel(LatentVariableModel):
     def __init__(self, options: LatentModelOptions, task: Task) -> None:
         super().__init__(options, task)
         self.latents = make_latents(options)
+        self._masked_loss = {"reconstruction": "obs_loss", "kl": "kl_loss"}[options.terminal_mask]
         self.decoder = Decoder(options, options.network, task, "gaussian", options.learn_obs_std)
         if options.learn_obs_std and self.decoder.likelihood != "gaussian":
             raise InputError(f"agent.model.learn_obs_std: has no effect, as obs_loss is {self.decoder.likelihood}")
@@ -62,9 +63,10 @@ class LatentModel(LatentVariableModel):
         kl = balanced_kl(latents, next_posterior, prior, hyper["kl_prior_weight"], hyper["kl_posterior_weight"])
         terms = self.head_losses(params, z, rows) | {
             "obs_loss": self.decoder.loss(params["decoder"], z, obs),
-            "kl_loss": jnp.where(rows.terminated, 0, kl),  # nothing follows a terminal step
+            "kl_loss": kl,
             "entropy_loss": latents.kl(posterior, latents.uninformed(posterior)),
         }
+        terms[self._masked_loss] = jnp.where(rows.terminated, 0, terms[self._masked_loss])
         terms = jax.tree.map(jnp.mean, terms)
         return weighted_sum(terms, hyper), terms
 

@@ -1,4 +1,4 @@
-"""The run folder: where everything lies, and who may write it."""
+"""The run folder: where everything lies, who may write it, and how one run takes another's place."""
 
 import os
 import re
@@ -10,9 +10,17 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from worldmodel.errors import InputError
-from worldmodel.results.files import check_writable, writing
+from worldmodel.results.files import check_writable, write_text, writing
 
-_OWN_ENTRY = re.compile(r"(wave|run)-\d+|waves\.json")
+REPLACEMENT = "replacement-in-progress"
+# What a run keeps in each subfolder. These are common names, so anything else there is the user's.
+_OWN_ENTRIES = {
+    "checkpoints": re.compile(r"wave-\d+/(\d+|partial)|waves\.json"),
+    "snapshots": re.compile(r"run-\d+/\d+\.pkl"),
+    "videos": re.compile(r"run-\d+/\d+\.gif"),
+    "tensorboard": re.compile(r"run-\d+/events\.out\.tfevents\.worldmodel"),
+}
+_OWNER = ".owner"
 
 
 class RunFolder:
@@ -24,6 +32,7 @@ class RunFolder:
         self.params = self.path / "params.pkl"
         self.curve = self.path / "curve.png"
         self.checkpoints = self.path / "checkpoints"
+        self.waves = self.checkpoints / "waves.json"
         self.snapshots = self.path / "snapshots"
         self.videos = self.path / "videos"
         self.tensorboard = self.path / "tensorboard"
@@ -35,6 +44,11 @@ class RunFolder:
         """From the folder's own path, or that of its results or parameters."""
         path = Path(path)
         return RunFolder(path.parent if path.name in ("results.pkl", "params.pkl") else path)
+
+    @property
+    def replacement(self) -> "RunFolder":
+        """Where a run that is to replace this one lies until it is whole."""
+        return RunFolder(self.path / REPLACEMENT)
 
     def of_process(self, number: int) -> "RunFolder":
         return RunFolder(self.path / f"process-{number}")
@@ -52,28 +66,77 @@ class RunFolder:
         return [RunFolder(path.parent) for path in sorted(self.path.glob("shard-*-of-*/results.pkl"))]
 
     def contents(self, paper_files: bool = False) -> list[Path]:
-        """Those of a run's files that exist. Anything else in the folder is the user's, and never touched."""
+        """Those of a run's files that exist, the results first. Anything else is the user's, and never touched."""
         paths = [self.results, self.config, self.metrics, self.params, self.curve]
-        paths += [self.checkpoints, self.snapshots, self.videos, self.tensorboard]
         paths += [self.paper_results, self.paper_params] if paper_files else []
-        return [path for path in paths if path.exists()]
+        return [path for path in paths if path.exists()] + self.entries(*_OWN_ENTRIES)
+
+    def entries(self, *subfolders: str) -> list[Path]:
+        """The run's own files and checkpoints in these subfolders."""
+        return [
+            entry
+            for name in subfolders
+            for entry in sorted((*(self.path / name).glob("*"), *(self.path / name).glob("*/*")))
+            if _OWN_ENTRIES[name].fullmatch(entry.relative_to(self.path / name).as_posix())
+        ]
 
     def check_writable(self, paper_files: bool = False) -> None:
         check_writable(self.path)
         if paper_files:
             check_writable(self.paper_results.parent)
+        for link in self._links():
+            if not link.is_dir():
+                raise InputError(f"{link} is a link to {link.readlink()}, which is no folder")
+            marker = link / _OWNER
+            owner = Path(marker.read_text(encoding="utf-8")) if marker.is_file() else link.resolve().parent
+            shared = owner.resolve() != self.path.resolve() and (owner / link.name).resolve() == link.resolve()
+            if shared and (marker.is_file() or RunFolder(owner).config.exists()):
+                raise InputError(
+                    f"{link} is shared with the run in {owner}; replace the link with a copy of its folder"
+                )
+
+    def claim_links(self) -> None:
+        """A copy of this folder will link to the same places, and must not write there."""
+        for link in self._links():
+            write_text(link / _OWNER, str(self.path.resolve()))
 
     def clear(self, paper_files: bool = False) -> None:
-        """`checkpoints` and `videos` are common names, so within the folders too, only our own entries go."""
         for path in self.contents(paper_files):
             with writing(path):
-                if not path.is_dir():
-                    path.unlink()
-                    continue
-                for entry in (entry for entry in path.iterdir() if _OWN_ENTRY.fullmatch(entry.name)):
-                    shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
+                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+        for name in _OWN_ENTRIES:
+            for folder in (*(self.path / name).glob("run-*"), *(self.path / name).glob("wave-*"), self.path / name):
                 with suppress(OSError):  # it holds the user's files, or is their link to another disk
-                    path.rmdir()
+                    folder.rmdir()
+
+    def begin_replacement(self) -> "RunFolder":
+        """An empty one. What is linked to another disk goes there for the replacement too."""
+        self.discard_replacement()
+        new = self.replacement
+        with writing(new.path):
+            new.path.mkdir(parents=True, exist_ok=True)
+            for link in self._links():
+                (link / REPLACEMENT).mkdir(exist_ok=True)
+                (new.path / link.name).symlink_to(Path("..", link.name, REPLACEMENT))
+        return new
+
+    def discard_replacement(self) -> None:
+        new = self.replacement
+        new.clear(paper_files=True)
+        with writing(new.path):
+            for link in new._links():
+                with suppress(OSError):
+                    link.resolve().rmdir()
+                link.unlink()
+            for hidden in (*new.path.glob(".*.partial"), new.path / ".moving"):
+                hidden.unlink(missing_ok=True)
+        with suppress(OSError):
+            new.path.rmdir()
+
+    def complete_replacement(self) -> None:
+        """From here on the new run counts. If this is cut short, the folder's next writer completes it."""
+        write_text(self.replacement.path / ".whole", "")
+        self._move_replacement_in()
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -86,9 +149,11 @@ class RunFolder:
                 lock.acquire()
             except Timeout:
                 raise InputError(f"another process is writing {self.path}; wait, or choose another --output") from None
-            for leftover in self.path.glob(".*.partial"):
-                leftover.unlink()
         try:
+            with writing(self.path):
+                for leftover in self.path.glob(".*.partial"):
+                    leftover.unlink()
+            self._move_replacement_in()
             yield
         finally:
             if created and not self.contents():  # a refused run leaves nothing behind
@@ -97,3 +162,23 @@ class RunFolder:
                     for path in created:
                         path.rmdir()
             lock.release()
+
+    def _move_replacement_in(self) -> None:
+        """The old results go first and the new ones come last, so no results lie beside another run's files."""
+        new = self.replacement
+        whole, moving = new.path / ".whole", new.path / ".moving"
+        with writing(self.path):
+            if whole.exists():
+                self.clear(paper_files=new.paper_results.exists())
+                whole.rename(moving)
+            if not moving.exists():
+                return
+            outside = {new.paper_results: self.paper_results, new.paper_params: self.paper_params}
+            for path in reversed(new.contents(paper_files=True)):
+                place = outside.get(path) or self.path / path.relative_to(new.path)
+                place.parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(path, place)
+        self.discard_replacement()
+
+    def _links(self) -> list[Path]:
+        return [self.path / name for name in _OWN_ENTRIES if (self.path / name).is_symlink()]

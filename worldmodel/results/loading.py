@@ -2,6 +2,8 @@
 
 import json
 import os
+import shlex
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Annotated, Any
@@ -26,6 +28,12 @@ _RUN_KINDS: dict[str, Any] = {
 }
 
 
+class _Task(BaseModel, strict=True):
+    env: dict[str, Any]
+    defaults: dict[str, Any]
+    window: int | None
+
+
 class _Meta(BaseModel, strict=True, arbitrary_types_allowed=True):
     """What we read of `meta`. Any of it may be absent."""
 
@@ -39,16 +47,70 @@ class _Meta(BaseModel, strict=True, arbitrary_types_allowed=True):
     datasets: dict[str, dict] = {}
     code: dict[str, int] = {}
     code_edited: list[str] = []
+    edition: int = 1
+    tasks: list[_Task] = []
+    init_from: dict[str, int] = {}
+    checkpointed: list[int] = []
+    env_failures: list[str] = []
+    warnings: list[str] = []
 
 
 def load(path: str | os.PathLike[str]) -> Results:
     """The results in a run folder, a folder of shards, a `results.pkl`, or a `.out` file of the paper."""
     folder = RunFolder(path)
-    if os.path.isdir(folder.path) and not folder.results.exists():  # noqa: PTH112 (never raises)
-        if shards := folder.shards():
-            return merge_results([(str(shard.path), load(shard.path)) for shard in shards])[0]
+    if not os.path.isdir(folder.path):  # noqa: PTH112 (never raises)
+        return _load_file(folder.path)
+    if not folder.results.exists():
+        if folder.shards():
+            return _of_shards(folder)
+        if folder.replacement.results.exists():  # the process died while it moved the new run into place
+            return _load_file(folder.replacement.results)
         raise InputError(f"{folder.path} holds no results.pkl; is it a run folder, and has the run started?")
-    file = folder.results if os.path.isdir(folder.path) else folder.path  # noqa: PTH112
+    stored, newer = _with_newer_shards(folder)
+    return newer or stored
+
+
+def load_beside_params(folder: RunFolder) -> Results:
+    """The results that belong with the folder's own parameters, even if its shards have moved on."""
+    return _with_newer_shards(folder)[0] if os.path.isfile(folder.results) else load(folder.path)  # noqa: PTH113
+
+
+def _with_newer_shards(folder: RunFolder) -> tuple[Results, Results | None]:
+    """A folder's own results; and its shards', if those are the same runs and have changed since they were merged."""
+    stored = _load_file(folder.results)
+    if folder.replacement.config.exists():
+        warnings.warn(f"{folder.path} is being replaced; until the new run finishes, this is the old one", stacklevel=3)
+    if not folder.shards():
+        return stored, None
+    try:
+        sharded = _of_shards(folder)
+    except InputError as error:
+        warnings.warn(f"{folder.results} is read, and not the shards beside it: {error}", stacklevel=3)
+        return stored, None
+    merged, now = _curves_by_run(stored), _curves_by_run(sharded)
+    if now.items() <= merged.items():
+        return stored, None
+    if folder.checkpoints.exists() or not merged.keys() <= now.keys():
+        warnings.warn(f"{folder.results} is read, and the shards beside it hold other results", stacklevel=3)
+        return stored, None
+    again = f"worldmodel merge {shlex.quote(str(folder.path))} -o {shlex.quote(str(folder.path))} --overwrite"
+    warnings.warn(f"the shards of {folder.path} have changed since they were merged; run: {again}", stacklevel=3)
+    return stored, sharded
+
+
+def _of_shards(folder: RunFolder) -> Results:
+    return merge_results([(str(shard.path), load(shard.path)) for shard in folder.shards()])[0]
+
+
+def _curves_by_run(results: Results) -> dict[str, bytes]:
+    table = np.stack([results["metrics"][name] for name in ("steps", "seconds", "score") if name in results["metrics"]])
+    return {
+        json.dumps(trees.without(run, "status"), default=int): curve[np.isfinite(curve)].tobytes()
+        for run, curve in zip(results["runs"], table.T, strict=True)
+    }
+
+
+def _load_file(file: Path) -> Results:
     stored = _read_versioned(file)
     try:
         results = from_paper_results(stored) if isinstance(stored.get("config"), SimpleNamespace) else stored

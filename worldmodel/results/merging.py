@@ -2,26 +2,22 @@
 
 import json
 from collections import Counter
-from itertools import product
+from itertools import combinations
 
 import numpy as np
 
 from worldmodel.config import trees
-from worldmodel.config.plan import upgraded
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError
-from worldmodel.results.record import FORMAT, Results, padded, variant_options
+from worldmodel.results.identity import BOOKKEEPING, CHECKSUMS, Identities, changes, set_ups
+from worldmodel.results.record import FORMAT, NOTES, Results, padded
 
 
 def merge_results(named: list[tuple[str, Results]]) -> tuple[Results, list[tuple[int, int]]]:
     """The results in the order of an unsharded experiment, and each column's (source, column there)."""
-    (first_name, first), sources = named[0], [results for _, results in named]
-    for name, results in named[1:]:
-        if _comparable(first["config"]) == _comparable(results["config"]):
-            continue
-        if changed := trees.changed_paths(*(_comparable(upgraded(each["config"])) for each in (first, results))):
-            raise InputError(f"{first_name} and {name} have different configs: {', '.join(changed)}")
-    point_number = {point: number for number, point in enumerate(_points(first["config"]))}
+    sources = [results for _, results in named]
+    _check_one_experiment(named)
+    point_number = {_point(**point): number for number, point in enumerate(set_ups(sources[0]["config"]))}
     origins: dict[tuple[int, int, int], tuple[int, int]] = {}
     for source, (name, results) in enumerate(named):
         for column, run in enumerate(results["runs"]):
@@ -41,24 +37,31 @@ def merge_results(named: list[tuple[str, Results]]) -> tuple[Results, list[tuple
             metrics[name] = padded(metrics[name], shape) if name in metrics else np.full(shape, np.nan)
             metrics[name][:, column] = padded(values[:, old_column], metrics[name][:, column].shape)
     runs = [sources[source]["runs"][column] for source, column in order]
-    config = max(sources, key=lambda results: results["config"].get("num_seeds", 0))["config"]
-    return {"format": FORMAT, "config": config, "meta": _merged_meta(sources), "runs": runs, "metrics": metrics}, order
+    # The config and the edition of its defaults belong together.
+    sources.sort(key=lambda results: -results["config"].get("num_seeds", 0))
+    config, meta = sources[0]["config"], _merged_meta(sources)
+    return {"format": FORMAT, "config": config, "meta": meta, "runs": runs, "metrics": metrics}, order
 
 
-def _comparable(config: Tree) -> Tree:
-    """Without what only says which runs there are, or how they are stored."""
-    variants = {label: _comparable(own) for label, own in config.get("variants", {}).items()}
-    return trees.without(config, "seed", "num_seeds", "checkpoint", "log") | (
-        {"variants": variants} if variants else {}
-    )
+def _check_one_experiment(named: list[tuple[str, Results]]) -> None:
+    metas = [results["meta"] for _, results in named]
+    distinct: dict[str, tuple[str, Results]] = {}  # shards are many, and nearly always alike
+    for name, results in named:
+        known = [results["meta"].get(key) for key in ("edition", "tasks", "datasets", "init_from")]
+        distinct.setdefault(repr([trees.without(results["config"], "seed"), known]), (name, results))
+    if len(distinct) == 1:
+        return
+    identities = {name: Identities(each["config"], each["meta"], metas) for name, each in distinct.values()}
+    for first, second in combinations(identities, 2):
+        changed = [key for key in changes(identities[first], identities[second]) if not _is_bookkeeping(key)]
+        if files := [CHECKSUMS[key] for key in changed if key in CHECKSUMS]:
+            raise InputError(f"{first} and {second} have the same {files[0]}, but read different data from it")
+        if changed:
+            raise InputError(f"{first} and {second} have different configs: {', '.join(changed)}")
 
 
-def _points(config: Tree) -> list[str]:
-    points = []
-    for variant in config.get("variants", [None]):
-        sweep = variant_options(config, variant).get("sweep", {})
-        points += [_point(variant, dict(zip(sweep, values, strict=True))) for values in product(*sweep.values())]
-    return points
+def _is_bookkeeping(path: str) -> bool:
+    return path.partition(".")[0] in BOOKKEEPING
 
 
 def _point(variant: str | None, sweep: Tree) -> str:
@@ -70,7 +73,12 @@ def _merged_meta(sources: list[Results]) -> Tree:
     meta = dict(metas[0])
     for name in ("compile_seconds", "training_seconds"):
         meta[name] = sum(other.get(name, 0.0) for other in metas)
-    meta["datasets"] = {path: each for other in metas for path, each in other.get("datasets", {}).items()}
+    for name in ("datasets", "init_from"):
+        meta[name] = {path: each for other in metas for path, each in other.get(name, {}).items()}
+    meta["tasks"] = list({repr(task): task for other in metas for task in other.get("tasks", [])}.values())
+    for name in NOTES:
+        meta[name] = list(dict.fromkeys(note for other in metas for note in other.get(name, [])))
+    meta["checkpointed"] = []  # the checkpoints stay with the sources
     versions = {(name, checksum) for other in metas for name, checksum in other.get("code", {}).items()}
     differing = [name for name, count in Counter(name for name, _ in versions).items() if count > 1]
     meta["code_edited"] = sorted({*differing, *(name for other in metas for name in other.get("code_edited", []))})

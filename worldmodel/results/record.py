@@ -2,6 +2,7 @@
 
 import json
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from worldmodel.config.trees import Tree
 
 FORMAT = 1
 CLOCKS = ("steps", "updates", "seconds")
+NOTES = ("env_failures", "warnings")
 
 Results = dict[str, Any]
 Table = dict[str, np.ndarray]  # each metric [evaluations, runs], or [evaluations, runs, members]
@@ -45,6 +47,22 @@ class Record:
             place: Any = (slice(start, stop), columns, *map(slice, values.shape[2:]))
             self._table[name][place] = values
         self._lengths[columns] = stop
+
+    @property
+    def has_trained(self) -> bool:
+        """Whether any run was evaluated after its start."""
+        return bool(self._lengths.max() > 1)
+
+    def last_evaluation(self, column: int) -> tuple[float, float] | None:
+        """Its steps and updates."""
+        row = self._lengths[column] - 1
+        return (self._table["steps"][row, column], self._table["updates"][row, column]) if row >= 0 else None
+
+    def warn(self, kind: str, message: str) -> None:
+        """Say it once, and keep it in `meta[kind]`, one of `NOTES`, for whoever reads the results."""
+        if message not in self.meta.get(kind, []):
+            self.meta[kind] = [*self.meta.get(kind, []), message]
+            warnings.warn(message, stacklevel=2)
 
     def table(self, columns: Sequence[int]) -> Table:
         length = self._lengths[columns].max()

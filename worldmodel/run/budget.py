@@ -4,17 +4,21 @@ from typing import Any
 
 from worldmodel.errors import InputError
 from worldmodel.host_memory import free_host_memory, in_words
+from worldmodel.run.build import Setup
+from worldmodel.run.evaluation import copies_for
 from worldmodel.run.group import Group
-from worldmodel.run.memory import free_device_memory, tree_bytes
+from worldmodel.run.memory import copy_bytes, free_device_memory, tree_bytes
 
 # The share of free memory for the runs' states. On an accelerator, working memory grows with the runs too.
 CPU_SHARE, ACCELERATOR_SHARE = 0.8, 0.5
 BYTES_PER_EVALUATION = 16 * 8 * 3  # about 16 metrics in float64, with room to grow
+BYTES_PER_EPISODE = 64  # its sums, flags and random keys
 
 
 def for_states(groups: list[Group], devices: list[Any]) -> float:
     """The bytes that the runs' states may take at once."""
-    kept, free = sum(map(_kept_on_the_host, groups)), free_host_memory()
+    evaluating = max(check_evaluation_fits(group.loop.setup, devices, len(group.columns)) for group in groups)
+    kept, free = sum(map(_kept_on_the_host, groups)), free_host_memory() - evaluating
     if kept > CPU_SHARE * free:
         _check_single_runs(groups, free)
         raise InputError(
@@ -23,9 +27,24 @@ def for_states(groups: list[Group], devices: list[Any]) -> float:
             "lower num_seeds, raise eval.every, or use --shard"
         )
     on_cpu, free = devices[0].platform == "cpu", free_device_memory(devices)
-    room = CPU_SHARE * free - kept if on_cpu else ACCELERATOR_SHARE * free
+    room = CPU_SHARE * free - kept - evaluating if on_cpu else ACCELERATOR_SHARE * free
     _check_single_runs(groups, room if on_cpu else room / len(devices))
     return room
+
+
+def check_evaluation_fits(setup: Setup, devices: list[Any], runs: int = 1) -> int:
+    """A lower bound, which needs no compiling. Returns the bytes of the copies of a Python environment."""
+    task, episodes = setup.eval_task, setup.config.eval.episodes
+    copies = copies_for(task, episodes)
+    in_python = min(runs, len(devices)) * copies * copy_bytes(task)
+    needed = episodes * BYTES_PER_EPISODE + copies * 2 * tree_bytes(task.obs_spec)
+    for size, free in ((needed, free_device_memory(devices)), (in_python, free_host_memory())):
+        if size > free:
+            raise InputError(
+                f"an evaluation of {episodes:,} episodes needs at least {in_words(size)} of memory, "
+                f"and {in_words(free)} is free; lower eval.episodes"
+            )
+    return in_python
 
 
 def check_wave_fits(needed: int, devices: list[Any]) -> None:

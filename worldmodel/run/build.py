@@ -1,6 +1,7 @@
 """From a config to its task and agent, with the checks that need an environment."""
 
 import json
+import math
 import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,6 +12,7 @@ import numpy as np
 
 from environments import Box, EnvError
 from environments.checker import check_structure, impurity
+from environments.contract import WINDOW_STEPS
 from environments.host import HostEnvironment, HostTask
 from environments.registry import BUILT_IN, make
 from environments.task import Task
@@ -19,7 +21,7 @@ from worldmodel.agents.model_based import ModelBasedAgent
 from worldmodel.agents.plug_in_checks import check_plug_ins
 from worldmodel.agents.population import Population
 from worldmodel.config import trees
-from worldmodel.config.plug_ins import OBJECT_PREFIX, is_users, plug_ins_in, refuse_unloaded, shown_name
+from worldmodel.config.plug_ins import OBJECT_PREFIX, is_users, plug_ins_in, refuse_unloaded, shown_name, stored_name
 from worldmodel.config.schema import Config, EnvOptions
 from worldmodel.errors import InputError
 from worldmodel.maths.platform import on_cpu
@@ -30,7 +32,7 @@ from worldmodel.run.data import Dataset, NoEnvironment, dataset_of, described, s
 from worldmodel.run.reuse import chosen_parts
 from worldmodel.run.schedule import Schedule
 
-UNLIMITED_EVAL_STEPS = 100  # the paper's choice for its tasks, which have no time limit
+UNLIMITED_EVAL_STEPS = WINDOW_STEPS  # its released name
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,14 @@ class Setup:
 
     @property
     def eval_steps(self) -> int:
-        return self.config.eval.max_steps or self.eval_task.decisions_per_episode or UNLIMITED_EVAL_STEPS
+        options, task = self.config.eval, self.eval_task
+        return options.max_steps or task.decisions_per_episode or task.window or options.step_cap
+
+    @property
+    def may_cut_episodes(self) -> bool:
+        """Whether an evaluation can end before its episodes do, other than by the task's own design."""
+        task = self.eval_task
+        return task.episodic and not task.window and self.eval_steps < (task.decisions_per_episode or math.inf)
 
     @property
     def reference_scores(self) -> Any:
@@ -68,9 +77,23 @@ class Setup:
         return replace(self, agent=self.agent.member) if isinstance(self.agent, Population) else self
 
     def counts_successes(self, task: Task) -> bool:
+        """In training, for the regret. Whether a Python environment has a flag shows only as it is played."""
         dataset = self.config.dataset
-        flagged = getattr(task.env, "reports_success", False)
+        flagged = task.on_host or getattr(task.env, "reports_success", False)
         return bool(task.goal or (dataset and (dataset.sparse_reward or flagged)))
+
+    def rewards_success(self, task: Task) -> bool:
+        """Whether a positive reward counts as success in a Python environment, which may have no flag."""
+        sparse = self.config.dataset and self.config.dataset.sparse_reward
+        return bool(sparse and task.on_host and not task.flags_success)
+
+    def without_unflagged(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        """Less the metrics of success of a Python environment that has shown no such flag."""
+        unknown = []
+        for task, names in ((self.task, ["regret"]), (self.eval_task, ["success_rate", "env_success"])):
+            if task.on_host and not task.env.reports_success:
+                unknown += names[1:] if self.rewards_success(task) else names
+        return {name: value for name, value in metrics.items() if name not in unknown}
 
 
 def build(config: Config, stored_dataset: dict[str, Any] | None = None) -> Setup:
@@ -140,7 +163,9 @@ def build_task(options: EnvOptions, prefix: str = "") -> Task:
         option = "env.episodic; in a flat config, episodic_env"
         warnings.warn(f"{options.name} is {own}, but the config treats it as {asked} ({option})", stacklevel=2)
     kind = HostTask if on_host else Task
-    return kind(env, options.max_episode_steps, options.action_repeat, options.sticky_actions, options.episodic)
+    task = kind(env, options.max_episode_steps, options.action_repeat, options.sticky_actions, options.episodic)
+    task.name = shown_name(stored_name(options.name))
+    return task
 
 
 def with_shortcuts(setup: Setup) -> Setup:
@@ -150,7 +175,8 @@ def with_shortcuts(setup: Setup) -> Setup:
     own_tasks = all(name in BUILT_IN or str(name).startswith("gymnax/") for name in names)
     if not own_tasks or any(is_users(value) for _, value in trees.leaves(config.as_dict())) or jax.process_count() > 1:
         return setup
-    return replace(setup, shortcuts=Shortcuts.of(program_key(config) + str(setup.dataset and setup.dataset.checksum)))
+    data = setup.dataset and (setup.dataset.checksum, setup.dataset.reference_scores, described(setup.dataset.spaces))
+    return replace(setup, shortcuts=Shortcuts.of(program_key(config) + str(data)))
 
 
 def hyper_of(config: Config) -> Hyper:

@@ -26,6 +26,7 @@ from worldmodel.run.wave import Wave
 
 CHECKPOINT_FORMAT = 1
 PART_BYTES = 64_000_000  # states are copied and written in parts, so that saving takes little extra memory
+_MAY_BE_ABSENT = ("tally.updates.values.", "successes.", "fault")  # counts that an earlier release did not keep
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,8 @@ class Checkpoint:
         for number in range(self.parts):
             stored = _read_part(self.path / f"part-{number}")
             for name, like in named.items():
-                if name.startswith("tally.updates.values."):  # a loss that the checkpoint's release did not log
-                    stored.setdefault(name, np.zeros(len(stored["key"]), like.dtype))
+                if name.startswith(_MAY_BE_ABSENT):
+                    stored.setdefault(name, np.zeros((len(stored["key"]), *like.shape), like.dtype))
                 found = stored.get(name)
                 if like.size and (found is None or (found.shape[1:], found.dtype) != (like.shape, like.dtype)):
                     raise InputError(f"{self.path} does not fit this set-up at {name}; has the environment changed?")
@@ -60,6 +61,11 @@ class Checkpoints:
     def __init__(self, folder: Path, keep: int) -> None:
         self.folder = folder
         self.keep = keep
+
+    @property
+    def number(self) -> int:
+        """Of its wave."""
+        return int(self.folder.name.removeprefix("wave-"))
 
     def latest(self) -> Checkpoint | None:
         """The newest one that is whole, in every process: a crash may have let only some of them finish theirs."""

@@ -9,16 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from worldmodel.config import trees
+from worldmodel.config.editions import EDITION, FIRST_EDITION
 from worldmodel.config.plan import Plan
 from worldmodel.config.plug_ins import OBJECT_PREFIX
-from worldmodel.config.sources import ConfigLike
+from worldmodel.config.sources import ConfigLike, find
+from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError
 from worldmodel.extras import require_extra
 from worldmodel.results.files import write_json, write_text, writing
 from worldmodel.results.folder import RunFolder
-from worldmodel.results.loading import load
 from worldmodel.run.experiment import Experiment
-from worldmodel.run.resume import check_same_experiment
+from worldmodel.run.meta import meta_of
+from worldmodel.run.resume import check_same_experiment, edition_of, folder_to_resume, stored_results
 from worldmodel.run.signals import EXIT_STOPPED, catching_stop_signals
 from worldmodel.run.slurm import Resources, jobs_in_queue
 from worldmodel.run.training import Training
@@ -33,12 +35,14 @@ class ShardJob:
     shard: tuple[int, int]
     only: list[int] | None
     devices: int | None
+    edition: int = FIRST_EDITION  # as in a job that the first release queued
 
     def __call__(self) -> None:
         with catching_stop_signals() as stop:
             # SLURM's warning of the time limit. submitit would requeue at once; we save first.
             requeue = signal.signal(signal.SIGUSR2, lambda number, _frame: setattr(stop, "signal", number))
-            experiment = Experiment(self.config, only=self.only, shard=self.shard, devices=self.devices)
+            with stop.preparing():
+                experiment = Experiment(self.config, None, self.only, self.shard, self.devices, edition=self.edition)
             results = Training(experiment, RunFolder(self.folder), stop).run(resume=True)
         if not results["meta"]["finished"]:
             if stop.signal == signal.SIGUSR2 and callable(requeue):
@@ -68,10 +72,14 @@ def submit(
     """The folder of shards, and a submitit job for each that is neither finished nor already queued."""
     require_extra("submitit", "cluster", "submit")
     resources, only = resources or Resources(), None if only is None else list(only)
-    plan = Experiment(config, overrides, only, (0, shards), runs_here=False).plan  # refused now, not after the queue
+    parent = RunFolder(Path(output or Path("runs") / find(config).name).expanduser().absolute())
+    # Shards that have yet to start follow those that have.
+    edition = EDITION if overwrite else min(map(edition_of, parent.shards()), default=EDITION)
+    # It is refused now, not after the queue.
+    experiment = Experiment(config, overrides, only, (0, shards), runs_here=False, edition=edition)
+    plan, meta = experiment.plan, meta_of(experiment)
     if any(str(value).startswith(OBJECT_PREFIX) for _, value in trees.leaves(plan.resolved)):
         raise InputError("a job cannot be given a Python object; name it as module:name")
-    parent = RunFolder(Path(output or Path("runs") / plan.name).expanduser().absolute())
     executor = resources.executor(cluster, parent.path / "logs")
     folders = [parent.shard(number, shards) for number in range(shards)]
     parent.check_writable()
@@ -83,18 +91,38 @@ def submit(
         busy = {number for number, folder in enumerate(folders) if _is_busy(folder, queued)}
         if overwrite and busy:
             raise InputError(f"cannot overwrite {parent.path}: shard {min(busy)} is queued or running")
-        todo = [n for n, f in enumerate(folders) if n not in busy and (overwrite or _is_unfinished(f, plan))]
+        todo = [n for n, f in enumerate(folders) if n not in busy and (overwrite or _is_unfinished(f, plan, meta))]
         if dry_run or not todo:
             return parent, dict.fromkeys(todo)
-        for number in todo:
-            if overwrite:
-                folders[number].clear(plan.flat is not None)
-            write_json(folders[number].config, plan.resolved)
-        work = [ShardJob(plan.flat or plan.resolved, folders[n].path, (n, shards), only, devices) for n in todo]
-        jobs = dict(zip(todo, _submit_array(executor, work), strict=True))
+        work = [
+            ShardJob(plan.flat or plan.resolved, folders[n].path, (n, shards), only, devices, edition) for n in todo
+        ]
+        with contextlib.ExitStack() as undo:
+            for number in todo:
+                _prepare(folders[number], plan, overwrite, undo)
+            jobs = dict(zip(todo, _submit_array(executor, work), strict=True))
+            undo.pop_all()
         for number, job in jobs.items():
             write_text(folders[number].path / ".job", str(job.job_id))
     return parent, jobs
+
+
+def _prepare(folder: RunFolder, plan: Plan, overwrite: bool, undo: contextlib.ExitStack) -> None:
+    """A job always resumes, so that it can be requeued. To overwrite, it is given a replacement to resume."""
+    folder.check_writable()
+    if overwrite and folder.contents(plan.flat is not None):
+        with folder.locked():
+            undo.callback(folder.discard_replacement)
+            write_json(folder.begin_replacement().config, plan.resolved)
+    elif not folder.config.exists():
+        undo.callback(_remove_if_empty, folder.path)
+        write_json(folder.config, plan.resolved)
+        undo.callback(folder.config.unlink)
+
+
+def _remove_if_empty(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.rmdir()
 
 
 def _submit_array(executor: Any, work: list[ShardJob]) -> list[Any]:
@@ -116,11 +144,8 @@ def _is_busy(folder: RunFolder, queued: set[str]) -> bool:
     return True
 
 
-def _is_unfinished(folder: RunFolder, plan: Plan) -> bool:
-    if not folder.config.exists():
+def _is_unfinished(folder: RunFolder, plan: Plan, meta: Tree) -> bool:
+    if folder_to_resume(folder, plan, meta) is not folder or not folder.config.exists():
         return True
-    check_same_experiment(folder, plan)
-    with contextlib.suppress(InputError):
-        stored = load(folder.path)
-        return not stored["meta"]["finished"] or stored["config"] != plan.resolved
-    return True
+    extended, stored = check_same_experiment(folder, plan, meta), stored_results(folder)
+    return extended or not (stored and stored["meta"]["finished"])

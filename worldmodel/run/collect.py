@@ -13,6 +13,7 @@ from worldmodel.errors import InputError
 from worldmodel.host_memory import free_host_memory, in_words
 from worldmodel.results.files import check_output_file, replacing
 from worldmodel.results.folder import RunFolder
+from worldmodel.results.outputs import may_replace
 from worldmodel.run.build import build_task
 from worldmodel.run.devices import set_up_devices
 from worldmodel.run.memory import tree_bytes
@@ -53,7 +54,8 @@ def collect(
     if random and explore:
         raise InputError("choose one of --random and --explore")
     if output is not None:
-        check_output_file(Path(output).expanduser(), (".npz",), overwrite)
+        path = Path(output).expanduser()  # recorded steps may be dear, so even a dataset of ours needs --overwrite
+        check_output_file(path, (".npz",), overwrite or may_replace(path, lambda _: False))
     if not isinstance(source, dict) and os.path.isfile(RunFolder.holding(source).results):  # noqa: PTH113 (never raises)
         policy = StoredRun(source, overrides, trust_code, plug_ins=plug_ins).policy(run)
         require_environment(policy.setup)

@@ -2,12 +2,19 @@
 
 import signal
 import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import jax
 import numpy as np
 
+from worldmodel.errors import InputError
 from worldmodel.results.record import Record
 from worldmodel.run.checkpoints import Checkpoints
+from worldmodel.run.evaluation import cut_warning
+from worldmodel.run.failures import FAULTS, EnvironmentAbandoned
 from worldmodel.run.hosts import from_every_host, refusing_together
 from worldmodel.run.observers import Evaluation, Observer
 from worldmodel.run.output import Output
@@ -31,19 +38,35 @@ class Driver:
     checkpoints: Checkpoints | None
     seconds: float = 0.0  # that the wave has trained, over all its starts
     _block: int = field(default=1, init=False)
+    _can_save: bool = field(default=False, init=False)  # after an error
 
     def run(self) -> bool:
-        """Train until the end or a request to stop, and say whether the end was reached."""
-        wave, schedule = self.wave, self.wave.schedule
-        self._config = wave.program.loop.setup.config
+        """Train until the end or a request to stop, and say whether the end was reached.
+
+        When an environment or a callback fails, the work so far is saved before the error goes on.
+        """
+        self._config = self.wave.program.loop.setup.config
         self._counted_at = self._saved_at = time.monotonic()
-        self._saved_iteration = wave.iteration
-        if wave.iteration == 0:
+        self._saved_iteration = self.wave.iteration
+        try:
+            self._train()
+        except EnvironmentAbandoned as error:
+            warnings.warn(str(error), stacklevel=2)
+        except BaseException:
+            if self._can_save:
+                self._keep()
+            raise
+        self._keep()
+        return self._finished() and not self._evaluation_is_owed()
+
+    def _train(self) -> None:
+        wave, schedule = self.wave, self.wave.schedule
+        if self._evaluation_is_owed():
             self._evaluate()
         stopping, _ = self._agree()
         while not self._finished() and not stopping:
             self._train_block()
-            if wave.iteration == schedule.iterations or schedule.evaluation_is_due(wave.iteration):
+            if self._evaluation_is_owed():
                 self._evaluate()
             if self.output and schedule.is_due(wave.iteration, self.output.paper_params_every):
                 self.output.take_params(wave, self.columns)
@@ -51,10 +74,27 @@ class Driver:
             stopping, saving = self._agree()
             if saving:
                 self._save()
-        self._save()
+
+    def _keep(self) -> None:
         if self.output:
-            self.output.take_params(wave, self.columns)
-        return self._finished()
+            self.output.take_params(self.wave, self.columns)
+        self._save()
+
+    def _evaluation_is_owed(self) -> bool:
+        """Also after resuming, if the environment failed in it."""
+        schedule, now = self.wave.schedule, self.wave.iteration
+        if not (now == schedule.iterations or schedule.evaluation_is_due(now)):
+            return False
+        return self.record.last_evaluation(self.columns[0]) != (schedule.steps_at(now), schedule.updates_at(now))
+
+    @contextmanager
+    def _saving_after(self, *errors: type[BaseException]) -> Iterator[None]:
+        """These errors leave the wave whole here, in every process."""
+        try:
+            yield
+        except errors:
+            self._can_save = True
+            raise
 
     def _agree(self) -> tuple[bool, bool]:
         """Whether to stop, and whether to save. Where processes train together, all follow any one of them."""
@@ -69,7 +109,8 @@ class Driver:
         wave, schedule, start, started = self.wave, self.wave.schedule, self.wave.iteration, time.monotonic()
         periods = self._config.checkpoint.every, self.output and self.output.paper_params_every
         phase_end, stops = schedule.phase_at(start)[1], [schedule.next_due(start, every) for every in periods if every]
-        wave.advance(min(start + self._block, schedule.next_evaluation(start), *stops))
+        with self._saving_after(InputError, *[KeyboardInterrupt] * self._alone_on_the_host()):
+            wave.advance(min(start + self._block, schedule.next_evaluation(start), *stops))
         done = wave.iteration - start
         pace = done / max(time.monotonic() - started, 1e-6)
         # The next phase may be far slower, so its pace is found afresh.
@@ -79,8 +120,10 @@ class Driver:
     def _evaluate(self) -> None:
         wave, schedule, record = self.wave, self.wave.schedule, self.record
         # An extra evaluation at the end leaves the averages alone, in case the run is extended later.
-        metrics = wave.measure(clear=schedule.evaluation_is_due(wave.iteration))
-        record.diverged[self.columns] |= ~metrics.pop("finite") | ~np.isfinite(metrics.get("score", 0))
+        with self._saving_after(InputError, *[KeyboardInterrupt] * self._alone_on_the_host()):
+            metrics = wave.measure(clear=schedule.evaluation_is_due(wave.iteration))
+        metrics = wave.program.loop.setup.without_unflagged(metrics)
+        self._note_problems(metrics.pop("finite"), metrics.pop("fault"), metrics)
         metrics.setdefault("score", np.full(wave.size, np.nan))  # there is none without an environment
         metrics["replay_rows"] = np.full(wave.size, schedule.rows_at(wave.iteration))
         if self._config.population:
@@ -100,9 +143,27 @@ class Driver:
         evaluation = Evaluation(wave, self.columns, steps, metrics)
         for observer in self.observers:
             try:
-                observer.evaluated(evaluation)
+                with self._saving_after(*[Exception, SystemExit] * (jax.process_count() == 1)):
+                    observer.evaluated(evaluation)
             except KeyboardInterrupt:  # raised by a callback, to stop early
                 self.stop.signal = signal.SIGINT
+
+    def _note_problems(self, finite: np.ndarray, fault: np.ndarray, metrics: dict[str, np.ndarray]) -> None:
+        """Mark the runs that have diverged, and say so where the environment is the cause or episodes were cut."""
+        setup, record = self.wave.program.loop.setup, self.record
+        healthy, unscored = ~record.diverged[self.columns], ~np.isfinite(metrics.get("score", 0))
+        causes = [(setup.task, FAULTS[code - 1]) for code in np.unique(fault[healthy & (fault > 0)])]
+        if not causes and not self._config.population and (healthy & finite & unscored).any():
+            causes = [(setup.eval_task, "a reward or an observation")]
+        for task, what in causes:
+            record.warn("env_failures", f"the environment {task.name} returned {what} that is NaN or infinite")
+        if (healthy & (metrics.get("cut_episodes", 0) > 0)).any():
+            record.warn("warnings", cut_warning(setup))
+        record.diverged[self.columns] |= ~finite | unscored
+
+    def _alone_on_the_host(self) -> bool:
+        """Then even a second Ctrl-C leaves the wave whole: it is how people answer a hung environment."""
+        return self.wave.program.loop.setup.task.on_host and jax.process_count() == 1
 
     def _count_seconds(self) -> float:
         now = time.monotonic()
@@ -122,4 +183,6 @@ class Driver:
             table, diverged = self.record.table(self.columns), self.record.diverged[self.columns]
             with refusing_together():
                 self.checkpoints.save(self.wave, table, diverged, self._count_seconds())
+            if self.checkpoints.keep:
+                self.record.meta["checkpointed"] = sorted({*self.record.meta["checkpointed"], self.checkpoints.number})
             self._saved_at, self._saved_iteration = time.monotonic(), self.wave.iteration

@@ -6,11 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from environments.task import Task
 from worldmodel.agents.contract import AgentState
 from worldmodel.models.contract import Metrics
 from worldmodel.run.acting import Episodes, begin_episodes, choose_actions, take_step
 from worldmodel.run.build import Setup
-from worldmodel.run.successes import succeeds
+from worldmodel.run.successes import has_flag, succeeds
+
+# Python environments play this many episodes at a time, so that no more copies of them are made.
+HOST_COPIES = 64
 
 
 class _Play(NamedTuple):
@@ -25,9 +29,47 @@ def evaluate(setup: Setup, agent: AgentState, key: Array, count: int | None = No
     """`score` is the first episode's return on an episodic task, the reward per step on a continuing one, and on a goal
     task the share of episodes that ever reach their goal.
 
-    The environment's own metrics are summed or averaged in the same way.
+    The environment's own metrics are summed or averaged in the same way. `cut_episodes` counts the unfinished ones.
     """
-    envs = setup.eval_task.batch(count or setup.config.eval.episodes)
+    task, count = setup.eval_task, count or setup.config.eval.episodes
+    copies = copies_for(task, count)
+    if copies == count:
+        sums, unfinished, final_distance = _play(setup, agent, key, count)
+    else:
+        rounds = jax.lax.map(lambda key: _play(setup, agent, key, copies), jax.random.split(key, -(-count // copies)))
+        sums, unfinished, final_distance = jax.tree.map(lambda x: x.ravel()[:count], rounds)
+    scores = {"success_rate": jnp.mean(sums.pop("successes") > 0)} if "successes" in sums else {}
+    if not task.episodic:
+        return scores | {name: total.mean() / setup.eval_steps for name, total in sums.items()}
+    if setup.may_cut_episodes:
+        scores["cut_episodes"] = unfinished.sum(dtype=jnp.float32)
+    if setup.reference_scores:
+        low, high = setup.reference_scores
+        scores |= _spread({"normalized_score": 100 * (sums["score"] - low) / (high - low)}, ("std",))
+    if not task.goal:
+        return scores | {name: total.mean() for name, total in sums.items()} | {"return_std": sums["score"].std()}
+    names = {"score": "return", "env_success": "time_near_goal"}
+    each = {names.get(name, name): total for name, total in sums.items()} | {"final_distance": final_distance}
+    return scores | _spread(each, ("std", "min", "max")) | {"score": scores["success_rate"]}
+
+
+def copies_for(task: Task, episodes: int) -> int:
+    """How many of the episodes are played at once."""
+    rounds = -(-episodes // HOST_COPIES) if task.on_host else 1
+    return -(-episodes // rounds)
+
+
+def cut_warning(setup: Setup) -> str:
+    option = "eval.max_steps" if setup.config.eval.max_steps else "eval.step_cap"
+    return (
+        f"evaluation cut episodes of {setup.eval_task.name} after {setup.eval_steps:,} steps, so the score is not of "
+        f"whole episodes; `cut_episodes` counts them, and {option} sets the limit"
+    )
+
+
+def _play(setup: Setup, agent: AgentState, key: Array, count: int) -> tuple[Metrics, Array, Array]:
+    """Of each episode [E]: its sums, whether it was still running, and its last distance from its goal."""
+    envs = setup.eval_task.batch(count)
     episodic = envs.task.episodic
     reset_key, play_key = jax.random.split(key)
 
@@ -36,7 +78,8 @@ def evaluate(setup: Setup, agent: AgentState, key: Array, count: int | None = No
         episodes, action = choose_actions(setup.agent, agent, episodes, action_key, explore=False)
         episodes, row, outcome = take_step(envs, episodes, action, step_key, restart=not episodic)
         values = {f"env_{name}": value for name, value in outcome.metrics.items()} | {"score": row.reward}
-        values |= {"successes": 1.0 * succeeds(outcome)} if setup.counts_successes(envs.task) else {}
+        if has_flag(outcome) or setup.counts_successes(envs.task):
+            values["successes"] = 1.0 * succeeds(outcome, setup.rewards_success(envs.task))
         return episodes, values | ({"episode_length": jnp.ones(envs.size)} if episodic else {})
 
     def advance(play: _Play) -> _Play:
@@ -50,18 +93,7 @@ def evaluate(setup: Setup, agent: AgentState, key: Array, count: int | None = No
     start = _Play(jnp.int32(0), episodes, jnp.ones(envs.size, bool), zeros, jnp.zeros(envs.size))
     play = jax.lax.while_loop(lambda play: (play.step < setup.eval_steps) & play.running.any(), advance, start)
     envs.release(play.episodes.simulator)
-    sums = dict(play.sums)
-    scores = {"success_rate": jnp.mean(sums.pop("successes") > 0)} if "successes" in sums else {}
-    if not episodic:
-        return scores | {name: total.mean() / setup.eval_steps for name, total in sums.items()}
-    if setup.reference_scores:
-        low, high = setup.reference_scores
-        scores |= _spread({"normalized_score": 100 * (sums["score"] - low) / (high - low)}, ("std",))
-    if not envs.task.goal:
-        return scores | {name: total.mean() for name, total in sums.items()} | {"return_std": sums["score"].std()}
-    names = {"score": "return", "env_success": "time_near_goal"}
-    each = {names.get(name, name): total for name, total in sums.items()} | {"final_distance": play.final_distance}
-    return scores | _spread(each, ("std", "min", "max")) | {"score": scores["success_rate"]}
+    return dict(play.sums), play.running, play.final_distance
 
 
 def is_finite(tree: Any) -> Array:

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from worldmodel.config import trees
+from worldmodel.config.editions import EDITION
 from worldmodel.config.plan import MAX_RUNS, make_plan, storable
 from worldmodel.config.sources import ConfigLike
 from worldmodel.config.sweeps import Point
@@ -37,6 +38,7 @@ class Experiment:
         devices: int | None = None,
         runs_here: bool = True,
         shortcuts: bool = False,
+        edition: int = EDITION,
     ) -> None:
         """`shortcuts` reuses earlier launches' traces. That is for the command, where no other code has run."""
         self._runs_here = runs_here  # false where it is only checked, for a cluster's nodes
@@ -45,7 +47,7 @@ class Experiment:
         self._setups: dict[str, Setup] = {}
         self._keys: dict[int, str] = {}
         with refusing_together():
-            self.plan = make_plan(config, overrides, self._build_all)
+            self.plan = make_plan(config, overrides, self._build_all, edition=edition)
             self.runs = self.plan.runs(only, shard)
         for warning in self.plan.warnings:
             warnings.warn(warning, stacklevel=2)
@@ -59,6 +61,11 @@ class Experiment:
         with refusing_together():
             specs = [self.group_of(column).loop.setup.loaded_spec for column in range(len(self.runs))]
             self.stored_parts = stored_parts(self.runs, specs)
+
+    @property
+    def setups(self) -> list[Setup]:
+        """Of the whole config, whichever of its runs are trained here."""
+        return list(self._setups.values())
 
     def group_of(self, column: int) -> Group:
         return self._groups[column]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import jax
 
 from worldmodel.run.loop import Loop
-from worldmodel.run.memory import Footprint
+from worldmodel.run.memory import Footprint, copy_bytes
 
 
 @dataclass
@@ -21,4 +21,6 @@ class Group:
     def footprint(self) -> Footprint:
         """Of one run, in this process."""
         lanes = self.devices_per_run // jax.process_count()
-        return Footprint(*(lanes * size for size in Footprint.of(self.loop.state_spec)))
+        lane = Footprint.of(self.loop.state_spec)
+        lane = lane._replace(environments=lane.environments + self.loop.envs.size * copy_bytes(self.loop.setup.task))
+        return Footprint(*(lanes * size for size in lane))

@@ -19,6 +19,7 @@ from worldmodel.replay.ring import Cursor, Transition, empty_ring, write
 from worldmodel.replay.samplers import as_rows
 from worldmodel.run.acting import Episodes, begin_episodes, choose_actions, take_step
 from worldmodel.run.build import Setup, hyper_of
+from worldmodel.run.failures import fault_in
 from worldmodel.run.keys import Stream, run_key, stream_key
 from worldmodel.run.schedule import Clock, Phase
 from worldmodel.run.successes import Successes
@@ -36,6 +37,7 @@ class RunState(NamedTuple):
     tally: Tally
     episode_index: EpisodeIndex | None  # only if the sampler needs it
     successes: Successes | None  # only on tasks that can succeed
+    fault: Any = None  # the first of `failures.FAULTS` that the environment has shown, or 0
 
 
 class Replay(NamedTuple):
@@ -81,7 +83,7 @@ class Loop:
         tally = Tally(Means.of(["train_reward"]), Means.of(["train_return"]), Means.of(list(losses), members), descent)
         successes = Successes.none(self.envs.size) if self.setup.counts_successes(self.setup.task) else None
         returns = jnp.zeros(self.envs.size)
-        return RunState(jax.random.key_data(key), agent, episodes, returns, ring, tally, index, successes)
+        return RunState(jax.random.key_data(key), agent, episodes, returns, ring, tally, index, successes, jnp.int32(0))
 
     def reopen(self, state: RunState, clock: Clock) -> RunState:
         """A checkpoint cannot hold environments on the host, so the episodes under way are cut off, and begin anew."""
@@ -148,8 +150,10 @@ class Loop:
             episodes=state.tally.episodes.add({"train_return": jnp.where(done, returns, 0).sum()}, done.sum()),
         )
         agent = self.agent.on_rows(state.agent, from_all_parts(row._replace(extras=None)))
-        successes = state.successes and state.successes.after(outcome)
-        return RunState(state.key, agent, following, jnp.where(done, 0, returns), ring, tally, index, successes), cursor
+        successes = state.successes and state.successes.after(outcome, self.setup.rewards_success(self.setup.task))
+        fault = jnp.where(state.fault, state.fault, fault_in(row, episodes.percept.first))
+        returns = jnp.where(done, 0, returns)
+        return RunState(state.key, agent, following, returns, ring, tally, index, successes, fault), cursor
 
     def _sample_and_update(
         self, agent: AgentState, replay: Replay, clock: Clock, phase: Phase, key: Array

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from worldmodel.agents.population import Population
-from worldmodel.maths.parts import mean_over_parts
+from worldmodel.maths.parts import from_all_parts, mean_over_parts
 from worldmodel.models.contract import LearnedModel, Metrics
 from worldmodel.run.build import Setup
 from worldmodel.run.evaluation import evaluate, is_finite
@@ -31,12 +31,13 @@ def measure(setup: Setup, state: RunState, iteration: Array) -> tuple[Metrics, T
             metrics |= model_errors(setup, model, state.agent, stream_key(key, Stream.DREAM, iteration))
 
     numbers = state.agent.params, mean_over_parts(state.tally.updates.values)
+    fault = {"fault": from_all_parts(state.fault[None]).max()}
     if not isinstance(agent, Population):
-        return metrics | {"finite": is_finite(numbers)}, state.tally.cleared()
+        return metrics | fault | {"finite": is_finite(numbers)}, state.tally.cleared()
     metrics = summarised(metrics) | {f"member_{name}": state.agent.hyper[name] for name in agent.ranges}
     if state.tally.descent is not None:
         metrics["member_parent"] = jnp.arange(agent.size) + state.tally.descent
-    return metrics | {"finite": jax.vmap(is_finite)(state.agent.params).any()}, state.tally.cleared()
+    return metrics | fault | {"finite": jax.vmap(is_finite)(state.agent.params).any()}, state.tally.cleared()
 
 
 def select_members(setup: Setup, state: RunState, iteration: Array) -> RunState:

@@ -14,6 +14,7 @@ from worldmodel.networks.layers import Params
 from worldmodel.replay.ring import Transition
 from worldmodel.run.acting import begin_episodes
 from worldmodel.run.build import Setup
+from worldmodel.run.evaluation import copies_for
 from worldmodel.run.playback import Script, play
 
 CONTEXT, HORIZON = 5, 15
@@ -82,7 +83,8 @@ def model_errors(setup: Setup, model: Any, agent: AgentState, key: Array) -> Met
     """What training logs: the open loop's errors, averaged over its steps."""
     play_key, follow_key, imagine_key = jax.random.split(key, 3)
     params = agent.params["model"]
-    windows = record_windows(setup, agent, play_key, setup.config.eval.episodes, CONTEXT + HORIZON, explore=True)
+    count = copies_for(setup.eval_task, setup.config.eval.episodes)
+    windows = record_windows(setup, agent, play_key, count, CONTEXT + HORIZON, explore=True)
     seen = open_loop(model, params, model.follow(params, windows, follow_key), CONTEXT, 1, imagine_key)
     errors = seen.errors()
     means = {f"open_loop_{name}": jnp.nanmean(error) for name, error in errors.items()}

@@ -13,6 +13,7 @@ from environments.task import Task, TaskState, select
 from worldmodel.agents.contract import Agent, AgentState
 from worldmodel.replay.ring import Transition
 from worldmodel.run.acting import Episodes, begin_episodes, choose_actions, take_step
+from worldmodel.run.failures import guarded
 from worldmodel.run.keys import Stream, run_key, stream_key
 
 BLOCK_STEPS = 500
@@ -68,12 +69,12 @@ class Player:
     def play(self, agent: AgentState | None, key: Array) -> Iterator[tuple[Transition, TaskState, TaskState]]:
         """Endless blocks [BLOCK_STEPS, ...] of rows, and of the simulator's states before and after each."""
         key, reset_key = jax.random.split(key)
-        episodes = begin_episodes(self._agent, self._envs, reset_key)
+        episodes = guarded(partial(begin_episodes, self._agent, self._envs, reset_key), self.task)
         agent = jax.device_put(agent)
         try:
             while True:
                 key, block_key = jax.random.split(key)
-                episodes, block = self._play_block(agent, episodes=episodes, key=block_key)
+                episodes, block = guarded(partial(self._play_block, agent, episodes=episodes, key=block_key), self.task)
                 yield jax.tree.map(lambda x: np.asarray(x)[:, 0], block)
         finally:
             self._envs.release(episodes.simulator)

@@ -13,6 +13,7 @@ from jax.experimental.serialize_executable import deserialize_and_load, serializ
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from worldmodel.maths import parts
+from worldmodel.run import undo
 from worldmodel.run.cache import keep_compilations
 from worldmodel.run.devices import compiler_options
 from worldmodel.run.loop import Loop
@@ -62,6 +63,18 @@ class Program:
         """Only a resumed run with environments on the host needs it."""
         clock = self.loop.setup.schedule.clock_at(0)
         return self._lower_for_many(self.loop.reopen, (self.loop.state_spec,), (clock,), donate_argnums=0).compile()
+
+    @cached_property
+    def remember(self) -> Any:
+        return self._lower_for_many(
+            partial(undo.remember, self.loop), (self.loop.state_spec,), (np.int32(0),)
+        ).compile()
+
+    @cached_property
+    def restored(self) -> Any:
+        state, head = self.loop.state_spec, np.int32(0)
+        own = state, jax.eval_shape(partial(undo.remember, self.loop), state, head)
+        return self._lower_for_many(partial(undo.restored, self.loop), own, (head,), donate_argnums=0).compile()
 
     @cached_property
     def select_members(self) -> Any:
@@ -131,7 +144,8 @@ class Program:
         slices = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(self._slice_shape(x, lanes), x.dtype, sharding=self.sharding), own
         )
-        return jax.jit(sharded, **options).lower(*slices, *shared)
+        # Left to itself, XLA returns empty arrays (MJX's state has some) unsharded, and the next call refuses them.
+        return jax.jit(sharded, out_shardings=self.sharding, **options).lower(*slices, *shared)
 
 
 def _serialised(functions: Functions) -> list[Any]:

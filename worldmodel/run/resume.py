@@ -1,45 +1,90 @@
 """Whether a folder's run is the one that a config asks for, how it was laid out, and how far it came."""
 
+import contextlib
 import json
 import warnings
 
+import numpy as np
+
 from worldmodel.config import trees
+from worldmodel.config.editions import EDITION, FIRST_EDITION
 from worldmodel.config.plan import Plan, make_plan
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError, brief
 from worldmodel.results.files import write_text
 from worldmodel.results.folder import RunFolder
-from worldmodel.results.record import Record, variant_options
+from worldmodel.results.identity import Identities, changes
+from worldmodel.results.loading import load
+from worldmodel.results.record import Record, Results
 from worldmodel.run.checkpoints import Checkpoint
 from worldmodel.run.schedule import Schedule
 from worldmodel.run.user_code import edited_code
 
 
-def check_same_experiment(folder: RunFolder, plan: Plan) -> bool:
-    """Refuse every change but more `steps`, and say whether there are more."""
-    config = plan.resolved
-    stored = make_plan(folder.config, trust=plan.trust).resolved  # again, for options added since it was written
-    labels = list(config.get("variants", [None]))
-    if list(stored.get("variants", [None])) != labels:
-        raise InputError(f"cannot resume {folder.path}: variants changed")
-    problems, extended = [], False
-    for label in labels:
-        old, new = variant_options(stored, label), variant_options(config, label)
-        if list(old.get("sweep", {})) != list(new.get("sweep", {})):
-            problems.append("sweep has other keys, or another order")
-        before, after = dict(trees.leaves(old)), dict(trees.leaves(new))
-        for path in trees.changed_paths(old, new):
-            if path == "steps" and after.get(path, 0) > before.get(path, 0):
+def stored_results(folder: RunFolder) -> Results | None:
+    """None if they are absent or damaged: the checkpoints hold all that is needed."""
+    with contextlib.suppress(InputError):
+        return load(folder.results)
+    return None
+
+
+def edition_of(folder: RunFolder) -> int:
+    """Of the defaults that the run to be resumed there began with."""
+    for each in (folder.replacement, folder):
+        if stored := stored_results(each) or _layout(each):
+            return stored.get("meta", {}).get("edition", FIRST_EDITION)
+    return EDITION
+
+
+def folder_to_resume(folder: RunFolder, plan: Plan, meta: Tree) -> RunFolder:
+    """The run that is to replace the folder's own, if there is one and it is the one asked for."""
+    if folder.replacement.config.exists():
+        try:
+            check_same_experiment(folder.replacement, plan, meta)
+        except InputError:
+            if folder.config.exists():
+                return folder
+            raise
+        return folder.replacement
+    return folder
+
+
+def check_same_experiment(folder: RunFolder, plan: Plan, meta: Tree | None = None) -> bool:
+    """Refuse every change but more `steps`, and say whether there are more.
+
+    `config.json` may have been edited, so the results and the checkpoints each say for themselves what made them.
+    """
+    meta = meta or {"edition": plan.edition}
+    written = make_plan(folder.config, trust=plan.trust, edition=plan.edition).resolved
+    records = [stored_results(folder), _layout(folder), {"config": written, "meta": {"edition": plan.edition}}]
+    asked, problems, extended = Identities(plan.resolved, meta, trust=plan.trust), [], False
+    for stored in (record for record in records if record and "config" in record):
+        begun = Identities(stored["config"], stored["meta"], [meta], plan.trust)
+        for path, (before, now) in changes(begun, asked).items():
+            if path == "steps" and now > before:
                 extended = True
-            else:
-                problems.append(f"{path} was {brief(before.get(path))} and is now {brief(after.get(path))}")
+            elif path == "dataset.checksum":
+                raise InputError(f"cannot resume {folder.path}: {_changed_data(stored['meta'], meta)}")
+            # Runs that have started no longer read init_from, and reference scores only add a metric.
+            elif path != "init_from.checksum" and (path, before) != ("eval.reference_scores", None):
+                problems.append(f"{path} was {brief(before)} and is now {brief(now)}")
     if problems:
-        changes = "; ".join(dict.fromkeys(problems))
         remedy = "to start afresh, choose another --output or pass --overwrite"
         if all(problem.startswith("num_seeds ") for problem in problems):
             remedy = "for more runs, train with another --seed and --output, and `merge` the two"
-        raise InputError(f"cannot resume {folder.path}: {changes}. Only a larger `steps` may differ; {remedy}")
+        listed = "; ".join(dict.fromkeys(problems))
+        raise InputError(f"cannot resume {folder.path}: {listed}. Only a larger `steps` may differ; {remedy}")
     return extended
+
+
+def says_the_same(folder: RunFolder, plan: Plan) -> bool:
+    return make_plan(folder.config, trust=plan.trust, edition=plan.edition).resolved == plan.resolved
+
+
+def _changed_data(stored_meta: Tree, meta: Tree) -> str:
+    now = meta["datasets"]
+    paths = [path for path, was in stored_meta["datasets"].items() if now.get(path, was)["checksum"] != was["checksum"]]
+    return f"{paths[0]} has changed since the run began"
 
 
 def check_same_runs(folder: RunFolder, stored: list[Tree], runs: list[Tree]) -> None:
@@ -47,10 +92,23 @@ def check_same_runs(folder: RunFolder, stored: list[Tree], runs: list[Tree]) -> 
         raise InputError(f"cannot resume {folder.path}: it holds other runs; give the same --only and --shard")
 
 
-def check_same_datasets(folder: RunFolder, stored_meta: Tree, meta: Tree) -> None:
-    for path, before in stored_meta.get("datasets", {}).items():
-        if meta["datasets"].get(path, before)["checksum"] != before["checksum"]:
-            raise InputError(f"cannot resume {folder.path}: {path} has changed since the run began")
+def check_no_results_are_lost(folder: RunFolder, stored: Results, resumable: set[int], waves: int, kept: bool) -> None:
+    """A wave with no checkpoint starts again. That is right only if it was killed before it first saved."""
+    meta, metrics = stored["meta"], stored["metrics"]
+    if len(resumable) == waves:
+        return
+    if meta.get("finished"):
+        raise InputError(f"cannot extend {folder.path}: it has no checkpoints; train again with --overwrite")
+    if not (np.nan_to_num(metrics["steps"]) + np.nan_to_num(metrics["updates"])).any():
+        return
+    gone = [wave for wave in meta.get("checkpointed", []) if not any(folder.checkpoints.glob(f"wave-{wave}/[0-9]*"))]
+    if gone or not kept or not folder.waves.exists():
+        raise InputError(
+            f"cannot resume {folder.path}: it has results, but no checkpoints to go on from; "
+            "put them back, or start again with --overwrite"
+        )
+    if not resumable:
+        warnings.warn(f"{folder.path} ended before it had a whole checkpoint, so it starts again", stacklevel=2)
 
 
 def warn_of_edits(folder: RunFolder, stored_meta: Tree, meta: Tree) -> list[str]:
@@ -73,23 +131,27 @@ def check_same_origin(folder: RunFolder, stored_meta: Tree, meta: Tree) -> None:
         )
 
 
-def save_waves(folder: RunFolder, waves: list[list[int]], runs: list[Tree]) -> None:
+def save_waves(folder: RunFolder, waves: list[list[int]], record: Record) -> None:
     """Which runs went together depends on the memory that was free, so it cannot be worked out again."""
-    write_text(folder.checkpoints / "waves.json", json.dumps({"waves": waves, "runs": runs}))
+    meta = {key: record.meta[key] for key in ("edition", "tasks", "datasets")}
+    write_text(folder.waves, json.dumps({"waves": waves, "runs": record.runs, "config": record.config, "meta": meta}))
 
 
 def stored_waves(folder: RunFolder, runs: list[Tree]) -> list[list[int]] | None:
     """None if there is no checkpoint to go on from."""
     if not any(folder.checkpoints.glob("wave-*/[0-9]*")):
         return None
-    path = folder.checkpoints / "waves.json"
-    try:
-        layout = json.loads(path.read_text())
-        stored_runs, waves = layout["runs"], layout["waves"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"cannot resume: {path} is missing or damaged; start again with --overwrite") from error
-    check_same_runs(folder, stored_runs, runs)
-    return waves
+    if not (layout := _layout(folder)):
+        raise InputError(f"cannot resume: {folder.waves} is missing or damaged; start again with --overwrite")
+    check_same_runs(folder, layout["runs"], runs)
+    return layout["waves"]
+
+
+def _layout(folder: RunFolder) -> Tree | None:
+    with contextlib.suppress(OSError, ValueError):
+        layout = json.loads(folder.waves.read_text())
+        return layout if isinstance(layout, dict) and {"waves", "runs"} <= set(layout) else None
+    return None
 
 
 def take_up(record: Record, columns: list[int], schedule: Schedule, checkpoint: Checkpoint) -> None:

@@ -17,7 +17,7 @@ from worldmodel.config.schema import Config
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError
 from worldmodel.results.folder import RunFolder
-from worldmodel.results.loading import load, load_params
+from worldmodel.results.loading import load_beside_params, load_params
 from worldmodel.results.record import Results, run_options
 
 # These can give parameters of the same shapes another meaning.
@@ -43,7 +43,7 @@ def stored_parts(runs: list[Run], specs: list[Tree | None]) -> list[Tree | None]
         folder = RunFolder.holding(path)
         if not folder.params.is_file():
             raise InputError(f"init_from.run: {path} is no run folder, as it has no params.pkl")
-        if not (results := load(folder.path))["meta"].get("finished"):
+        if not (results := load_beside_params(folder))["meta"].get("finished"):
             warnings.warn(f"init_from.run: {path} has not finished training", stacklevel=2)
         return results, load_params(folder.params)
 

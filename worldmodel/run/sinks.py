@@ -27,9 +27,10 @@ def check_sinks(options: LogOptions, has_folder: bool) -> None:
             require_extra(module, extra, f"log.{extra}")
 
 
-def make_sinks(config: Config, folder: RunFolder, record: Record) -> list[Observer]:
+def make_sinks(config: Config, folder: RunFolder, record: Record, home: RunFolder | None = None) -> list[Observer]:
+    """`home` is where the run will end up, if it is written as a replacement."""
     sinks: list[Observer] = [_TensorBoard(folder)] if config.log.tensorboard else []
-    sinks += [_WeightsAndBiases(config, folder, record)] if config.log.wandb else []
+    sinks += [_WeightsAndBiases(config, home or folder, record)] if config.log.wandb else []
     return [_Guarded(sink) for sink in sinks]
 
 

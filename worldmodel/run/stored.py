@@ -4,6 +4,7 @@ import json
 import os
 import warnings
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,17 @@ from worldmodel.config.plug_ins import Trust, untrusted
 from worldmodel.config.schema import Config
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError
-from worldmodel.results.files import check_output_file
+from worldmodel.host_memory import in_words
 from worldmodel.results.folder import RunFolder
-from worldmodel.results.loading import load, load_params
+from worldmodel.results.loading import load_beside_params, load_params
+from worldmodel.results.outputs import check_output, is_animation
 from worldmodel.results.record import run_options
+from worldmodel.run import budget
 from worldmodel.run.build import Setup, build, hyper_of, program_key
 from worldmodel.run.devices import set_up_devices
-from worldmodel.run.evaluation import evaluate
+from worldmodel.run.evaluation import cut_warning, evaluate
+from worldmodel.run.failures import guarded
+from worldmodel.run.memory import free_device_memory
 from worldmodel.run.playback import Player
 from worldmodel.run.policy import Actor, Policy, best_member
 from worldmodel.run.user_code import code_checksums, edited_code
@@ -44,7 +49,7 @@ class StoredRun:
         plug_ins: Iterable[Any] = (),
     ) -> None:
         self.folder = RunFolder.holding(path)
-        self.results = load(self.folder.path)
+        self.results = load_beside_params(self.folder)
         if not self.folder.params.is_file():
             raise InputError(f"{path} has no params.pkl; give a run folder (after `merge`, for shards)")
         self._overrides = dict(overrides or {})
@@ -162,13 +167,14 @@ def evaluate_run(
     video: PathLike | None = None,
     plug_ins: Iterable[Any] = (),
     trust_code: bool = False,
+    overwrite: bool = False,
 ) -> dict[str, list[Any]]:
     """Play stored parameters on fresh episodes. Each entry has a value per run played, all by default.
 
     A population's are the means over its members, with their own scores in `member_score`; or those of `member`.
     """
     if video is not None:
-        check_output_file(Path(video).expanduser(), (".gif",))
+        check_output(Path(video).expanduser(), (".gif",), is_animation, overwrite)
     given = {"eval.episodes": episodes, "seed": seed}
     changes = dict(overrides or {}) | {key: value for key, value in given.items() if value is not None}
     stored = StoredRun(path, changes, trust_code, at, plug_ins)
@@ -179,16 +185,31 @@ def evaluate_run(
         policy, description = stored.policy(column, member), stored.results["runs"][column]
         setup = policy.setup
         require_environment(setup)
-        if id(setup) not in compiled:
-            compiled[id(setup)] = jax.jit(lambda agent, key, setup=setup: evaluate(setup, agent, key))
         key = Player.key(description["seed"] if seed is None else seed, description["index"])
-        scores = _scores(compiled[id(setup)], policy, key, all_members=member is None)
+        if id(setup) not in compiled:
+            compiled[id(setup)] = _compiled_evaluation(setup, policy.state(), key)
+        scores = guarded(partial(_scores, compiled[id(setup)], policy, key, member is None), setup.eval_task)
+        scores = setup.without_unflagged(scores)
+        if scores.get("cut_episodes", 0) > 0:
+            warnings.warn(cut_warning(setup), stacklevel=2)
         if description["status"] == "diverged" and at is None:
             scores = dict.fromkeys(scores, float("nan"))
         rows.append({"run": column, "episodes": setup.config.eval.episodes} | scores)
         if video is not None and column == columns[0]:
             save_video(Player(setup, setup.eval_task), policy.state(), key, Path(video).expanduser())
     return {name: [row.get(name, float("nan")) for row in rows] for name in dict.fromkeys(k for r in rows for k in r)}
+
+
+def _compiled_evaluation(setup: Setup, agent: AgentState, key: jax.Array) -> Any:
+    devices = jax.local_devices()[:1]
+    budget.check_evaluation_fits(setup, devices)
+    compiled = jax.jit(partial(evaluate, setup)).lower(agent, key).compile()
+    usage: Any = compiled.memory_analysis()
+    if (needed := usage.temp_size_in_bytes) > (free := free_device_memory(devices)):
+        raise InputError(
+            f"this evaluation needs {in_words(needed)} of memory, and {in_words(free)} is free; lower --episodes"
+        )
+    return compiled
 
 
 def _scores(play: Any, policy: Policy, key: jax.Array, all_members: bool) -> dict[str, Any]:

@@ -1,19 +1,23 @@
 """Training an experiment from start to finish: its folder, its waves, and going on where it stopped."""
 
 import contextlib
+import warnings
+from collections.abc import Iterator
 
 import jax
 
-from worldmodel.config.plan import upgraded
+from worldmodel.config.editions import EDITION
 from worldmodel.errors import InputError
 from worldmodel.results.files import write_json
 from worldmodel.results.folder import RunFolder
-from worldmodel.results.loading import load, load_params
-from worldmodel.results.record import Record, Results
+from worldmodel.results.loading import load_params
+from worldmodel.results.outputs import keep_written_config
+from worldmodel.results.record import NOTES, Record, Results
 from worldmodel.run import resume as resuming
 from worldmodel.run.checkpoints import Checkpoint, Checkpoints
 from worldmodel.run.driver import Driver
 from worldmodel.run.experiment import Experiment
+from worldmodel.run.failures import EnvironmentAbandoned, EnvironmentFailure
 from worldmodel.run.hosts import check_all_agree, from_every_host, is_leader, refusing_together
 from worldmodel.run.meta import meta_of
 from worldmodel.run.observers import Callback, Observer, OnEval, Videos
@@ -26,47 +30,80 @@ from worldmodel.run.sinks import check_sinks, make_sinks
 from worldmodel.run.wave import Wave
 
 
+def own_folder(folder: RunFolder) -> RunFolder:
+    """Each further process keeps the checkpoints of its own lanes, on whatever disk it has."""
+    return folder if is_leader() else folder.of_process(jax.process_index())
+
+
+def edition_for(folder: RunFolder | None, resume: bool) -> int:
+    return resuming.edition_of(own_folder(folder)) if folder and resume else EDITION
+
+
 class Training:
     def __init__(
         self, experiment: Experiment, folder: RunFolder | None, stop: StopRequest, on_eval: OnEval | None = None
     ) -> None:
         self.experiment = experiment
-        # Each further process keeps the checkpoints of its own lanes, on whatever disk it has.
-        self.folder = folder = folder if is_leader() or not folder else folder.of_process(jax.process_index())
+        # `folder` is where the run is written: its home, or the replacement there.
+        self.home = self.folder = own_folder(folder) if folder else None
         self.stop = stop
         self.on_eval = on_eval
         plan = experiment.plan
         self.record = Record(plan.resolved, [run.description() for run in experiment.runs], meta_of(experiment))
-        self.output = Output(folder, plan, self.record) if folder else None
+        self.output: Output | None = None
         self.had_finished = False  # so that resuming found nothing to do
         self._is_flat = plan.flat is not None
-        self._extended = False
+        self._opened = False  # whether anything has been written
         self._latest: dict[int, Checkpoint] = {}  # by wave
 
     def run(self, resume: bool = False, overwrite: bool = False, progress: bool = True) -> Results:
-        """Nothing in the folder changes until the first program has compiled and is known to fit."""
+        """Nothing is written until the first program is known to fit, and an old run stays until the new one ends."""
         if resume and overwrite:
             raise InputError("choose one of --resume and --overwrite")
         self._check_options_have_a_folder(resume)
-        if self.folder is None:
+        if (home := self.home) is None:
             return self._train(self.experiment.waves(), progress)
         with contextlib.ExitStack() as stack:
             with refusing_together():
-                self._check_folder(self.folder, resume, overwrite)  # a refusal leaves not even a lock file
-                stack.enter_context(self.folder.locked())
-                self._check_folder(self.folder, resume, overwrite)
-            check_all_agree(str(resume and self.folder.config.exists()), "whether they have a run to resume")
-            if resume and self.folder.config.exists():
-                return self._resume(self.folder, progress)
-            return self._train(self.experiment.waves(), progress, clear=True)
+                self._check_folder(home, resume, overwrite)  # a refusal leaves not even a lock file
+                stack.enter_context(home.locked())
+                self._check_folder(home, resume, overwrite)
+                folder = resuming.folder_to_resume(home, self.experiment.plan, self.record.meta) if resume else home
+                if not resume and (home.contents(self._is_flat) or home.replacement.contents()):
+                    folder = home.replacement
+                elif resume and not folder.config.exists() and (found := home.contents(self._is_flat)):
+                    raise InputError(f"cannot resume: {found[0]} exists, but {home.config} does not")
+            self._write_to(folder)
+            resume = resume and folder.config.exists()
+            check_all_agree(str(resume), "whether they have a run to resume")
+            results = self._resume(folder, progress) if resume else self._start(home, progress)
+            if self._replaces and results["meta"]["finished"]:
+                keep_written_config(home, results["config"])
+                home.complete_replacement()
+            return results
+
+    def _write_to(self, folder: RunFolder) -> None:
+        self.folder, self.output = folder, Output(folder, self.experiment.plan, self.record)
+
+    @property
+    def _replaces(self) -> bool:
+        return self.folder is not self.home
+
+    def _start(self, home: RunFolder, progress: bool) -> Results:
+        try:
+            return self._train(self.experiment.waves(), progress, afresh=True)
+        except BaseException:
+            if self._opened and not self.record.has_trained and not self.record.meta["checkpointed"]:
+                home.discard_replacement() if self._replaces else home.clear(self._is_flat)
+            raise
 
     def _check_folder(self, folder: RunFolder, resume: bool, overwrite: bool) -> None:
         folder.check_writable(self._is_flat)
         for options in filter(None, (point.config.init_from for point in self.experiment.plan.points)):
             if RunFolder.holding(options.run).path.resolve() == folder.path.resolve():
                 raise InputError(f"{folder.path} is what init_from reads; choose another --output")
-        found = folder.contents(self._is_flat)
-        if found and resume and not folder.config.exists():
+        found = folder.contents(self._is_flat) + folder.replacement.contents()
+        if found and resume and not (folder.config.exists() or folder.replacement.contents()):
             raise InputError(f"cannot resume: {found[0]} exists, but {folder.config} does not")
         if found and not resume and not overwrite:
             raise InputError(f"{found[0]} exists; choose another --output, or pass --resume or --overwrite")
@@ -80,69 +117,88 @@ class Training:
                 raise InputError("eval.keep_params and eval.video_every need an output folder")
 
     def _resume(self, folder: RunFolder, progress: bool) -> Results:
-        stored: Results = {"meta": {}, "runs": self.record.runs}
-        with contextlib.suppress(InputError):  # the checkpoints hold all that is needed
-            stored = load(folder.path)
+        stored, meta = resuming.stored_results(folder), self.record.meta
+        stored_meta = stored["meta"] if stored else {}
         with refusing_together():
-            self._extended = resuming.check_same_experiment(folder, self.experiment.plan)
+            extended = resuming.check_same_experiment(folder, self.experiment.plan, meta)
             waves = resuming.stored_waves(folder, self.record.runs)
-            resuming.check_same_runs(folder, stored["runs"], self.record.runs)
-            resuming.check_same_datasets(folder, stored["meta"], self.record.meta)
-        check_all_agree(str((waves, stored["meta"].get("finished"))), "how far their folders say the run has come")
-        keeps_results = waves is not None or stored["meta"].get("finished")
-        edited = resuming.warn_of_edits(folder, stored["meta"], self.record.meta) if keeps_results else []
-        if stored["meta"].get("finished"):
-            if not self._extended and upgraded(stored["config"], self.experiment.plan.trust) == self.record.config:
-                self.had_finished = True
-                return stored
-            if waves is None:
-                raise InputError(f"cannot extend {folder.path}: it has no checkpoints; train again with --overwrite")
+            resuming.check_same_runs(folder, stored["runs"] if stored else self.record.runs, self.record.runs)
+        check_all_agree(str((waves, stored_meta.get("finished"))), "how far their folders say the run has come")
+        keeps_results = waves is not None or stored_meta.get("finished")
+        edited = resuming.warn_of_edits(folder, stored_meta, meta) if keeps_results else []
+        if stored and stored_meta.get("finished") and not extended:
+            self.had_finished = True
+            return stored
+
+        if waves:
+            self.experiment.check_waves(waves)
+            self._take_up(waves, bool(edited))
+        if stored:
+            kept = all(point.config.checkpoint.keep for point in self.experiment.plan.points)
+            with refusing_together():
+                resuming.check_no_results_are_lost(folder, stored, set(self._latest), len(waves or [[]]), kept)
         if waves is None:
             return self._train(self.experiment.waves(), progress)
-
-        self.experiment.check_waves(waves)
-        for number, columns in enumerate(waves):
-            checkpoints = self._checkpoints(number, columns)
-            if checkpoints and (latest := checkpoints.latest()):
-                loop = self.experiment.group_of(columns[0]).loop
-                if edited:
-                    next(latest.states(loop.state_spec))  # other shapes are refused now, not after compiling
-                resuming.take_up(self.record, columns, loop.setup.schedule, latest)
-                self._latest[number] = latest
         if 0 < len(self._latest) < len(waves):
-            resuming.check_same_origin(folder, stored["meta"], self.record.meta)
-        kept = ["started", "compile_seconds"]
+            resuming.check_same_origin(folder, stored_meta, meta)
+        lasting = ["started", "compile_seconds"]
         if self._latest:
-            kept += ["init_from_checksum", "code"]
-            self.record.meta["code_edited"] = sorted({*stored["meta"].get("code_edited", []), *edited})
-        self.record.meta |= {key: stored["meta"][key] for key in kept if key in stored["meta"]}
+            lasting += ["init_from_checksum", "init_from", "code", *NOTES]
+            meta["code_edited"] = sorted({*stored_meta.get("code_edited", []), *edited})
+        meta |= {key: stored_meta[key] for key in lasting if key in stored_meta} | {"checkpointed": list(self._latest)}
         with contextlib.suppress(InputError):  # so that a stop loses none of the waves not yet reached
             if self.output and len(params := load_params(folder.params)) == len(self.record.runs):
                 self.output.params = params
         return self._train(waves, progress)
 
-    def _train(self, waves: list[list[int]], show_progress: bool, clear: bool = False) -> Results:
+    def _take_up(self, waves: list[list[int]], code_was_edited: bool) -> None:
+        for number, columns in enumerate(waves):
+            checkpoints = self._checkpoints(number, columns)
+            if checkpoints and (latest := checkpoints.latest()):
+                loop = self.experiment.group_of(columns[0]).loop
+                if code_was_edited:
+                    next(latest.states(loop.state_spec))  # other shapes are refused now, not after compiling
+                resuming.take_up(self.record, columns, loop.setup.schedule, latest)
+                self._latest[number] = latest
+
+    def _train(self, waves: list[list[int]], show_progress: bool, afresh: bool = False) -> Results:
         schedules = [self.experiment.group_of(columns[0]).loop.setup.schedule for columns in waves]
         total = sum(schedule.work_at(schedule.iterations) for schedule in schedules)
         done = sum(schedules[number].work_at(latest.iteration) for number, latest in self._latest.items())
-        program, finished = None, []
-        with contextlib.closing(Progress(total, done, show_progress and is_leader())) as progress:
-            for number, columns in enumerate(waves):
-                group, latest = self.experiment.group_of(columns[0]), self._latest.get(number)
-                if program is None or program.loop is not group.loop:
-                    program = self.experiment.program(group, len(columns))
-                if not self.stop and (latest is None or latest.iteration < schedules[number].iterations):
-                    self._compile(program, len(columns), progress)
-                if from_every_host(bool(self.stop)).any():
-                    break
-                if number == 0:
-                    self._open_folder(waves, clear)
-                progress.training(f"wave {number + 1}/{len(waves)}" if len(waves) > 1 else "training")
-                finished.append(self._train_wave(program, number, columns, progress))
+        finished: list[bool] = []
+        try:
+            with contextlib.closing(Progress(total, done, show_progress and is_leader())) as progress:
+                for wave_finished in self._train_waves(waves, progress, afresh):
+                    finished.append(wave_finished)
+        except EnvironmentFailure as failure:
+            if not (self.output and self.record.meta["checkpointed"]):
+                raise
+            self.output.finish()
+            raise EnvironmentFailure(f"{failure}. The work so far is saved, and --resume goes on from it") from failure
         self.record.meta["finished"] = sum(finished) == len(waves)
-        if self.output and finished:
+        if self.output and finished and self.record.last_evaluation(waves[0][0]):
             self.output.finish()
         return self.record.results()
+
+    def _train_waves(self, waves: list[list[int]], progress: Progress, afresh: bool) -> Iterator[bool]:
+        """Whether each wave reached its end, as far as they are begun."""
+        program = None
+        for number, columns in enumerate(waves):
+            group, latest = self.experiment.group_of(columns[0]), self._latest.get(number)
+            if program is None or program.loop is not group.loop:
+                program = self.experiment.program(group, len(columns))
+            if not self.stop and (latest is None or latest.iteration < group.loop.setup.schedule.iterations):
+                self._compile(program, len(columns), progress)
+            if from_every_host(bool(self.stop)).any():
+                return
+            if number == 0:
+                self._open_folder(waves, afresh)
+            progress.training(f"wave {number + 1}/{len(waves)}" if len(waves) > 1 else "training")
+            try:
+                yield self._train_wave(program, number, columns, progress)
+            except EnvironmentAbandoned as error:  # while its copies were made
+                warnings.warn(str(error), stacklevel=2)
+                return
 
     def _compile(self, program: Program, runs: int, progress: Progress) -> None:
         if not program.compile_seconds:
@@ -152,14 +208,17 @@ class Training:
             self.record.meta["compile_seconds"] += program.compile_seconds
             self.record.meta["compilations"] += 1
 
-    def _open_folder(self, waves: list[list[int]], clear: bool) -> None:
-        if self.folder and self.output:
-            if clear:
-                self.folder.clear(self._is_flat)
-            if clear or self._extended:  # otherwise it already says the same, perhaps in the user's own words
+    def _open_folder(self, waves: list[list[int]], afresh: bool) -> None:
+        if self.home and self.folder and self.output:
+            self.home.claim_links()
+            if afresh and self._replaces:
+                self.home.begin_replacement()
+            self._opened = True
+            if afresh or not resuming.says_the_same(self.folder, self.experiment.plan):  # perhaps in the user's words
+                keep_written_config(self.folder, self.record.config)
                 write_json(self.folder.config, self.record.config)
             self.output.begin(waves)
-            resuming.save_waves(self.folder, waves, self.record.runs)
+            resuming.save_waves(self.folder, waves, self.record)
 
     def _train_wave(self, program: Program, number: int, columns: list[int], progress: Progress) -> bool:
         if latest := self._latest.get(number):
@@ -183,7 +242,7 @@ class Training:
         if not is_leader():
             return []
         setup = program.loop.setup
-        observers = make_sinks(setup.config, self.folder, self.record) if self.folder else []
+        observers = make_sinks(setup.config, self.folder, self.record, self.home) if self.folder else []
         if self.folder and setup.config.eval.video_every:
             observers.append(Videos(self.experiment, self.folder, columns))
         if self.on_eval:

@@ -16,10 +16,11 @@ from environments.host import HostTask
 from environments.task import Task
 from worldmodel.agents.contract import AgentState
 from worldmodel.results.files import replacing
+from worldmodel.results.outputs import SMALLEST_GIF_SIDE
 from worldmodel.run.playback import Player
 
 MAX_FRAMES = 1000
-SMALLEST_SIDE = 192
+SMALLEST_SIDE = SMALLEST_GIF_SIDE
 
 
 def save_video(player: Player, agent: AgentState, key: Array, path: Path) -> None:

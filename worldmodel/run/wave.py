@@ -8,9 +8,13 @@ import jax
 import numpy as np
 
 from worldmodel.config.plan import Run
+from worldmodel.errors import InputError
 from worldmodel.run.build import hyper_of
+from worldmodel.run.failures import guarded
+from worldmodel.run.hosts import refusing_together
 from worldmodel.run.loop import RunState
 from worldmodel.run.program import Program, local_copy
+from worldmodel.run.undo import undoable_iterations
 
 
 class Wave:
@@ -30,34 +34,56 @@ class Wave:
             for run, stored in zip(runs, stored_parts or [None] * len(runs), strict=True)
         ]
         lanes = [identity for identity in identities for _ in range(program.lanes_per_run)]
-        return cls(
-            program, [program.compiled.init(*part, program.offline) for part in _sliced(program, lanes)], len(runs), 0
-        )
+        init = program.compiled.init
+        slices = _guarded(program, lambda: [init(*part, program.offline) for part in _sliced(program, lanes)])
+        return cls(program, slices, len(runs), 0)
 
     @classmethod
     def restore(cls, program: Program, lanes: Iterable[RunState], size: int, iteration: int) -> "Wave":
         slices, setup = list(_sliced(program, lanes)), program.loop.setup
         if setup.task.on_host:
-            slices = [program.reopen(part, setup.schedule.clock_at(iteration)) for part in slices]
+            reopen, stored = program.reopen, slices
+            slices = _guarded(program, lambda: [reopen(part, setup.schedule.clock_at(iteration)) for part in stored])
         return cls(program, slices, size, iteration)
 
     def advance(self, until: int) -> None:
-        """Train up to iteration `until`, or to the end of the current phase or round of selection."""
+        """Train up to iteration `until`, or to the end of the current phase or round of selection.
+
+        If a Python environment fails, the wave is left as it was.
+        """
         program, schedule, now = self.program, self.schedule, self.iteration
-        if schedule.next_selection(now - 1) == now:  # after that iteration's evaluation and checkpoint
-            self._slices = [program.select_members(part, np.int32(now)) for part in self._slices]
         phase, phase_end = schedule.phase_at(now)
-        count = min(until, phase_end, schedule.next_selection(now)) - now
-        block = schedule.clock_at(now), phase, np.int32(count), program.offline
-        self._slices = [program.compiled.advance(part, *block) for part in self._slices]
-        jax.block_until_ready(self._slices)
+        count, clock = min(until, phase_end, schedule.next_selection(now)) - now, schedule.clock_at(now)
+        # It follows that iteration's evaluation and checkpoint.
+        select = program.select_members if schedule.next_selection(now - 1) == now else None
+        advance, offline = program.compiled.advance, program.offline
+
+        def train() -> list[RunState]:
+            if select:
+                self._slices = [select(part, np.int32(now)) for part in self._slices]
+            self._slices = [advance(part, clock, phase, np.int32(count), offline) for part in self._slices]
+            return jax.block_until_ready(self._slices)
+
+        if program.loop.setup.task.on_host:
+            count = min(count, undoable_iterations(program.loop))
+            self._undoing_failures(train, clock.cursor.head)
+        else:
+            train()
         self.iteration += count
+
+    def _undoing_failures(self, train: Callable[[], Any], head: np.int32) -> None:
+        before = [self.program.remember(part, head) for part in self._slices]
+        try:
+            _guarded(self.program, train)
+        except (InputError, KeyboardInterrupt):
+            self._slices = [self.program.restored(*pair, head) for pair in zip(self._slices, before, strict=True)]
+            raise
 
     def measure(self, clear: bool = True) -> dict[str, np.ndarray]:
         """Each metric [runs], or [runs, members]. `clear` starts the training metrics' next averages here."""
-        metrics, tallies = zip(
-            *(self.program.compiled.measure(part, np.int32(self.iteration)) for part in self._slices), strict=True
-        )
+        measure, now = self.program.compiled.measure, np.int32(self.iteration)
+        measured = _guarded(self.program, lambda: [measure(part, now) for part in self._slices])
+        metrics, tallies = zip(*measured, strict=True)
         if clear:
             self._slices = [part._replace(tally=tally) for part, tally in zip(self._slices, tallies, strict=True)]
         # A value for each member is a vector, and those of a slice's lanes may lie end to end.
@@ -78,6 +104,14 @@ class Wave:
 
     def params(self) -> list[Any]:
         return list(self.on_host(lambda state: state.agent.params))
+
+
+def _guarded(program: Program, call: Callable[[], list[Any]]) -> list[Any]:
+    setup = program.loop.setup
+    if not setup.uses_host:
+        return call()
+    with refusing_together():
+        return guarded(call, setup.task, setup.eval_task)
 
 
 def _sliced(program: Program, lanes: Iterable[Any]) -> Iterator[Any]:
