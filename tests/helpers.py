@@ -97,6 +97,16 @@ def line_data(rows=40, length=5):
     return data | {"terminals": np.zeros(rows, bool), "timeouts": np.arange(rows) % length == length - 1}
 
 
+def stopping_at(steps):
+    """An `on_eval` that stops the run there."""
+
+    def on_eval(now, *_):
+        if now == steps:
+            raise KeyboardInterrupt
+
+    return on_eval
+
+
 def saved(config, name="config.json"):
     Path(name).write_text(json.dumps(config))
     return name

@@ -3,6 +3,7 @@
 import gymnasium
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from environments import Box, Discrete, Goal, Step
 from environments.goals.base import GoalEnvironment
@@ -130,3 +131,23 @@ class PythonCounter(gymnasium.Env):
         assert self.count < self.length and action in (5, 6)
         self.count += 1
         return {"count": [self.count + self.offset], "last": action}, self.count, self.count == self.length, False, {}
+
+
+class Shift(gymnasium.Env):
+    """Pays 1 a step, and counts its own steps: it truncates itself after `length`, with `flag` in its last info."""
+
+    observation_space = gymnasium.spaces.Box(0, 1, (1,))
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, length: int = 150, flag: str = ""):
+        self.length, self.flag = length, flag
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.count += 1
+        last = self.count >= self.length
+        return np.zeros(1, np.float32), 1.0, False, last, {self.flag: True} if last and self.flag else {}

@@ -46,7 +46,9 @@ class GymnasiumEnvironment(HostEnvironment):
         entries = self._observations.spaces if isinstance(self._observations, spaces.Dict) else {}
         self._has_goals = set(entries) == set(GOAL_KEYS) and all(isinstance(x, spaces.Box) for x in entries.values())
         example = self.observation(self._observations.sample())
-        self.observation_space = Box(-np.inf, np.inf, example.shape, example.dtype)
+        own = self._observations
+        low, high = (own.low, own.high) if isinstance(own, spaces.Box) else (-np.inf, np.inf)
+        self.observation_space = Box(low, high, example.shape, example.dtype)
         self.goal = self._goal_of(first) if self._has_goals else None
         # Steps may be dear, so only a goal task, which cannot do without the flag, is played on to find it.
         self.reports_success = self._meets_success_flag(first, (self.time_limit or PROBED_STEPS) if self.goal else 1)

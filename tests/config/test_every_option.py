@@ -72,6 +72,7 @@ NEEDS = {
     "model.encoder": {"env": GRID},
     "learner.encoder": {"env": GRID},
     "block_layers": {"agent.network.blocks": 1},
+    "step_cap": {"eval.max_steps": None},
     "window_starts": {"agent.window_length": 3},
     "model_errors": {"agent.model.kind": "observation"},
     "reset_opts": OFFLINE,

@@ -84,6 +84,11 @@ def test_a_control_task_has_the_suites_limit_and_runs_in_jax():
     assert (env.time_limit, env.env.mjx_model.impl.value) == (1000, "jax")
 
 
+def test_playgrounds_reacher_loads_on_a_mujoco_with_two_digits_in_its_version():
+    pytest.importorskip("mujoco_playground")
+    assert make("playground/ReacherHard").observation_space.shape == (6,)
+
+
 def test_the_list_of_brax_tasks_is_current():
     task_of("brax/goal_reacher")
     from brax import envs

@@ -14,8 +14,7 @@ from environments import Box, Discrete, EnvError, Step
 from environments.batch import TaskBatch
 from environments.checker import check_structure
 from environments.names import import_object
-from environments.options import options_of
-from environments.registry import BUILT_IN, BUILT_IN_OPTIONS, GYMNAX_NAMES, make
+from environments.registry import BUILT_IN, BUILT_IN_DEFAULTS, CONTINUING, GYMNAX_NAMES, default_options, make
 from environments.task import Task
 from worldmodel import InputError
 from worldmodel.config.plan import make_plan
@@ -226,4 +225,5 @@ def test_a_module_that_cannot_be_imported_comes_with_its_remedy(name, message):
 
 
 def test_the_listed_options_are_the_tasks_own():
-    assert {name: tuple(options_of(type(make(name)))[0]) for name in BUILT_IN} == BUILT_IN_OPTIONS
+    assert {name: default_options(name, make(name)) for name in BUILT_IN} == BUILT_IN_DEFAULTS
+    assert {name for name in BUILT_IN if getattr(make(name), "continuing", False)} == set(CONTINUING)

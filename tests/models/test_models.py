@@ -67,17 +67,20 @@ def test_the_latent_loss_is_the_weighted_sum_of_its_terms():
 
 
 @pytest.mark.parametrize("kind", [*LATENTS, "observation"])
-def test_a_terminal_rows_loss_ignores_the_next_observation_but_a_truncated_rows_does_not(kind):
-    model, params, hyper = model_of(kind)
+def test_a_terminal_rows_loss_can_ignore_the_next_observation_but_a_truncated_rows_does_not(kind):
+    model, params, hyper = model_of(kind, **({} if kind == "observation" else {"terminal_mask": "kl"}))
     loss = jax.jit(lambda rows: model.loss(params, hyper, rows, KEY)[0])
     assert loss(row((0, 1, 0), terminated=True)) == loss(row((1, 1, 1), terminated=True))
     assert loss(row((0, 1, 0), truncated=True)) != loss(row((1, 1, 1), truncated=True))
     assert loss(row(truncated=True)) == loss(row())
 
 
-@pytest.mark.parametrize("kind", LATENTS)
-def test_every_head_reaches_the_encoder_and_a_terminal_row_trains_the_decoder(kind):
-    model, params, hyper = model_of(kind)
+@pytest.mark.parametrize(
+    ("kind", "options", "masked"),
+    [*((kind, {}, "obs_loss") for kind in LATENTS), ("categorical", {"terminal_mask": "kl"}, "kl_loss")],
+)
+def test_every_head_reaches_the_encoder_and_a_terminal_row_skips_one_loss(kind, options, masked):
+    model, params, hyper = model_of(kind, **options)
     terms_by_part = jax.jit(jax.jacrev(lambda p, rows: model.loss(p, hyper, rows, KEY)[1]))
 
     def trained(rows):
@@ -92,7 +95,7 @@ def test_every_head_reaches_the_encoder_and_a_terminal_row_trains_the_decoder(ki
         "entropy_loss": {"encoder"},
     }
     assert trained(row()) == expected
-    assert trained(row(terminated=True)) == expected | {"kl_loss": set()}
+    assert trained(row(terminated=True)) == expected | {masked: set()}
 
 
 @pytest.mark.parametrize(("std_act", "at_zero"), [("softplus", np.log(2)), ("sigmoid", 0.5), ("sigmoid2", 1)])

@@ -91,7 +91,7 @@ def test_warm_up_is_exactly_as_asked_and_random_steps_are_uniform():
     ("env", "evaluation", "score"),
     [
         ({"max_episode_steps": 300}, {}, 300 * 301 / 2),
-        ({}, {}, 100 * 101 / 2),
+        ({}, {}, 1000 * 1001 / 2),
         ({"length": 4, "episodic": False}, {"max_steps": 6}, (10 + 3) / 6),
         ({"length": 4}, {"env": {"name": Counter, "length": 2}}, 3),
     ],

@@ -1,5 +1,6 @@
 """Runs that earlier releases stored. Each archive has one that was stopped at 40 steps, and the same one finished."""
 
+import json
 import zipfile
 from pathlib import Path
 
@@ -9,8 +10,12 @@ import pytest
 from helpers import timeless
 
 import worldmodel
+from worldmodel import InputError
+from worldmodel.config.plan import make_plan
+from worldmodel.results.folder import RunFolder
 from worldmodel.results.loading import load_params
 from worldmodel.results.merging import merge_results
+from worldmodel.run.resume import edition_of
 
 
 @pytest.mark.parametrize("archive", sorted(Path(__file__).parents[1].glob("stored/*.zip")), ids=lambda path: path.stem)
@@ -38,3 +43,23 @@ def test_a_stored_run_opens_and_resumes_to_the_same_end(archive):
     assert len(merge_results([("old", worldmodel.load("whole")), ("new", resumed)])[0]["runs"]) == 2 * len(
         resumed["runs"]
     )
+
+
+def test_a_run_of_the_first_release_keeps_its_defaults_and_merges_only_with_its_like():
+    with zipfile.ZipFile(Path(__file__).parents[1] / "stored" / "latent-dqn.zip") as files:
+        files.extractall()
+    config = json.loads(Path("stopped/config.json").read_text())
+    resumed = worldmodel.train(config, "stopped", resume=True, progress=False)
+    assert (resumed["config"]["agent"]["model"]["terminal_mask"], resumed["meta"]["edition"]) == ("kl", 1)
+    with pytest.raises(InputError, match="terminal_mask was 'kl' and is now 'reconstruction'"):
+        worldmodel.train(config, "whole", resume=True, overrides={"agent.model.terminal_mask": "reconstruction"})
+
+    worldmodel.train(config, "new", seed=1, progress=False)
+    with pytest.raises(InputError, match=r"different configs: agent\.model\.terminal_mask$"):
+        worldmodel.merge(["whole", "new"])
+    worldmodel.train(config, "new", seed=1, overwrite=True, overrides={"agent.model.terminal_mask": "kl"})
+    assert len(worldmodel.merge(["whole", "new"], "both")["runs"]) == 2 * len(resumed["runs"])
+    assert "Options that differ" not in worldmodel.report(["whole", "new"])
+
+    unlimited = {"env": {"name": "probes:Shift"}, "agent": {"kind": "model_based"}}
+    assert make_plan(unlimited, edition=edition_of(RunFolder("whole"))).points[0].config.eval.step_cap == 100

@@ -54,7 +54,8 @@ def test_eval(run, cli):
     status, output, _ = cli("eval", run, "--trust-code", "--json", "--episodes", 3, "--video", "v.gif")
     assert (status, json.loads(output)) == (
         0,
-        {"run": [0, 1], "episodes": [3, 3], "episode_length": [2, 2], "return_std": [0, 0], "score": [1, 1]},
+        {"run": [0, 1], "episodes": [3, 3], "episode_length": [2, 2], "return_std": [0, 0], "score": [1, 1]}
+        | {"cut_episodes": [0, 0]},
     )
     with Image.open("v.gif") as video:
         assert video.n_frames == 3

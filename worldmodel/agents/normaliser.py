@@ -32,8 +32,10 @@ class Normaliser:
             return flatten(obs)
         moments = params[STATISTICS]
         deviation = jnp.sqrt(jnp.maximum(moments["variance"], 0))
-        running = jnp.where(moments["count"] > 0, jnp.clip(deviation, 1e-6, 1e6), 1)
-        return (flatten(obs) - moments["mean"][None]) / jnp.where(moments["frozen"], deviation + 1e-3, running)[None]
+        scale = jnp.where(moments["frozen"], deviation + 1e-3, jnp.clip(deviation, 1e-6, 1e6))
+        # An entry that has never changed, beyond rounding, has no scale yet; its first change stays as it is.
+        varies = deviation > jnp.maximum(1e-6 * jnp.abs(moments["mean"]), 1e-9)
+        return (flatten(obs) - moments["mean"][None]) / jnp.where(varies, scale, 1)[None]
 
     def on_rows(self, state: AgentState, rows: Transition, freeze: bool = False) -> AgentState:
         if not self.enabled:

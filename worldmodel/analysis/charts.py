@@ -2,13 +2,14 @@
 
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
@@ -22,6 +23,7 @@ DASHES = ("-", "--", ":", "-.")
 MAX_POINTS = 400  # per line: more would not be seen
 MAX_LEGEND = len(COLOURS) * len(DASHES)
 PANEL_SIZE = (5.6, 3.7)
+FEW_RUNS = 5  # with fewer, a t interval is far wider than anything that happened, so the runs are drawn instead
 
 
 class Line(NamedTuple):
@@ -29,6 +31,7 @@ class Line(NamedTuple):
     x: Any
     estimate: Estimate
     style: int
+    runs: Sequence[np.ndarray] = ()  # at each x, the values of which the estimate is the mean
 
 
 class NotebookFigure(Figure):
@@ -38,12 +41,29 @@ class NotebookFigure(Figure):
         return buffer.getvalue()
 
 
-def learning_curve(curves: Sequence[Curve], window: int = 1) -> tuple[np.ndarray, Estimate]:
+def curve_line(label: str, curves: Sequence[Curve], style: int, window: int = 1) -> Line:
     """The mean over runs, at the steps of the run that has come furthest."""
     steps = max(curves, key=lambda curve: (not curve.diverged, curve.steps[-1])).steps
     steps = steps[np.unique(np.linspace(0, len(steps) - 1, MAX_POINTS).round().astype(int))]
     values = [np.interp(steps, c.steps, _smoothed(c.values, window), left=np.nan, right=np.nan) for c in curves]
-    return steps, mean_with_interval(np.transpose(values))
+    return Line(label, steps, mean_with_interval(np.transpose(values)), style, list(np.transpose(values)))
+
+
+def learning_curve(curves: Sequence[Curve], window: int = 1) -> tuple[np.ndarray, Estimate]:
+    return curve_line("", curves, 0, window)[1:3]
+
+
+def spread_in_words(lines: Iterable[Line]) -> str:
+    counts = {int(count) for line in lines for count in _counts(line)}
+    parts = ["95% intervals"] * any(count >= FEW_RUNS for count in counts)
+    parts += [f"each run where there are under {FEW_RUNS}" if parts else "each run"] * bool(
+        counts & set(range(2, FEW_RUNS))
+    )
+    return "means over runs" + (f", with {', or '.join(parts)}" if parts else "")
+
+
+def _counts(line: Line) -> np.ndarray:
+    return np.array([np.isfinite(values).sum() for values in line.runs], int)
 
 
 def _smoothed(values: np.ndarray, window: int) -> np.ndarray:
@@ -100,10 +120,26 @@ def _draw_line(axes: Axes, line: Line, markers: bool) -> Any:
     value, low, high = line.estimate
     marker = "o" if markers or np.isfinite(value).sum() == 1 else None
     (handle,) = axes.plot(line.x, value, dashes, color=colour, marker=marker, markersize=4, label=line.label)
+    if len(line.runs):
+        few = _counts(line) < FEW_RUNS
+        low, high = np.where(few, np.nan, low), np.where(few, np.nan, high)
+        _draw_runs(axes, line, few & (_counts(line) > 1), colour, as_points=marker is not None)
     if markers:
         axes.vlines(line.x, low, high, color=colour, alpha=0.6)
     axes.fill_between(line.x, low, high, color=colour, alpha=0.15, linewidth=0)
     return handle
+
+
+def _draw_runs(axes: Axes, line: Line, shown: np.ndarray, colour: str, as_points: bool) -> None:
+    if not shown.any():
+        return
+    if as_points:
+        points = [(x, y) for x, values, show in zip(line.x, line.runs, shown, strict=True) if show for y in values]
+        x, y = np.transpose(points)
+        axes.scatter(x, y, s=10, color=colour, alpha=0.4, linewidths=0)
+    else:
+        runs = [np.column_stack([line.x, np.where(shown, values, np.nan)]) for values in np.transpose(line.runs)]
+        axes.add_collection(LineCollection(runs, colors=colour, alpha=0.35, linewidths=0.7))
 
 
 def _mark_phases(axes: Axes, lines: list[Line]) -> str:

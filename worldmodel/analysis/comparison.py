@@ -3,16 +3,19 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from worldmodel.analysis import statistics
 from worldmodel.analysis.curves import (
+    SCORING_LIMITS,
     Curve,
     describe,
     group_by,
     group_by_options,
     score_ranges,
+    scored_env,
     show,
     varying_labels,
 )
@@ -21,6 +24,10 @@ from worldmodel.analysis.statistics import Scores
 from worldmodel.config import trees
 from worldmodel.config.layers import without_idle
 from worldmodel.config.trees import Tree
+from worldmodel.results.identity import BOOKKEEPING
+
+_OF_THE_TASK = ("env.", "eval.env.", *SCORING_LIMITS)
+_UNTUNED = ("env.", "eval.", "steps", "offline_updates")
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,13 @@ class Cell:
         low, high = self.score_range
         return (self.finals - low) / (high - low) if high > low else np.zeros_like(self.finals)
 
+    @property
+    def length(self) -> tuple[int, int]:
+        """The offline updates and the steps of its longest run."""
+        steps = max((curve.steps for curve in self.choice.curves), key=lambda steps: steps[-1])
+        offline = self.choice.curves[0].options.get("offline_updates") or 0
+        return int(offline + min(steps[-1], 0)), int(max(steps[-1], 0))
+
     def config(self) -> Tree:
         """A config that trains this setting alone."""
         options = self.choice.curves[0].options
@@ -49,14 +63,20 @@ class Cell:
 
 class Comparison:
     def __init__(self, curves: list[Curve], tuned: Sequence[str] | None, final: float) -> None:
-        """By default, swept numbers are tuned; a swept name or flag tells methods apart, and `env` tasks."""
+        """By default, swept numbers are tuned; a swept name or flag tells methods apart, and `env` tasks.
+
+        How long a run trains and how it is scored are never tuned unless asked: more of either is no better method.
+        """
         self.curves = curves
         self.final = final
-        varying = [
-            key for key in varying_labels(curves) if not key.startswith(("env.", "eval.env.")) or self._one_task(key)
-        ]
-        self.tuned = list(tuned or [key for key in varying if not key.startswith("env.") and self._is_numeric(key)])
-        task_names, ranges = _task_names(curves), score_ranges(curves)
+        varying = [key for key in varying_labels(curves) if not key.startswith(_OF_THE_TASK) or self._one_task(key)]
+        self.tuned = list(tuned or [key for key in varying if not key.startswith(_UNTUNED) and self._is_numeric(key)])
+        task_names, by_task = _task_names(curves), group_by(curves, lambda curve: curve.task)
+        given = {task: {curve.reference_scores for curve in runs} - {None} for task, runs in by_task.items()}
+        self.referenced = [task_names[task] for task, scores in given.items() if len(scores) == 1]
+        self.disputed = [task_names[task] for task, scores in given.items() if len(scores) > 1]
+        ranges: dict[str, Any] = score_ranges(curves)
+        ranges |= {task: scores.pop() for task, scores in given.items() if len(scores) == 1}
         self.cells = [
             self._cell(method, task_names[task], members, ranges[task])
             for method, runs in self._methods([key for key in varying if key not in self.tuned]).items()
@@ -77,6 +97,28 @@ class Comparison:
         complete = {method: tasks for method, tasks in scores.items() if len(tasks) == len(self.tasks)}
         return dict(sorted(complete.items(), key=lambda item: -statistics.interquartile_mean(item[1])))
 
+    def differing_options(self) -> dict[str, dict[str, str]]:
+        """By option and then by method: what differs between the methods on a task, and was not swept."""
+        options = {id(cell): dict(trees.leaves(cell.tried[0].full_options)) for cell in self.cells}
+        differing: dict[str, None] = {}
+        for task in self.tasks:
+            values: dict[str, set[str]] = {}
+            for cell in self.on_task(task):
+                for key, value in options[id(cell)].items():
+                    values.setdefault(key, set()).add(show(value))
+            differing |= dict.fromkeys(key for key, seen in values.items() if len(seen) > 1)
+        table: dict[str, dict[str, dict[str, None]]] = {}
+        for key in (key for key in differing if key.partition(".")[0] not in BOOKKEEPING):
+            if any(key not in cell.tried[0].labels for cell in self.cells):
+                for cell in self.cells:
+                    value = (
+                        "swept"
+                        if key in self.tuned and key in cell.tried[0].labels
+                        else options[id(cell)].get(key, "–")
+                    )
+                    table.setdefault(key, {}).setdefault(cell.method, {})[show(value)] = None
+        return {key: {method: " / ".join(values) for method, values in row.items()} for key, row in table.items()}
+
     def _is_numeric(self, key: str) -> bool:
         return all(type(curve.value_of(key)) in (int, float, type(None)) for curve in self.curves)
 
@@ -89,7 +131,7 @@ class Comparison:
         methods: list[tuple[str, list[str], list[Curve]]] = []
         for runs in group_by_options(self.curves, keys):
             name, tasks = describe(runs[0], keys) or runs[0].labels["source"], {curve.task for curve in runs}
-            ignored = ("env", "eval", "seed", "num_seeds", "checkpoint", "log", *self.tuned)
+            ignored = ("env", "eval", *BOOKKEEPING, *self.tuned)
             signature = json.dumps(trees.without(runs[0].options, *ignored), sort_keys=True)
             same = (m for m in methods if m[0] == signature and not tasks & {curve.task for curve in m[2]})
             if method := next(same, None):
@@ -107,8 +149,14 @@ class Comparison:
 
 
 def _task_names(curves: list[Curve]) -> dict[str, str]:
+    """With the options that were written for the task, and any other that tells it from its namesakes."""
     envs: dict[str, Tree] = {curve.task: json.loads(curve.task) for curve in curves}
-    return {
-        task: " ".join([str(env.get("name")), *(f"{k}={show(v)}" for k, v in env.items() if k != "name")])
-        for task, env in envs.items()
-    }
+    names = {}
+    for task, runs in group_by(curves, lambda curve: curve.task).items():
+        env, written = envs[task], {id(curve.options): curve.options for curve in runs}.values()
+        namesakes = [other for other in envs.values() if other.get("name") == env.get("name")]
+        shown = {key for options in written for key in scored_env(options)} - {"episodic", *SCORING_LIMITS}
+        shown |= {key for key in env if any(other.get(key) != env[key] for other in namesakes)}
+        parts = [f"{key}={show(value)}" for key, value in env.items() if key in shown - {"name"}]
+        names[task] = " ".join([str(env.get("name")), *parts])
+    return names

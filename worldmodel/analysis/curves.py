@@ -4,16 +4,18 @@ import json
 import os
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from environments.names import match_name, suggest
+from environments.options import whole_number
 from worldmodel.config import trees
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError
+from worldmodel.results.identity import Identities
 from worldmodel.results.loading import load
 from worldmodel.results.outputs import files_read
 from worldmodel.results.record import NOTES, Results, run_options
@@ -21,6 +23,7 @@ from worldmodel.results.record import NOTES, Results, run_options
 OneResult = Results | str | os.PathLike[str]
 ResultsLike = OneResult | Sequence[OneResult] | Mapping[str, OneResult]
 Key = TypeVar("Key", bound=Hashable)
+SCORING_LIMITS = ("eval.max_steps", "eval.step_cap")  # scores under other ones are of another task
 
 
 @dataclass(frozen=True)
@@ -32,10 +35,15 @@ class Curve:
     diverged: bool
     steps: np.ndarray  # before 0 lies the offline phase, counted in updates
     values: np.ndarray  # [N], or [N, P] for a metric of members
+    full_options: Tree = field(default_factory=dict)  # with the task's defaults and the data's checksum
+    reference_scores: tuple[float, float] | None = None  # that its `score` can be normalised by
 
     def value_of(self, key: str) -> Any:
         """A label or any option; None where this run has no such option."""
-        return self.labels[key] if key in self.labels else trees.get(self.options, key)
+        value = self.labels[key] if key in self.labels else trees.get(self.options, key)
+        if key.startswith(("env.", "eval.env.")):
+            return trees.get(self.full_options, key) if value is None else whole_number(value)
+        return value
 
     def final(self, share: float) -> float:
         """The mean over the last `share` of its steps, or of its offline updates if it has taken no step."""
@@ -89,7 +97,8 @@ def curves_of(named: Mapping[str, Results], metric: str = "score") -> list[Curve
     name = "score" if metric == "reward_rates" else match_name(metric, known)
     if name is None:
         raise InputError(f"there is no metric {metric!r}; {suggest(metric, known)}")
-    curves = [curve for source, results in named.items() for curve in _started(source, results, name)]
+    metas = [results["meta"] for results in named.values()]
+    curves = [curve for source, results in named.items() for curve in _started(source, results, name, metas)]
     if not curves:
         raise InputError("there is no evaluation to show yet")
     if name != "score":
@@ -155,9 +164,9 @@ def show(value: Any) -> str:
     return value if isinstance(value, str) else f"{value:g}" if isinstance(value, float) else json.dumps(value)
 
 
-def _started(source: str, results: Results, metric: str) -> list[Curve]:
+def _started(source: str, results: Results, metric: str, metas: list[Tree]) -> list[Curve]:
     """Where they are all of one set-up, with others yet to start, their source's name says which."""
-    curves = list(_curves(source, results, metric))
+    curves = list(_curves(source, results, metric, metas))
     if not curves or len(curves) == len(results["runs"]):
         return curves
     labels, shown = [{"variant": run["variant"], **run["sweep"]} for run in results["runs"]], varying_labels(curves)
@@ -167,29 +176,46 @@ def _started(source: str, results: Results, metric: str) -> list[Curve]:
     return [replace(curve, labels=curve.labels | {"source": name}) for curve in curves]
 
 
-def _curves(source: str, results: Results, metric: str) -> Iterable[Curve]:
+def _curves(source: str, results: Results, metric: str, metas: list[Tree]) -> Iterable[Curve]:
     all_steps = results["metrics"]["steps"]
     all_values = results["metrics"].get(metric, np.full(all_steps.shape, np.nan))
-    setups: dict[str, tuple[Tree, str]] = {}
+    identities, setups = Identities(results["config"], results["meta"], metas), dict[str, dict[str, Any]]()
     for column, run in enumerate(results["runs"]):
         point = json.dumps([run["variant"], run["sweep"]])
         if point not in setups:
-            options = run_options(results["config"], run)
-            setups[point] = options, json.dumps(scored_env(options), sort_keys=True)
+            full = identities.of(run)
+            setups[point] = {
+                "options": run_options(identities.config, run),
+                "full_options": full,
+                "task": json.dumps(scored_env(full), sort_keys=True),
+                "reference_scores": _reference_scores(results, column, full),
+            }
         evaluated = np.isfinite(all_steps[:, column])
         if evaluated.any():
             labels = {"source": source, "variant": run["variant"], **run["sweep"]}
             steps, values = all_steps[evaluated, column], all_values[evaluated, column].astype(float)
-            if offline := setups[point][0].get("offline_updates"):
+            if offline := setups[point]["options"].get("offline_updates"):
                 steps = steps + np.minimum(results["metrics"]["updates"][evaluated, column] - offline, 0)
-            yield Curve(labels, *setups[point], (run["seed"], run["index"]), run["status"] == "diverged", steps, values)
+            own = {"identity": (run["seed"], run["index"]), "diverged": run["status"] == "diverged"}
+            yield Curve(labels, steps=steps, values=values, **own, **setups[point])
 
 
 def scored_env(options: Tree) -> Tree:
-    """The task on which runs were scored, without the options that change nothing."""
+    """The task on which runs were scored, and for how long, without the options that change nothing."""
     env = trees.get(options, "eval.env") or options.get("env") or {"name": trees.get(options, "dataset.path")}
-    neutral = {"max_episode_steps": None, "action_repeat": 1, "sticky_actions": 0}
-    return {key: value for key, value in env.items() if key != "episodic" and neutral.get(key, ...) != value}
+    limits = {key: value for key in SCORING_LIMITS if (value := trees.get(options, key))}
+    neutral = {"max_episode_steps": None, "episodic": None, "action_repeat": 1, "sticky_actions": 0}
+    return {key: value for key, value in env.items() if neutral.get(key, ...) != value} | limits
+
+
+def _reference_scores(results: Results, column: int, options: Tree) -> tuple[float, float] | None:
+    """They are returns, and so say nothing of a rate of success or a reward per step."""
+    distances = results["metrics"].get("final_distance")
+    if scored_env(options).get("episodic") is False or (distances is not None and np.isfinite(distances[0, column])):
+        return None
+    dataset = results["meta"].get("datasets", {}).get(str(trees.get(options, "dataset.path")), {})
+    scores = trees.get(options, "eval.reference_scores") or dataset.get("reference_scores")
+    return (scores[0], scores[1]) if isinstance(scores, list) and len(scores) == 2 else None
 
 
 def _floored(curve: Curve, floor: float) -> Curve:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from worldmodel.analysis.charts import Line, draw, learning_curve, save_figure
+from worldmodel.analysis.charts import Line, curve_line, draw, save_figure, spread_in_words
 from worldmodel.analysis.curves import (
     Curve,
     ResultsLike,
@@ -47,7 +47,7 @@ def plot(
     members: bool = False,
     overwrite: bool = False,
 ) -> Figure:
-    """Means over runs with 95% intervals, one line per set-up or per value of `by`.
+    """Means over runs with 95% intervals, or with the runs if they are few: one line per set-up or per value of `by`.
 
     `results` is what `train` or `load` returns, a path, a list of either, or a dict of them by name.
     With `x`, it shows the mean over the last `final` share of training against that option.
@@ -105,7 +105,7 @@ def _runs_figure(named: dict[str, Results], metric: str, window: int, keys: tupl
 
     panels = _panels(curves, line_keys, panel_keys, x_keys, window, final)
     y_label = f"{metric}, last {final:.0%} of training" if x_keys else metric
-    note = f"means over runs, with 95% intervals\n{note}".strip()
+    note = f"{spread_in_words(line for lines in panels.values() for line in lines)}\n{note}".strip()
     return draw(panels, x_keys[0] if x_keys else "steps", y_label, markers=bool(x_keys), note=note)
 
 
@@ -140,14 +140,19 @@ def _panels(
     for style, line in enumerate(group_by_options(curves, line_keys)):
         label = counted(describe(line[0], line_keys) or line[0].labels["source"], line)
         for members in group_by_options(line, panel_keys):
-            x, estimate = _final_scores(members, x_keys[0], final) if x_keys else learning_curve(members, window)
-            panels[describe(members[0], panel_keys)].append(Line(label, x, estimate, style))
+            drawn = (
+                _final_line(label, members, style, x_keys[0], final)
+                if x_keys
+                else curve_line(label, members, style, window)
+            )
+            panels[describe(members[0], panel_keys)].append(drawn)
     return panels
 
 
-def _final_scores(curves: list[Curve], key: str, final: float) -> tuple[list, Estimate]:
+def _final_line(label: str, curves: list[Curve], style: int, key: str, final: float) -> Line:
     groups = group_by_options(curves, [key])
     if all(type(group[0].value_of(key)) in (int, float) for group in groups):
         groups.sort(key=lambda group: group[0].value_of(key))
-    estimates = [mean_with_interval(np.array([curve.final(final) for curve in group])) for group in groups]
-    return [group[0].value_of(key) for group in groups], Estimate(*np.transpose(estimates))
+    finals = [np.array([curve.final(final) for curve in group]) for group in groups]
+    estimate = Estimate(*np.transpose([mean_with_interval(scores) for scores in finals]))
+    return Line(label, [group[0].value_of(key) for group in groups], estimate, style, finals)

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from worldmodel.analysis import members, statistics, tables
-from worldmodel.analysis.charts import Line, draw, learning_curve
+from worldmodel.analysis.charts import FEW_RUNS, Line, curve_line, draw
 from worldmodel.analysis.comparison import Cell, Comparison
 from worldmodel.analysis.curves import (
     ResultsLike,
@@ -31,6 +31,7 @@ from worldmodel.results.record import Results
 
 # These bound the page's size and its time. The tables still hold every method and task.
 MAX_LINES, MAX_COMPARED, MAX_TASK_PLOTS, MAX_POPULATIONS = 8, 6, 24, 4
+ROUNDING = 0.01  # lengths may differ by this share unremarked, as steps are rounded up to whole iterations
 
 
 def report(
@@ -57,6 +58,9 @@ def report(
     _across_tasks(page, comparison)
     for number, task in enumerate(comparison.tasks):
         _one_task(page, comparison, task, number < MAX_TASK_PLOTS)
+    if len(options := tables.options_table(comparison)) > 1:
+        page.heading("Options that differ")
+        page.table(options)
     _populations(page, named)
     _explanation(page, comparison, named)
     if output is not None:
@@ -71,7 +75,21 @@ def _warnings(named: dict[str, Results], comparison: Comparison) -> list[str]:
         found.append(
             f"{diverged} of {len(comparison.curves)} runs diverged, and count as the lowest score on their task."
         )
+    for task in comparison.tasks:
+        lengths = {cell.method: cell.length for cell in comparison.on_task(task)}
+        counts = np.array(list(lengths.values()))
+        if (counts.min(axis=0) < (1 - ROUNDING) * counts.max(axis=0)).any():
+            listed = "; ".join(f"{method}: {_length_in_words(*length)}" for method, length in lengths.items())
+            found.append(f"On {task}, runs of different lengths are ranked, each at its own end ({listed}).")
+    if len(comparison.tasks) > 1:
+        found += [
+            f"The runs on {task} disagree on its reference scores, so none are used." for task in comparison.disputed
+        ]
     return found
+
+
+def _length_in_words(offline: int, steps: int) -> str:
+    return f"{offline:,} offline updates and " * bool(offline) + f"{steps:,} steps"
 
 
 def _across_tasks(page: Page, comparison: Comparison) -> None:
@@ -80,6 +98,13 @@ def _across_tasks(page: Page, comparison: Comparison) -> None:
     if several and scores:
         page.heading(f"All {len(comparison.tasks)} tasks, normalised")
         page.table(tables.aggregate_table(scores))
+        if comparison.referenced:
+            which = (
+                "every task"
+                if len(comparison.referenced) == len(comparison.tasks)
+                else ", ".join(comparison.referenced)
+            )
+            page.note(f"On {which}, 0 and 1 are the reference scores.")
     if len(scores) > 1:
         page.heading("Probability of improvement" + f", among the best {MAX_COMPARED}" * (len(scores) > MAX_COMPARED))
         page.table(tables.improvement_table(dict(list(scores.items())[:MAX_COMPARED])))
@@ -109,11 +134,7 @@ def _one_task(page: Page, comparison: Comparison, task: str, with_plot: bool) ->
         page.note(f"{', '.join(cell.method for cell in tuned if cell.choice.method() == method)}: {method}.")
     if with_plot:
         lines = [
-            Line(
-                counted(cell.method, cell.choice.curves),
-                *learning_curve(cell.choice.curves),
-                _style(comparison, cell.method),
-            )
+            curve_line(counted(cell.method, cell.choice.curves), cell.choice.curves, _style(comparison, cell.method))
             for cell in cells[:MAX_LINES]
         ]
         note = f"the best {MAX_LINES} of {len(cells)} methods" * (len(cells) > MAX_LINES)
@@ -149,12 +170,14 @@ def _explanation(page: Page, comparison: Comparison, named: dict[str, Results]) 
     points = [
         f"A run's final score is the mean of its evaluations in the last {comparison.final:.0%} of its steps.",
         "Brackets are 95% percentile bootstrap intervals, resampling runs within each task. With under "
-        "ten runs they are too narrow. Bands around learning curves are 95% t intervals of the mean.",
+        "ten runs they are too narrow. Bands around learning curves are 95% t intervals of the mean; "
+        f"with under {FEW_RUNS} runs, thin lines show the runs instead.",
         "IQM is the mean of the middle half of the runs. Area under the curve is the mean score over training.",
     ]
     if len(comparison.tasks) > 1:
         points.append(
-            "Normalised scores run from 0 to 1 between the lowest and highest evaluation of any run on the task. "
+            "Normalised scores run from 0 to 1 between a task's reference scores, or without those, between the "
+            "lowest and highest evaluation of any run on it. "
             "Across tasks, the mean and median are those of the tasks' means, for methods that ran on all."
         )
     for name, results in named.items():

@@ -43,6 +43,12 @@ def improvement_table(scores: dict[str, Scores]) -> Table:
     return [["Row beats column", *scores], *([row, *(chance(row, column) for column in scores)] for row in scores)]
 
 
+def options_table(comparison: Comparison) -> Table:
+    """Empty but for its header, if nothing differs."""
+    methods = list(dict.fromkeys(cell.method for cell in comparison.cells))
+    return [["Option", *methods], *([key, *row.values()] for key, row in comparison.differing_options().items())]
+
+
 def settings_table(comparison: Comparison, cell: Cell) -> Table:
     rows = []
     for runs in group_by_options(cell.tried, comparison.tuned):

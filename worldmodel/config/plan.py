@@ -10,7 +10,7 @@ from worldmodel.config import trees
 from worldmodel.config.editions import EDITION
 from worldmodel.config.flat import AGENT_TYPES, clean_flat, in_flat_terms, is_flat, model_kind, to_nested
 from worldmodel.config.plug_ins import ANY_CODE, NO_CODE, Trust, plug_ins_in, stored_name
-from worldmodel.config.reading import plain
+from worldmodel.config.reading import WHAT_A_CONFIG_NEEDS, plain
 from worldmodel.config.sources import ConfigLike, find
 from worldmodel.config.sweeps import Point, expand
 from worldmodel.config.trees import Tree
@@ -87,6 +87,8 @@ def _make_plan(
 ) -> Plan:
     source = find(config)
     changes: Tree = reduce(trees.merge, (trees.nest(*item) for item in plain(overrides or {}).items()), {})
+    if not source.raw and not changes:
+        raise InputError(f"{'the config' if isinstance(config, dict) else config} is empty; {WHAT_A_CONFIG_NEEDS}")
     flat, problems = None, list[str]()
     if is_flat(source.raw):
         flat, problems = clean_flat(trees.merge(source.raw, changes))

@@ -45,6 +45,8 @@ def _rebrac_presets() -> dict[str, Tree]:
     for task, entry in table["tasks"].items():
         for dataset, (actor, critic) in entry["tuned"].items():
             tuned = {"agent": {"actor_bc_coef": actor, "critic_bc_coef": critic}}
+            if scores := entry.get("reference_scores", {}).get(dataset):
+                tuned = trees.merge(tuned, {"eval": {"reference_scores": scores}})
             parts = [table["shared"], table["families"][entry["family"]], entry.get("options", {}), tuned]
             made[f"rebrac-{task}-{dataset}"] = reduce(trees.merge, parts)
     return made

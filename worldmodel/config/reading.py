@@ -11,6 +11,7 @@ from worldmodel.errors import InputError, brief
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
+WHAT_A_CONFIG_NEEDS = 'a config names an env and an agent, or a preset to start from, as in {"extends": "quickstart"}'
 
 # Strings are matched too, so that what looks like a comment or a comma inside one is left alone.
 _STRING = r'"(?:\\.|[^"\\\n])*+"?'
@@ -27,27 +28,37 @@ def read_config_file(path: Path) -> dict[str, Any]:
     if len(data) > MAX_BYTES:
         raise InputError(f"{path} is over 1 MB, the limit for a config")
     try:
-        raw = parse_json(data.decode(json.detect_encoding(data)))
+        text = data.decode(json.detect_encoding(data))
+        is_empty = not _without_comments(text).strip()
+        raw = None if is_empty else parse_json(text)
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not Unicode text (byte {error.start}); save it as UTF-8") from error
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}, column {error.colno}: not JSON: {error.msg}") from error
     except ValueError as error:
         raise InputError(f"{path}: {error}") from error
+    if is_empty:
+        raise InputError(f"{path} is empty; {WHAT_A_CONFIG_NEEDS}")
     if not isinstance(raw, dict):
         raise InputError(f"{path} must hold one JSON object, {{...}}")
     return raw
 
 
 def parse_json(text: str) -> Any:
-    text = re.sub(r"\r\n?", "\n", text)
-    for pattern in (_COMMENT, _TRAILING_COMMA):
-        # Blanking instead of deleting keeps the line and column of an error true.
-        text = pattern.sub(lambda match: match[0] if match.lastindex else re.sub(".", " ", match[0]), text)
+    text = _blanked(_TRAILING_COMMA, _without_comments(text))
     try:
         return plain(json.loads(text, object_pairs_hook=_without_repeats))
     except RecursionError:
         raise InputError(f"nested more than {MAX_DEPTH} levels deep") from None
+
+
+def _without_comments(text: str) -> str:
+    return _blanked(_COMMENT, re.sub(r"\r\n?", "\n", text))
+
+
+def _blanked(pattern: re.Pattern[str], text: str) -> str:
+    """Blanking instead of deleting keeps the line and column of an error true."""
+    return pattern.sub(lambda match: match[0] if match.lastindex else re.sub(".", " ", match[0]), text)
 
 
 def plain(value: Any, depth: int = 0) -> Any:

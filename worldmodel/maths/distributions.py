@@ -11,8 +11,8 @@ from worldmodel.maths.platform import on_cpu
 
 
 def bernoulli_nll(logits: Array, target: Array) -> Array:
-    """−log p(target), elementwise."""
-    return jax.nn.softplus(logits) - logits * target
+    """−log p(target), elementwise. Targets are clipped, since outside [0, 1] it has no lower bound."""
+    return jax.nn.softplus(logits) - logits * jnp.clip(target, 0, 1)
 
 
 def gaussian_nll(mean: Array, std: Array | float, target: Array) -> Array:

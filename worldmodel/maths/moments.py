@@ -14,8 +14,12 @@ def update_moments(moments: Moments, values: Array, counted: Array) -> Moments:
     """Add the rows of `values` [N, D] where `counted` [N] holds."""
     count = moments["count"] + counted.sum()
     share = counted[:, None] / jnp.maximum(count, 1)
-    before = values - moments["mean"][None]
-    mean = moments["mean"] + (share * before).sum(axis=0)
+    # An entry that starts out constant gets exactly its value, or rounding would pass for a variance.
+    first = values[counted.argmax()]
+    constant = (moments["count"] == 0) & counted.any() & ((values == first[None]) | ~counted[:, None]).all(axis=0)
+    so_far = jnp.where(constant, first, moments["mean"])
+    before = values - so_far[None]
+    mean = so_far + (share * before).sum(axis=0)
     spread = (share * before * (values - mean[None])).sum(axis=0)
     return {"count": count, "mean": mean, "variance": moments["variance"] * (1 - share.sum()) + spread}
 

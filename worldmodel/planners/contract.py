@@ -65,6 +65,11 @@ class Imagination:
         return (weights * rollout.rewards).sum(axis=0) + weights[-1] * discounts[-1] * last
 
 
+def is_sane(values: Array) -> Array:
+    """False for NaN, and for what is so large that a sum of its squares would overflow."""
+    return jnp.abs(values) < 1e16
+
+
 def repeated(state: Any, count: int) -> Any:
     """[B, ...] to [B × count, ...], with each row's copies side by side."""
     return jax.tree.map(lambda x: jnp.repeat(x, count, axis=0), state)

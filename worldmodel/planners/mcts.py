@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import mctx
 from jax import Array
 
@@ -11,7 +12,7 @@ from environments.task import Task
 from worldmodel.config.planners import MCTSOptions
 from worldmodel.networks.actions import discrete_actions
 from worldmodel.networks.optimiser import Hyper
-from worldmodel.planners.contract import Imagination, Planner
+from worldmodel.planners.contract import Imagination, Planner, is_sane
 
 
 class MCTS(Planner):
@@ -32,10 +33,19 @@ class MCTS(Planner):
             step_key, value_key = jax.random.split(key)
             following, reward, discount = world.step(state, action, step_key)
             prior, value = world.logits(following), value_of(following, value_key)
-            return mctx.RecurrentFnOutput(reward=reward, discount=discount, prior_logits=prior, value=value), following
+            # One NaN would spread to the whole tree. A step that blew up ends there, as good as the root.
+            sane = is_sane(reward) & is_sane(discount) & is_sane(value) & ~jnp.isnan(prior).any(axis=-1)
+            return mctx.RecurrentFnOutput(
+                reward=jnp.where(sane, reward, root.value),
+                discount=jnp.where(sane, discount, 0),
+                prior_logits=jnp.where(sane[:, None], prior, 0),
+                value=jnp.where(sane, value, 0),
+            ), following
 
         root_key, search_key = jax.random.split(key)
-        root = mctx.RootFnOutput(prior_logits=world.logits(state), value=value_of(state, root_key), embedding=state)
+        value = value_of(state, root_key)
+        value = jnp.where(is_sane(value), value, world.value(state))
+        root = mctx.RootFnOutput(prior_logits=world.logits(state), value=value, embedding=state)
         weigh_values = partial(mctx.qtransform_completed_by_mix_value, value_scale=hyper["value_scale"])
         with jax.numpy_rank_promotion("allow"):  # mctx relies on it
             found = mctx.gumbel_muzero_policy(

@@ -10,7 +10,7 @@ from environments.task import Task
 from worldmodel.config.planners import MPPIOptions
 from worldmodel.networks.actions import ActionScale, continuous_actions
 from worldmodel.networks.optimiser import Hyper
-from worldmodel.planners.contract import Imagination, Planner, repeated
+from worldmodel.planners.contract import Imagination, Planner, is_sane, repeated
 
 
 class MPPI(Planner):
@@ -33,7 +33,7 @@ class MPPI(Planner):
         starts, proposed = repeated(state, options.samples), jnp.zeros((horizon, envs, options.policy_samples, size))
         if options.policy_samples:
             actions = world.play(repeated(state, options.policy_samples), horizon, policy_key).actions
-            proposed = self.scale.to_unit(actions).reshape(proposed.shape)
+            proposed = jnp.nan_to_num(self.scale.to_unit(actions)).reshape(proposed.shape)
 
         def refit(normal: tuple[Array, Array], keys: Array) -> tuple[tuple[Array, Array], None]:
             mean, std = normal
@@ -54,6 +54,12 @@ class MPPI(Planner):
 
 
 def sequence_weights(returns: Array, temperature: Array) -> Array:
-    """[E, N]. Dividing by the returns' spread lets one temperature serve rewards of any size."""
-    advantages = returns - returns.max(axis=1, keepdims=True)
-    return jax.nn.softmax(advantages / (advantages.std(axis=1, keepdims=True) + 1e-12) / temperature)
+    """[E, N]. Dividing by the returns' spread lets one temperature serve rewards of any size.
+
+    A rollout that blew up gets no weight. If all did, they weigh the same.
+    """
+    usable = is_sane(returns)
+    returns, usable = jnp.where(usable, returns, 0), usable | ~usable.any(axis=1, keepdims=True)
+    advantages = returns - returns.max(axis=1, keepdims=True, where=usable, initial=-jnp.inf)
+    spread = advantages.std(axis=1, keepdims=True, where=usable)
+    return jax.nn.softmax(advantages / (spread + 1e-12) / temperature, where=usable)

@@ -12,7 +12,7 @@ from typing import Any
 from environments.contract import WINDOW_STEPS
 from environments.names import match_name
 from environments.options import whole_number
-from environments.registry import BUILT_IN_DEFAULTS, CONTINUING
+from environments.registry import BUILT_IN_DEFAULTS, CONTINUING, FAMILIES
 from worldmodel.config import trees
 from worldmodel.config.editions import FIRST_EDITION
 from worldmodel.config.plan import upgraded
@@ -65,7 +65,8 @@ class Identities:
             # An option that the task's code has gained since is taken to default to what it did before.
             return found[0] | {"defaults": dict(ChainMap(*(task["defaults"] for task in found)))}
         if not isinstance(name, str) or name not in BUILT_IN_DEFAULTS:
-            return {"defaults": {}, "window": None}
+            from_a_library = str(name).partition("/")[0].lower() in FAMILIES
+            return {"defaults": {"episodic": True} if from_a_library else {}, "window": None}
         window = WINDOW_STEPS if name in (*CONTINUING, *_PAPERS_EPISODIC) else None
         return {"defaults": BUILT_IN_DEFAULTS[name] | {"episodic": name not in CONTINUING}, "window": window}
 

@@ -79,7 +79,11 @@ def is_exported(path: Path) -> bool:
         with zipfile.ZipFile(path) as arrays:
             return {"run_seed.npy", "run_status.npy", "config.npy"} <= set(arrays.namelist())
     if head.startswith(b"\x80"):
-        return isinstance(stored := read_pickle(path), dict) and set(stored) == {"config", "metrics", "format"}
+        return isinstance(stored := read_pickle(path), dict) and set(stored) - {"edition"} == {
+            "config",
+            "metrics",
+            "format",
+        }
     return bool(re.match(rb"(source,)?run,seed,index,variant,status,", head))
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from worldmodel.config import trees
+from worldmodel.config.editions import EDITION, FIRST_EDITION, as_of
 from worldmodel.config.flat import AGENT_TYPES, clean_flat, to_nested
 from worldmodel.config.layers import without_idle
 from worldmodel.config.parsing import parse
@@ -31,6 +32,7 @@ def to_paper_results(results: Results) -> dict[str, Any]:
             "eval_times": [int(time) for time in steps[trained]],
         },
         "format": FORMAT,
+        "edition": results["meta"].get("edition", FIRST_EDITION),
     }
 
 
@@ -64,16 +66,17 @@ def from_paper_results(stored: dict[str, Any]) -> Results:
     if "format" not in stored:  # the paper's own code labels each evaluation one period early
         steps += flat["eval_frequency"]
     scores = scores.reshape(len(steps), -1 if len(steps) else flat["num_seeds"])
+    edition = int(stored.get("edition", FIRST_EDITION)) if "format" in stored else EDITION
     config = written.get("nested") or to_nested(flat)
     if (parsed := parse(without_idle(config))).config is not None and not parsed.invalid:
-        config = parsed.config.as_dict()
+        config = as_of(edition, parsed.config).as_dict()
     run: dict[str, Any] = {"seed": flat.get("seed", 0), "variant": None, "sweep": {}}
     diverged = np.isnan(scores).any(axis=0)
     unknown = np.full_like(scores, np.nan)
     return {
         "format": FORMAT,
         "config": config,
-        "meta": {"paper_config": written},
+        "meta": {"paper_config": written, "edition": edition},
         "runs": [run | {"index": i, "status": "diverged" if bad else "ok"} for i, bad in enumerate(diverged)],
         "metrics": {
             "steps": np.broadcast_to(steps[:, None], scores.shape).copy(),

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from worldmodel.config import trees
-from worldmodel.config.editions import EDITION
+from worldmodel.config.editions import EDITION, FIRST_EDITION
 from worldmodel.config.plan import MAX_RUNS, make_plan, storable
 from worldmodel.config.sources import ConfigLike
 from worldmodel.config.sweeps import Point
@@ -24,6 +24,7 @@ from worldmodel.run.loop import Loop
 from worldmodel.run.memory import free_device_memory, tree_bytes
 from worldmodel.run.program import Program
 from worldmodel.run.reuse import stored_parts
+from worldmodel.run.suitability import likelihood_problems, warn_of_other_benchmarks
 
 
 class Experiment:
@@ -44,6 +45,7 @@ class Experiment:
         self._runs_here = runs_here  # false where it is only checked, for a cluster's nodes
         self.devices = set_up_devices(devices)
         self.shard = shard
+        self._edition = edition
         self._setups: dict[str, Setup] = {}
         self._keys: dict[int, str] = {}
         with refusing_together():
@@ -141,7 +143,10 @@ class Experiment:
             key = self._keys[id(point)] = program_key(point.config)
             if key not in self._setups and key not in problems:
                 try:
-                    self._setups[key] = build(point.config)
+                    setup = self._setups[key] = build(point.config)
+                    warn_of_other_benchmarks(setup)
+                    # A run that began before this check goes on.
+                    problems[key] = tuple(likelihood_problems(setup)) if self._edition > FIRST_EDITION else ()
                 except InputError as error:
                     problems[key] = error.problems
         splits = sorted({point.config.loop.devices_per_run for point in points if self._runs_here})

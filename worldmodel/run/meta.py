@@ -78,7 +78,11 @@ def _datasets(experiment: Experiment) -> dict[str, Any]:
     """By path: enough to notice a changed file, and to play the run without it."""
     setups = (group.loop.setup for group in experiment.groups)
     return {
-        setup.config.dataset.path: {"checksum": setup.dataset.checksum, **described(setup.dataset.spaces)}
+        setup.config.dataset.path: {
+            "checksum": setup.dataset.checksum,
+            "reference_scores": storable(setup.dataset.reference_scores),
+            **described(setup.dataset.spaces),
+        }
         for setup in setups
         if setup.config.dataset and setup.dataset
     }
