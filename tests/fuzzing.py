@@ -93,6 +93,8 @@ def results(rng):
     metrics = {name: np.arange(6.0).reshape(3, 2) for name in ("steps", "updates", "seconds", "score")}
     meta = {"name": "a", "finished": True, "shards": [[0, 2]], "versions": {"jax": "1"}, "training_seconds": 1.0}
     meta |= {"paper_config": None, "datasets": {}, "code": {"a:B": 1}, "code_edited": ["a:B"]}
+    task = {"env": plan.resolved["env"], "defaults": {"episodic": True, "max_episode_steps": 9}, "window": None}
+    meta |= {"edition": 2, "tasks": [task], "init_from": {"a": 1}, "warnings": ["a"], "checkpointed": [0]}
     stored = {"format": 1, "config": plan.resolved, "meta": meta, "runs": runs, "metrics": metrics}
     odd = ODD_VALUES + odd_arrays(3)
     data = (

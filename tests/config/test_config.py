@@ -50,7 +50,7 @@ def test_plain_json_is_read_as_it_is(value):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"", "line 1, column 1"),
+        (b"x", "line 1, column 1"),
         (b'/* x\n */ {"a": 1,\n "b" 2}', "line 3, column 6"),
         (b"{,}", "not JSON"),
         (b'{"a": 1} /* never closed', "not JSON"),

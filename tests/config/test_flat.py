@@ -22,7 +22,7 @@ def test_the_published_configs_are_the_presets(reference, file, model):
     published = make_plan(reference / "published" / f"{file}.json").resolved
     differences = trees.changed_paths(published, make_plan(f"paper-procmaze-{model}-high").resolved)
     # The files spell out what the presets leave to be inferred from the task.
-    assert set(differences) <= {"env.episodic", "eval.max_steps", "agent.model.obs_loss"}
+    assert set(differences) <= {"env.episodic", "eval.max_steps", "eval.step_cap", "agent.model.obs_loss"}
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def corridor(tmp_path_factory):
     config = tiny(
         "categorical",
         {"name": Corridor, "rooms": 4},
-        agent__model={"lr": 0.01, "obs_weight": 5},
+        agent__model={"lr": 0.01, "obs_weight": 5, "terminal_mask": "kl"},  # or the last room is never decoded
         agent__learner__temperature=9,
     )
     return trained(tmp_path_factory, config | {"steps": 1000, "eval": {"every": 1000}})
@@ -75,7 +75,8 @@ def test_the_true_simulator_dreams_without_error_under_a_users_actions(perfect, 
 
 
 def test_a_recurrent_model_dreams_and_leaves_no_picture_of_an_earlier_dream(recurrent):
-    Path("curves.png").touch()
+    for name in ("curves.png", "dream.json"):
+        Path(name).touch()
     report = worldmodel.dream_run(recurrent, ".", episodes=3, horizon=4, context=2)
     assert report == json.loads(Path("dream.json").read_text())
     assert {"decoder_loss", "precision", "recall"} < set(report["open_loop"])

@@ -3,7 +3,6 @@
 An identity is a set-up's options with every default filled in, its task's too, and the checksums of what it read.
 """
 
-import math
 from collections import ChainMap
 from collections.abc import Iterable
 from itertools import product
@@ -109,9 +108,10 @@ def _without_idle(options: Tree, training: Tree, scoring: Tree) -> Tree:
     """Without the options that have no effect on these tasks."""
     if training.get("defaults", {}).get("episodic") is False:  # no row is ever terminal
         options = trees.without(options, "agent.model.terminal_mask")
-    env, asked = trees.get(options, "eval.env") or options["env"], trees.get(options, "eval.max_steps")
-    episodic, limit = env.get("episodic", True), env.get("max_episode_steps")
-    decisions = limit and math.ceil(limit / env.get("action_repeat", 1))
+    env = trees.get(options, "eval.env") or trees.get(options, "env")
+    given = trees.get(options, "eval.max_steps"), env.get("max_episode_steps"), env.get("action_repeat")
+    asked, limit, repeat = (x if isinstance(x, int) else None for x in given)  # a damaged file may hold anything
+    episodic, decisions = env.get("episodic", True), limit and -(-limit // (repeat or 1))
     own = decisions or scoring["window"] or (None if episodic else WINDOW_STEPS)
     if own:
         options = trees.without(options, "eval.step_cap")
