@@ -1,7 +1,10 @@
-"""Brax's goal tasks that take too long to compile for the tests. Exits 1 on a miss."""
+"""Checks on Brax's and Playground's tasks that take too long for the tests. Exits 1 on a miss."""
 
 import argparse
+import os
+import signal
 import sys
+import tempfile
 from typing import Any
 
 import jax
@@ -9,7 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import worldmodel
+from environments.adapters.physics import quietly
 from environments.registry import make
+from worldmodel.config.schema import EnvOptions
+from worldmodel.run.build import build_task
 
 # Nearer goals, shorter episodes, fewer environments and smaller networks than `crl-ant`.
 SMALL_ANT = {
@@ -55,8 +61,38 @@ def pusher(seed: int) -> bool:
     return not report.warnings
 
 
+def control_suite(seed: int) -> bool:
+    """Every task of Playground's control suite builds, which traces its reset and its step."""
+    with quietly():
+        from mujoco_playground import dm_control_suite
+
+    tasks = [build_task(EnvOptions(name=f"playground/{name}")) for name in dm_control_suite.ALL_ENVS]
+    print(*(f"{task.name}: observations {list(task.obs_spec.shape)}" for task in tasks), sep="\n")
+    return len(tasks) == 25
+
+
+def swingup(seed: int) -> bool:
+    """Four runs of `sac-pendulum` end above 700 on cart-pole swing-up, across a SIGTERM and a resume."""
+    overrides = {"env": {"name": "playground/CartpoleSwingup", "action_repeat": 2}, "steps": 25_000}
+
+    def terminate(steps: int, *_: Any) -> None:
+        if steps == 12_000:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            worldmodel.train("sac-pendulum", folder, seed=seed, overrides=overrides, on_eval=terminate)
+            return False
+        except SystemExit as stop:
+            print(f"stopped with status {stop.code}")
+        metrics = worldmodel.train("sac-pendulum", folder, seed=seed, overrides=overrides, resume=True)["metrics"]
+    for steps, scores in zip(metrics["steps"][:, 0], metrics["score"], strict=True):
+        print(f"{steps:>6.0f}", *(f"{score:>6.0f}" for score in scores))
+    return metrics["score"][-1].mean() >= 700
+
+
 def main() -> int:
-    checks = {check.__name__: check for check in (ant, walls, pusher)}
+    checks = {check.__name__: check for check in (ant, walls, pusher, control_suite, swingup)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=checks)
     parser.add_argument("--seed", type=int, default=0)

@@ -7,6 +7,7 @@ from itertools import combinations
 import numpy as np
 
 from worldmodel.config import trees
+from worldmodel.config.editions import FIRST_EDITION
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError
 from worldmodel.results.identity import BOOKKEEPING, CHECKSUMS, Identities, changes, set_ups
@@ -38,8 +39,9 @@ def merge_results(named: list[tuple[str, Results]]) -> tuple[Results, list[tuple
             metrics[name][:, column] = padded(values[:, old_column], metrics[name][:, column].shape)
     runs = [sources[source]["runs"][column] for source, column in order]
     # The config and the edition of its defaults belong together.
-    sources.sort(key=lambda results: -results["config"].get("num_seeds", 0))
-    config, meta = sources[0]["config"], _merged_meta(sources)
+    largest = max(sources, key=lambda results: results["config"].get("num_seeds", 0))
+    config = largest["config"]
+    meta = _merged_meta(sources) | {"edition": largest["meta"].get("edition", FIRST_EDITION)}
     return {"format": FORMAT, "config": config, "meta": meta, "runs": runs, "metrics": metrics}, order
 
 
