@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import assert_same_run, saved, snapshot, tiny, tiny_soft
-from probes import Constant, Dial, Shift
+from probes import Constant, Dial, Drift, Shift
 
 import worldmodel
 from environments import Step, guard
@@ -135,6 +135,13 @@ def test_a_hung_step_answers_signals_and_its_run_is_saved(whole, trouble, monkey
     assert 20 <= max(saved_iterations()) < 40
     assert len(sent) == 2 or any("Fragile was abandoned" in str(each.message) for each in recwarn)
     resume_ends_as(whole)
+
+
+def test_a_failure_of_the_evaluations_own_environment_saves_the_training(trouble):
+    trouble(3, unplugged)
+    with pytest.raises(InputError, match="Fragile failed"):
+        worldmodel.train(tiny(env={"name": Drift}, eval={"env": {"name": Fragile}, "episodes": 1}), "run")
+    assert saved_iterations() == [20]
 
 
 def test_a_hang_while_the_environment_is_made_answers_a_signal(monkeypatch):

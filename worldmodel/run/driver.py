@@ -2,19 +2,15 @@
 
 import signal
 import time
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import jax
 import numpy as np
 
-from worldmodel.errors import InputError
 from worldmodel.results.record import Record
 from worldmodel.run.checkpoints import Checkpoints
 from worldmodel.run.evaluation import cut_warning
-from worldmodel.run.failures import FAULTS, EnvironmentAbandoned
+from worldmodel.run.failures import FAULTS
 from worldmodel.run.hosts import from_every_host, refusing_together
 from worldmodel.run.observers import Evaluation, Observer
 from worldmodel.run.output import Output
@@ -38,26 +34,23 @@ class Driver:
     checkpoints: Checkpoints | None
     seconds: float = 0.0  # that the wave has trained, over all its starts
     _block: int = field(default=1, init=False)
-    _can_save: bool = field(default=False, init=False)  # after an error
 
     def run(self) -> bool:
         """Train until the end or a request to stop, and say whether the end was reached.
 
-        When an environment or a callback fails, the work so far is saved before the error goes on.
+        When an environment, a callback or a write fails, the work so far is saved before the error goes on.
         """
         self._config = self.wave.program.loop.setup.config
         self._counted_at = self._saved_at = time.monotonic()
         self._saved_iteration = self.wave.iteration
         try:
             self._train()
-        except EnvironmentAbandoned as error:
-            warnings.warn(str(error), stacklevel=2)
-        except BaseException:
-            if self._can_save:
+        except BaseException as error:
+            if self._saves_after(error):
                 self._keep()
             raise
         self._keep()
-        return self._finished() and not self._evaluation_is_owed()
+        return self._finished()
 
     def _train(self) -> None:
         wave, schedule = self.wave, self.wave.schedule
@@ -87,14 +80,13 @@ class Driver:
             return False
         return self.record.last_evaluation(self.columns[0]) != (schedule.steps_at(now), schedule.updates_at(now))
 
-    @contextmanager
-    def _saving_after(self, *errors: type[BaseException]) -> Iterator[None]:
-        """These errors leave the wave whole here, in every process."""
-        try:
-            yield
-        except errors:
-            self._can_save = True
-            raise
+    def _saves_after(self, error: BaseException) -> bool:
+        """A second Ctrl-C does not wait for a save, unless it may be the answer to a hung Python environment.
+
+        Several processes can only save together, and the others may not have met the error.
+        """
+        in_a_hurry = isinstance(error, KeyboardInterrupt) and not self.wave.program.loop.setup.uses_host
+        return self.wave.is_whole and jax.process_count() == 1 and not in_a_hurry
 
     def _agree(self) -> tuple[bool, bool]:
         """Whether to stop, and whether to save. Where processes train together, all follow any one of them."""
@@ -109,8 +101,7 @@ class Driver:
         wave, schedule, start, started = self.wave, self.wave.schedule, self.wave.iteration, time.monotonic()
         periods = self._config.checkpoint.every, self.output and self.output.paper_params_every
         phase_end, stops = schedule.phase_at(start)[1], [schedule.next_due(start, every) for every in periods if every]
-        with self._saving_after(InputError, *[KeyboardInterrupt] * self._alone_on_the_host()):
-            wave.advance(min(start + self._block, schedule.next_evaluation(start), *stops))
+        wave.advance(min(start + self._block, schedule.next_evaluation(start), *stops))
         done = wave.iteration - start
         pace = done / max(time.monotonic() - started, 1e-6)
         # The next phase may be far slower, so its pace is found afresh.
@@ -120,8 +111,7 @@ class Driver:
     def _evaluate(self) -> None:
         wave, schedule, record = self.wave, self.wave.schedule, self.record
         # An extra evaluation at the end leaves the averages alone, in case the run is extended later.
-        with self._saving_after(InputError, *[KeyboardInterrupt] * self._alone_on_the_host()):
-            metrics = wave.measure(clear=schedule.evaluation_is_due(wave.iteration))
+        metrics = wave.measure(clear=schedule.evaluation_is_due(wave.iteration))
         metrics = wave.program.loop.setup.without_unflagged(metrics)
         self._note_problems(metrics.pop("finite"), metrics.pop("fault"), metrics)
         metrics.setdefault("score", np.full(wave.size, np.nan))  # there is none without an environment
@@ -143,8 +133,7 @@ class Driver:
         evaluation = Evaluation(wave, self.columns, steps, metrics)
         for observer in self.observers:
             try:
-                with self._saving_after(*[Exception, SystemExit] * (jax.process_count() == 1)):
-                    observer.evaluated(evaluation)
+                observer.evaluated(evaluation)
             except KeyboardInterrupt:  # raised by a callback, to stop early
                 self.stop.signal = signal.SIGINT
 
@@ -160,10 +149,6 @@ class Driver:
         if (healthy & (metrics.get("cut_episodes", 0) > 0)).any():
             record.warn("warnings", cut_warning(setup))
         record.diverged[self.columns] |= ~finite | unscored
-
-    def _alone_on_the_host(self) -> bool:
-        """Then even a second Ctrl-C leaves the wave whole: it is how people answer a hung environment."""
-        return self.wave.program.loop.setup.task.on_host and jax.process_count() == 1
 
     def _count_seconds(self) -> float:
         now = time.monotonic()

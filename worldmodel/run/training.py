@@ -171,7 +171,7 @@ class Training:
                 for wave_finished in self._train_waves(waves, progress, afresh):
                     finished.append(wave_finished)
         except EnvironmentFailure as failure:
-            if not (self.output and self.record.meta["checkpointed"]):
+            if not (self.output and self.record.meta["checkpointed"]) or jax.process_count() > 1:
                 raise
             self.output.finish()
             raise EnvironmentFailure(f"{failure}. The work so far is saved, and --resume goes on from it") from failure
@@ -196,8 +196,9 @@ class Training:
             progress.training(f"wave {number + 1}/{len(waves)}" if len(waves) > 1 else "training")
             try:
                 yield self._train_wave(program, number, columns, progress)
-            except EnvironmentAbandoned as error:  # while its copies were made
+            except EnvironmentAbandoned as error:  # to answer a request to stop
                 warnings.warn(str(error), stacklevel=2)
+                yield False
                 return
 
     def _compile(self, program: Program, runs: int, progress: Progress) -> None:

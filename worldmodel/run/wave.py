@@ -25,6 +25,7 @@ class Wave:
         self.schedule = program.loop.setup.schedule
         self.size = size
         self.iteration = iteration
+        self.is_whole = True  # false in the middle of a block, when its state cannot be saved
         self._slices = slices
 
     @classmethod
@@ -68,15 +69,18 @@ class Wave:
             count = min(count, undoable_iterations(program.loop))
             self._undoing_failures(train, clock.cursor.head)
         else:
+            self.is_whole = False
             train()
-        self.iteration += count
+        self.iteration, self.is_whole = now + count, True
 
     def _undoing_failures(self, train: Callable[[], Any], head: np.int32) -> None:
         before = [self.program.remember(part, head) for part in self._slices]
         try:
+            self.is_whole = False
             _guarded(self.program, train)
         except (InputError, KeyboardInterrupt):
             self._slices = [self.program.restored(*pair, head) for pair in zip(self._slices, before, strict=True)]
+            self.is_whole = True
             raise
 
     def measure(self, clear: bool = True) -> dict[str, np.ndarray]:
