@@ -69,6 +69,8 @@ def store(name: str, config: dict[str, Any]) -> None:
         path.unlink()
     for note in Path().rglob("commit_success.txt"):  # orbax writes this machine's paths into it
         note.write_text("")
+    for layout in Path().rglob("waves.json"):
+        layout.write_text(json.dumps(json.loads(layout.read_text()) | {"folder": "."}))
     for manifest in Path().rglob("manifest.json"):
         manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"checksums": checksums_of(manifest.parent)}))
     shutil.make_archive(str(STORED / name), "zip")

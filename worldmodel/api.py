@@ -12,7 +12,7 @@ from worldmodel.results.folder import RunFolder
 from worldmodel.results.record import Results
 from worldmodel.run.experiment import Experiment
 from worldmodel.run.observers import OnEval
-from worldmodel.run.signals import EXIT_STOPPED, catching_stop_signals
+from worldmodel.run.signals import EXIT_STOPPED, catching_stop_signals, impatiently
 from worldmodel.run.training import Training, edition_for
 
 
@@ -44,8 +44,9 @@ def train(
         changes = _replacing_environment(config, env) | changes
     with catching_stop_signals() as stop:
         folder = None if output is None else RunFolder(output)
-        with stop.preparing():
-            experiment = Experiment(config, changes, only, shard, devices, edition=edition_for(folder, resume))
+        with impatiently():
+            edition = edition_for(folder, resume, config, changes)
+            experiment = Experiment(config, changes, only, shard, devices, edition=edition)
         results = Training(experiment, folder, stop, on_eval).run(resume, overwrite, progress)
     if stop.signal not in (None, signal.SIGINT):
         sys.exit(EXIT_STOPPED)

@@ -54,6 +54,7 @@ def test_different_lengths_and_options_are_said():
     assert "different lengths are ranked, each at its own end (short: 60 steps; long: 600 steps)" in text
     table = [line.split() for line in text.partition("Options that differ\n")[2].splitlines()]
     assert table == [["Option", "short", "long"], ["agent.learner.lr", "0.0002", "0.5"], ["steps", "60", "600"]]
+    assert "dataset.path" in worldmodel.report(results_of(a=tiny(), b=tiny(dataset={"path": "data.npz"})))
     alike = worldmodel.report(results_of(a=tiny(), b=tiny(seed=1)))
     assert "different lengths" not in alike and "Options that differ" not in alike
 

@@ -62,7 +62,7 @@ def test_an_input_is_never_replaced(cli):
     before = snapshot(".")
     for source, output in (("a.out", "./a.out"), ("run", "link.csv")):
         status, _, error = cli("export", source, "-o", output, "--overwrite")
-        assert (status, "is what this command reads" in error, snapshot(".")) == (2, True, before)
+        assert (status, "is an input of this command" in error, snapshot(".")) == (2, True, before)
 
 
 def test_a_winning_config_is_replaced_only_while_it_is_unedited(cli):

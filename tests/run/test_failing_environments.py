@@ -150,6 +150,26 @@ def test_a_hang_while_the_environment_is_made_answers_a_signal(monkeypatch):
         worldmodel.train(tiny(env={"name": lambda: (os.kill(os.getpid(), signal.SIGTERM), time.sleep(60))}))
 
 
+def test_a_hang_while_a_video_is_drawn_answers_a_signal_and_saves(monkeypatch):
+    class Slow(Shift):
+        drawn = 0
+
+        def __init__(self, render_mode=None):
+            super().__init__(1)
+
+        def render(self):
+            Slow.drawn += 1
+            if Slow.drawn > 2:
+                os.kill(os.getpid(), signal.SIGTERM)
+                time.sleep(60)
+            return np.zeros((4, 4, 3), np.uint8)
+
+    monkeypatch.setattr(signals, "GRACE_SECONDS", 0.1)
+    with pytest.raises(SystemExit, match="75"):
+        worldmodel.train(tiny(env={"name": Slow}, num_seeds=1, eval__video_every=20), "run")
+    assert (saved_iterations(), Path("run/videos/run-0/20.gif").exists()) == ([20], False)
+
+
 HANGING = """
 import os, signal, time
 from probes import Shift
@@ -197,6 +217,9 @@ def test_a_nan_reward_is_blamed_on_the_environment(cli):
     assert "returned a reward that is NaN" in cli("report", "run")[1]
     _, _, error = cli("train", saved(config), "-o", "long", "--set", "eval.max_steps=30")
     assert ("Rotten returned a reward" in error, "step size" in error) == (True, False)
+    cli("train", saved(tiny(), "sound.json"), "-o", "old")
+    before = snapshot("old")
+    assert (cli("train", "config.json", "-o", "old", "--overwrite")[0], snapshot("old")) == (2, before)
 
 
 class Lever(Fragile):

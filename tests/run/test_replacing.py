@@ -165,6 +165,24 @@ def test_a_copy_cannot_write_the_checkpoints_that_it_shares(how):
     assert train(OLD, "moved", resume=True)["meta"]["finished"]
 
 
+def test_the_owner_is_known_even_if_the_link_was_made_later():
+    train(OLD, "run", on_eval=stopping_at(20))
+    Path("run/checkpoints").symlink_to(Path("run/checkpoints").rename("scratch").absolute())
+    shutil.copytree("run", "copy", symlinks=True)
+    with pytest.raises(InputError, match="copy/checkpoints is shared"):
+        train(OLD, "copy", resume=True)
+    assert train(OLD, "run", resume=True)["meta"]["finished"]
+
+
+def test_a_replacement_that_was_deleted_leaves_the_next_one_no_checkpoints():
+    train(OLD, "run")
+    Path("run/checkpoints").symlink_to(Path("run/checkpoints").rename("scratch").absolute())
+    train(NEW, "run", overwrite=True, on_eval=stopping_at(40))
+    shutil.rmtree("run/replacement-in-progress")
+    train(OLD, "run", seed=1, overwrite=True, on_eval=stopping_at(0))
+    assert not list(Path("run/replacement-in-progress/checkpoints").glob("wave-*/*"))
+
+
 def test_runs_that_read_different_files_under_one_path_do_not_merge():
     config = tiny_soft("td3", {"name": "probes:Line"}, dataset={"path": "data.npz"}, offline_updates=2, steps=0)
     for seed, name in enumerate("ab"):
@@ -173,6 +191,8 @@ def test_runs_that_read_different_files_under_one_path_do_not_merge():
     with pytest.raises(InputError, match=r"the same dataset\.path, but read different data"):
         worldmodel.merge(["a", "b"])
     assert "dataset.checksum" in worldmodel.report(["a", "b"])
+    with pytest.raises(InputError, match="is an input"):
+        worldmodel.collect("b", 5, "data.npz", overwrite=True, trust_code=True)
 
     for seed, name in enumerate("cd"):
         train(OLD, "source", seed=seed, overwrite=True)

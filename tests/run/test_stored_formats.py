@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from helpers import timeless
+from helpers import stopping_at, timeless
 
 import worldmodel
 from worldmodel import InputError
@@ -49,6 +49,7 @@ def test_a_run_of_the_first_release_keeps_its_defaults_and_merges_only_with_its_
     with zipfile.ZipFile(Path(__file__).parents[1] / "stored" / "latent-dqn.zip") as files:
         files.extractall()
     config = json.loads(Path("stopped/config.json").read_text())
+    worldmodel.train(config, "stopped", seed=1, overwrite=True, on_eval=stopping_at(20))  # and left unfinished
     resumed = worldmodel.train(config, "stopped", resume=True, progress=False)
     assert (resumed["config"]["agent"]["model"]["terminal_mask"], resumed["meta"]["edition"]) == ("kl", 1)
     with pytest.raises(InputError, match="terminal_mask was 'kl' and is now 'reconstruction'"):

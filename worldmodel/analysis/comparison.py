@@ -106,7 +106,8 @@ class Comparison:
             for cell in self.on_task(task):
                 for key, value in options[id(cell)].items():
                     values.setdefault(key, set()).add(show(value))
-            differing |= dict.fromkeys(key for key, seen in values.items() if len(seen) > 1)
+            unused = tuple(f"{key}." for key, seen in values.items() if "null" in seen)  # sections, such as `dataset`
+            differing |= dict.fromkeys(key for key, seen in values.items() if len(seen) > 1 or key.startswith(unused))
         table: dict[str, dict[str, dict[str, None]]] = {}
         for key in (key for key in differing if key.partition(".")[0] not in BOOKKEEPING):
             if any(key not in cell.tried[0].labels for cell in self.cells):

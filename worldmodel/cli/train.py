@@ -8,7 +8,7 @@ from typing import Any
 
 from worldmodel.cli.arguments import add_experiment, count, experiment_of
 from worldmodel.errors import InputError
-from worldmodel.run.signals import EXIT_STOPPED, catching_stop_signals
+from worldmodel.run.signals import EXIT_STOPPED, catching_stop_signals, impatiently
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -34,8 +34,9 @@ def run(options: Namespace) -> int:
         folder = RunFolder(options.output or Path("runs") / find(config).name)
         if options.shard and not options.output:
             folder = folder.shard(*options.shard)
-        how: dict[str, Any] = {"shortcuts": not options.dry_run, "edition": edition_for(folder, options.resume)}
-        with stop.preparing():
+        edition = edition_for(folder, options.resume, config, overrides)
+        how: dict[str, Any] = {"shortcuts": not options.dry_run, "edition": edition}
+        with impatiently():
             experiment = Experiment(config, overrides, options.only, options.shard, options.devices, **how)
         if options.dry_run:
             print(experiment.describe(), file=sys.stderr)
@@ -46,8 +47,8 @@ def run(options: Namespace) -> int:
     if training.had_finished:
         print(f"{folder.path} had already finished; a larger `steps` extends it", file=sys.stderr)
     if not results["meta"]["finished"]:
-        flag = "--resume in place of --overwrite" if options.overwrite else "--resume"
-        print(f"stopped; to go on, repeat the command with {flag} ({folder.path})", file=sys.stderr)
+        flag = " with --resume" + " in place of --overwrite" * options.overwrite if training.has_written else ""
+        print(f"stopped; to go on, repeat the command{flag} ({folder.path})", file=sys.stderr)
         return EXIT_STOPPED
     if is_leader():
         print(f"{_summary(results)}\nresults: {folder.results}\ncurve:   {folder.curve}")

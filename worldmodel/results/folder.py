@@ -1,5 +1,6 @@
 """The run folder: where everything lies, who may write it, and how one run takes another's place."""
 
+import json
 import os
 import re
 import shutil
@@ -87,10 +88,8 @@ class RunFolder:
         for link in self._links():
             if not link.is_dir():
                 raise InputError(f"{link} is a link to {link.readlink()}, which is no folder")
-            marker = link / _OWNER
-            owner = Path(marker.read_text(encoding="utf-8")) if marker.is_file() else link.resolve().parent
-            shared = owner.resolve() != self.path.resolve() and (owner / link.name).resolve() == link.resolve()
-            if shared and (marker.is_file() or RunFolder(owner).config.exists()):
+            owner = self._owner_of(link)
+            if owner and owner.resolve() != self.path.resolve() and (owner / link.name).resolve() == link.resolve():
                 raise InputError(
                     f"{link} is shared with the run in {owner}; replace the link with a copy of its folder"
                 )
@@ -118,6 +117,7 @@ class RunFolder:
             for link in self._links():
                 (link / REPLACEMENT).mkdir(exist_ok=True)
                 (new.path / link.name).symlink_to(Path("..", link.name, REPLACEMENT))
+        new.clear()  # one that was deleted by hand has left its files behind the links
         return new
 
     def discard_replacement(self) -> None:
@@ -179,6 +179,16 @@ class RunFolder:
                 place.parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(path, place)
         self.discard_replacement()
+
+    def _owner_of(self, link: Path) -> Path | None:
+        """The run that last wrote where the link leads, even if that was before the link was made."""
+        with suppress(OSError):
+            return Path((link / _OWNER).read_text(encoding="utf-8"))
+        if RunFolder(link.resolve().parent).config.exists():
+            return link.resolve().parent
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return Path(json.loads(self.waves.read_text())["folder"])
+        return None
 
     def _links(self) -> list[Path]:
         return [self.path / name for name in _OWN_ENTRIES if (self.path / name).is_symlink()]

@@ -36,7 +36,7 @@ def check_output(
     if not path.exists():
         return
     if any(os.path.exists(each) and path.samefile(each) for each in inputs):  # noqa: PTH110 (never raises)
-        raise InputError(f"{path} is what this command reads; choose another name")
+        raise InputError(f"{path} is an input of this command; choose another name")
     if not (overwrite or may_replace(path, is_ours)):
         raise InputError(f"{path} exists, and this command did not write it; choose another name, or pass --overwrite")
 

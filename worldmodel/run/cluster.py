@@ -20,8 +20,8 @@ from worldmodel.results.files import write_json, write_text, writing
 from worldmodel.results.folder import RunFolder
 from worldmodel.run.experiment import Experiment
 from worldmodel.run.meta import meta_of
-from worldmodel.run.resume import check_same_experiment, edition_of, folder_to_resume, stored_results
-from worldmodel.run.signals import EXIT_STOPPED, catching_stop_signals
+from worldmodel.run.resume import check_same_experiment, edition_to_resume, folder_to_resume, stored_results
+from worldmodel.run.signals import EXIT_STOPPED, catching_stop_signals, impatiently
 from worldmodel.run.slurm import Resources, jobs_in_queue
 from worldmodel.run.training import Training
 
@@ -41,7 +41,7 @@ class ShardJob:
         with catching_stop_signals() as stop:
             # SLURM's warning of the time limit. submitit would requeue at once; we save first.
             requeue = signal.signal(signal.SIGUSR2, lambda number, _frame: setattr(stop, "signal", number))
-            with stop.preparing():
+            with impatiently():
                 experiment = Experiment(self.config, None, self.only, self.shard, self.devices, edition=self.edition)
             results = Training(experiment, RunFolder(self.folder), stop).run(resume=True)
         if not results["meta"]["finished"]:
@@ -74,7 +74,8 @@ def submit(
     resources, only = resources or Resources(), None if only is None else list(only)
     parent = RunFolder(Path(output or Path("runs") / find(config).name).expanduser().absolute())
     # Shards that have yet to start follow those that have.
-    edition = EDITION if overwrite else min(map(edition_of, parent.shards()), default=EDITION)
+    begun = [] if overwrite else parent.shards()
+    edition = min((edition_to_resume(shard, config, overrides) for shard in begun), default=EDITION)
     # It is refused now, not after the queue.
     experiment = Experiment(config, overrides, only, (0, shards), runs_here=False, edition=edition)
     plan, meta = experiment.plan, meta_of(experiment)

@@ -13,7 +13,7 @@ from worldmodel.errors import InputError
 from worldmodel.host_memory import free_host_memory, in_words
 from worldmodel.results.files import check_output_file, replacing
 from worldmodel.results.folder import RunFolder
-from worldmodel.results.outputs import may_replace
+from worldmodel.results.outputs import check_output, may_replace
 from worldmodel.run.build import build_task
 from worldmodel.run.devices import set_up_devices
 from worldmodel.run.memory import tree_bytes
@@ -59,6 +59,8 @@ def collect(
     if not isinstance(source, dict) and os.path.isfile(RunFolder.holding(source).results):  # noqa: PTH113 (never raises)
         policy = StoredRun(source, overrides, trust_code, plug_ins=plug_ins).policy(run)
         require_environment(policy.setup)
+        if output is not None and (dataset := policy.setup.config.dataset):
+            check_output(path, (), lambda _: False, True, [Path(dataset.path).expanduser()])
         player, agent = Player(None if random else policy.setup, policy.setup.task, explore), policy.state()
     else:
         player, agent = _random_player(source, overrides, random), None

@@ -3,12 +3,15 @@
 import contextlib
 import json
 import warnings
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from worldmodel.config import trees
 from worldmodel.config.editions import EDITION, FIRST_EDITION
 from worldmodel.config.plan import Plan, make_plan
+from worldmodel.config.sources import ConfigLike
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError, brief
 from worldmodel.results.files import write_text
@@ -29,11 +32,19 @@ def stored_results(folder: RunFolder) -> Results | None:
 
 
 def edition_of(folder: RunFolder) -> int:
-    """Of the defaults that the run to be resumed there began with."""
-    for each in (folder.replacement, folder):
-        if stored := stored_results(each) or _layout(each):
-            return stored.get("meta", {}).get("edition", FIRST_EDITION)
-    return EDITION
+    """Of the defaults that the folder's run began with."""
+    stored = stored_results(folder) or _layout(folder)
+    return stored.get("meta", {}).get("edition", FIRST_EDITION) if stored else EDITION
+
+
+def edition_to_resume(folder: RunFolder, config: ConfigLike, overrides: Mapping[str, Any] | None) -> int:
+    """That of the folder's own run, unless the config is that of the run which is to replace it."""
+    own, new = edition_of(folder), edition_of(folder.replacement)
+    if own != new and folder.replacement.config.exists():
+        with contextlib.suppress(InputError):
+            check_same_experiment(folder.replacement, make_plan(config, overrides, edition=new))
+            return new
+    return own
 
 
 def folder_to_resume(folder: RunFolder, plan: Plan, meta: Tree) -> RunFolder:
@@ -57,8 +68,10 @@ def check_same_experiment(folder: RunFolder, plan: Plan, meta: Tree | None = Non
     meta = meta or {"edition": plan.edition}
     written = make_plan(folder.config, trust=plan.trust, edition=plan.edition).resolved
     records = [stored_results(folder), _layout(folder), {"config": written, "meta": {"edition": plan.edition}}]
-    asked, problems, extended = Identities(plan.resolved, meta, trust=plan.trust), [], False
-    for stored in (record for record in records if record and "config" in record):
+    known = [record for record in records if record and "config" in record]
+    asked = Identities(plan.resolved, meta, [stored["meta"] for stored in known], plan.trust)
+    problems, extended = [], False
+    for stored in known:
         begun = Identities(stored["config"], stored["meta"], [meta], plan.trust)
         for path, (before, now) in changes(begun, asked).items():
             if path == "steps" and now > before:
@@ -131,10 +144,11 @@ def check_same_origin(folder: RunFolder, stored_meta: Tree, meta: Tree) -> None:
         )
 
 
-def save_waves(folder: RunFolder, waves: list[list[int]], record: Record) -> None:
+def save_waves(folder: RunFolder, waves: list[list[int]], record: Record, home: RunFolder) -> None:
     """Which runs went together depends on the memory that was free, so it cannot be worked out again."""
     meta = {key: record.meta[key] for key in ("edition", "tasks", "datasets")}
-    write_text(folder.waves, json.dumps({"waves": waves, "runs": record.runs, "config": record.config, "meta": meta}))
+    whose = {"runs": record.runs, "config": record.config, "meta": meta, "folder": str(home.path.resolve())}
+    write_text(folder.waves, json.dumps({"waves": waves} | whose))
 
 
 def stored_waves(folder: RunFolder, runs: list[Tree]) -> list[list[int]] | None:

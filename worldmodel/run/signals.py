@@ -17,34 +17,28 @@ STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1
 @dataclass
 class StopRequest:
     signal: int | None = None
-    _preparing: bool = False
+    _impatient: bool = False
 
     def __bool__(self) -> bool:
         return self.signal is not None
 
-    @contextmanager
-    def preparing(self) -> Iterator[None]:
-        """There is nothing to save yet, and making an environment can hang, so a signal soon ends this block."""
-        self._preparing = True
-        try:
-            yield
-        finally:
-            self._preparing = False
-
     def _handle(self, number: int, _frame: Any) -> None:
         if number == self.signal == signal.SIGINT:
             raise KeyboardInterrupt
-        if self and self._preparing:
+        if self and self._impatient:
             raise SystemExit(EXIT_STOPPED)
         self.signal = number
-        if self._preparing:
-            reminder = threading.Timer(GRACE_SECONDS, self._remind, (number,))
+        self._remind_soon()
+
+    def _remind_soon(self) -> None:
+        if self and self._impatient:
+            reminder = threading.Timer(GRACE_SECONDS, self._remind)
             reminder.daemon = True
             reminder.start()
 
-    def _remind(self, number: int) -> None:
-        if self._preparing:
-            os.kill(os.getpid(), number)
+    def _remind(self) -> None:
+        if self._impatient and self.signal:
+            os.kill(os.getpid(), self.signal)
 
 
 _requests: list[StopRequest] = []
@@ -52,6 +46,19 @@ _requests: list[StopRequest] = []
 
 def stop_is_requested() -> bool:
     return any(_requests)
+
+
+@contextmanager
+def impatiently() -> Iterator[None]:
+    """For calling an environment from the main thread: if it hangs, a request to stop soon ends this block."""
+    in_main = threading.current_thread() is threading.main_thread()
+    request = _requests[-1] if _requests and in_main else StopRequest()
+    request._impatient = True
+    try:
+        request._remind_soon()
+        yield
+    finally:
+        request._impatient = False
 
 
 @contextmanager

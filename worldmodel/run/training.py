@@ -2,11 +2,13 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax
 
 from worldmodel.config.editions import EDITION
+from worldmodel.config.sources import ConfigLike
 from worldmodel.errors import InputError
 from worldmodel.results.files import write_json
 from worldmodel.results.folder import RunFolder
@@ -35,8 +37,8 @@ def own_folder(folder: RunFolder) -> RunFolder:
     return folder if is_leader() else folder.of_process(jax.process_index())
 
 
-def edition_for(folder: RunFolder | None, resume: bool) -> int:
-    return resuming.edition_of(own_folder(folder)) if folder and resume else EDITION
+def edition_for(folder: RunFolder | None, resume: bool, config: ConfigLike, overrides: Mapping[str, Any]) -> int:
+    return resuming.edition_to_resume(own_folder(folder), config, overrides) if folder and resume else EDITION
 
 
 class Training:
@@ -53,7 +55,7 @@ class Training:
         self.output: Output | None = None
         self.had_finished = False  # so that resuming found nothing to do
         self._is_flat = plan.flat is not None
-        self._opened = False  # whether anything has been written
+        self.has_written = False
         self._latest: dict[int, Checkpoint] = {}  # by wave
 
     def run(self, resume: bool = False, overwrite: bool = False, progress: bool = True) -> Results:
@@ -78,9 +80,16 @@ class Training:
             check_all_agree(str(resume), "whether they have a run to resume")
             results = self._resume(folder, progress) if resume else self._start(home, progress)
             if self._replaces and results["meta"]["finished"]:
-                keep_written_config(home, results["config"])
-                home.complete_replacement()
+                self._replace(home, results)
             return results
+
+    def _replace(self, home: RunFolder, results: Results) -> None:
+        """Unless the environment left nothing to replace it with."""
+        if results["meta"].get("env_failures") and all(run["status"] == "diverged" for run in results["runs"]):
+            home.discard_replacement()
+            raise EnvironmentFailure(f"{results['meta']['env_failures'][0]}, so the old run in {home.path} stays")
+        keep_written_config(home, results["config"])
+        home.complete_replacement()
 
     def _write_to(self, folder: RunFolder) -> None:
         self.folder, self.output = folder, Output(folder, self.experiment.plan, self.record)
@@ -93,7 +102,7 @@ class Training:
         try:
             return self._train(self.experiment.waves(), progress, afresh=True)
         except BaseException:
-            if self._opened and not self.record.has_trained and not self.record.meta["checkpointed"]:
+            if self.has_written and not self.record.has_trained and not self.record.meta["checkpointed"]:
                 home.discard_replacement() if self._replaces else home.clear(self._is_flat)
             raise
 
@@ -214,12 +223,12 @@ class Training:
             self.home.claim_links()
             if afresh and self._replaces:
                 self.home.begin_replacement()
-            self._opened = True
+            self.has_written = True
             if afresh or not resuming.says_the_same(self.folder, self.experiment.plan):  # perhaps in the user's words
                 keep_written_config(self.folder, self.record.config)
                 write_json(self.folder.config, self.record.config)
             self.output.begin(waves)
-            resuming.save_waves(self.folder, waves, self.record)
+            resuming.save_waves(self.folder, waves, self.record, self.home)
 
     def _train_wave(self, program: Program, number: int, columns: list[int], progress: Progress) -> bool:
         if latest := self._latest.get(number):

@@ -18,6 +18,7 @@ from worldmodel.agents.contract import AgentState
 from worldmodel.results.files import replacing
 from worldmodel.results.outputs import SMALLEST_GIF_SIDE
 from worldmodel.run.playback import Player
+from worldmodel.run.signals import impatiently
 
 MAX_FRAMES = 1000
 SMALLEST_SIDE = SMALLEST_GIF_SIDE
@@ -37,7 +38,8 @@ def _own_pictures(task: Task, states: Sequence[Any], actions: Sequence[np.ndarra
     if not isinstance(task, HostTask):
         return [task.env.render(task.simulator(state)) for state in states] if hasattr(task.env, "render") else []
     try:
-        return [np.asarray(picture, np.uint8) for picture in task.pictures(int(states[0].seed), actions)]
+        with impatiently():  # in the main thread, which some windowing systems insist on
+            return [np.asarray(picture, np.uint8) for picture in task.pictures(int(states[0].seed), actions)]
     except Exception as error:  # no pygame, no OpenGL, or a factory that takes no render_mode
         warnings.warn(f"the video shows observations, as the environment did not draw itself: {error}", stacklevel=2)
         return []
