@@ -52,7 +52,8 @@ def trace_each_program_once():
 
     def loop_of(setup, make=experiment.Loop):
         key = program_key(setup.config)
-        if setup.dataset or setup.uses_host or ":" in str(setup.config.env.name):  # these may change under one name
+        names = [env.name for env in (setup.config.env, setup.config.eval.env) if env]
+        if setup.dataset or ":" in str(names):  # these may change under one name
             return make(setup)
         return loops[key] if key in loops else loops.setdefault(key, make(setup))
 

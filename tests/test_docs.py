@@ -29,9 +29,9 @@ def commands(text):
     return [words[words.index("worldmodel") + 1 :] for words in lines if "worldmodel" in words and ">" not in words]
 
 
-def brief_plan(config, overrides, check):
+def brief_plan(config, overrides, check, **options):
     offline = {"offline_updates": 8} if make_plan(config, overrides).resolved.get("offline_updates") else {}
-    return make_plan(config, dict(overrides or {}) | BRIEFLY | offline, check)
+    return make_plan(config, dict(overrides or {}) | BRIEFLY | offline, check, **options)
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_same_trees, made_up_results, tiny
+from helpers import assert_same_trees, changed, made_up_results, tiny
 
 import worldmodel
 from worldmodel import InputError
@@ -153,4 +153,15 @@ def test_no_key_of_a_stored_config_imports_code_untrusted(config):
     write_pickle(Path("run/results.pkl"), RESULTS | {"config": config})
     write_pickle(Path("run/params.pkl"), {"params": [{}, {}]})
     with pytest.raises(InputError, match="would import mine:Task"):
+        worldmodel.load_policy("run")
+
+
+def test_a_planner_that_is_not_imported_may_have_options_of_its_own():
+    config = changed(
+        RESULTS["config"], {"agent.model.kind": "perfect", "agent.planner": {"kind": "mine:P", "depth": 2}}
+    )
+    write_pickle(Path("run/results.pkl"), RESULTS | {"config": config})
+    write_pickle(Path("run/params.pkl"), {"params": [{}, {}]})
+    assert "OpenGrid" in worldmodel.report("run")
+    with pytest.raises(InputError, match="would import mine:P"):
         worldmodel.load_policy("run")

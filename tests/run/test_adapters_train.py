@@ -16,17 +16,17 @@ import worldmodel
         ("gymnax/Pendulum-v1", {}, "gymnax"),
         ("gymnasium/Pendulum-v1", {}, "gymnasium"),
         ("playground/PendulumSwingup", {}, "mujoco_playground"),
-        ("brax/reacher", {"backend": "spring"}, "brax"),
+        ("brax/inverted_pendulum", {"backend": "spring"}, "brax"),
     ],
 )
 def test_train_stop_resume_eval_and_collect(name, options, module):
     if not importlib.util.find_spec(module):
         pytest.skip(f"{module} is not installed")
-    config = tiny_soft("sac", {"name": name, "max_episode_steps": 5, **options}, steps=40, eval__episodes=2)
+    config = tiny_soft("sac", {"name": name, "max_episode_steps": 2, **options}, steps=40, eval__episodes=2)
     worldmodel.train(config, "whole", progress=False)
     assert not worldmodel.train(config, "run", on_eval=stopping_at(20), progress=False)["meta"]["finished"]
     scores = worldmodel.train(config, "run", resume=True, progress=False)["metrics"]["score"]
     assert scores.shape == (3, 2) and np.isfinite(scores).all()
     assert_same_run("run", "whole")
-    assert worldmodel.evaluate_run("run")["episode_length"] == [5, 5]
-    assert np.flatnonzero(worldmodel.collect("run", 12, run=1)["timeouts"]).tolist() == [4, 9]
+    assert worldmodel.evaluate_run("run")["episode_length"] == [2, 2]
+    assert np.flatnonzero(worldmodel.collect("run", 5, run=1)["timeouts"]).tolist() == [1, 3]

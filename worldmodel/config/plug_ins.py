@@ -128,7 +128,8 @@ def _combined(plug_in: type | None, base: type[Section]) -> type[Section]:
             raise InputError(f"its option {name} could not be stored as JSON; let it choose by name, with a Literal")
     parents = [cls for cls in (own, base) if cls is not Section]
     bases = (Loaded if plug_in else Unloaded, *(parents[:1] if issubclass(own, base) else parents))
-    combined = cast(Any, create_model("Options", __base__=bases, kind=(Any, None)))
+    unknown: dict[str, Any] = {} if plug_in else {"extra": "allow"}  # or `base` would forbid its own options
+    combined = cast(Any, create_model("Options", __base__=bases, __cls_kwargs__=unknown, kind=(Any, None)))
     combined.plug_in, combined.derived_from = plug_in, getattr(own.model_fields.get("kind"), "default", None)
     return combined
 

@@ -155,7 +155,8 @@ def _check_layout(results: Results) -> None:
         if wrong := [key for key, kind in _RUN_KINDS.items() if not isinstance(run[key], kind)]:
             raise TypeError(f"a run's {wrong[0]} has the wrong type")
     config = results["config"]
-    json.dumps([config, [run["sweep"] for run in runs]])  # raises unless every option is plain JSON
+    recorded = [results["meta"].get(name) for name in ("tasks", "datasets")]
+    json.dumps([config, recorded, [run["sweep"] for run in runs]])  # raises unless every option is plain JSON
     for variant in config.get("variants", [None]):
         sweep = variant_options(config, variant).get("sweep", {})
         if not (isinstance(sweep, dict) and all(isinstance(values, list) for values in sweep.values())):
