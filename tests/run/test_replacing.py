@@ -96,6 +96,18 @@ class Job:
     job_id = "1"
 
 
+def test_a_half_moved_replacement_never_pairs_new_results_with_old_parameters():
+    train(OLD, "run")
+    train(NEW, "expected")
+    shutil.copytree("expected", "run/replacement-in-progress")
+    Path("run/replacement-in-progress/.whole").touch()
+    Path("run/results.pkl").unlink()
+    assert step_size("run") == 0.01
+    worldmodel.merge(["run"], "merged")
+    assert_same_run("merged", "expected")
+    assert_same_run("run", "expected")
+
+
 def test_a_merge_that_meets_a_full_disk_leaves_the_old_run(monkeypatch):
     for seed, name in enumerate(("a", "b", "old")):
         train(OLD, name, seed=seed)

@@ -140,6 +140,7 @@ class Sequence:
         kind = None if command == "copy" else self.random.choice([None, None, None, "full", "crash"])
         self.plant(Path(name, self.random.choice(FOREIGN)))
         before, succeeded = {each: holdings(each) for each in FOLDERS}, False
+        half_replaced = [each for each in FOLDERS if RunFolder(each).is_half_replaced]
         after = self.random.randrange(12 if command == "merge" else 45)
         print(command, name, kind, after, before)
         with contextlib.suppress(InputError, Crash, ZeroDivisionError), failing(kind, after):
@@ -148,7 +149,7 @@ class Sequence:
         for each, old in before.items():
             new = holdings(each)
             if each != name or command in ("export", "copy"):
-                assert new == old
+                assert new == old or each in half_replaced  # reading its parameters completes the move
             elif old and new != old and (old[3] or old[2] >= 60):
                 extended = new and new[:2] == old[:2] and new[2] >= old[2]
                 replaced = new and (command == "merge" or (command != "train" and new[3]))

@@ -12,7 +12,7 @@ from worldmodel.analysis.plots import plot_progress
 from worldmodel.errors import InputError
 from worldmodel.results.files import write_json, write_pickle, write_text, writing
 from worldmodel.results.folder import RunFolder
-from worldmodel.results.loading import load, load_params, stored_params
+from worldmodel.results.loading import load_beside_params, load_params, stored_params
 from worldmodel.results.merging import merge_results
 from worldmodel.results.outputs import keep_written_config
 from worldmodel.results.record import Results, json_lines
@@ -25,7 +25,7 @@ def merge(
     folders = [shard for run in map(RunFolder.holding, runs) for shard in run.shards() or [run]]
     if not folders:
         raise InputError("there is nothing to merge")
-    results, origins = merge_results([(str(folder.path), load(folder.path)) for folder in folders])
+    results, origins = merge_results([(str(folder.path), load_beside_params(folder)) for folder in folders])
     if shards := results["meta"]["shards"]:
         warnings.warn(f"only {len(shards)} of {shards[0][1]} shards are here", stacklevel=2)
     if not results["meta"]["finished"]:

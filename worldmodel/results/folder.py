@@ -51,6 +51,11 @@ class RunFolder:
         """Where a run that is to replace this one lies until it is whole."""
         return RunFolder(self.path / REPLACEMENT)
 
+    @property
+    def is_half_replaced(self) -> bool:
+        """Whether a process died while it moved a whole new run into place."""
+        return any(os.path.exists(self.replacement.path / marker) for marker in (".whole", ".moving"))  # noqa: PTH110
+
     def of_process(self, number: int) -> "RunFolder":
         return RunFolder(self.path / f"process-{number}")
 

@@ -63,7 +63,7 @@ def load(path: str | os.PathLike[str]) -> Results:
     if not folder.results.exists():
         if folder.shards():
             return _of_shards(folder)
-        if folder.replacement.results.exists():  # the process died while it moved the new run into place
+        if folder.is_half_replaced:
             return _load_file(folder.replacement.results)
         raise InputError(f"{folder.path} holds no results.pkl; is it a run folder, and has the run started?")
     stored, newer = _with_newer_shards(folder)
@@ -72,6 +72,9 @@ def load(path: str | os.PathLike[str]) -> Results:
 
 def load_beside_params(folder: RunFolder) -> Results:
     """The results that belong with the folder's own parameters, even if its shards have moved on."""
+    if folder.is_half_replaced:
+        with folder.locked():  # which completes the move
+            pass
     return _with_newer_shards(folder)[0] if os.path.isfile(folder.results) else load(folder.path)  # noqa: PTH113
 
 
