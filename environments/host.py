@@ -18,11 +18,10 @@ import psutil
 from jax import Array
 from jax.experimental import io_callback
 
-from environments.batch import TaskBatch
 from environments.blame import raised
 from environments.contract import SUCCESS_FLAGS, EnvError
 from environments.guard import Guard
-from environments.task import Outcome, Task, resting_action
+from environments.task import Outcome, Task, TaskBatch, resting_action
 
 NOISE_BYTES = 2_000_000  # a process grows by this much for no reason
 

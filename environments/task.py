@@ -1,6 +1,6 @@
 """An environment as agents meet it: fixed dtypes, a time limit, repeated and sticky actions."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,6 @@ from jax import Array
 
 from environments.contract import SUCCESS_FLAGS, WINDOW_STEPS, Box, Discrete, Space, Step, as_space
 from environments.goal import Goal
-
-if TYPE_CHECKING:
-    from environments.batch import TaskBatch
 
 
 class TaskState(NamedTuple):
@@ -99,7 +96,6 @@ class Task:
         return getattr(self.env, "evaluation_steps", WINDOW_STEPS if never_ends else None)
 
     def batch(self, size: int) -> "TaskBatch":
-        from environments.batch import TaskBatch
 
         return TaskBatch(self, size)
 
@@ -181,3 +177,36 @@ class Task:
             obs = jnp.asarray(obs)
             return obs.astype(jnp.float32 if jnp.issubdtype(obs.dtype, jnp.floating) else obs.dtype)
         return jnp.arange(self._declared_observations.n) == obs
+
+
+class TaskBatch:
+    """`size` copies of a task, stepped together. Every argument but the key, and every result, has an axis [E]."""
+
+    def __init__(self, task: Task, size: int) -> None:
+        self.task = task
+        self.size = size
+
+    def reset(self, key: Array) -> tuple[TaskState, Array]:
+        return jax.vmap(self.task.reset)(jax.random.split(key, self.size))
+
+    def step(self, key: Array, state: TaskState, action: Array) -> Outcome:
+        return jax.vmap(self.task.step)(jax.random.split(key, self.size), state, action)
+
+    def reset_where(self, key: Array, done: Array, state: TaskState, obs: Array) -> tuple[TaskState, Array]:
+        """Start new episodes where `done`, and spend nothing on making mazes when none is."""
+
+        def reset(pending: tuple[Array, Any]) -> tuple[Array, Any]:
+            return pending[0] & False, self._restarted(key, done, *pending[1])
+
+        # A loop of at most one turn: under vmap, a `cond` would always run both branches.
+        return jax.lax.while_loop(lambda pending: pending[0], reset, (done.any(), (state, obs)))[1]
+
+    def random_actions(self, key: Array) -> Array:
+        keys = jax.random.split(key, self.size)
+        return jax.vmap(lambda key: random_action(key, self.task.action_space))(keys)
+
+    def release(self, state: TaskState) -> None:
+        """These episodes will not be stepped again. Only environments on the host have anything to give back."""
+
+    def _restarted(self, key: Array, done: Array, state: TaskState, obs: Array) -> tuple[TaskState, Array]:
+        return select(done, self.reset(key), (state, obs))

@@ -20,8 +20,8 @@ from speed.work import WORK, Work
 
 import worldmodel
 from worldmodel.config import trees
-from worldmodel.config.plan import make_plan
-from worldmodel.run.experiment import Experiment
+from worldmodel.config.loading.plan import make_plan
+from worldmodel.experiment.experiment import Experiment
 
 
 def config_of(work: Work, options: argparse.Namespace) -> dict[str, Any]:

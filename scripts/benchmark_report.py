@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from worldmodel.config.plan import make_plan
+from worldmodel.config.loading.plan import make_plan
 from worldmodel.results.files import write_pickle
 from worldmodel.results.record import Record
 

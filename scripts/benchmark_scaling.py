@@ -16,8 +16,8 @@ from speed.sides import Side, our_command
 from speed.work import WORK
 
 from worldmodel.config import trees
+from worldmodel.experiment.experiment import Experiment
 from worldmodel.host_memory import in_words
-from worldmodel.run.experiment import Experiment
 
 BLOCK, BLOCKS = 5000, 7
 # Seeds, rows of replay, and steps before the timed ones.

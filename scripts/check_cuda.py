@@ -11,9 +11,9 @@ from unittest import mock
 import jax
 import numpy as np
 
-from worldmodel.config.sources import ConfigLike
-from worldmodel.run.experiment import Experiment
-from worldmodel.run.measuring import measure, select_members
+from worldmodel.config.loading.sources import ConfigLike
+from worldmodel.experiment.experiment import Experiment
+from worldmodel.loop.measuring import measure, select_members
 
 CONFIGS: dict[str, ConfigLike] = {
     **{f"paper-procmaze-{model}-high": f"paper-procmaze-{model}-high" for model in ("categorical", "gaussian")},

@@ -14,8 +14,8 @@ import numpy as np
 import worldmodel
 from environments.adapters.physics import quietly
 from environments.registry import make
-from worldmodel.config.schema import EnvOptions
-from worldmodel.run.build import build_task
+from worldmodel.config.options.schema import EnvOptions
+from worldmodel.loop.build import build_task
 
 # Nearer goals, shorter episodes, fewer environments and smaller networks than `crl-ant`.
 SMALL_ANT = {

@@ -10,8 +10,8 @@ from scipy import stats
 
 import worldmodel
 from worldmodel.analysis.statistics import mean_with_interval
+from worldmodel.loop.build import UNLIMITED_EVAL_STEPS as EVAL_STEPS
 from worldmodel.results.record import run_options
-from worldmodel.run.build import UNLIMITED_EVAL_STEPS as EVAL_STEPS
 
 METHODS = ("replay", "perfect", "observation", "latent")
 

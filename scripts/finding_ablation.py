@@ -14,7 +14,7 @@ import worldmodel
 from worldmodel import extend
 from worldmodel.analysis.statistics import mean_with_interval
 from worldmodel.config import trees
-from worldmodel.config.plan import make_plan
+from worldmodel.config.loading.plan import make_plan
 
 PIPES = 6
 

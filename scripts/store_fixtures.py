@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import worldmodel
-from worldmodel.run.checkpoints import checksums_of
+from worldmodel.experiment.checkpoints import checksums_of
 
 STORED = Path(__file__).resolve().parents[1] / "tests" / "stored"
 NETWORK = {"hidden_layers": 1, "hidden_units": 4}

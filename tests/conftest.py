@@ -25,8 +25,8 @@ import jax
 import submitit  # noqa: F401 (its import closes the streams of old log handlers, so it must precede capturing)
 
 from worldmodel.cli.main import main
-from worldmodel.run import experiment, program
-from worldmodel.run.build import program_key
+from worldmodel.experiment import experiment, program
+from worldmodel.loop.build import program_key
 
 gc.set_threshold(100_000, 50, 100)  # tracing makes millions of objects that stay alive
 jax.config.update("jax_numpy_rank_promotion", "raise")

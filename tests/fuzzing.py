@@ -19,8 +19,8 @@ import numpy as np
 
 import worldmodel
 from worldmodel import InputError
-from worldmodel.config.plan import make_plan
-from worldmodel.config.reading import parse_assignments
+from worldmodel.config.loading.plan import make_plan
+from worldmodel.config.loading.reading import parse_assignments
 
 MAX_BYTES, MAX_SECONDS = 3_000_000_000, 10
 ODD_VALUES = [None, True, -1, 0, 2, 1e308, 10**30, 0.5, float("nan"), "", "é ", "\0", "a.b", [], [[]], [1, "x"], {}]

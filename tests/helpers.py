@@ -6,10 +6,10 @@ import jax
 import numpy as np
 
 from worldmodel.config import trees
-from worldmodel.config.plan import make_plan
+from worldmodel.config.loading.plan import make_plan
+from worldmodel.loop.acting import begin_episodes, take_step
+from worldmodel.loop.build import build, hyper_of
 from worldmodel.results.loading import load, load_params
-from worldmodel.run.acting import begin_episodes, take_step
-from worldmodel.run.build import build, hyper_of
 
 NETWORK = {"hidden_layers": 1, "hidden_units": 16}
 MODELS = {

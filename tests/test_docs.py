@@ -9,10 +9,10 @@ import pytest
 
 import worldmodel
 from worldmodel.cli.main import _parser
-from worldmodel.config.plan import make_plan
-from worldmodel.config.reading import parse_json
-from worldmodel.config.reference import options_page
-from worldmodel.run import experiment
+from worldmodel.config.describe.reference import options_page
+from worldmodel.config.loading.plan import make_plan
+from worldmodel.config.loading.reading import parse_json
+from worldmodel.experiment import experiment
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

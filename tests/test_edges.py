@@ -16,13 +16,13 @@ from environments.task import Task
 from worldmodel import InputError, host_memory
 from worldmodel.agents.contract import AgentState
 from worldmodel.agents.normaliser import Normaliser
-from worldmodel.config.plan import make_plan
-from worldmodel.config.presets import presets
-from worldmodel.config.schema import EnvOptions
+from worldmodel.config.loading.plan import make_plan
+from worldmodel.config.loading.presets import presets
+from worldmodel.config.options.schema import EnvOptions
+from worldmodel.experiment.experiment import Experiment
+from worldmodel.loop.build import build_task
 from worldmodel.maths.distributions import bernoulli_nll
 from worldmodel.planners.mppi import sequence_weights
-from worldmodel.run.build import build_task
-from worldmodel.run.experiment import Experiment
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, 1e30])

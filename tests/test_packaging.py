@@ -10,8 +10,8 @@ import pytest
 from helpers import tiny
 
 import worldmodel
-from worldmodel.config.plan import make_plan
-from worldmodel.config.presets import presets
+from worldmodel.config.loading.plan import make_plan
+from worldmodel.config.loading.presets import presets
 
 ROOT = Path(__file__).parents[1]
 

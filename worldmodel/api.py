@@ -6,14 +6,14 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from worldmodel.config.flat import is_flat
-from worldmodel.config.sources import ConfigLike, find
+from worldmodel.config.loading.flat import is_flat
+from worldmodel.config.loading.sources import ConfigLike, find
+from worldmodel.experiment.experiment import Experiment
+from worldmodel.experiment.observers import OnEval
+from worldmodel.experiment.training import Training, edition_for
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.record import Results
-from worldmodel.run.experiment import Experiment
-from worldmodel.run.observers import OnEval
-from worldmodel.run.signals import EXIT_STOPPED, catching_stop_signals, impatiently
-from worldmodel.run.training import Training, edition_for
+from worldmodel.runtime.signals import EXIT_STOPPED, catching_stop_signals, impatiently
 
 
 def train(

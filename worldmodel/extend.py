@@ -1,9 +1,9 @@
 """What plug-ins are written with. docs/extending.md has their contracts."""
 
 from environments.task import Task
-from worldmodel.config.networks import NetworkOptions, OptimiserOptions
-from worldmodel.config.section import Number, Positive, Probability, Size, Weight
-from worldmodel.config.section import Section as Options
+from worldmodel.config.options.networks import NetworkOptions, OptimiserOptions
+from worldmodel.config.options.section import Number, Positive, Probability, Size, Weight
+from worldmodel.config.options.section import Section as Options
 from worldmodel.learners.actor_critic import ActorCritic
 from worldmodel.learners.contract import RealSteps
 from worldmodel.learners.dqn import DQN

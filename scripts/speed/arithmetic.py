@@ -11,7 +11,7 @@ from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
 import worldmodel
-from worldmodel.run.loop import Loop, Replay
+from worldmodel.loop.loop import Loop, Replay
 
 SIZE, REPEATS = 1024, 10
 

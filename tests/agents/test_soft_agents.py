@@ -9,12 +9,12 @@ from probes import Corridor, Dial, Line
 
 import worldmodel
 from worldmodel import InputError
-from worldmodel.config.plan import make_plan
-from worldmodel.config.soft_agents import ENERGIES, LOSSES
+from worldmodel.config.loading.plan import make_plan
+from worldmodel.config.options.model_free import ENERGIES, LOSSES
+from worldmodel.experiment.experiment import Experiment
+from worldmodel.loop.schedule import Schedule
 from worldmodel.maths.distributions import squashed_gaussian
 from worldmodel.replay.ring import Transition
-from worldmodel.run.experiment import Experiment
-from worldmodel.run.schedule import Schedule
 
 KEY = jax.random.key(0)
 LOG_PI = 1.353829

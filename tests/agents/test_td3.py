@@ -9,10 +9,10 @@ from environments.goals.point_maze import PointMaze
 from environments.task import Task
 from worldmodel import InputError
 from worldmodel.agents.contract import OCCASIONAL, Stage
-from worldmodel.config.networks import NetworkOptions
-from worldmodel.config.plan import make_plan
-from worldmodel.config.presets import presets
-from worldmodel.config.td3 import ReBRACOptions, TD3Options
+from worldmodel.config.loading.plan import make_plan
+from worldmodel.config.loading.presets import presets
+from worldmodel.config.options.model_free import ReBRACOptions, TD3Options
+from worldmodel.config.options.networks import NetworkOptions
 from worldmodel.models.contract import Percept
 from worldmodel.networks.mlp import MLP
 from worldmodel.networks.spectral import after_power_iteration

@@ -11,7 +11,7 @@ import worldmodel
 from worldmodel import InputError
 from worldmodel.analysis.comparison import Comparison
 from worldmodel.analysis.curves import curves_of
-from worldmodel.config.plan import make_plan
+from worldmodel.config.loading.plan import make_plan
 
 LR = "agent.learner.lr"
 CONFIG = tiny(

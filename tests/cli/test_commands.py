@@ -198,7 +198,7 @@ def test_importing_sets_nothing_and_training_makes_a_device_per_core(monkeypatch
     monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
     script = """
 import jax, worldmodel, worldmodel.api
-from worldmodel.run.devices import usable_cores
+from worldmodel.runtime.devices import usable_cores
 assert jax.config.jax_num_cpu_devices == -1
 worldmodel.set_up_devices()
 print(len(jax.devices("cpu")), usable_cores())

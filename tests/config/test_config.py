@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from worldmodel import InputError
 from worldmodel.config import trees
-from worldmodel.config.plan import make_plan
-from worldmodel.config.presets import presets
-from worldmodel.config.reading import parse_assignments, parse_json
+from worldmodel.config.loading.plan import make_plan
+from worldmodel.config.loading.presets import presets
+from worldmodel.config.loading.reading import parse_assignments, parse_json
 
 MINIMAL = {"env": {"name": "PanFlute"}, "agent": {"kind": "model_based"}}
 TEXT = json.dumps(MINIMAL | {"steps": 1000000}, indent=2)

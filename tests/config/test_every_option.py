@@ -18,14 +18,14 @@ from probes import Counter, Line
 import worldmodel
 from environments import Discrete
 from worldmodel.config import trees
-from worldmodel.config.plan import make_plan
-from worldmodel.config.schema import Config
-from worldmodel.config.section import TRACED, OnlyIf, PlugIn, choices_of, kinds_of, section_classes
+from worldmodel.config.loading.plan import make_plan
+from worldmodel.config.options.schema import Config
+from worldmodel.config.options.section import TRACED, OnlyIf, PlugIn, choices_of, kinds_of, section_classes
+from worldmodel.loop.acting import begin_episodes, choose_actions
+from worldmodel.loop.build import build, hyper_of
+from worldmodel.loop.loop import Loop, Replay
+from worldmodel.loop.measuring import measure, select_members
 from worldmodel.results.loading import load_params
-from worldmodel.run.acting import begin_episodes, choose_actions
-from worldmodel.run.build import build, hyper_of
-from worldmodel.run.loop import Loop, Replay
-from worldmodel.run.measuring import measure, select_members
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -3,7 +3,7 @@ from helpers import saved
 
 from worldmodel import InputError
 from worldmodel.config import trees
-from worldmodel.config.plan import make_plan
+from worldmodel.config.loading.plan import make_plan
 
 FLAT = {"environment": "ProcMaze", "env_config": {"grid_size": 3}, "episodic_env": True, "num_steps": 50}
 

@@ -15,7 +15,7 @@ from worldmodel.dream.actions import checked_actions, read_actions
 from worldmodel.dream.calibration import calibration_of, latent_usage, returns_of_terminated_episodes
 from worldmodel.dream.comparison import _set_cells
 from worldmodel.replay.ring import Transition
-from worldmodel.run.video import draw_observations
+from worldmodel.trained.video import draw_observations
 
 KEY = jax.random.key(0)
 

@@ -12,8 +12,8 @@ from helpers import play
 from environments import EnvError
 from environments.registry import BRAX_NAMES, make
 from worldmodel import InputError
-from worldmodel.config.schema import EnvOptions
-from worldmodel.run.build import build_task
+from worldmodel.config.options.schema import EnvOptions
+from worldmodel.loop.build import build_task
 
 KEY = jax.random.key(0)
 NEEDS = {"brax": "brax", "playground": "mujoco_playground", "gymnasium/Fetch": "gymnasium_robotics"}

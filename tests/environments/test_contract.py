@@ -11,14 +11,13 @@ from probes import Constant, Corridor, Counter
 
 import worldmodel
 from environments import Box, Discrete, EnvError, Step
-from environments.batch import TaskBatch
 from environments.checker import check_structure
 from environments.names import import_object
 from environments.registry import BUILT_IN, BUILT_IN_DEFAULTS, CONTINUING, GYMNAX_NAMES, default_options, make
-from environments.task import Task
+from environments.task import Task, TaskBatch
 from worldmodel import InputError
-from worldmodel.config.plan import make_plan
-from worldmodel.run.build import build
+from worldmodel.config.loading.plan import make_plan
+from worldmodel.loop.build import build
 
 KEY = jax.random.key(0)
 

@@ -9,7 +9,7 @@ import worldmodel
 from environments import Box
 from environments.task import Task
 from worldmodel import InputError
-from worldmodel.config.learners import ActorCriticOptions
+from worldmodel.config.options.learners import ActorCriticOptions
 from worldmodel.learners.actor_critic import Targets, replay_returns
 from worldmodel.learners.contract import RealSteps
 from worldmodel.learners.policies import NormalPolicy

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from worldmodel.config import soft_agents
+from worldmodel.config.options import model_free
 from worldmodel.maths.contrastive import ENERGIES, all_pairs, logit_metrics, losses, row_logsumexp
 
 F = jnp.array([[2, 0.5, -1], [1, 0, 1.5], [-0.5, 0.25, 1]])
@@ -66,4 +66,4 @@ def test_l2_has_no_gradient_where_the_two_agree_and_cos_normalises_each_vector()
 
 
 def test_the_config_offers_exactly_these():
-    assert (tuple(losses(True)), tuple(ENERGIES)) == (soft_agents.LOSSES, soft_agents.ENERGIES)
+    assert (tuple(losses(True)), tuple(ENERGIES)) == (model_free.LOSSES, model_free.ENERGIES)

@@ -5,13 +5,13 @@ import pytest
 from helpers import agent_of, tiny
 from probes import Corridor, Counter, Drift
 
-from environments.batch import TaskBatch
-from worldmodel.config.agents import LatentModelOptions
-from worldmodel.config.plan import make_plan
+from environments.task import TaskBatch
+from worldmodel.config.loading.plan import make_plan
+from worldmodel.config.options.agents import LatentModelOptions
+from worldmodel.loop.build import build
 from worldmodel.models.latents import balanced_kl, make_latents
 from worldmodel.networks.one_hot import dense
 from worldmodel.replay.ring import Transition
-from worldmodel.run.build import build
 
 KEY = jax.random.key(0)
 LATENTS = ["categorical", "gaussian", "tanh_gaussian"]

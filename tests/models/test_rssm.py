@@ -5,7 +5,7 @@ import pytest
 from helpers import agent_of, tiny
 from probes import Corridor
 
-from worldmodel.config.models import RSSMOptions
+from worldmodel.config.options.models import RSSMOptions
 from worldmodel.models.contract import Percept
 from worldmodel.models.latents import balanced_kl, make_latents
 from worldmodel.networks.optimiser import init_optimiser, optimiser_step

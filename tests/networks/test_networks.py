@@ -6,7 +6,7 @@ import pytest
 
 from environments import Box
 from worldmodel import InputError
-from worldmodel.config.networks import HeadOptions, NetworkOptions, OptimiserOptions, RSSMNetworkOptions
+from worldmodel.config.options.networks import HeadOptions, NetworkOptions, OptimiserOptions, RSSMNetworkOptions
 from worldmodel.networks.actions import ActionScale
 from worldmodel.networks.activations import STD_ACTIVATIONS, elu_with_exp
 from worldmodel.networks.conv import ConvDecoder, ConvMLP, convolve, grid_of

@@ -10,15 +10,15 @@ from helpers import NETWORK, agent_of, assert_same_run, assert_same_trees, tiny
 import worldmodel
 from environments import Box, Discrete, Step
 from worldmodel import InputError
-from worldmodel.config.plan import make_plan
+from worldmodel.config.loading.plan import make_plan
+from worldmodel.loop.acting import begin_episodes
+from worldmodel.loop.build import build, hyper_of
+from worldmodel.loop.evaluation import evaluate
+from worldmodel.loop.playback import play
 from worldmodel.models.contract import Rollout
 from worldmodel.planners.contract import Imagination
 from worldmodel.planners.mppi import sequence_weights
 from worldmodel.results.loading import load_params
-from worldmodel.run.acting import begin_episodes
-from worldmodel.run.build import build, hyper_of
-from worldmodel.run.evaluation import evaluate
-from worldmodel.run.playback import play
 
 MCTS = {"kind": "mcts", "simulations": 4}
 MPPI = {"kind": "mppi", "horizon": 2, "samples": 8, "policy_samples": 2}

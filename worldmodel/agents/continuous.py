@@ -9,7 +9,7 @@ from jax import Array
 from environments.task import Task, TaskState
 from worldmodel.agents.contract import AgentState, Stage
 from worldmodel.agents.normaliser import Normaliser
-from worldmodel.config.networks import NetworkOptions
+from worldmodel.config.options.networks import NetworkOptions
 from worldmodel.networks.actions import ActionScale, continuous_actions, within_bounds
 from worldmodel.networks.layers import Params
 from worldmodel.networks.mlp import MLP

@@ -12,7 +12,7 @@ from environments.task import Task
 from worldmodel.agents.contract import AgentState
 from worldmodel.agents.plug_ins import scalar_function
 from worldmodel.agents.soft import SoftAgent
-from worldmodel.config.soft_agents import CRLOptions
+from worldmodel.config.options.model_free import CRLOptions
 from worldmodel.maths import contrastive
 from worldmodel.maths.parts import from_all_parts
 from worldmodel.models.base import flatten

@@ -12,7 +12,7 @@ from environments.task import Task, TaskState, select
 from worldmodel.agents.contract import AgentState, Stage
 from worldmodel.agents.model_training import ModelTrainer
 from worldmodel.config import trees
-from worldmodel.config.agents import ModelBasedOptions
+from worldmodel.config.options.agents import ModelBasedOptions
 from worldmodel.learners.contract import Learner, RealSteps
 from worldmodel.models.contract import Metrics, Percept
 from worldmodel.networks.actions import within_bounds

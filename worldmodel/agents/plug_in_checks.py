@@ -12,7 +12,7 @@ from environments import Discrete
 from environments.task import zero_action
 from worldmodel.agents.model_based import ModelBasedAgent
 from worldmodel.agents.model_training import EXTRA
-from worldmodel.config.plug_ins import shown_name
+from worldmodel.config.options.plug_ins import shown_name
 from worldmodel.errors import InputError
 from worldmodel.expectations import ANY, METRICS, expect, floats, shapes_in_words
 from worldmodel.learners.contract import RealSteps

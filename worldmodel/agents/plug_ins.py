@@ -7,7 +7,7 @@ from jax import Array
 
 from environments import EnvError
 from environments.names import import_object
-from worldmodel.config.plug_ins import OBJECT_PREFIX
+from worldmodel.config.options.plug_ins import OBJECT_PREFIX
 from worldmodel.errors import InputError
 from worldmodel.expectations import expect, floats
 

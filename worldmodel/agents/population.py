@@ -9,7 +9,7 @@ from jax import Array
 
 from environments.task import TaskState
 from worldmodel.agents.contract import Agent, AgentState, Stage
-from worldmodel.config.population import PopulationOptions
+from worldmodel.config.options.population import PopulationOptions
 from worldmodel.models.contract import Metrics, Percept
 from worldmodel.networks.optimiser import Hyper
 from worldmodel.replay.ring import Transition

@@ -9,7 +9,7 @@ from environments.task import Task
 from worldmodel.agents.continuous import Critics
 from worldmodel.agents.contract import AgentState
 from worldmodel.agents.soft import SoftAgent
-from worldmodel.config.soft_agents import SACOptions
+from worldmodel.config.options.model_free import SACOptions
 from worldmodel.models.contract import Metrics
 from worldmodel.networks.layers import Params
 from worldmodel.networks.optimiser import Hyper

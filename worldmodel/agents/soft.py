@@ -11,8 +11,8 @@ from jax import Array
 from environments.task import Task
 from worldmodel.agents.continuous import ContinuousAgent
 from worldmodel.agents.contract import AgentState
-from worldmodel.config.networks import NetworkOptions
-from worldmodel.config.soft_agents import SoftAgentOptions
+from worldmodel.config.options.model_free import SoftAgentOptions
+from worldmodel.config.options.networks import NetworkOptions
 from worldmodel.maths.distributions import squashed_gaussian
 from worldmodel.models.contract import Metrics, Percept
 from worldmodel.networks.layers import Params

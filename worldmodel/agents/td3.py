@@ -10,7 +10,7 @@ from environments.names import suggest
 from environments.task import Task, select
 from worldmodel.agents.continuous import ContinuousAgent, Critics
 from worldmodel.agents.contract import AgentState, Stage, occasional
-from worldmodel.config.td3 import TD3FamilyOptions
+from worldmodel.config.options.model_free import TD3FamilyOptions
 from worldmodel.errors import InputError
 from worldmodel.maths.parts import mean_over_parts
 from worldmodel.models.contract import Metrics, Percept

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any
 
-from worldmodel.config.reading import parse_assignments
+from worldmodel.config.loading.reading import parse_assignments
 from worldmodel.errors import InputError
 
 

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 import worldmodel
 from worldmodel.cli.arguments import add_set, add_trust_code, count
-from worldmodel.config.reading import parse_assignments
+from worldmodel.config.loading.reading import parse_assignments
 
 
 def add_arguments(parser: ArgumentParser) -> None:

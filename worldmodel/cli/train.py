@@ -8,7 +8,7 @@ from typing import Any
 
 from worldmodel.cli.arguments import add_experiment, count, experiment_of
 from worldmodel.errors import InputError
-from worldmodel.run.signals import EXIT_STOPPED, catching_stop_signals, impatiently
+from worldmodel.runtime.signals import EXIT_STOPPED, catching_stop_signals, impatiently
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -23,11 +23,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> int:
     config, overrides = experiment_of(options)
     with catching_stop_signals() as stop:
-        from worldmodel.config.sources import find
+        from worldmodel.config.loading.sources import find
+        from worldmodel.experiment.experiment import Experiment
+        from worldmodel.experiment.training import Training, edition_for
         from worldmodel.results.folder import RunFolder
-        from worldmodel.run.experiment import Experiment
-        from worldmodel.run.hosts import is_leader, join_hosts
-        from worldmodel.run.training import Training, edition_for
+        from worldmodel.runtime.hosts import is_leader, join_hosts
 
         if options.distributed or options.coordinator or options.process:
             join_hosts(options.coordinator, options.process, options.devices)

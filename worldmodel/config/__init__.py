@@ -1,1 +1,1 @@
-"""The schema, reading, the paper's flat format, and presets. Needs no JAX."""
+"""Configs: what they can say, how they are loaded, and how they are described. Needs no JAX."""

@@ -7,12 +7,12 @@ import numpy as np
 from jax import Array
 
 from worldmodel.agents.contract import AgentState
+from worldmodel.loop.build import Setup
+from worldmodel.loop.open_loop import record_windows
 from worldmodel.models.latents import CategoricalLatents
 from worldmodel.models.learned import LatentVariableModel
 from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import as_rows
-from worldmodel.run.build import Setup
-from worldmodel.run.open_loop import record_windows
 
 ENVIRONMENTS, MAX_STEPS = 16, 1000
 ACTIVE_NATS = 0.01

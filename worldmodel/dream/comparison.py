@@ -8,11 +8,11 @@ import numpy as np
 from jax import Array
 
 from worldmodel.agents.contract import AgentState
+from worldmodel.loop.build import Setup
+from worldmodel.loop.open_loop import open_loop, record_windows
+from worldmodel.loop.playback import Script
 from worldmodel.models.learned import LatentVariableModel
 from worldmodel.replay.samplers import as_rows
-from worldmodel.run.build import Setup
-from worldmodel.run.open_loop import open_loop, record_windows
-from worldmodel.run.playback import Script
 
 SAMPLES = 8
 

@@ -16,18 +16,18 @@ from worldmodel.dream.calibration import calibrate
 from worldmodel.dream.comparison import SAMPLES, Episode, compare
 from worldmodel.errors import InputError
 from worldmodel.host_memory import free_host_memory, in_words
+from worldmodel.loop.build import Setup
+from worldmodel.loop.keys import Stream, run_key, stream_key
+from worldmodel.loop.open_loop import CONTEXT, HORIZON
+from worldmodel.loop.playback import Script
 from worldmodel.models.base import ImaginingModel
 from worldmodel.models.learned import LatentVariableModel
 from worldmodel.results.files import check_writable, replacing, with_nulls, write_json, writing
 from worldmodel.results.outputs import check_output, is_animation, is_dream_summary, is_figure, may_replace
-from worldmodel.run.build import Setup
-from worldmodel.run.failures import guarded
-from worldmodel.run.keys import Stream, run_key, stream_key
-from worldmodel.run.memory import copy_bytes
-from worldmodel.run.open_loop import CONTEXT, HORIZON
-from worldmodel.run.playback import Script
-from worldmodel.run.stored import PathLike, StoredRun, require_environment
-from worldmodel.run.video import save_gif
+from worldmodel.runtime.failures import guarded
+from worldmodel.runtime.memory import copy_bytes
+from worldmodel.trained.stored import PathLike, StoredRun, require_environment
+from worldmodel.trained.video import save_gif
 
 FORMAT = 1
 EPISODES = 128

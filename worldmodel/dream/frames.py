@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 
 from worldmodel.analysis.charts import COLOURS, NotebookFigure
 from worldmodel.dream.comparison import Episode
-from worldmodel.run.video import draw_observations, enlarged
+from worldmodel.trained.video import draw_observations, enlarged
 
 ROWS = ("real", "imagined", "difference")
 STRIP_FRAMES = 25  # the GIF has them all

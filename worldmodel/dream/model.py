@@ -12,8 +12,8 @@ from worldmodel.errors import InputError
 from worldmodel.models.contract import Percept
 from worldmodel.models.learned import TrainedModel
 from worldmodel.networks.one_hot import dense
-from worldmodel.run.policy import Policy, batch_of
-from worldmodel.run.stored import PathLike, load_policy
+from worldmodel.trained.policy import Policy, batch_of
+from worldmodel.trained.stored import PathLike, load_policy
 
 
 class Imagined(NamedTuple):

@@ -10,7 +10,7 @@ from jax.lax import stop_gradient
 
 from environments import Discrete
 from environments.task import Task
-from worldmodel.config.learners import ActorCriticOptions
+from worldmodel.config.options.learners import ActorCriticOptions
 from worldmodel.errors import InputError
 from worldmodel.learners.contract import RealSteps
 from worldmodel.learners.policies import NormalPolicy, SoftmaxPolicy

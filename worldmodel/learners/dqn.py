@@ -8,7 +8,7 @@ import optax
 from jax import Array
 
 from environments.task import Task
-from worldmodel.config.learners import DQNOptions
+from worldmodel.config.options.learners import DQNOptions
 from worldmodel.learners.contract import RealSteps
 from worldmodel.maths.distributions import sample_categorical
 from worldmodel.maths.returns import q_learning_targets, survival_weights, value_of

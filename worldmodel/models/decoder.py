@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from environments.task import Task
-from worldmodel.config.models import LatentVariableOptions
-from worldmodel.config.networks import NetworkOptions
+from worldmodel.config.options.models import LatentVariableOptions
+from worldmodel.config.options.networks import NetworkOptions
 from worldmodel.maths.distributions import bernoulli_nll, gaussian_nll
 from worldmodel.maths.two_hot import symexp, symlog
 from worldmodel.models.base import flatten

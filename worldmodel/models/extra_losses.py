@@ -7,7 +7,7 @@ import jax
 from jax import Array
 
 from environments.task import Task
-from worldmodel.config.models import ExtraLossesOptions
+from worldmodel.config.options.models import ExtraLossesOptions
 from worldmodel.models.contract import LearnedModel, Metrics
 from worldmodel.networks.layers import Params
 from worldmodel.networks.optimiser import Hyper

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from environments.task import Task
-from worldmodel.config.models import LatentModelOptions
+from worldmodel.config.options.models import LatentModelOptions
 from worldmodel.errors import InputError
 from worldmodel.models.contract import Metrics
 from worldmodel.models.decoder import Decoder

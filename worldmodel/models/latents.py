@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from worldmodel.config.models import LatentModelOptions, LatentVariableOptions
+from worldmodel.config.options.models import LatentModelOptions, LatentVariableOptions
 from worldmodel.maths.distributions import (
     categorical_entropy,
     categorical_kl,

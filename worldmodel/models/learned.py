@@ -7,7 +7,7 @@ import jax
 from jax import Array
 
 from environments.task import Task
-from worldmodel.config.models import LearnedModelOptions, TrainedModelOptions
+from worldmodel.config.options.models import LearnedModelOptions, TrainedModelOptions
 from worldmodel.maths.distributions import bernoulli_nll
 from worldmodel.models.base import ImaginingModel
 from worldmodel.models.contract import Metrics

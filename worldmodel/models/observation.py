@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from environments.task import Task
-from worldmodel.config.models import ObservationModelOptions
+from worldmodel.config.options.models import ObservationModelOptions
 from worldmodel.maths.distributions import bernoulli_nll, gaussian_nll
 from worldmodel.maths.moments import no_moments, standard_deviation, update_moments
 from worldmodel.models.base import flatten

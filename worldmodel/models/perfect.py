@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from environments.task import Task, TaskState, select
-from worldmodel.config.models import PerfectModelOptions
+from worldmodel.config.options.models import PerfectModelOptions
 from worldmodel.errors import InputError
 from worldmodel.models.base import ImaginingModel, flatten
 from worldmodel.models.contract import Percept

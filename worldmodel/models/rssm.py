@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from environments.task import Task, select
-from worldmodel.config.models import RSSMOptions
+from worldmodel.config.options.models import RSSMOptions
 from worldmodel.models.contract import Metrics, Percept
 from worldmodel.models.decoder import Decoder
 from worldmodel.models.latents import balanced_kl, make_latents

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from worldmodel.config.networks import NetworkOptions
+from worldmodel.config.options.networks import NetworkOptions
 from worldmodel.errors import InputError
 from worldmodel.networks.layers import Linear, Network, hidden_layers, norm_and_activate
 

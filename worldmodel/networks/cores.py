@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from worldmodel.config.networks import NetworkOptions
+from worldmodel.config.options.networks import NetworkOptions
 from worldmodel.maths.platform import on_cpu
 from worldmodel.networks.layers import hidden_layer, norm_and_activate, weight_initialiser
 from worldmodel.networks.one_hot import Features, dense

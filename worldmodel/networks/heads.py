@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from worldmodel.config.networks import HeadOptions, NetworkOptions
+from worldmodel.config.options.networks import HeadOptions, NetworkOptions
 from worldmodel.maths.two_hot import Bins
 from worldmodel.networks.mlp import MLP
 

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from worldmodel.config.networks import NetworkOptions, ResidualNetworkOptions
-from worldmodel.config.plug_ins import shown_name
-from worldmodel.config.section import PlugInOptions
+from worldmodel.config.options.networks import NetworkOptions, ResidualNetworkOptions
+from worldmodel.config.options.plug_ins import shown_name
+from worldmodel.config.options.section import PlugInOptions
 from worldmodel.errors import InputError
 from worldmodel.expectations import blaming, shapes_in_words
 from worldmodel.networks.activations import ACTIVATIONS

@@ -2,7 +2,7 @@
 
 from jax import Array
 
-from worldmodel.config.networks import NetworkOptions
+from worldmodel.config.options.networks import NetworkOptions
 from worldmodel.networks.layers import Linear, Network, hidden_layers
 from worldmodel.networks.layers import Params as Params
 from worldmodel.networks.one_hot import Features

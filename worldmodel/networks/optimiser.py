@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from worldmodel.config.networks import OptimiserOptions
+from worldmodel.config.options.networks import OptimiserOptions
 from worldmodel.maths.parts import mean_over_parts
 from worldmodel.maths.platform import on_cpu
 from worldmodel.networks.flat import Flat

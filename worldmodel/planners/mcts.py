@@ -9,7 +9,7 @@ import mctx
 from jax import Array
 
 from environments.task import Task
-from worldmodel.config.planners import MCTSOptions
+from worldmodel.config.options.planners import MCTSOptions
 from worldmodel.networks.actions import discrete_actions
 from worldmodel.networks.optimiser import Hyper
 from worldmodel.planners.contract import Imagination, Planner, is_sane

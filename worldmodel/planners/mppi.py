@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from environments.task import Task
-from worldmodel.config.planners import MPPIOptions
+from worldmodel.config.options.planners import MPPIOptions
 from worldmodel.networks.actions import ActionScale, continuous_actions
 from worldmodel.networks.optimiser import Hyper
 from worldmodel.planners.contract import Imagination, Planner, is_sane, repeated

@@ -9,7 +9,7 @@ from jax import Array
 
 from environments import Goal
 from environments.task import Task, select
-from worldmodel.config.hindsight import HindsightOptions
+from worldmodel.config.options.replay import HindsightOptions
 from worldmodel.errors import InputError
 from worldmodel.replay.ring import Cursor, Transition
 from worldmodel.replay.samplers import Sampler, UniformWindows, gather, uniform_positions

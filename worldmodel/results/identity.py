@@ -13,9 +13,9 @@ from environments.names import match_name
 from environments.options import whole_number
 from environments.registry import BUILT_IN_DEFAULTS, CONTINUING, FAMILIES
 from worldmodel.config import trees
-from worldmodel.config.editions import FIRST_EDITION
-from worldmodel.config.plan import upgraded
-from worldmodel.config.plug_ins import NO_CODE, Trust
+from worldmodel.config.loading.editions import FIRST_EDITION
+from worldmodel.config.loading.plan import upgraded
+from worldmodel.config.options.plug_ins import NO_CODE, Trust
 from worldmodel.config.trees import Tree
 from worldmodel.results.record import run_options, variant_options
 

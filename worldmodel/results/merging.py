@@ -7,7 +7,7 @@ from itertools import combinations
 import numpy as np
 
 from worldmodel.config import trees
-from worldmodel.config.editions import FIRST_EDITION
+from worldmodel.config.loading.editions import FIRST_EDITION
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError
 from worldmodel.results.identity import BOOKKEEPING, CHECKSUMS, Identities, changes, set_ups

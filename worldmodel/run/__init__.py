@@ -1,1 +1,1 @@
-"""Building, compiling and driving experiments."""
+"""Only here so that cluster jobs which an earlier release queued can still start."""

@@ -1,0 +1,61 @@
+"""Every allowed pair of model and learner, with the kinds of latent, core and action spread among them."""
+
+import shutil
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import assert_same_run, tiny
+
+import worldmodel
+from worldmodel.experiment.experiment import Experiment
+from worldmodel.experiment.training import Training
+from worldmodel.results.folder import RunFolder
+from worldmodel.runtime.signals import StopRequest
+
+CART_POLE, PENDULUM, BREAKOUT = (f"gymnax/{name}" for name in ("CartPole-v1", "Pendulum-v1", "Breakout-MinAtar"))
+PAIRS = [
+    ("replay", "dqn", BREAKOUT, {"learner": {"encoder": "conv"}, "batch_size": 2}),
+    ("perfect", "dqn", CART_POLE, {}),
+    ("perfect", "actor_critic", PENDULUM, {"window_length": 3}),
+    ("observation", "dqn", CART_POLE, {}),
+    ("observation", "actor_critic", PENDULUM, {}),
+    ("gaussian", "dqn", BREAKOUT, {"model": {"encoder": "conv"}, "batch_size": 1}),
+    ("categorical", "actor_critic", CART_POLE, {"rollout_batch_size": 5}),
+    ("rssm", "dqn", CART_POLE, {"model": {"core": "gru", "head_input": "departure"}}),
+    ("rssm", "actor_critic", PENDULUM, {"model": {"blocks": 2}, "window_starts": 3}),
+]
+
+
+def config_of(model, learner, env, changes):
+    swept = {f"agent.learner.{'lr' if learner == 'dqn' else 'critic_lr'}": [0.001, 0.01]}
+    loop = {"num_envs": 2, "learning_starts": 20}
+    config = tiny(model, {"name": env, "max_episode_steps": 12}, agent=changes, agent__learner__kind=learner, loop=loop)
+    return config | {"sweep": swept, "num_seeds": 1, "checkpoint": {"every": 34}}
+
+
+@pytest.mark.parametrize("pair", PAIRS, ids=lambda pair: "-".join(pair[:2]))
+def test_a_pair_trains_sweeps_and_resumes_exactly(pair):
+    experiment = Experiment(config_of(*pair))
+    results = Training(experiment, RunFolder("whole"), StopRequest()).run(progress=False)
+    assert (results["meta"]["compilations"], [run["status"] for run in results["runs"]]) == (1, ["ok", "ok"])
+    losses = {name: values[2:] for name, values in results["metrics"].items() if name.endswith("loss")}
+    assert np.isfinite(list(losses.values())).all()
+    slow, fast = losses["q_loss" if pair[1] == "dqn" else "critic_loss"][-1]
+    assert slow != fast
+
+    # What a crash leaves just after the first checkpoint, which is in mid-episode and between evaluations.
+    shutil.copytree("whole", "run", ignore=shutil.ignore_patterns("30", "*.pkl"))
+    assert [path.name for path in Path("run/checkpoints/wave-0").iterdir()] == ["17"]
+    evaluated = []
+    training = Training(experiment, RunFolder("run"), StopRequest(), lambda steps, *_: evaluated.append(steps))
+    training.run(resume=True, progress=False)
+    assert evaluated == [40, 60]
+    assert_same_run("run", "whole")
+
+
+def test_those_are_all_the_allowed_pairs():
+    names = worldmodel.list_names()
+    tested = {(config_of(*pair)["agent"]["model"]["kind"], pair[1]) for pair in PAIRS}
+    assert set(product(names["models"], names["learners"])) - tested == {("replay", "actor_critic")}

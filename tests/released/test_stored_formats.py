@@ -1,0 +1,66 @@
+"""Runs that earlier releases stored. Each archive has one that was stopped at 40 steps, and the same one finished."""
+
+import json
+import zipfile
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from helpers import stopping_at, timeless
+
+import worldmodel
+from worldmodel import InputError
+from worldmodel.config.loading.plan import make_plan
+from worldmodel.experiment.resume import edition_of
+from worldmodel.results.folder import RunFolder
+from worldmodel.results.loading import load_params
+from worldmodel.results.merging import merge_results
+
+
+@pytest.mark.parametrize("archive", sorted(Path(__file__).parents[1].glob("stored/*.zip")), ids=lambda path: path.stem)
+def test_a_stored_run_opens_and_resumes_to_the_same_end(archive):
+    with zipfile.ZipFile(archive) as files:
+        files.extractall()
+    policy = worldmodel.load_policy("whole", overrides={"agent.planner": None} if "mcts" in archive.stem else {})
+    assert policy(np.zeros(policy.setup.task.obs_spec.shape)).shape == getattr(
+        policy.setup.task.action_space, "shape", ()
+    )
+
+    assert worldmodel.train("whole/config.json", "whole", resume=True)["meta"]["finished"]
+
+    evaluated = []
+    resumed = worldmodel.train(
+        "stopped/config.json", "stopped", resume=True, on_eval=lambda at, *_: evaluated.append(at)
+    )
+    assert evaluated == [60]
+    for name, values in timeless(worldmodel.load("whole")).items():
+        np.testing.assert_allclose(resumed["metrics"][name], values, rtol=1e-4, atol=1e-5, err_msg=name)
+    params = (load_params(Path(folder, "params.pkl")) for folder in ("stopped", "whole"))
+    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-5), *params)
+
+    resumed["runs"] = [run | {"seed": 1} for run in resumed["runs"]]
+    assert len(merge_results([("old", worldmodel.load("whole")), ("new", resumed)])[0]["runs"]) == 2 * len(
+        resumed["runs"]
+    )
+
+
+def test_a_run_of_the_first_release_keeps_its_defaults_and_merges_only_with_its_like():
+    with zipfile.ZipFile(Path(__file__).parents[1] / "stored" / "latent-dqn.zip") as files:
+        files.extractall()
+    config = json.loads(Path("stopped/config.json").read_text())
+    worldmodel.train(config, "stopped", seed=1, overwrite=True, on_eval=stopping_at(20))  # and left unfinished
+    resumed = worldmodel.train(config, "stopped", resume=True, progress=False)
+    assert (resumed["config"]["agent"]["model"]["terminal_mask"], resumed["meta"]["edition"]) == ("kl", 1)
+    with pytest.raises(InputError, match="terminal_mask was 'kl' and is now 'reconstruction'"):
+        worldmodel.train(config, "whole", resume=True, overrides={"agent.model.terminal_mask": "reconstruction"})
+
+    worldmodel.train(config, "new", seed=1, progress=False)
+    with pytest.raises(InputError, match=r"different configs: agent\.model\.terminal_mask$"):
+        worldmodel.merge(["whole", "new"])
+    worldmodel.train(config, "new", seed=1, overwrite=True, overrides={"agent.model.terminal_mask": "kl"})
+    assert len(worldmodel.merge(["whole", "new"], "both")["runs"]) == 2 * len(resumed["runs"])
+    assert "Options that differ" not in worldmodel.report(["whole", "new"])
+
+    unlimited = {"env": {"name": "probes:Shift"}, "agent": {"kind": "model_based"}}
+    assert make_plan(unlimited, edition=edition_of(RunFolder("whole"))).points[0].config.eval.step_cap == 100

@@ -1,0 +1,45 @@
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from helpers import agent_of, tiny
+
+from worldmodel.runtime import devices
+
+WIDTH = "xla_cpu_prefer_vector_width"
+
+
+@pytest.mark.parametrize(
+    ("avx512", "flags", "width"), [(True, "", 512), (False, "", None), (True, f"--{WIDTH}=128", None)]
+)
+def test_wide_vectors_are_asked_for_where_they_exist_and_the_user_has_not_chosen(monkeypatch, avx512, flags, width):
+    cpu = jax.devices("cpu")[0]
+    monkeypatch.setattr(devices, "_has_avx512", lambda: avx512)
+    monkeypatch.setenv("XLA_FLAGS", flags)
+    options = devices.compiler_options(cpu)
+    assert options.get(WIDTH) == width
+    one = jax.device_put(1.0, cpu)
+    assert jax.jit(lambda x: x + 1).lower(one).compile(options)(one) == 2
+
+
+@pytest.mark.parametrize(("width", "library"), [(200, "CONVOLUTION"), (512, "DOT")])
+def test_products_go_to_ynnpack_at_widths_that_collide_in_the_cache(width, library):
+    options = devices.compiler_options(jax.devices("cpu")[0], {"w": np.zeros((3, width))})
+    assert options["xla_cpu_experimental_ynn_fusion_type"].endswith(library)
+
+
+def test_the_accelerators_form_lowers_for_cuda(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
+    from check_cuda import lower_for_cuda
+
+    config = tiny("categorical", agent__model__num_classes=32, agent__planner={"kind": "mcts"}, precision="bfloat16")
+    _, advance, _ = lower_for_cuda(config)
+    assert "lhs_precision_type = bf16" in advance and "expm1" in advance.replace("exponential_minus_one", "expm1")
+
+
+def test_bfloat16_keeps_float32_weights_and_warns_on_a_cpu(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    with pytest.warns(UserWarning, match="gains nothing on a CPU"):
+        _, state = agent_of(tiny(precision="bfloat16"))
+    assert {x.dtype.name for x in jax.tree.leaves(state.params)} == {"float32"}

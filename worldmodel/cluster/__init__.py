@@ -1,0 +1,1 @@
+"""Many machines: one job for each shard of an experiment."""

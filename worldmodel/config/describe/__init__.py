@@ -1,0 +1,1 @@
+"""The options, described for people and for editors."""

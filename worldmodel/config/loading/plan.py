@@ -1,0 +1,130 @@
+"""What a config asks for: its set-ups and their runs."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+from worldmodel.config import trees
+from worldmodel.config.loading.editions import EDITION
+from worldmodel.config.loading.flat import AGENT_TYPES, clean_flat, in_flat_terms, is_flat, model_kind, to_nested
+from worldmodel.config.loading.reading import WHAT_A_CONFIG_NEEDS, plain
+from worldmodel.config.loading.sources import ConfigLike, find
+from worldmodel.config.loading.sweeps import Point, expand
+from worldmodel.config.options.plug_ins import ANY_CODE, NO_CODE, Trust, plug_ins_in, stored_name
+from worldmodel.config.trees import Tree
+from worldmodel.errors import InputError
+
+MAX_RUNS = 100_000
+
+
+@dataclass(frozen=True)
+class Run:
+    point: Point
+    index: int
+
+    def description(self) -> Tree:
+        """As `results["runs"]` holds it."""
+        point = self.point
+        return {
+            "seed": point.config.seed,
+            "index": self.index,
+            "variant": point.variant,
+            "sweep": storable(point.sweep),
+        }
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    resolved: Tree  # plain JSON: training from it repeats the experiment
+    points: list[Point]
+    flat: Tree | None  # the keys of a config in the paper's format
+    warnings: tuple[str, ...] = ()  # for whoever trains it
+    edition: int = EDITION  # of its defaults
+
+    @property
+    def trust(self) -> Trust:
+        """In its own plug-ins, and no others."""
+        return Trust(given=[options.kind for point in self.points for _, options in plug_ins_in(point.config)])
+
+    def runs(self, only: Iterable[int] | None = None, shard: tuple[int, int] | None = None) -> list[Run]:
+        """In the order of the results' columns: by variant, then sweep point, then number."""
+        runs = [Run(point, index) for point in self.points for index in range(point.config.num_seeds)]
+        if only is not None:
+            numbers, count = set(only), max(point.config.num_seeds for point in self.points)
+            if not numbers or not numbers <= set(range(count)):
+                raise InputError(f"--only: the runs are numbered 0 to {count - 1}, not {sorted(numbers)}")
+            runs = [run for run in runs if run.index in numbers]
+        if shard is not None:
+            if not 0 <= shard[0] < shard[1] <= len(runs):
+                raise InputError(f"--shard I/N needs 0 <= I < N <= {len(runs)}, the number of runs")
+            runs = runs[shard[0] :: shard[1]]  # dealt in turn, so that every shard costs about the same
+        return runs
+
+
+def make_plan(
+    config: ConfigLike,
+    overrides: Mapping[str, Any] | None = None,
+    check: Callable[[list[Point]], list[str]] | None = None,
+    trust: Trust = ANY_CODE,
+    edition: int = EDITION,
+) -> Plan:
+    """Resolve a config under dotted `overrides`. What `check` finds is reported with the config's own problems.
+
+    A config that comes from a stored run needs a narrower `trust`, and the `edition` that the run began with.
+    """
+    with trust.applied():
+        return _make_plan(config, overrides, check, edition)
+
+
+def _make_plan(
+    config: ConfigLike,
+    overrides: Mapping[str, Any] | None,
+    check: Callable[[list[Point]], list[str]] | None,
+    edition: int,
+) -> Plan:
+    source = find(config)
+    changes: Tree = reduce(trees.merge, (trees.nest(*item) for item in plain(overrides or {}).items()), {})
+    if not source.raw and not changes:
+        raise InputError(f"{'the config' if isinstance(config, dict) else config} is empty; {WHAT_A_CONFIG_NEEDS}")
+    flat, problems = None, list[str]()
+    if is_flat(source.raw):
+        flat, problems = clean_flat(trees.merge(source.raw, changes))
+        flat |= {"agent_type": AGENT_TYPES[model_kind(flat)], "seed": flat.get("seed", 0)}
+        points, resolved, found = expand({}, to_nested(flat), {}, edition)
+    else:
+        parent = source.parent(trees.get(source.raw, "extends"))
+        points, resolved, found = expand(parent, source.own(), changes, edition)
+    if sum(point.config.num_seeds for point in points) > MAX_RUNS:
+        found.append(f"num_seeds: more than {MAX_RUNS} runs in all, the limit; use several configs")
+    found += check(points) if check else []
+    problems += [in_flat_terms(problem, flat) if flat else problem for problem in found]
+    if problems:
+        raise InputError(*problems)
+    overruled = tuple(dict.fromkeys(_overruled_by_search(points, trees.merge(source.raw, changes))))
+    return Plan(source.name, storable(resolved), points, storable(flat), overruled, edition)
+
+
+def _overruled_by_search(points: list[Point], written: Tree) -> Iterator[str]:
+    """Only a warning, since a resolved config spells out every option."""
+    for point in points:
+        agent, population = point.config.agent, point.config.population
+        own = trees.merge(written, (trees.get(written, "variants") or {}).get(point.variant, {}))
+        for name in population.ranges(agent) if population else ():
+            if trees.has(own, f"agent.{name}") and getattr(agent, name) != type(agent).model_fields[name].default:
+                yield f"agent.{name} has no effect, as each member draws its own; see population.search"
+
+
+def storable(value: Any) -> Any:
+    """Plain JSON. Objects given in Python are replaced by their names."""
+    return json.loads(json.dumps(value, default=stored_name))
+
+
+def upgraded(stored: Tree, trust: Trust = NO_CODE, edition: int = EDITION) -> Tree:
+    """A stored config with the options added since it was written, or as it is if this release cannot resolve it."""
+    try:
+        return make_plan(stored, trust=trust, edition=edition).resolved
+    except InputError:
+        return stored

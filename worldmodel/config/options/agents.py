@@ -1,0 +1,78 @@
+"""The options of the agents. A new kind of model or learner joins its union here."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from worldmodel.config.options.learners import ActorCriticOptions, DQNOptions
+from worldmodel.config.options.models import (
+    LatentModelOptions,
+    ObservationModelOptions,
+    PerfectModelOptions,
+    ReplayModelOptions,
+    RSSMOptions,
+)
+from worldmodel.config.options.networks import NetworkOptions as NetworkOptions
+from worldmodel.config.options.networks import OptimiserOptions as OptimiserOptions
+from worldmodel.config.options.planners import MCTSOptions, MPPIOptions
+from worldmodel.config.options.replay import HindsightOptions
+from worldmodel.config.options.section import ANY_PLUG_IN, Component, OnlyIf, PlugInOptions, Size
+
+IF_IMAGINING = OnlyIf("model.kind", ("perfect", "observation", "latent", "rssm", ANY_PLUG_IN))
+IF_ONE_STEP_LEARNED = OnlyIf("model.kind", ("observation", "latent"))
+
+
+def _kind(options: dict[str, Any], part: str) -> str:
+    return options[part].value_at("kind") if part in options else ""
+
+
+class ModelBasedOptions(Component):
+    """A learner trained on the rollouts of a model."""
+
+    implementation = "worldmodel.agents.model_based:ModelBasedAgent"
+    kind: Literal["model_based"] = "model_based"
+    model: (
+        ReplayModelOptions
+        | PerfectModelOptions
+        | ObservationModelOptions
+        | LatentModelOptions
+        | RSSMOptions
+        | PlugInOptions
+    ) = LatentModelOptions()
+    learner: DQNOptions | ActorCriticOptions | PlugInOptions = DQNOptions()
+    planner: MCTSOptions | MPPIOptions | PlugInOptions | None = None
+    # Replay has no rollouts, so it takes as many rows as the others imagine.
+    batch_size: Size = Field(
+        default_factory=lambda options: {"replay": 320, "rssm": 16}.get(_kind(options, "model"), 32),
+        description="Windows of real rows per update: 32, or 320 for `replay` and 16 for `rssm`.",
+    )
+    window_length: Size = Field(
+        default_factory=lambda options: 16 if _kind(options, "model") == "rssm" else 1,
+        description="Consecutive rows in each window: 1, or 16 for `rssm`.",
+    )
+    window_starts: Annotated[Size | None, IF_IMAGINING] = Field(
+        None, description="Rollouts start from this many rows at the end of each window. Null: from all."
+    )
+    horizon: Annotated[Size, IF_IMAGINING] = Field(
+        default_factory=lambda options: 15 if _kind(options, "learner") == "actor_critic" else 10,
+        description="Steps in each rollout: 10, or 15 for `actor_critic`.",
+    )
+    rollout_batch_size: Annotated[Size | None, IF_ONE_STEP_LEARNED] = Field(
+        None, description="Start rollouts from a fresh batch of this size. Null: from the model's batch."
+    )
+    her: Annotated[HindsightOptions | None, OnlyIf("model.kind", ("replay",))] = None
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        model = self.value_at("model.kind")
+        if model == "replay" and self.planner:
+            yield "planner", "needs a model that imagines, and `replay` does not; the simulator is model.kind perfect"
+        if (model, self.value_at("learner.kind")) == ("replay", "actor_critic"):
+            reason = "it learns from rollouts of its own policy, and `replay` holds only the actions of older ones"
+            yield "learner.kind", f"actor_critic needs a model that imagines: {reason}"
+        if getattr(self.learner, "encoder", None) == "conv" and model in ("latent", "rssm"):
+            yield "learner.encoder", "Q sees latents here, not a grid; set agent.model.encoder instead"
+        if self.in_effect("her") and self.window_length > 1:
+            yield "window_length", "must be 1 with hindsight replay, which relabels single rows"
+        if (self.in_effect("window_starts") or 0) > self.window_length:
+            yield "window_starts", f"must be at most window_length ({self.window_length}), not {self.window_starts}"

@@ -1,0 +1,153 @@
+"""The options of the models."""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field
+
+from worldmodel.config.options.networks import (
+    DreamerOptimiserOptions,
+    Encoder,
+    HeadOptions,
+    Layers,
+    NetworkOptions,
+    OptimiserOptions,
+    RSSMNetworkOptions,
+    TwoHotOptions,
+)
+from worldmodel.config.options.section import Component, OnlyIf, Section, Size, Weight, with_defaults
+
+IF_GAUSSIAN = OnlyIf("latent", ("gaussian", "tanh_gaussian"))
+IF_CATEGORICAL = OnlyIf("latent", ("categorical",))
+
+
+class ReplayModelOptions(Component):
+    """The stored transitions themselves."""
+
+    implementation = "worldmodel.models.replay:ReplayModel"
+    kind: Literal["replay"] = "replay"
+
+
+class PerfectModelOptions(Component):
+    """The true simulator, started from stored states."""
+
+    implementation = "worldmodel.models.perfect:PerfectModel"
+    kind: Literal["perfect"] = "perfect"
+
+
+class ExtraLossOptions(Section):
+    """What every extra loss takes."""
+
+    weight: Weight = Field(1.0, description="Multiplies the loss.")
+
+
+class ExtraLossesOptions(Section):
+    """`{"label": {"kind": "module:name", "weight": 1.0}}`, with each loss's own options beside `weight` ◆."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class TrainedModelOptions(Section):
+    lr: Weight = Field(2e-4, description="The model's step size.")
+    optimiser: OptimiserOptions = OptimiserOptions()
+    extra_losses: ExtraLossesOptions | None = None
+
+
+class LearnedModelOptions(Component, TrainedModelOptions):
+    kind: str
+    obs_weight: Weight = Field(1.0, description="Weight of the observation loss.")
+    reward_weight: Weight = Field(1.0, description="Weight of the reward loss.")
+    continuation_weight: Weight = Field(1.0, description="Weight of the continuation loss.")
+    network: NetworkOptions = NetworkOptions()
+    reward_head: HeadOptions = HeadOptions()
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        if self.network.norm == "spectral":
+            yield "network.norm", "spectral is for the networks of learners and model-free agents"
+
+
+class ObservationModelOptions(LearnedModelOptions):
+    """A learned model of the next observation."""
+
+    implementation = "worldmodel.models.observation:ObservationModel"
+    kind: Literal["observation"] = "observation"
+    obs_loss: Literal["bernoulli", "gaussian"] | None = Field(
+        None, description="The observations' likelihood. Null: Bernoulli for bool, else Gaussian."
+    )
+    next_obs: Literal["sample", "mode"] | None = Field(
+        None, description="How rollouts draw observations. Null: sample if Bernoulli, else mode."
+    )
+
+
+class LatentVariableOptions(LearnedModelOptions):
+    """What the one-step latent model and the RSSM have in common."""
+
+    obs_loss: Literal["bernoulli", "gaussian", "symlog"] | None = Field(
+        None,
+        description="`symlog` also squashes the encoder's input. "
+        "Null: Bernoulli for bool, else Gaussian (`symlog` in the RSSM).",
+    )
+    encoder: Encoder = Field("mlp", description="Of the decoder too. `conv` needs a grid with sides of 7 or more.")
+    latent: Literal["categorical", "gaussian", "tanh_gaussian"] = Field(
+        "categorical", description="The kind of latent variable."
+    )
+    num_latents: Size = Field(32, description="Latent variables.")
+    num_classes: Annotated[Size, IF_CATEGORICAL] = Field(32, description="Classes of each variable.")
+    unimix: Annotated[float, IF_CATEGORICAL] = Field(
+        0.0, ge=0, lt=1, description="The share of each distribution that is uniform."
+    )
+    kl_prior_weight: Weight = Field(0.8, description="Weight of the KL that trains the prior.")
+    kl_posterior_weight: Weight = Field(0.2, description="Weight of the KL that trains the encoder.")
+    entropy_weight: Weight = Field(0.0, description="Weight of the posterior's KL to uniform, or to N(0, I).")
+
+
+class LatentModelOptions(LatentVariableOptions):
+    """A learned model of a categorical, Gaussian or tanh-Gaussian latent state."""
+
+    implementation = "worldmodel.models.latent:LatentModel"
+    kind: Literal["latent"] = "latent"
+    std_act: Annotated[Literal["softplus", "sigmoid", "sigmoid2"], IF_GAUSSIAN] = Field(
+        "softplus", description="Makes σ positive; `sigmoid2` is 2·sigmoid(x/2)."
+    )
+    min_std: Annotated[float, IF_GAUSSIAN] = Field(0.0, ge=0, le=1e6, description="Added to the posterior's σ.")
+    learn_obs_std: bool = Field(False, description="Learn a Gaussian decoder's σ instead of fixing it at 1.")
+    terminal_mask: Literal["reconstruction", "kl"] = Field(
+        "reconstruction", description="The loss that a row skips if it ends its episode. The default is the paper's."
+    )
+
+
+_RSSMDefaults = with_defaults(
+    LatentVariableOptions,
+    lr=1e-3,
+    num_latents=8,
+    num_classes=8,
+    unimix=0.01,
+    kl_prior_weight=1.0,
+    kl_posterior_weight=0.1,
+    network=RSSMNetworkOptions(),
+    optimiser=DreamerOptimiserOptions(),
+    reward_head=TwoHotOptions(),
+)
+
+
+class RSSMOptions(_RSSMDefaults):  # type: ignore[valid-type, misc]
+    """Dreamer's recurrent state-space model, which remembers."""
+
+    implementation = "worldmodel.models.rssm:RSSM"
+    kind: Literal["rssm"] = "rssm"
+    core: Literal["block", "gru"] = Field("block", description="DreamerV3's block-diagonal GRU, or a plain one.")
+    recurrent_units: Size = Field(64, description="The size of the deterministic state h.")
+    blocks: Annotated[Size, OnlyIf("core", ("block",))] = Field(1, description="It must divide `recurrent_units`.")
+    encoder_layers: Annotated[Layers, OnlyIf("encoder", ("mlp",))] = Field(
+        2, description="Hidden layers of the encoder and the decoder; `network` sets the others'."
+    )
+    prior_layers: Layers | None = Field(None, description="Hidden layers of the prior. Null: as in `network`.")
+    head_input: Literal["arrival", "departure"] = Field(
+        "arrival", description="Reward and continuation read (h′, z′), or (h′, z)."
+    )
+    free_nats: Weight = Field(1.0, description="A state's KL trains nothing while it is below this.")
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        yield from super().conflicts()
+        if self.core == "block" and self.recurrent_units % self.blocks:
+            yield "blocks", f"must divide recurrent_units ({self.recurrent_units}), and {self.blocks} does not"

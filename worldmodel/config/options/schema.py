@@ -1,0 +1,136 @@
+"""The options of one set-up. Sweeps and variants make several of these from one file."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, ValidationInfo, field_validator
+
+from worldmodel.config.options.agents import ModelBasedOptions
+from worldmodel.config.options.conflicts import conflicts_between_sections
+from worldmodel.config.options.model_free import (
+    CRLOptions,
+    ReBRACOptions,
+    SACOptions,
+    SoftAgentOptions,
+    TD3FamilyOptions,
+    TD3Options,
+)
+from worldmodel.config.options.population import PopulationOptions
+from worldmodel.config.options.replay import DatasetOptions
+from worldmodel.config.options.reuse import InitFromOptions
+from worldmodel.config.options.section import OnlyIf, Period, Section, Size, Steps, Whole
+
+
+class EnvOptions(Section):
+    """Required, unless the run is offline only. Keys besides these are the environment's own options."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: Any = Field(
+        description="A built-in name, `gymnax/ID`, `gymnasium/ID`, `brax/NAME`, `playground/NAME` or `module:factory`."
+    )
+    max_episode_steps: Size | None = Field(None, description="Truncate episodes here. Null: the task's own limit.")
+    action_repeat: Size = Field(1, description="Simulator steps per decision; their rewards are summed.")
+    sticky_actions: float = Field(0.0, ge=0, lt=1, description="The chance that the last action is kept instead.")
+    episodic: bool | None = Field(
+        None, description="Score by return (true) or reward per step (false). Null: as the task says."
+    )
+
+
+class LoopOptions(Section):
+    num_envs: Size = Field(1, description="Environments stepped together in each run, or by each member.")
+    steps_per_iter: Size = Field(1, description="Steps in each environment per iteration.")
+    updates_per_iter: Size = Field(
+        1,
+        description="Updates per iteration: 1; `sac` and `crl` make one per 16 steps, `td3` and `rebrac` one per step.",
+    )
+    learning_starts: Steps = Field(1000, description="Steps before the first iteration with updates.")
+    random_steps: Steps = Field(0, description="Steps at the start that take uniform actions.")
+    buffer_size: Size = Field(100_000, description="Rows of replay.")
+    devices_per_run: Size = Field(
+        1, description="Split each run's environments, replay and batch over this many devices."
+    )
+
+
+class EvalOptions(Section):
+    every: Period = Field(1000, description="Steps between evaluations.")
+    every_updates: Period | None = Field(None, description="Offline updates between evaluations. Null: as `every`.")
+    seed: Whole | None = Field(
+        None, ge=0, lt=2**32, description="Play the same episodes every time, drawn from this. Null: fresh ones."
+    )
+    reference_scores: list[float] | None = Field(
+        None, description="The returns [low, high] that `normalized_score` maps to 0 and 100. Null: a Minari dataset's."
+    )
+    episodes: Size = Field(32, description="Fresh environments per evaluation.")
+    max_steps: Size | None = Field(
+        None,
+        description="Steps played in each. Null: until the episode ends; "
+        "100 on the paper's tasks, and on a continuing task with no time limit.",
+    )
+    step_cap: Annotated[Size, OnlyIf("max_steps", (None,))] = Field(
+        27_000, description="Where a task states no time limit, episodes are cut here, with a warning."
+    )
+    env: EnvOptions | None = Field(None, description="Evaluate on this task instead; same form as `env`.")
+    video_every: Period | None = Field(None, description="Steps between GIFs, each made at the next evaluation.")
+    keep_params: bool = Field(False, description="Store the parameters at every evaluation.")
+    model_errors: bool = Field(True, description="Measure a learned model's open-loop errors at every evaluation.")
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        if (scores := self.reference_scores) is not None and not (len(scores) == 2 and scores[0] < scores[1]):
+            yield "reference_scores", f"must be [low, high], not {scores}"
+
+
+class CheckpointOptions(Section):
+    every: Period | None = Field(
+        None, description="Steps, or offline updates, between checkpoints. Null: every ten minutes."
+    )
+    keep: Whole = Field(2, ge=0, le=10**6, description="Checkpoints kept. 0 writes none, so nothing can resume.")
+
+
+class WandbOptions(Section):
+    """Off unless given; `{}` is enough."""
+
+    project: str = Field("worldmodel", description="The Weights & Biases project.")
+    entity: str | None = Field(None, description="The team. Null: your default.")
+
+
+class LogOptions(Section):
+    tensorboard: bool = Field(False, description="Write TensorBoard events into the run folder.")
+    wandb: WandbOptions | None = None
+
+
+class Config(Section):
+    env: EnvOptions | None = None
+    agent: ModelBasedOptions | SACOptions | CRLOptions | TD3Options | ReBRACOptions
+    steps: Steps = Field(20_000, description="Environment steps of each run, over all its environments and members.")
+    offline_updates: Steps = Field(0, description="Updates on the `dataset` alone, before any step.")
+    seed: Whole = Field(0, ge=0, lt=2**32, description="With its number, this fixes every draw of a run.")
+    num_seeds: Size = Field(4, description="Runs of each set-up, numbered from 0.")
+    precision: Literal["float32", "bfloat16"] = Field(
+        "float32", description="Of the networks' matrix products. `bfloat16` is for accelerators."
+    )
+    loop: LoopOptions = Field(LoopOptions(), validate_default=True)
+    init_from: InitFromOptions | None = None
+    dataset: DatasetOptions | None = None
+    population: PopulationOptions | None = None
+    eval: EvalOptions = EvalOptions()
+    checkpoint: CheckpointOptions = CheckpointOptions()
+    log: LogOptions = LogOptions()
+
+    @field_validator("loop")
+    @classmethod
+    def _with_the_agents_ratio(cls, loop: LoopOptions, info: ValidationInfo) -> LoopOptions:
+        agent = info.data.get("agent")
+        steps_per_update = (
+            16 if isinstance(agent, SoftAgentOptions) else 1 if isinstance(agent, TD3FamilyOptions) else 0
+        )
+        if "updates_per_iter" in loop.model_fields_set or not steps_per_update:
+            return loop
+        return loop.model_copy(update={"updates_per_iter": -(-loop.num_envs * loop.steps_per_iter // steps_per_update)})
+
+    @property
+    def total_envs(self) -> int:
+        return self.loop.num_envs * (self.population.size if self.population else 1)
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        return conflicts_between_sections(self)

@@ -1,0 +1,1 @@
+"""Many runs, compiled together and driven from the host."""

@@ -1,0 +1,184 @@
+"""A wave's checkpoints: `ITERATION/` holds the states (orbax), the metrics so far, and a checksum of each file."""
+
+import json
+import math
+import os
+import shutil
+import tempfile
+import warnings
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from worldmodel.errors import InputError
+from worldmodel.experiment.wave import Wave
+from worldmodel.loop.loop import RunState
+from worldmodel.results.files import write_text, writing
+from worldmodel.results.record import Table
+from worldmodel.runtime.hosts import check_all_agree, from_every_host, refusing_together
+from worldmodel.runtime.memory import tree_bytes
+
+CHECKPOINT_FORMAT = 1
+PART_BYTES = 64_000_000  # states are copied and written in parts, so that saving takes little extra memory
+_MAY_BE_ABSENT = ("tally.updates.values.", "successes.", "fault")  # counts that an earlier release did not keep
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    iteration: int
+    parts: int
+    seconds: float
+    diverged: list[bool]
+
+    def metrics(self) -> Table:
+        with np.load(self.path / "metrics.npz") as file:
+            return dict(file)
+
+    def states(self, spec: RunState) -> Iterator[RunState]:
+        """One per lane, in NumPy."""
+        named, structure = _named_leaves(spec), jax.tree.structure(spec)
+        for number in range(self.parts):
+            stored = _read_part(self.path / f"part-{number}")
+            for name, like in named.items():
+                if name.startswith(_MAY_BE_ABSENT):
+                    stored.setdefault(name, np.zeros((len(stored["key"]), *like.shape), like.dtype))
+                found = stored.get(name)
+                if like.size and (found is None or (found.shape[1:], found.dtype) != (like.shape, like.dtype)):
+                    raise InputError(f"{self.path} does not fit this set-up at {name}; has the environment changed?")
+            for run in range(len(stored["key"])):
+                leaves = (stored[name][run] if x.size else np.zeros(x.shape, x.dtype) for name, x in named.items())
+                yield jax.tree.unflatten(structure, leaves)
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, keep: int) -> None:
+        self.folder = folder
+        self.keep = keep
+
+    @property
+    def number(self) -> int:
+        """Of its wave."""
+        return int(self.folder.name.removeprefix("wave-"))
+
+    def latest(self) -> Checkpoint | None:
+        """The newest one that is whole, in every process: a crash may have let only some of them finish theirs."""
+        with refusing_together():
+            own = self._latest_until(math.inf)
+        shared = from_every_host(own.iteration if own else 0).min()
+        found = own if own and own.iteration == shared else self._latest_until(shared) if own else None
+        check_all_agree(str(found and found.iteration), "the checkpoints that they have")
+        return found
+
+    def _latest_until(self, iteration: float) -> Checkpoint | None:
+        for path in reversed([path for path in self._saved() if int(path.name) <= iteration]):
+            try:
+                manifest = json.loads((path / "manifest.json").read_text())
+                if manifest["format"] > CHECKPOINT_FORMAT:
+                    raise InputError(f"{path} has a newer format than this release reads; upgrade worldmodel")
+                if (processes := manifest.get("processes", 1)) != jax.process_count():
+                    raise InputError(f"{path} was written by one of {processes} processes; resume with as many")
+                if manifest["checksums"] == checksums_of(path):
+                    return Checkpoint(
+                        path, int(path.name), manifest["parts"], manifest["seconds"], manifest["diverged"]
+                    )
+            except InputError:
+                raise
+            except (OSError, ValueError, KeyError, TypeError):
+                pass
+            warnings.warn(f"the checkpoint {path} is damaged; going back to before it", stacklevel=2)
+        return None
+
+    def save(self, wave: Wave, metrics: Table, diverged: np.ndarray, seconds: float) -> None:
+        """A checkpoint gets its name only when whole, and older ones are removed only after that."""
+        if not self.keep:
+            return
+        path, partial = self.folder / str(wave.iteration), self.folder / "partial"
+        try:
+            with writing(path):
+                shutil.rmtree(partial, ignore_errors=True)
+                partial.mkdir(parents=True)
+                np.savez(partial / "metrics.npz", allow_pickle=False, **metrics)
+                manifest = {"format": CHECKPOINT_FORMAT, "seconds": seconds, "diverged": diverged.tolist()}
+                manifest |= {"processes": jax.process_count()}
+                manifest |= {"parts": _save_states(wave, partial), "checksums": checksums_of(partial)}
+                write_text(partial / "manifest.json", json.dumps(manifest, indent=1))
+                for damaged in (old for old in self._saved() if int(old.name) >= wave.iteration):
+                    shutil.rmtree(damaged)
+                partial.rename(path)
+                for old in self._saved()[: -self.keep]:
+                    shutil.rmtree(old.rename(partial))
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def _saved(self) -> list[Path]:
+        return sorted(
+            (path for path in self.folder.glob("*") if path.name.isdecimal()), key=lambda path: int(path.name)
+        )
+
+
+def _save_states(wave: Wave, folder: Path) -> int:
+    states, parts = wave.lanes(), 0
+    runs_per_part = max(PART_BYTES // tree_bytes(wave.program.loop.state_spec), 1)
+    while runs := list(islice(states, runs_per_part)):
+        stacked = jax.tree.map(lambda *xs: np.stack(xs) if len(xs) > 1 else xs[0][None], *runs)
+        del runs
+        arrays = {name: x for name, x in _named_leaves(stacked).items() if x.size}  # orbax refuses empty arrays
+        _check_room(folder, tree_bytes(arrays))
+        _write_part(folder / f"part-{parts}", arrays)
+        parts += 1
+    return parts
+
+
+def _write_part(path: Path, arrays: dict[str, Any]) -> None:
+    if jax.process_count() > 1:  # orbax would expect all processes to write one checkpoint together
+        np.savez(path.with_suffix(".npz"), allow_pickle=False, **arrays)
+        return
+    try:
+        _checkpointer().save(path.absolute(), arrays)
+    except ValueError as error:  # how orbax's storage layer reports a full disk
+        raise OSError(str(error).partition(" [")[0]) from error
+
+
+def _read_part(path: Path) -> dict[str, Any]:
+    if path.is_dir():
+        return _checkpointer().restore(path.absolute())
+    with np.load(path.with_suffix(".npz")) as file:
+        return dict(file)
+
+
+def _check_room(folder: Path, size: int) -> None:
+    """Meet a full disk here: inside orbax, every pending write would print a traceback of its own."""
+    size += size // 100 + 100_000  # for its index
+    with tempfile.TemporaryFile(dir=folder) as probe:
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(probe.fileno(), 0, size)
+
+
+def _named_leaves(state: RunState) -> dict[str, Any]:
+    """By name, not position, so that a later release can add to the state."""
+    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(state)}
+
+
+def _checkpointer() -> Any:
+    import orbax.checkpoint as orbax  # slow, and not needed until the first save
+
+    return orbax.Checkpointer(orbax.PyTreeCheckpointHandler())
+
+
+def checksums_of(folder: Path) -> dict[str, int]:
+    checksums = {}
+    for path in folder.rglob("*"):
+        if path.is_file() and path.name != "manifest.json" and not path.name.startswith("."):
+            checksum = 0
+            with path.open("rb") as file:
+                while block := file.read(1 << 20):
+                    checksum = zlib.crc32(block, checksum)
+            checksums[path.relative_to(folder).as_posix()] = checksum
+    return checksums

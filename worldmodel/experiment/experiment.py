@@ -1,0 +1,166 @@
+"""Laying an experiment out: runs that share a program form a group, and a group goes in waves that fit."""
+
+import json
+import math
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+
+from worldmodel.config import trees
+from worldmodel.config.loading.editions import EDITION, FIRST_EDITION
+from worldmodel.config.loading.plan import MAX_RUNS, make_plan, storable
+from worldmodel.config.loading.sources import ConfigLike
+from worldmodel.config.loading.sweeps import Point
+from worldmodel.errors import InputError
+from worldmodel.experiment import budget
+from worldmodel.experiment.budget import Group
+from worldmodel.experiment.program import Program
+from worldmodel.experiment.suitability import likelihood_problems, warn_of_other_benchmarks
+from worldmodel.host_memory import free_host_memory, in_words
+from worldmodel.loop.build import Setup, build, program_key, with_shortcuts
+from worldmodel.loop.loop import Loop
+from worldmodel.loop.reuse import stored_parts
+from worldmodel.runtime.devices import set_up_devices
+from worldmodel.runtime.hosts import check_all_agree, from_every_host, refusing_together
+from worldmodel.runtime.memory import free_device_memory, tree_bytes
+
+
+class Experiment:
+    """A config, checked against its environments and this machine. Nothing is compiled or written yet."""
+
+    def __init__(
+        self,
+        config: ConfigLike,
+        overrides: Mapping[str, Any] | None = None,
+        only: Iterable[int] | None = None,
+        shard: tuple[int, int] | None = None,
+        devices: int | None = None,
+        runs_here: bool = True,
+        shortcuts: bool = False,
+        edition: int = EDITION,
+    ) -> None:
+        """`shortcuts` reuses earlier launches' traces. That is for the command, where no other code has run."""
+        self._runs_here = runs_here  # false where it is only checked, for a cluster's nodes
+        self.devices = set_up_devices(devices)
+        self.shard = shard
+        self._edition = edition
+        self._setups: dict[str, Setup] = {}
+        self._keys: dict[int, str] = {}
+        with refusing_together():
+            self.plan = make_plan(config, overrides, self._build_all, edition=edition)
+            self.runs = self.plan.runs(only, shard)
+        for warning in self.plan.warnings:
+            warnings.warn(warning, stacklevel=2)
+        check_all_agree(json.dumps([self.plan.resolved, [run.index for run in self.runs]]), "their configs")
+        columns: dict[str, list[int]] = {}
+        for column, run in enumerate(self.runs):
+            columns.setdefault(self._keys[id(run.point)], []).append(column)
+        setups = {key: with_shortcuts(self._setups[key]) if shortcuts else self._setups[key] for key in columns}
+        self.groups = [Group(Loop(setups[key]), members) for key, members in columns.items()]
+        self._groups = {column: group for group in self.groups for column in group.columns}
+        with refusing_together():
+            specs = [self.group_of(column).loop.setup.loaded_spec for column in range(len(self.runs))]
+            self.stored_parts = stored_parts(self.runs, specs)
+
+    @property
+    def setups(self) -> list[Setup]:
+        """Of the whole config, whichever of its runs are trained here."""
+        return list(self._setups.values())
+
+    def group_of(self, column: int) -> Group:
+        return self._groups[column]
+
+    def waves(self) -> list[list[int]]:
+        """The columns that train together, in order; or an error that says what to lower."""
+        with refusing_together():
+            room = budget.for_states(self.groups, self.devices)
+        waves = []
+        for group in self.groups:
+            fitting = int(from_every_host(int(min(room // sum(group.footprint), MAX_RUNS * 2))).min())
+            at_once = max(len(self.devices) // group.devices_per_run, 1)
+            turn = min(at_once, fitting)  # a wave is padded to a multiple of the runs that its devices take at once
+            count = math.ceil(len(group.columns) / (fitting // turn * turn))
+            size = math.ceil(len(group.columns) / count / turn) * turn
+            waves += [group.columns[start : start + size] for start in range(0, len(group.columns), size)]
+        return waves
+
+    def check_waves(self, waves: list[list[int]]) -> None:
+        """Refuse waves that were laid out with more memory than there is now."""
+        budget.check_wave_fits(max(len(wave) * sum(self.group_of(wave[0]).footprint) for wave in waves), self.devices)
+
+    def program(self, group: Group, runs: int) -> Program:
+        """A CPU core takes its runs one at a time, which keeps them in its cache; an accelerator all at once."""
+        if (split := group.devices_per_run) > 1:
+            devices = jax.devices() if jax.process_count() > 1 else self.devices
+            return Program(group.loop, devices[: split * min(runs, len(devices) // split)], 1)
+        devices = self.devices[:runs]
+        if devices[0].platform != "cpu":
+            # A loop around a callback to the host cannot be vmapped.
+            return Program(group.loop, devices, 1 if group.loop.setup.uses_host else math.ceil(runs / len(devices)))
+        # XLA rounds a program for one device differently. To repeat a run of a batch exactly, a twin joins it.
+        from_a_batch = len(group.columns) == 1 < len(self.plan.runs())
+        if from_a_batch and 2 * sum(group.footprint) < budget.CPU_SHARE * free_host_memory():
+            devices = self.devices[:2]
+        return Program(group.loop, devices, 1)
+
+    def check_fits(self, program: Program, runs: int) -> None:
+        """With the working memory, which is known only after compiling."""
+        states = runs * program.lanes_per_run * tree_bytes(program.loop.state_spec)
+        budget.check_training_fits(states, program.scratch_bytes() * len(program.devices), program.devices)
+
+    def describe(self) -> str:
+        """Parameter counts and expected memory."""
+        waves, lines = self.waves(), []
+        for group in self.groups:
+            params, footprint = group.loop.state_spec.agent.params, group.footprint
+            counts = {name: sum(math.prod(x.shape) for x in jax.tree.leaves(part)) for name, part in params.items()}
+            sizes = [len(wave) for wave in waves if self.group_of(wave[0]) is group]
+            lines += [
+                f"{self._name_of(group)}: {len(group.columns)} runs",
+                "  parameters: " + ", ".join(f"{name} {count:,}" for name, count in counts.items()),
+                f"  memory per run: {in_words(sum(footprint))} "
+                f"(replay {in_words(footprint.replay)}, agent {in_words(footprint.agent)})",
+                f"  memory at once: {in_words(sum(footprint) * sizes[0])}"
+                + (f", in each of {len(sizes)} waves" if len(sizes) > 1 else ""),
+            ]
+            if group.loop.offline:
+                lines.append(f"  dataset: {in_words(tree_bytes(group.loop.offline))}, held once for all runs")
+        free = in_words(free_device_memory(self.devices))
+        return "\n".join([*lines, f"{len(self.devices)} {self.devices[0].platform} devices, {free} free"])
+
+    def _name_of(self, group: Group) -> str:
+        """With the swept values that all of its runs share."""
+        points = [self.runs[column].point for column in group.columns]
+        shared = trees.common([storable(point.sweep) for point in points])
+        variants = " + ".join(dict.fromkeys(point.variant or self.plan.name for point in points))
+        return ", ".join([variants, *(f"{key}={value}" for key, value in shared.items())])
+
+    def _build_all(self, points: list[Point]) -> list[str]:
+        problems: dict[str, tuple[str, ...]] = {}
+        for point in points:
+            key = self._keys[id(point)] = program_key(point.config)
+            if key not in self._setups and key not in problems:
+                try:
+                    setup = self._setups[key] = build(point.config)
+                    warn_of_other_benchmarks(setup)
+                    # A run that began before this check goes on.
+                    problems[key] = tuple(likelihood_problems(setup)) if self._edition > FIRST_EDITION else ()
+                except InputError as error:
+                    problems[key] = error.problems
+        splits = sorted({point.config.loop.devices_per_run for point in points if self._runs_here})
+        return [problem for found in (*problems.values(), *map(self._split_problems, splits)) for problem in found]
+
+    def _split_problems(self, split: int) -> list[str]:
+        if jax.process_count() > 1 and (
+            split != jax.device_count() or split != len(self.devices) * jax.process_count()
+        ):
+            return [
+                f"loop.devices_per_run: the {jax.process_count()} processes share every run, so it must be all their "
+                f"{jax.device_count()} devices, equally many in each, not {split}; "
+                "to share runs out instead, use --shard"
+            ]
+        if jax.process_count() == 1 and split > len(self.devices):
+            return [f"loop.devices_per_run: is {split}, but there are only {len(self.devices)} devices; see --devices"]
+        return []

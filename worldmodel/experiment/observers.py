@@ -1,0 +1,210 @@
+"""What may follow each evaluation: the user's callback, videos, TensorBoard and Weights & Biases."""
+
+import hashlib
+import math
+import struct
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from worldmodel.agents.contract import AgentState
+from worldmodel.config.options.schema import Config, LogOptions
+from worldmodel.errors import InputError
+from worldmodel.experiment.experiment import Experiment
+from worldmodel.experiment.wave import Wave
+from worldmodel.extras import require_extra
+from worldmodel.loop.playback import Player
+from worldmodel.results.folder import RunFolder
+from worldmodel.results.record import Record
+from worldmodel.trained.policy import Actor, Policy, best_member, of_member
+from worldmodel.trained.video import save_video
+
+OnEval = Callable[[int, dict[str, np.ndarray], Policy], Any]
+
+
+@dataclass
+class Evaluation:
+    wave: Wave
+    columns: list[int]
+    steps: int
+    metrics: dict[str, np.ndarray]  # each [len(columns)]
+
+    @property
+    def position(self) -> int:
+        """On an axis that never stands still: the offline updates, then the steps."""
+        return self.wave.schedule.work_at(self.wave.iteration)
+
+    def best_members(self) -> dict[int, int]:
+        """By column; empty without a population."""
+        scores = self.metrics.get("member_score", ())
+        return {column: best_member(row) for column, row in zip(self.columns, scores, strict=False)}
+
+    @cached_property
+    def agents(self) -> dict[int, AgentState]:
+        """By column. They are copies, which later training leaves as they are."""
+        states = self.wave.on_host(lambda state: state.agent._replace(training=None))
+        return dict(zip(self.columns, states, strict=True))
+
+
+class Observer:
+    def evaluated(self, evaluation: Evaluation) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """The wave has ended."""
+
+
+class Callback(Observer):
+    def __init__(self, on_eval: OnEval, actor: Actor, total_runs: int) -> None:
+        self._on_eval = on_eval
+        self._actor = actor
+        self._total_runs = total_runs
+
+    def evaluated(self, evaluation: Evaluation) -> None:
+        """A metric is a whole row of the results, [R], with NaN for the runs of other waves."""
+        metrics = {name: np.full((self._total_runs, *x.shape[1:]), np.nan) for name, x in evaluation.metrics.items()}
+        for name, values in evaluation.metrics.items():
+            metrics[name][evaluation.columns] = values
+        self._on_eval(evaluation.steps, metrics, Policy(self._actor, evaluation.agents, evaluation.best_members()))
+
+
+class Videos(Observer):
+    """One GIF of the first run of each set-up, at the first evaluation in each period."""
+
+    def __init__(self, experiment: Experiment, folder: RunFolder, columns: list[int]) -> None:
+        setup = experiment.group_of(columns[0]).loop.setup
+        runs = experiment.runs
+        self._runs = {c: runs[c] for c in columns if c == 0 or runs[c].point is not runs[c - 1].point}
+        self._player = Player(setup.member, setup.eval_task)
+        self._folder = folder
+
+    def evaluated(self, evaluation: Evaluation) -> None:
+        setup, steps = self._player.setup, evaluation.steps
+        period, every = setup.config.eval.video_every or 1, setup.config.eval.every
+        last_due = (steps - setup.schedule.iteration_steps) // every * every
+        previous = setup.schedule.steps_at(setup.schedule.iterations_for(last_due))
+        if steps == 0 or steps // period > previous // period:
+            for column, run in self._runs.items():
+                key = self._player.key(run.point.config.seed, run.index)
+                agent = of_member(evaluation.agents[column], evaluation.best_members().get(column))
+                save_video(self._player, agent, key, self._folder.video(column, steps))
+
+
+def check_sinks(options: LogOptions, has_folder: bool) -> None:
+    for extra, module in (("tensorboard", "tensorboardX"), ("wandb", "wandb")):
+        if getattr(options, extra) and not has_folder:
+            raise InputError(f"log.{extra}: needs an output folder")
+        if getattr(options, extra):
+            require_extra(module, extra, f"log.{extra}")
+
+
+def make_sinks(config: Config, folder: RunFolder, record: Record, home: RunFolder | None = None) -> list[Observer]:
+    """`home` is where the run will end up, if it is written as a replacement."""
+    sinks: list[Observer] = [_TensorBoard(folder)] if config.log.tensorboard else []
+    sinks += [_WeightsAndBiases(config, home or folder, record)] if config.log.wandb else []
+    return [_Guarded(sink) for sink in sinks]
+
+
+def _finite_values(evaluation: Evaluation) -> Iterator[tuple[int, str, float]]:
+    for name, values in evaluation.metrics.items():
+        for (run, *member), value in np.ndenumerate(values):
+            if name != "steps" and math.isfinite(value):
+                yield evaluation.columns[run], "/".join(map(str, (name, *member))), float(value)
+
+
+class _TensorBoard(Observer):
+    """A folder of events per run, so that TensorBoard overlays the runs."""
+
+    name = "TensorBoard"
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+
+    def evaluated(self, evaluation: Evaluation) -> None:
+        # Appending to closed files, without the library's background writer, lets a failure be seen
+        # here instead of blocking its queue, and holds no thread or descriptor per run.
+        from tensorboardX.proto.event_pb2 import Event
+        from tensorboardX.record_writer import masked_crc32c
+
+        events = {column: Event(step=evaluation.position, wall_time=time.time()) for column in evaluation.columns}
+        for column, name, value in _finite_values(evaluation):
+            events[column].summary.value.add(tag=name, simple_value=value)
+        for column, event in events.items():
+            path = self._folder.tensorboard / f"run-{column}" / "events.out.tfevents.worldmodel"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            data = event.SerializeToString()
+            with path.open("ab") as file:
+                for part in (struct.pack("<Q", len(data)), data):
+                    file.write(part + struct.pack("<I", masked_crc32c(part)))
+
+
+class _WeightsAndBiases(Observer):
+    """One W&B run per wave, with each metric's mean and its value in every run."""
+
+    name = "Weights & Biases"
+
+    def __init__(self, config: Config, folder: RunFolder, record: Record) -> None:
+        self._options: Any = config.log.wandb
+        self._folder = folder
+        self._record = record
+        self._run: Any = None
+
+    def evaluated(self, evaluation: Evaluation) -> None:
+        self._run = self._run or self._start(evaluation.columns)
+        values = {f"run-{column}/{name}": value for column, name, value in _finite_values(evaluation)}
+        self._run.log(
+            values | {name: float(x.mean()) for name, x in evaluation.metrics.items()} | {"steps": evaluation.position}
+        )
+
+    def close(self) -> None:
+        if self._run is not None:
+            self._run.finish()
+
+    def _start(self, columns: list[int]) -> Any:
+        import wandb
+
+        name = self._folder.path.absolute().name
+        identity = f"{self._folder.path.absolute()} {self._record.meta['started']} {columns[0]}"
+        run = wandb.init(
+            project=self._options.project,
+            entity=self._options.entity,
+            group=name,
+            name=f"{name} from run {columns[0]}" if columns[0] else name,
+            id=hashlib.sha256(identity.encode()).hexdigest()[:16],  # a resumed run goes on in the same one
+            resume="allow",
+            dir=self._folder.path,
+            config=self._record.config | {"runs": [self._record.runs[column] for column in columns]},
+            reinit="create_new",
+            settings=wandb.Settings(silent=True, console="off"),
+        )
+        run.define_metric("*", step_metric="steps")
+        return run
+
+
+class _Guarded(Observer):
+    def __init__(self, sink: Any) -> None:
+        self._sink = sink
+        self._failed = False
+
+    def evaluated(self, evaluation: Evaluation) -> None:
+        if not self._failed:
+            with self._surviving():
+                self._sink.evaluated(evaluation)
+
+    def close(self) -> None:
+        with self._surviving():
+            self._sink.close()
+
+    @contextmanager
+    def _surviving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._failed = True
+            warnings.warn(f"{self._sink.name} failed, and training goes on without it: {error}", stacklevel=2)

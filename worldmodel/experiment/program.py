@@ -1,0 +1,163 @@
+"""The loop of one run, compiled for many: sharded over devices, and vmapped within each."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from worldmodel.loop import undo
+from worldmodel.loop.loop import Loop
+from worldmodel.loop.measuring import measure, select_members
+from worldmodel.maths import parts
+from worldmodel.runtime.cache import keep_compilations
+from worldmodel.runtime.devices import compiler_options
+
+_RUNS, _SHARED = PartitionSpec(("runs", parts.AXIS)), PartitionSpec()
+
+
+class Functions(NamedTuple):
+    init: Any
+    advance: Any
+    measure: Any
+
+
+class Program:
+    """One call handles a slice of `size` lanes in this process: `width` on each device.
+
+    A lane is a run, or one part of a split run. A run's lanes are neighbours, and each has a whole `RunState`.
+    """
+
+    def __init__(self, loop: Loop, devices: list[Any], width: int) -> None:
+        self.loop = loop
+        self.devices = [device for device in devices if device.process_index == jax.process_index()]
+        self.width = width
+        self.size = len(self.devices) * width
+        split = loop.setup.config.loop.devices_per_run
+        self.lanes_per_run = split // jax.process_count()
+        self.sharding = NamedSharding(Mesh(np.reshape(devices, (-1, split)), ("runs", parts.AXIS)), _RUNS)
+        self.compile_seconds = 0.0
+        self._options = compiler_options(self.devices[0], loop.state_spec.agent.params)
+
+    @cached_property
+    def compiled(self) -> Functions:
+        started = time.perf_counter()
+        shortcuts = self.loop.setup.shortcuts
+        if shortcuts.folder is None:
+            keep_compilations()
+        layout = str([self.width, [(device.id, device.device_kind) for device in self.devices]])
+        # A program from JAX's own cache serialises without its kernels, and fails when it is run.
+        store = not jax.config.values["jax_compilation_cache_dir"]
+        functions = shortcuts.remembered(layout, self._compile, _serialised, self._load, store)
+        self.compile_seconds = time.perf_counter() - started
+        return functions
+
+    @cached_property
+    def reopen(self) -> Any:
+        """Only a resumed run with environments on the host needs it."""
+        clock = self.loop.setup.schedule.clock_at(0)
+        return self._lower_for_many(self.loop.reopen, (self.loop.state_spec,), (clock,), donate_argnums=0).compile()
+
+    @cached_property
+    def remember(self) -> Any:
+        return self._lower_for_many(
+            partial(undo.remember, self.loop), (self.loop.state_spec,), (np.int32(0),)
+        ).compile()
+
+    @cached_property
+    def restored(self) -> Any:
+        state, head = self.loop.state_spec, np.int32(0)
+        own = state, jax.eval_shape(partial(undo.remember, self.loop), state, head)
+        return self._lower_for_many(partial(undo.restored, self.loop), own, (head,), donate_argnums=0).compile()
+
+    @cached_property
+    def select_members(self) -> Any:
+        select = partial(select_members, self.loop.setup)
+        lowered = self._lower_for_many(select, (self.loop.state_spec,), (np.int32(0),), donate_argnums=0)
+        return lowered.compile(self._options)
+
+    @cached_property
+    def offline(self) -> Any:
+        """The dataset, on every device. CPU devices all use the host's own arrays."""
+        everywhere = NamedSharding(self.sharding.mesh, _SHARED)
+
+        def share(values: np.ndarray) -> jax.Array:
+            views = [jax.device_put(values, device, may_alias=True) for device in self.devices]
+            return jax.make_array_from_single_device_arrays(values.shape, everywhere, views)
+
+        return jax.tree.map(share, self.loop.offline)
+
+    def scratch_bytes(self) -> int:
+        """Working memory on each device, beyond the runs' states."""
+        return max(function.memory_analysis().temp_size_in_bytes for function in self.compiled)
+
+    def to_devices(self, runs: list[Any]) -> Any:
+        """One slice, from `size` trees of NumPy arrays."""
+        stacked = jax.tree.map(lambda *xs: np.stack(xs).reshape(self._slice_shape(xs[0], self.size)), *runs)
+        if jax.process_count() > 1:
+            return jax.make_array_from_process_local_data(self.sharding, stacked)
+        return jax.device_put(stacked, self.sharding)
+
+    def to_host(self, part: Any, spec: Any) -> list[Any]:
+        """The inverse of `to_devices`, for runs whose arrays have the shapes of `spec`."""
+        arrays = jax.tree.map(lambda x, like: local_copy(x).reshape(self.size, *like.shape), part, spec)
+        return [jax.tree.map(lambda x, row=row: x[row, ...], arrays) for row in range(self.size)]
+
+    def _slice_shape(self, run: Any, lanes: int) -> tuple[int, ...]:
+        """Without vmap, runs are joined along their own first axis: dropping an axis would copy the replay."""
+        if self.width == 1 and run.shape:
+            return (lanes * run.shape[0], *run.shape[1:])
+        return (lanes, *run.shape)
+
+    def _compile(self) -> Functions:
+        """XLA compiles one function while Python traces the next."""
+        return _in_threads(lambda lowered: lowered.compile(self._options), self._lower())
+
+    def _load(self, serialized: list[Any]) -> Functions:
+        load = partial(deserialize_and_load, execution_devices=self.devices)
+        return _in_threads(lambda each: load(*each), serialized)
+
+    def _lower(self) -> Iterator[Any]:
+        loop, schedule = self.loop, self.loop.setup.schedule
+        block = schedule.clock_at(0), schedule.phase_at(0)[0], np.int32(0), self.offline
+        yield self._lower_for_many(loop.init, loop.identity_spec, (self.offline,))
+        yield self._lower_for_many(loop.advance, (loop.state_spec,), block, donate_argnums=0)
+        yield self._lower_for_many(partial(measure, loop.setup), (loop.state_spec,), (np.int32(0),))
+
+    def _lower_for_many(self, function: Callable[..., Any], own: tuple, shared: tuple = (), **options: Any) -> Any:
+        """Each run has its `own` arguments and its own result; the `shared` arguments follow them."""
+
+        def for_one(*args: Any) -> Any:
+            unpacked = jax.tree.map(lambda x, like: x.reshape(like.shape), args[: len(own)], own)
+            return jax.tree.map(jnp.atleast_1d, function(*unpacked, *args[len(own) :]))
+
+        on_device = for_one if self.width == 1 else jax.vmap(function, (0,) * len(own) + (None,) * len(shared))
+        specs = (_RUNS,) * len(own) + (_SHARED,) * len(shared)
+        sharded = jax.shard_map(on_device, mesh=self.sharding.mesh, in_specs=specs, out_specs=_RUNS, check_vma=False)
+        lanes = self.size * jax.process_count()
+        slices = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(self._slice_shape(x, lanes), x.dtype, sharding=self.sharding), own
+        )
+        # Left to itself, XLA returns empty arrays (MJX's state has some) unsharded, and the next call refuses them.
+        return jax.jit(sharded, out_shardings=self.sharding, **options).lower(*slices, *shared)
+
+
+def _serialised(functions: Functions) -> list[Any]:
+    return list(map(serialize, functions))
+
+
+def _in_threads(make: Callable[[Any], Any], sources: Iterable[Any]) -> Functions:
+    with ThreadPoolExecutor() as pool:
+        return Functions(*pool.map(make, sources))
+
+
+def local_copy(array: jax.Array) -> np.ndarray:
+    """This process's lanes. `np.asarray` would keep its copy alive, or share memory that is about to be donated."""
+    shards = sorted(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
+    return np.concatenate([shard.data for shard in shards])

@@ -1,0 +1,258 @@
+"""Training an experiment from start to finish: its folder, its waves, and going on where it stopped."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+
+from worldmodel.config.loading.editions import EDITION
+from worldmodel.config.loading.sources import ConfigLike
+from worldmodel.errors import InputError
+from worldmodel.experiment import resume as resuming
+from worldmodel.experiment.checkpoints import Checkpoint, Checkpoints
+from worldmodel.experiment.driver import Driver
+from worldmodel.experiment.experiment import Experiment
+from worldmodel.experiment.observers import Callback, Observer, OnEval, Videos, check_sinks, make_sinks
+from worldmodel.experiment.output import Output, meta_of
+from worldmodel.experiment.program import Program
+from worldmodel.experiment.progress import Progress
+from worldmodel.experiment.wave import Wave
+from worldmodel.results.files import write_json
+from worldmodel.results.folder import RunFolder
+from worldmodel.results.loading import load_params
+from worldmodel.results.outputs import keep_written_config
+from worldmodel.results.record import NOTES, Record, Results
+from worldmodel.runtime.failures import EnvironmentAbandoned, EnvironmentFailure
+from worldmodel.runtime.hosts import check_all_agree, from_every_host, is_leader, refusing_together
+from worldmodel.runtime.signals import StopRequest
+from worldmodel.trained.policy import Actor
+
+
+def own_folder(folder: RunFolder) -> RunFolder:
+    """Each further process keeps the checkpoints of its own lanes, on whatever disk it has."""
+    return folder if is_leader() else folder.of_process(jax.process_index())
+
+
+def edition_for(folder: RunFolder | None, resume: bool, config: ConfigLike, overrides: Mapping[str, Any]) -> int:
+    return resuming.edition_to_resume(own_folder(folder), config, overrides) if folder and resume else EDITION
+
+
+class Training:
+    def __init__(
+        self, experiment: Experiment, folder: RunFolder | None, stop: StopRequest, on_eval: OnEval | None = None
+    ) -> None:
+        self.experiment = experiment
+        # `folder` is where the run is written: its home, or the replacement there.
+        self.home = self.folder = own_folder(folder) if folder else None
+        self.stop = stop
+        self.on_eval = on_eval
+        plan = experiment.plan
+        self.record = Record(plan.resolved, [run.description() for run in experiment.runs], meta_of(experiment))
+        self.output: Output | None = None
+        self.had_finished = False  # so that resuming found nothing to do
+        self._is_flat = plan.flat is not None
+        self.has_written = False
+        self._latest: dict[int, Checkpoint] = {}  # by wave
+
+    def run(self, resume: bool = False, overwrite: bool = False, progress: bool = True) -> Results:
+        """Nothing is written until the first program is known to fit, and an old run stays until the new one ends."""
+        if resume and overwrite:
+            raise InputError("choose one of --resume and --overwrite")
+        self._check_options_have_a_folder(resume)
+        if (home := self.home) is None:
+            return self._train(self.experiment.waves(), progress)
+        with contextlib.ExitStack() as stack:
+            with refusing_together():
+                self._check_folder(home, resume, overwrite)  # a refusal leaves not even a lock file
+                stack.enter_context(home.locked())
+                self._check_folder(home, resume, overwrite)
+                folder = resuming.folder_to_resume(home, self.experiment.plan, self.record.meta) if resume else home
+                if not resume and (home.contents(self._is_flat) or home.replacement.contents()):
+                    folder = home.replacement
+                elif resume and not folder.config.exists() and (found := home.contents(self._is_flat)):
+                    raise InputError(f"cannot resume: {found[0]} exists, but {home.config} does not")
+            self._write_to(folder)
+            resume = resume and folder.config.exists()
+            check_all_agree(str(resume), "whether they have a run to resume")
+            results = self._resume(folder, progress) if resume else self._start(home, progress)
+            if self._replaces and results["meta"]["finished"]:
+                self._replace(home, results)
+            return results
+
+    def _replace(self, home: RunFolder, results: Results) -> None:
+        """Unless the environment left nothing to replace it with."""
+        if results["meta"].get("env_failures") and all(run["status"] == "diverged" for run in results["runs"]):
+            home.discard_replacement()
+            raise EnvironmentFailure(f"{results['meta']['env_failures'][0]}, so the old run in {home.path} stays")
+        keep_written_config(home, results["config"])
+        home.complete_replacement()
+
+    def _write_to(self, folder: RunFolder) -> None:
+        self.folder, self.output = folder, Output(folder, self.experiment.plan, self.record)
+
+    @property
+    def _replaces(self) -> bool:
+        return self.folder is not self.home
+
+    def _start(self, home: RunFolder, progress: bool) -> Results:
+        try:
+            return self._train(self.experiment.waves(), progress, afresh=True)
+        except BaseException:
+            if self.has_written and not self.record.has_trained and not self.record.meta["checkpointed"]:
+                home.discard_replacement() if self._replaces else home.clear(self._is_flat)
+            raise
+
+    def _check_folder(self, folder: RunFolder, resume: bool, overwrite: bool) -> None:
+        folder.check_writable(self._is_flat)
+        for options in filter(None, (point.config.init_from for point in self.experiment.plan.points)):
+            if RunFolder.holding(options.run).path.resolve() == folder.path.resolve():
+                raise InputError(f"{folder.path} is what init_from reads; choose another --output")
+        found = folder.contents(self._is_flat) + folder.replacement.contents()
+        if found and resume and not (folder.config.exists() or folder.replacement.contents()):
+            raise InputError(f"cannot resume: {found[0]} exists, but {folder.config} does not")
+        if found and not resume and not overwrite:
+            raise InputError(f"{found[0]} exists; choose another --output, or pass --resume or --overwrite")
+
+    def _check_options_have_a_folder(self, resume: bool) -> None:
+        if resume and self.folder is None:
+            raise InputError("resume needs an output folder")
+        for config in (group.loop.setup.config for group in self.experiment.groups):
+            check_sinks(config.log, self.folder is not None)
+            if self.folder is None and (config.eval.keep_params or config.eval.video_every):
+                raise InputError("eval.keep_params and eval.video_every need an output folder")
+
+    def _resume(self, folder: RunFolder, progress: bool) -> Results:
+        stored, meta = resuming.stored_results(folder), self.record.meta
+        stored_meta = stored["meta"] if stored else {}
+        with refusing_together():
+            extended = resuming.check_same_experiment(folder, self.experiment.plan, meta)
+            waves = resuming.stored_waves(folder, self.record.runs)
+            resuming.check_same_runs(folder, stored["runs"] if stored else self.record.runs, self.record.runs)
+        check_all_agree(str((waves, stored_meta.get("finished"))), "how far their folders say the run has come")
+        keeps_results = waves is not None or stored_meta.get("finished")
+        edited = resuming.warn_of_edits(folder, stored_meta, meta) if keeps_results else []
+        if stored and stored_meta.get("finished") and not extended:
+            self.had_finished = True
+            return stored
+
+        if waves:
+            self.experiment.check_waves(waves)
+            self._take_up(waves, bool(edited))
+        if stored:
+            kept = all(point.config.checkpoint.keep for point in self.experiment.plan.points)
+            with refusing_together():
+                resuming.check_no_results_are_lost(folder, stored, set(self._latest), len(waves or [[]]), kept)
+        if waves is None:
+            return self._train(self.experiment.waves(), progress)
+        if 0 < len(self._latest) < len(waves):
+            resuming.check_same_origin(folder, stored_meta, meta)
+        lasting = ["started", "compile_seconds"]
+        if self._latest:
+            lasting += ["init_from_checksum", "init_from", "code", *NOTES]
+            meta["code_edited"] = sorted({*stored_meta.get("code_edited", []), *edited})
+        meta |= {key: stored_meta[key] for key in lasting if key in stored_meta} | {"checkpointed": list(self._latest)}
+        with contextlib.suppress(InputError):  # so that a stop loses none of the waves not yet reached
+            if self.output and len(params := load_params(folder.params)) == len(self.record.runs):
+                self.output.params = params
+        return self._train(waves, progress)
+
+    def _take_up(self, waves: list[list[int]], code_was_edited: bool) -> None:
+        for number, columns in enumerate(waves):
+            checkpoints = self._checkpoints(number, columns)
+            if checkpoints and (latest := checkpoints.latest()):
+                loop = self.experiment.group_of(columns[0]).loop
+                if code_was_edited:
+                    next(latest.states(loop.state_spec))  # other shapes are refused now, not after compiling
+                resuming.take_up(self.record, columns, loop.setup.schedule, latest)
+                self._latest[number] = latest
+
+    def _train(self, waves: list[list[int]], show_progress: bool, afresh: bool = False) -> Results:
+        schedules = [self.experiment.group_of(columns[0]).loop.setup.schedule for columns in waves]
+        total = sum(schedule.work_at(schedule.iterations) for schedule in schedules)
+        done = sum(schedules[number].work_at(latest.iteration) for number, latest in self._latest.items())
+        finished: list[bool] = []
+        try:
+            with contextlib.closing(Progress(total, done, show_progress and is_leader())) as progress:
+                for wave_finished in self._train_waves(waves, progress, afresh):
+                    finished.append(wave_finished)
+        except EnvironmentFailure as failure:
+            if not (self.output and self.record.meta["checkpointed"]) or jax.process_count() > 1:
+                raise
+            self.output.finish()
+            raise EnvironmentFailure(f"{failure}. The work so far is saved, and --resume goes on from it") from failure
+        self.record.meta["finished"] = sum(finished) == len(waves)
+        if self.output and finished and self.record.last_evaluation(waves[0][0]):
+            self.output.finish()
+        return self.record.results()
+
+    def _train_waves(self, waves: list[list[int]], progress: Progress, afresh: bool) -> Iterator[bool]:
+        """Whether each wave reached its end, as far as they are begun."""
+        program = None
+        for number, columns in enumerate(waves):
+            group, latest = self.experiment.group_of(columns[0]), self._latest.get(number)
+            if program is None or program.loop is not group.loop:
+                program = self.experiment.program(group, len(columns))
+            if not self.stop and (latest is None or latest.iteration < group.loop.setup.schedule.iterations):
+                self._compile(program, len(columns), progress)
+            if from_every_host(bool(self.stop)).any():
+                return
+            if number == 0:
+                self._open_folder(waves, afresh)
+            progress.training(f"wave {number + 1}/{len(waves)}" if len(waves) > 1 else "training")
+            try:
+                yield self._train_wave(program, number, columns, progress)
+            except EnvironmentAbandoned as error:  # to answer a request to stop
+                warnings.warn(str(error), stacklevel=2)
+                yield False
+                return
+
+    def _compile(self, program: Program, runs: int, progress: Progress) -> None:
+        if not program.compile_seconds:
+            progress.compiling()
+            with refusing_together():
+                self.experiment.check_fits(program, runs)
+            self.record.meta["compile_seconds"] += program.compile_seconds
+            self.record.meta["compilations"] += 1
+
+    def _open_folder(self, waves: list[list[int]], afresh: bool) -> None:
+        if self.home and self.folder and self.output:
+            self.home.claim_links()
+            if afresh and self._replaces:
+                self.home.begin_replacement()
+            self.has_written = True
+            if afresh or not resuming.says_the_same(self.folder, self.experiment.plan):  # perhaps in the user's words
+                keep_written_config(self.folder, self.record.config)
+                write_json(self.folder.config, self.record.config)
+            self.output.begin(waves)
+            resuming.save_waves(self.folder, waves, self.record, self.home)
+
+    def _train_wave(self, program: Program, number: int, columns: list[int], progress: Progress) -> bool:
+        if latest := self._latest.get(number):
+            wave = Wave.restore(program, latest.states(program.loop.state_spec), len(columns), latest.iteration)
+        else:
+            runs, stored = self.experiment.runs, self.experiment.stored_parts
+            wave = Wave.start(program, [runs[column] for column in columns], [stored[column] for column in columns])
+        checkpoints, seconds = self._checkpoints(number, columns), latest.seconds if latest else 0.0
+        with contextlib.ExitStack() as stack:
+            observers = [stack.enter_context(contextlib.closing(each)) for each in self._observers(program, columns)]
+            driver = Driver(
+                wave, columns, self.record, progress, self.stop, observers, self.output, checkpoints, seconds
+            )
+            return driver.run()
+
+    def _checkpoints(self, number: int, columns: list[int]) -> Checkpoints | None:
+        keep = self.experiment.runs[columns[0]].point.config.checkpoint.keep
+        return Checkpoints(self.folder.checkpoints / f"wave-{number}", keep) if self.folder else None
+
+    def _observers(self, program: Program, columns: list[int]) -> list[Observer]:
+        if not is_leader():
+            return []
+        setup = program.loop.setup
+        observers = make_sinks(setup.config, self.folder, self.record, self.home) if self.folder else []
+        if self.folder and setup.config.eval.video_every:
+            observers.append(Videos(self.experiment, self.folder, columns))
+        if self.on_eval:
+            observers.append(Callback(self.on_eval, Actor(setup.member), len(self.record.runs)))
+        return observers

@@ -1,0 +1,1 @@
+"""One run, as pure functions: building it, training it and evaluating it."""

@@ -1,0 +1,206 @@
+"""From a config to its task and agent, with the checks that need an environment."""
+
+import json
+import math
+import warnings
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from environments import Box, EnvError
+from environments.checker import check_structure, impurity
+from environments.contract import WINDOW_STEPS
+from environments.host import HostEnvironment, HostTask
+from environments.registry import BUILT_IN, make
+from environments.task import Task
+from worldmodel.agents.contract import Agent
+from worldmodel.agents.model_based import ModelBasedAgent
+from worldmodel.agents.plug_in_checks import check_plug_ins
+from worldmodel.agents.population import Population
+from worldmodel.config import trees
+from worldmodel.config.options.plug_ins import (
+    OBJECT_PREFIX,
+    is_users,
+    plug_ins_in,
+    refuse_unloaded,
+    shown_name,
+    stored_name,
+)
+from worldmodel.config.options.schema import Config, EnvOptions
+from worldmodel.errors import InputError
+from worldmodel.loop.data import Dataset, NoEnvironment, dataset_of, described, spaces_of, spaces_of_task
+from worldmodel.loop.reuse import chosen_parts
+from worldmodel.loop.schedule import Schedule
+from worldmodel.maths.platform import on_cpu
+from worldmodel.networks.layers import networks_in
+from worldmodel.networks.optimiser import Hyper
+from worldmodel.runtime.cache import NO_SHORTCUTS, Shortcuts
+
+UNLIMITED_EVAL_STEPS = WINDOW_STEPS  # its released name
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Everything that is fixed at compile time. Set-ups that differ only in traced options share one."""
+
+    config: Config
+    task: Task
+    eval_task: Task
+    agent: Agent  # in a split run, built for one part's share of the batch
+    schedule: Schedule
+    dataset: Dataset | None = None
+    loaded_spec: Any = None  # the shapes of the parameters that `init_from` loads
+    shortcuts: Shortcuts = NO_SHORTCUTS
+
+    @property
+    def uses_host(self) -> bool:
+        return self.task.on_host or self.eval_task.on_host
+
+    @property
+    def has_environment(self) -> bool:
+        return self.config.env is not None
+
+    @property
+    def eval_steps(self) -> int:
+        options, task = self.config.eval, self.eval_task
+        return options.max_steps or task.decisions_per_episode or task.window or options.step_cap
+
+    @property
+    def may_cut_episodes(self) -> bool:
+        """Whether an evaluation can end before its episodes do, other than by the task's own design."""
+        task = self.eval_task
+        return task.episodic and not task.window and self.eval_steps < (task.decisions_per_episode or math.inf)
+
+    @property
+    def reference_scores(self) -> Any:
+        return self.config.eval.reference_scores or (self.dataset and self.dataset.reference_scores)
+
+    @cached_property
+    def member(self) -> "Setup":
+        """For playing one member of a population; without one, this set-up itself."""
+        return replace(self, agent=self.agent.member) if isinstance(self.agent, Population) else self
+
+    def counts_successes(self, task: Task) -> bool:
+        """In training, for the regret. Whether a Python environment has a flag shows only as it is played."""
+        dataset = self.config.dataset
+        flagged = task.on_host or getattr(task.env, "reports_success", False)
+        return bool(task.goal or (dataset and (dataset.sparse_reward or flagged)))
+
+    def rewards_success(self, task: Task) -> bool:
+        """Whether a positive reward counts as success in a Python environment, which may have no flag."""
+        sparse = self.config.dataset and self.config.dataset.sparse_reward
+        return bool(sparse and task.on_host and not task.flags_success)
+
+    def without_unflagged(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        """Less the metrics of success of a Python environment that has shown no such flag."""
+        unknown = []
+        for task, names in ((self.task, ["regret"]), (self.eval_task, ["success_rate", "env_success"])):
+            if task.on_host and not task.env.reports_success:
+                unknown += names[1:] if self.rewards_success(task) else names
+        return {name: value for name, value in metrics.items() if name not in unknown}
+
+
+def build(config: Config, stored_dataset: dict[str, Any] | None = None) -> Setup:
+    """A stored run is played without its dataset, from what its results say of it."""
+    refuse_unloaded(config)
+    task, dataset = build_task(config.env) if config.env else None, None
+    if config.dataset and stored_dataset is None:
+        dataset = dataset_of(config, task)
+    if task is None:
+        task = Task(NoEnvironment(dataset.spaces if dataset else spaces_of(stored_dataset or {})))
+    elif stored_dataset and described(spaces_of_task(task))["actions"] != stored_dataset["actions"]:
+        raise InputError(
+            f"env: its actions are {described(spaces_of_task(task))['actions']}, but the run learned on "
+            f"{stored_dataset['actions']}; train again with this env, so that the data is fitted to it"
+        )
+    eval_task = task if config.eval.env is None else build_task(config.eval.env, "eval.")
+    if _interface(eval_task) != _interface(task):
+        raise InputError(f"eval.env: has {_interface(eval_task)}, but the agent trains on {_interface(task)}")
+    for problem in filter(None, {impurity(each.env) for each in {task, eval_task} if config.env}):
+        warnings.warn(problem, stacklevel=2)
+    schedule = Schedule(config)
+    if not schedule.updates_at(schedule.iterations):
+        warnings.warn("nothing will be learned, as loop.learning_starts is not below steps", stacklevel=2)
+
+    if config.population and config.population.pbt and schedule.next_selection(0) >= schedule.iterations:
+        warnings.warn("the run ends before its first round of selection; lower population.pbt.every", stacklevel=2)
+
+    agent, loaded_spec = _build_agent(config, task)
+    return Setup(config, task, eval_task, agent, schedule, dataset, loaded_spec)
+
+
+def _build_agent(config: Config, task: Task) -> tuple[Agent, Any]:
+    """Also the shapes of what `init_from` loads into it."""
+    sizes = {name: getattr(config.agent, name, None) for name in ("batch_size", "rollout_batch_size")}
+    shares = {name: size // config.loop.devices_per_run for name, size in sizes.items() if size}
+    reuse, loaded_spec = config.init_from if config.agent.kind == "model_based" else None, None
+    if config.precision == "bfloat16" and on_cpu():
+        warnings.warn("precision: bfloat16 gains nothing on a CPU, where XLA multiplies in float32", stacklevel=3)
+    with networks_in(config.precision):
+        agent = config.agent.model_copy(update=shares).build(task, **({"frozen": reuse.freeze} if reuse else {}))
+    if isinstance(agent, ModelBasedAgent) and any(plug_ins_in(config)):
+        check_plug_ins(agent, hyper_of(config), config.eval.model_errors)
+    if reuse:
+        loaded_spec = chosen_parts(jax.eval_shape(agent.init, jax.random.key(0), hyper_of(config)).params, reuse)
+        if "learner" in loaded_spec and not hasattr(agent.learner, "initial_state"):
+            raise InputError("init_from.parts: to be loaded, the learner needs a method initial_state(params)")
+    if config.population:
+        agent = Population(agent, config.population, config.population.ranges(config.agent))
+    return agent, loaded_spec
+
+
+def build_task(options: EnvOptions, prefix: str = "") -> Task:
+    if isinstance(options.name, str) and options.name.startswith(OBJECT_PREFIX):
+        raise InputError(
+            f"{prefix}env.name: the environment was a Python object ({shown_name(options.name)}); "
+            "pass it again as env=, or name it with --set env.name=module:factory"
+        )
+    try:
+        env = make(options.name, options.model_extra, options.max_episode_steps)
+        on_host = isinstance(env, HostEnvironment)
+        if not on_host:
+            check_structure(env)
+    except EnvError as error:
+        raise InputError(*(prefix + problem for problem in error.problems)) from error
+    if options.episodic is not None and options.episodic == bool(getattr(env, "continuing", False)):
+        own, asked = ("continuing", "episodic") if options.episodic else ("episodic", "continuing")
+        option = "env.episodic; in a flat config, episodic_env"
+        warnings.warn(f"{options.name} is {own}, but the config treats it as {asked} ({option})", stacklevel=2)
+    kind = HostTask if on_host else Task
+    task = kind(env, options.max_episode_steps, options.action_repeat, options.sticky_actions, options.episodic)
+    task.name = shown_name(stored_name(options.name))
+    return task
+
+
+def with_shortcuts(setup: Setup) -> Setup:
+    """Only if our own source files and the config decide its programs."""
+    config = setup.config
+    names = [env.name for env in (config.env, config.eval.env) if env]
+    own_tasks = all(name in BUILT_IN or str(name).startswith("gymnax/") for name in names)
+    if not own_tasks or any(is_users(value) for _, value in trees.leaves(config.as_dict())) or jax.process_count() > 1:
+        return setup
+    data = setup.dataset and (setup.dataset.checksum, setup.dataset.reference_scores, described(setup.dataset.spaces))
+    return replace(setup, shortcuts=Shortcuts.of(program_key(config) + str(data)))
+
+
+def hyper_of(config: Config) -> Hyper:
+    return jax.tree.map(np.float32, config.agent.traced())
+
+
+def program_key(config: Config) -> str:
+    """Equal for configs that differ only in traced options and seeds."""
+    static = trees.without(config.as_dict(traced=False), "seed", "num_seeds")
+    if getattr(config.agent, "use_calibration", False):  # the returns stored with the dataset depend on these
+        static["returns"] = [getattr(config.agent, name) for name in ("gamma", "reward_scale", "reward_shift")]
+    if config.population:  # members draw them in the order written
+        static["searched"] = list(config.population.ranges(config.agent))
+    return json.dumps(static, default=id, sort_keys=True)
+
+
+def _interface(task: Task) -> str:
+    space: Any = task.action_space
+    actions = f"continuous actions {list(space.shape)}" if isinstance(space, Box) else f"{space.n} actions"
+    return f"observations {list(task.obs_spec.shape)} and {actions}"

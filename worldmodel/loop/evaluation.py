@@ -1,0 +1,143 @@
+"""Scoring the policy, without exploration, on fresh environments."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from worldmodel.agents.contract import AgentState
+from worldmodel.errors import InputError
+from worldmodel.host_memory import free_host_memory, in_words
+from worldmodel.loop.acting import Episodes, begin_episodes, choose_actions, copies_for, take_step
+from worldmodel.loop.build import Setup
+from worldmodel.loop.tally import has_flag, succeeds
+from worldmodel.models.contract import Metrics
+from worldmodel.runtime.memory import copy_bytes, free_device_memory, tree_bytes
+
+BYTES_PER_EPISODE = 64  # its sums, flags and random keys
+
+
+class _Play(NamedTuple):
+    step: Array
+    episodes: Episodes
+    running: Array  # [E]
+    sums: Metrics  # each [E]
+    final_distance: Array  # [E], on a goal task
+
+
+def evaluate(setup: Setup, agent: AgentState, key: Array, count: int | None = None) -> Metrics:
+    """`score` is the first episode's return on an episodic task, the reward per step on a continuing one, and on a goal
+    task the share of episodes that ever reach their goal.
+
+    The environment's own metrics are summed or averaged in the same way. `cut_episodes` counts the unfinished ones.
+    """
+    task, count = setup.eval_task, count or setup.config.eval.episodes
+    copies = copies_for(task, count)
+    if copies == count:
+        sums, unfinished, final_distance = _play(setup, agent, key, count)
+    else:
+        rounds = jax.lax.map(lambda key: _play(setup, agent, key, copies), jax.random.split(key, -(-count // copies)))
+        sums, unfinished, final_distance = jax.tree.map(lambda x: x.ravel()[:count], rounds)
+    scores = {"success_rate": jnp.mean(sums.pop("successes") > 0)} if "successes" in sums else {}
+    if not task.episodic:
+        return scores | {name: total.mean() / setup.eval_steps for name, total in sums.items()}
+    if setup.may_cut_episodes:
+        scores["cut_episodes"] = unfinished.sum(dtype=jnp.float32)
+    if setup.reference_scores:
+        low, high = setup.reference_scores
+        scores |= _spread({"normalized_score": 100 * (sums["score"] - low) / (high - low)}, ("std",))
+    if not task.goal:
+        return scores | {name: total.mean() for name, total in sums.items()} | {"return_std": sums["score"].std()}
+    names = {"score": "return", "env_success": "time_near_goal"}
+    each = {names.get(name, name): total for name, total in sums.items()} | {"final_distance": final_distance}
+    return scores | _spread(each, ("std", "min", "max")) | {"score": scores["success_rate"]}
+
+
+def check_evaluation_fits(setup: Setup, devices: list[Any], runs: int = 1) -> int:
+    """A lower bound, which needs no compiling. Returns the bytes of the copies of a Python environment."""
+    task, episodes = setup.eval_task, setup.config.eval.episodes
+    copies = copies_for(task, episodes)
+    in_python = min(runs, len(devices)) * copies * copy_bytes(task)
+    needed = episodes * BYTES_PER_EPISODE + copies * 2 * tree_bytes(task.obs_spec)
+    for size, free in ((needed, free_device_memory(devices)), (in_python, free_host_memory())):
+        if size > free:
+            raise InputError(
+                f"an evaluation of {episodes:,} episodes needs at least {in_words(size)} of memory, "
+                f"and {in_words(free)} is free; lower eval.episodes"
+            )
+    return in_python
+
+
+def cut_warning(setup: Setup) -> str:
+    option = "eval.max_steps" if setup.config.eval.max_steps else "eval.step_cap"
+    return (
+        f"evaluation cut episodes of {setup.eval_task.name} after {setup.eval_steps:,} steps, so the score is not of "
+        f"whole episodes; `cut_episodes` counts them, and {option} sets the limit"
+    )
+
+
+def _play(setup: Setup, agent: AgentState, key: Array, count: int) -> tuple[Metrics, Array, Array]:
+    """Of each episode [E]: its sums, whether it was still running, and its last distance from its goal."""
+    envs = setup.eval_task.batch(count)
+    episodic = envs.task.episodic
+    reset_key, play_key = jax.random.split(key)
+
+    def step(episodes: Episodes, key: Array) -> tuple[Episodes, Metrics]:
+        action_key, step_key = jax.random.split(key)
+        episodes, action = choose_actions(setup.agent, agent, episodes, action_key, explore=False)
+        episodes, row, outcome = take_step(envs, episodes, action, step_key, restart=not episodic)
+        values = {f"env_{name}": value for name, value in outcome.metrics.items()} | {"score": row.reward}
+        if has_flag(outcome) or setup.counts_successes(envs.task):
+            values["successes"] = 1.0 * succeeds(outcome, setup.rewards_success(envs.task))
+        return episodes, values | ({"episode_length": jnp.ones(envs.size)} if episodic else {})
+
+    def advance(play: _Play) -> _Play:
+        episodes, values = step(play.episodes, jax.random.fold_in(play_key, play.step))
+        sums = jax.tree.map(lambda total, x: total + jnp.where(play.running, x, 0), play.sums, values)
+        distance = jnp.where(play.running, values.get("env_distance", 0), play.final_distance)
+        return _Play(play.step + 1, episodes, play.running & ~(episodic & episodes.percept.first), sums, distance)
+
+    episodes = begin_episodes(setup.agent, envs, reset_key)
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, episodes, key)[1])
+    start = _Play(jnp.int32(0), episodes, jnp.ones(envs.size, bool), zeros, jnp.zeros(envs.size))
+    play = jax.lax.while_loop(lambda play: (play.step < setup.eval_steps) & play.running.any(), advance, start)
+    envs.release(play.episodes.simulator)
+    return dict(play.sums), play.running, play.final_distance
+
+
+def is_finite(tree: Any) -> Array:
+    return jnp.isfinite(jnp.concatenate([x.ravel() for x in jax.tree.leaves(tree)])).all()
+
+
+def _spread(of_episodes: Metrics, statistics: tuple[str, ...]) -> Metrics:
+    """The means, and the other statistics as `name_std` and so on."""
+    others = {f"{name}_{each}": getattr(x, each)() for name, x in of_episodes.items() for each in statistics}
+    return {name: x.mean() for name, x in of_episodes.items()} | others
+
+
+def evaluate_members(setup: Setup, agents: AgentState, key: Array, episodes: int | None = None) -> Metrics:
+    """Each metric [P], on the same episodes. A member whose parameters are not finite has NaN."""
+
+    def evaluate_one(agent: AgentState) -> Metrics:
+        scores = evaluate(setup.member, agent, key, episodes)
+        return {name: jnp.where(is_finite(agent.params), value, jnp.nan) for name, value in scores.items()}
+
+    return jax.lax.map(evaluate_one, agents._replace(training=None))
+
+
+def summarised(metrics: Metrics) -> Metrics:
+    """What has a value per member becomes its mean over the finite ones. The main ones also keep their spread."""
+    summary = {}
+    for name, values in metrics.items():
+        finite = jnp.where(jnp.isfinite(values), values, jnp.nan)
+        summary[name] = jnp.nanmean(finite)
+        if values.ndim and (name in ("score", "episode_length") or name.endswith("loss")):
+            missing = jnp.isnan(finite)
+            summary |= {
+                f"member_{name}": values,
+                f"{name}_lowest": jnp.nanmin(finite),
+                f"{name}_highest": jnp.nanmax(finite),
+                f"{name}_not_finite": jnp.where(missing.all(), jnp.nan, missing.sum()),  # all, before any update
+            }
+    return summary

@@ -1,0 +1,166 @@
+"""The one training loop, written for a single run: act, write to replay, update."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from environments.host import HostBatch
+from worldmodel.agents.contract import AgentState, Stage
+from worldmodel.agents.model_based import ModelBasedAgent
+from worldmodel.loop.acting import Episodes, begin_episodes, choose_actions, fault_in, take_step
+from worldmodel.loop.build import Setup, hyper_of
+from worldmodel.loop.keys import Stream, run_key, stream_key
+from worldmodel.loop.schedule import Clock, Phase
+from worldmodel.loop.tally import Means, Successes, Tally
+from worldmodel.maths.parts import from_all_parts, key_of_part
+from worldmodel.models.contract import Metrics
+from worldmodel.networks.optimiser import Hyper
+from worldmodel.replay.episodes import EpisodeIndex
+from worldmodel.replay.offline import Offline, mixed
+from worldmodel.replay.ring import Cursor, Transition, empty_ring, write
+from worldmodel.replay.samplers import as_rows
+
+
+class RunState(NamedTuple):
+    """With the iteration number, this is all there is to a run, or to one part of a split run."""
+
+    key: Array  # never changes: every draw is folded from it and the clock
+    agent: AgentState
+    episodes: Episodes
+    returns: Array  # [E], of the episodes under way
+    ring: Transition
+    tally: Tally
+    episode_index: EpisodeIndex | None  # only if the sampler needs it
+    successes: Successes | None  # only on tasks that can succeed
+    fault: Any = None  # the first of `acting.FAULTS` that the environment has shown, or 0
+
+
+class Replay(NamedTuple):
+    """All that an update can draw from."""
+
+    ring: Transition
+    episode_index: EpisodeIndex | None
+    offline: Offline | None
+
+
+class Loop:
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.agent = setup.agent
+        self.envs = setup.task.batch(setup.schedule.num_envs // setup.config.loop.devices_per_run)
+        # An argument of the programs, not a constant in them; None without a dataset.
+        self.offline = setup.dataset and setup.dataset.offline(setup.config, self.agent.sampler.needs_episodes)
+        # Jitted so that each is traced only once, though it is asked for its shapes as well.
+        self.learn = jax.jit(self._sample_and_update)
+        self.init = jax.jit(self._init)
+        self.identity_spec = (np.uint32(0), np.uint32(0), hyper_of(setup.config), setup.loaded_spec)
+        self.state_spec: RunState = setup.shortcuts.remembered(
+            "state", lambda: jax.eval_shape(self.init, *self.identity_spec, self.offline)
+        )
+
+    def _init(self, seed: Array, number: Array, hyper: Hyper, stored: Any, offline: Offline | None) -> RunState:
+        key = run_key(seed, number)
+        agent = self.agent.init(stream_key(key, Stream.PARAMETERS), hyper)
+        if stored and isinstance(self.agent, ModelBasedAgent):
+            agent = self.agent.starting_from(agent, stored)
+        if offline:
+            agent = self.agent.on_dataset(agent, as_rows(offline.ring))
+        episodes = begin_episodes(self.agent, self.envs, key_of_part(stream_key(key, Stream.FIRST_EPISODES)))
+
+        _, row, _ = jax.eval_shape(lambda: take_step(self.envs, episodes, episodes.percept.last_action, key))
+        ring = empty_ring(row._replace(extras=self.agent.extras(episodes.simulator)), self.setup.schedule.slots)
+        index = EpisodeIndex.empty(*ring.reward.shape) if self.agent.sampler.needs_episodes else None
+        schedule, population = self.setup.schedule, self.setup.config.population
+        replay = Replay(ring, index, offline)
+        _, losses = jax.eval_shape(self.learn, agent, replay, schedule.clock_at(0), schedule.phase_at(0)[0], key)
+        members = (population.size,) if population else ()
+        descent = jnp.zeros(members, jnp.int32) if population and population.pbt else None
+        tally = Tally(Means.of(["train_reward"]), Means.of(["train_return"]), Means.of(list(losses), members), descent)
+        successes = Successes.none(self.envs.size) if self.setup.counts_successes(self.setup.task) else None
+        returns = jnp.zeros(self.envs.size)
+        return RunState(jax.random.key_data(key), agent, episodes, returns, ring, tally, index, successes, jnp.int32(0))
+
+    def reopen(self, state: RunState, clock: Clock) -> RunState:
+        """A checkpoint cannot hold environments on the host, so the episodes under way are cut off, and begin anew."""
+        assert isinstance(self.envs, HostBatch)
+        key = key_of_part(stream_key(jax.random.wrap_key_data(state.key), Stream.FIRST_EPISODES, clock.iteration))
+        unplayed, last = state.episodes.percept.first, (clock.cursor.head - 1) % self.setup.schedule.slots
+        simulator, obs = self.envs.reopen(key, state.episodes.simulator, unplayed)
+        percept = state.episodes.percept._replace(obs=obs, first=jnp.ones_like(unplayed))
+        return state._replace(
+            episodes=state.episodes._replace(simulator=simulator, percept=percept),
+            returns=jnp.zeros_like(state.returns),
+            successes=state.successes and state.successes._replace(so_far=jnp.zeros_like(unplayed)),
+            ring=state.ring._replace(truncated=state.ring.truncated.at[last].max(~unplayed)),
+        )
+
+    def advance(
+        self, state: RunState, clock: Clock, phase: Phase, iterations: Array, offline: Offline | None
+    ) -> RunState:
+        def iterate(_: Array, now: tuple[RunState, Clock]) -> tuple[RunState, Clock]:
+            return self._iterate(*now, phase, offline)
+
+        return jax.lax.fori_loop(0, iterations, iterate, (state, clock))[0]
+
+    def _iterate(self, state: RunState, clock: Clock, phase: Phase, offline: Offline | None) -> tuple[RunState, Clock]:
+        key = stream_key(jax.random.wrap_key_data(state.key), Stream.TRAINING, clock.iteration)
+        acting_key, update_key = jax.random.split(key_of_part(key))
+        state = state._replace(agent=self.agent.on_stage(state.agent, self._stage(clock, phase)))
+
+        def act(step: Array, now: tuple[RunState, Cursor]) -> tuple[RunState, Cursor]:
+            return self._act(*now, phase, jax.random.fold_in(acting_key, step))
+
+        steps = self.setup.config.loop.steps_per_iter * (phase.online if offline else 1)
+        state, cursor = jax.lax.fori_loop(0, steps, act, (state, clock.cursor))
+        replay = Replay(state.ring, state.episode_index, offline)
+
+        def update(step: Array, now: tuple[AgentState, Means]) -> tuple[AgentState, Means]:
+            moment = Clock(clock.iteration, clock.updates + step, cursor)
+            agent, metrics = self.learn(now[0], replay, moment, phase, jax.random.fold_in(update_key, step))
+            return agent, now[1].add(metrics)
+
+        agent, losses = jax.lax.fori_loop(0, phase.updates, update, (state.agent, state.tally.updates))
+        state = state._replace(agent=agent, tally=state.tally._replace(updates=losses))
+        return state, Clock(clock.iteration + 1, clock.updates + phase.updates, cursor)
+
+    def _stage(self, clock: Clock, phase: Phase) -> Stage:
+        schedule = self.setup.schedule
+        steps = (clock.iteration - schedule.offline) * float(schedule.iteration_steps)
+        progress = (steps - float(self.setup.config.loop.learning_starts)) / phase.length
+        return Stage(phase.online, clock.iteration == schedule.offline, progress)
+
+    def _act(self, state: RunState, cursor: Cursor, phase: Phase, key: Array) -> tuple[RunState, Cursor]:
+        action_key, random_key, step_key = jax.random.split(key, 3)
+        episodes, action = choose_actions(self.agent, state.agent, state.episodes, action_key, explore=True)
+        if self.setup.config.loop.random_steps:
+            action = jnp.where(phase.random_actions, self.envs.random_actions(random_key), action)
+        following, row, outcome = take_step(self.envs, episodes, action, step_key)
+        row = row._replace(extras=self.agent.extras(episodes.simulator))
+        index = state.episode_index and state.episode_index.written(cursor, episodes.percept.first)
+        ring, cursor = write(state.ring, cursor, row)
+
+        done, returns = following.percept.first, state.returns + row.reward
+        tally = state.tally._replace(
+            steps=state.tally.steps.add({"train_reward": row.reward.mean()}),
+            episodes=state.tally.episodes.add({"train_return": jnp.where(done, returns, 0).sum()}, done.sum()),
+        )
+        agent = self.agent.on_rows(state.agent, from_all_parts(row._replace(extras=None)))
+        successes = state.successes and state.successes.after(outcome, self.setup.rewards_success(self.setup.task))
+        fault = jnp.where(state.fault, state.fault, fault_in(row, episodes.percept.first))
+        returns = jnp.where(done, 0, returns)
+        return RunState(state.key, agent, following, returns, ring, tally, index, successes, fault), cursor
+
+    def _sample_and_update(
+        self, agent: AgentState, replay: Replay, clock: Clock, phase: Phase, key: Array
+    ) -> tuple[AgentState, Metrics]:
+        sample_key, update_key = jax.random.split(key)
+        online_key, offline_key = jax.random.split(sample_key) if replay.offline else (sample_key, sample_key)
+        sampler, dataset = self.agent.sampler, self.setup.config.dataset
+        batch = sampler(online_key, replay.ring, clock.cursor, replay.episode_index, agent.hyper)
+        if dataset and replay.offline:
+            share = phase.online * dataset.mixing_ratio
+            batch = mixed(sampler, offline_key, batch, replay.offline, share, agent.hyper)
+        return self.agent.update(agent, batch, clock.updates, update_key)

@@ -1,0 +1,90 @@
+"""Imagining what really happened next: a model watches a few steps, then is given only the actions."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from worldmodel.agents.contract import AgentState
+from worldmodel.loop.acting import begin_episodes, copies_for
+from worldmodel.loop.build import Setup
+from worldmodel.loop.playback import Script, play
+from worldmodel.maths.returns import survival_weights
+from worldmodel.models.base import without_first
+from worldmodel.models.contract import Metrics, Rollout
+from worldmodel.networks.layers import Params
+from worldmodel.replay.ring import Transition
+
+CONTEXT, HORIZON = 5, 15
+
+
+class OpenLoop(NamedTuple):
+    """H steps of E episodes, each imagined S times. Observations are flat."""
+
+    real: Transition  # [H, E, ...]
+    running: Array  # [H, E]: false past the episode's end
+    predictable: Array  # [H, E]: running, and not a terminal observation that this kind of model never learns
+    imagined: Rollout  # [H, S, E, ...]; its features are those arrived in
+    decoded: Array  # [H, S, E, O]
+
+    def errors(self) -> Metrics:
+        """Each [H, E], and NaN where it does not count."""
+        real, imagined = self.real, self.imagined
+        outcomes = {
+            "reward_error": jnp.abs(imagined.rewards - real.reward[:, None]).mean(axis=1),
+            "continuation_error": jnp.square(imagined.continuations - ~real.terminated[:, None]).mean(axis=1),
+        }
+        observations = {"obs_error": self.obs_error(self.decoded), "repeat_error": self.obs_error(real.obs[:1, None])}
+        return observations | {name: jnp.where(self.running, error, jnp.nan) for name, error in outcomes.items()}
+
+    def obs_error(self, guesses: Array) -> Array:
+        """Squared, and averaged over the samples and entries of `guesses` [H, S, E, O]."""
+        error = jnp.square(guesses - self.real.next_obs[:, None]).mean(axis=(1, 3))
+        return jnp.where(self.predictable, error, jnp.nan)
+
+
+def record_windows(
+    setup: Setup, agent: AgentState, key: Array, count: int, steps: int, explore: bool, script: Script | None = None
+) -> Transition:
+    """Windows [count, steps, ...] of play in fresh environments, which restart when they end."""
+    envs, (reset_key, play_key) = setup.eval_task.batch(count), jax.random.split(key)
+    episodes = begin_episodes(setup.agent, envs, reset_key)
+    episodes, (rows, simulator, _) = play(setup.agent, agent, envs, episodes, play_key, steps, explore, script)
+    envs.release(episodes.simulator)
+    return jax.tree.map(lambda x: x.swapaxes(0, 1), rows._replace(extras=setup.agent.extras(simulator)))
+
+
+def open_loop(model: Any, params: Params, followed: Transition, context: int, samples: int, key: Array) -> OpenLoop:
+    """From followed windows [E, context + H, ...]."""
+    real = jax.tree.map(lambda x: x[:, context:].swapaxes(0, 1), followed)
+    horizon, episodes = real.reward.shape
+    start_key, imagine_key = jax.random.split(key)
+    start_rows = jax.tree.map(lambda x: jnp.concatenate([x[0]] * samples), real)
+    actions = jnp.concatenate([real.action] * samples, axis=1)
+    imagined = model.imagine(params, model.starts(params, start_rows, start_key), actions, imagine_key)
+    imagined = imagined._replace(features=without_first(imagined.features))
+    imagined = jax.tree.map(lambda x: x.reshape(horizon, samples, episodes, *x.shape[2:]), imagined)
+
+    obs, next_obs = (x.reshape(horizon, episodes, -1).astype(jnp.float32) for x in (real.obs, real.next_obs))
+    running = survival_weights(1.0 - (real.terminated | real.truncated)) > 0
+    predictable = running & (~real.terminated | model.knows_terminal_obs)
+    return OpenLoop(
+        real._replace(obs=obs, next_obs=next_obs),
+        running,
+        predictable,
+        imagined,
+        model.decode(params, imagined.features),
+    )
+
+
+def model_errors(setup: Setup, model: Any, agent: AgentState, key: Array) -> Metrics:
+    """What training logs: the open loop's errors, averaged over its steps."""
+    play_key, follow_key, imagine_key = jax.random.split(key, 3)
+    params = agent.params["model"]
+    count = copies_for(setup.eval_task, setup.config.eval.episodes)
+    windows = record_windows(setup, agent, play_key, count, CONTEXT + HORIZON, explore=True)
+    seen = open_loop(model, params, model.follow(params, windows, follow_key), CONTEXT, 1, imagine_key)
+    errors = seen.errors()
+    means = {f"open_loop_{name}": jnp.nanmean(error) for name, error in errors.items()}
+    return means | {"one_step_obs_error": jnp.nanmean(errors["obs_error"][0])}

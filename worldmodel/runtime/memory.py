@@ -1,0 +1,29 @@
+"""How much memory runs take, and how much their devices have."""
+
+import math
+from typing import Any
+
+import jax
+
+from environments.host import HostTask
+from environments.task import Task
+from worldmodel.host_memory import free_host_memory, user_limit
+from worldmodel.runtime.failures import guarded
+
+
+def tree_bytes(tree: Any) -> int:
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def copy_bytes(task: Task) -> int:
+    """What each copy of a Python environment takes, outside the state."""
+    return guarded(lambda: task.copy_bytes, task) if isinstance(task, HostTask) else 0
+
+
+def free_device_memory(devices: list[Any]) -> int:
+    """Over all the devices together."""
+    if devices[0].platform == "cpu":
+        return free_host_memory()
+    stats = [device.memory_stats() or {} for device in devices]  # some allocators keep none
+    free = [each["bytes_limit"] - each["bytes_in_use"] for each in stats if "bytes_limit" in each]
+    return min([min(free) * len(devices) if free else free_host_memory(), *user_limit()])

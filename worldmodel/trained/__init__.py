@@ -1,0 +1,1 @@
+"""Using a stored run: its policy, its scores, videos and recordings."""

@@ -1,0 +1,94 @@
+"""Recording transitions as a dataset."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from worldmodel.config.loading.plan import make_plan
+from worldmodel.config.loading.sources import ConfigLike
+from worldmodel.errors import InputError
+from worldmodel.host_memory import free_host_memory, in_words
+from worldmodel.loop.build import build_task
+from worldmodel.loop.playback import BLOCK_STEPS, Player
+from worldmodel.results.files import check_output_file, replacing
+from worldmodel.results.folder import RunFolder
+from worldmodel.results.outputs import check_output, may_replace
+from worldmodel.runtime.devices import set_up_devices
+from worldmodel.runtime.memory import tree_bytes
+from worldmodel.trained.stored import PathLike, StoredRun, require_environment
+
+# D4RL's names for a row's fields.
+COLUMNS = {
+    "observations": "obs",
+    "actions": "action",
+    "rewards": "reward",
+    "next_observations": "next_obs",
+    "terminals": "terminated",
+    "timeouts": "truncated",
+}
+
+
+def collect(
+    source: ConfigLike,
+    steps: int,
+    output: PathLike | None = None,
+    *,
+    random: bool = False,
+    explore: bool = False,
+    run: int = 0,
+    seed: int = 0,
+    overrides: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+    plug_ins: Iterable[Any] = (),
+    trust_code: bool = False,
+) -> dict[str, np.ndarray]:
+    """`steps` rows in time order, from a stored run's policy, or with `random` from a run, config or preset.
+
+    The last episode may be unfinished: its last row then has neither flag.
+    """
+    if steps < 1 or not 0 <= seed < 2**32:
+        raise InputError(f"--steps must be at least 1 and --seed from 0 to 2**32 - 1, not {steps} and {seed}")
+    if random and explore:
+        raise InputError("choose one of --random and --explore")
+    if output is not None:
+        path = Path(output).expanduser()  # recorded steps may be dear, so even a dataset of ours needs --overwrite
+        check_output_file(path, (".npz",), overwrite or may_replace(path, lambda _: False))
+    if not isinstance(source, dict) and os.path.isfile(RunFolder.holding(source).results):  # noqa: PTH113 (never raises)
+        policy = StoredRun(source, overrides, trust_code, plug_ins=plug_ins).policy(run)
+        require_environment(policy.setup)
+        if output is not None and (dataset := policy.setup.config.dataset):
+            check_output(path, (), lambda _: False, True, [Path(dataset.path).expanduser()])
+        player, agent = Player(None if random else policy.setup, policy.setup.task, explore), policy.state()
+    else:
+        player, agent = _random_player(source, overrides, random), None
+
+    needed = steps * (2 * tree_bytes(player.task.obs_spec) + 10)
+    if needed > free_host_memory():
+        raise InputError(f"{steps:,} rows need {in_words(needed)} of memory, more than is free; lower --steps")
+    data: dict[str, np.ndarray] = {}
+    for start, (rows, *_) in zip(range(0, steps, BLOCK_STEPS), player.play(agent, Player.key(seed, run)), strict=False):
+        for column, field in COLUMNS.items():
+            values = getattr(rows, field)[: steps - start]
+            if column not in data:
+                data[column] = np.empty((steps, *values.shape[1:]), values.dtype)
+            data[column][start : start + len(values)] = values
+    data["timeouts"] &= ~data["terminals"]  # in a dataset, an episode ends for one reason
+    if output is not None:
+        with replacing(Path(output).expanduser()) as file:
+            np.savez_compressed(file, allow_pickle=False, **data)
+    return data
+
+
+def _random_player(config: ConfigLike, overrides: Mapping[str, Any] | None, random: bool) -> Player:
+    points = make_plan(config, overrides).points
+    if not random:
+        raise InputError("a config has no trained policy; pass --random, or give a run folder")
+    if any(point.config.env != points[0].config.env for point in points):
+        raise InputError("the config has several environments; pick one with --set")
+    if points[0].config.env is None:
+        raise InputError("env: required, to record from it")
+    set_up_devices()
+    return Player(None, build_task(points[0].config.env))

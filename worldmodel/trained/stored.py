@@ -1,0 +1,221 @@
+"""Using a stored run: its policies, and playing them again."""
+
+import json
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from worldmodel.agents.contract import AgentState
+from worldmodel.agents.model_training import EXTRA
+from worldmodel.config import trees
+from worldmodel.config.loading.layers import without_idle
+from worldmodel.config.loading.plan import make_plan
+from worldmodel.config.options.plug_ins import Trust, untrusted
+from worldmodel.config.options.schema import Config
+from worldmodel.config.trees import Tree
+from worldmodel.errors import InputError
+from worldmodel.host_memory import in_words
+from worldmodel.loop.build import Setup, build, hyper_of, program_key
+from worldmodel.loop.evaluation import check_evaluation_fits, cut_warning, evaluate
+from worldmodel.loop.playback import Player
+from worldmodel.results.folder import RunFolder
+from worldmodel.results.loading import load_beside_params, load_params
+from worldmodel.results.outputs import check_output, is_animation
+from worldmodel.results.record import run_options
+from worldmodel.runtime.devices import set_up_devices
+from worldmodel.runtime.failures import guarded
+from worldmodel.runtime.memory import free_device_memory
+from worldmodel.runtime.user_code import code_checksums, edited_code
+from worldmodel.trained.policy import Actor, Policy, best_member
+from worldmodel.trained.video import save_video
+
+PathLike = str | os.PathLike[str]
+
+
+class StoredRun:
+    def __init__(
+        self,
+        path: PathLike,
+        overrides: Mapping[str, Any] | None = None,
+        trust_code: bool = False,
+        at: int | None = None,
+        plug_ins: Iterable[Any] = (),
+    ) -> None:
+        self.folder = RunFolder.holding(path)
+        self.results = load_beside_params(self.folder)
+        if not self.folder.params.is_file():
+            raise InputError(f"{path} has no params.pkl; give a run folder (after `merge`, for shards)")
+        self._overrides = dict(overrides or {})
+        self._trust_code = trust_code
+        self._trust = Trust(trust_code, [*plug_ins, *(value for _, value in trees.leaves(self._overrides))])
+        self._at = at
+        self._params = load_params(self.folder.params) if at is None else []
+        self._actors: dict[str, Actor] = {}
+        self._configs: dict[str, Config] = {}
+        set_up_devices()
+
+    def policy(self, run: int, member: int | None = None) -> Policy:
+        """Of a population, by default the member with the best last score."""
+        runs = self.results["runs"]
+        if not 0 <= run < len(runs):
+            raise InputError(f"--run {run}: the runs of {self.folder.path} are numbered 0 to {len(runs) - 1}")
+        config, params = self._config(runs[run]), self._params_of(run)
+        params = trees.without(params, EXTRA)  # only training needs them
+        swapped = trees.get(run_options(self.results["config"], runs[run]), "agent.model.kind") == "observation"
+        if swapped and config.value_at("agent.model.kind") in ("perfect", "replay"):
+            params["model"] = {}  # the learner read plain observations, as it will now
+        key = program_key(config)
+        if key not in self._actors:
+            datasets = self.results["meta"].get("datasets", {})
+            self._actors[key] = Actor(build(config, datasets.get(config.dataset and config.dataset.path, {})).member)
+            if edited := edited_code(self.results["meta"], code_checksums([config])):
+                warnings.warn(f"the code of {', '.join(edited)} was edited since this run began", stacklevel=2)
+        actor, hyper, size = self._actors[key], hyper_of(config), config.population and config.population.size
+        if member is not None and not 0 <= member < (size or 0):
+            raise InputError(
+                f"--member {member}: " + (f"the members are 0 to {size - 1}" if size else "this run has no population")
+            )
+        members = (size,) if size else ()
+        expected = jax.eval_shape(actor.setup.agent.init, jax.random.key(0), hyper).params
+        shapes = jax.tree.map(lambda x: members + x.shape, expected), jax.tree.map(np.shape, params)
+        if changed := trees.changed_paths(*shapes):
+            raise InputError(f"the stored parameters do not fit this set-up, first at {changed[0]}")
+        hyper = jax.tree.map(lambda x: np.broadcast_to(x, members), hyper)
+        chosen = {run: self._best_member(run) if member is None else member} if size else {}
+        return Policy(actor, {run: AgentState(params, hyper, None)}, chosen)
+
+    def _best_member(self, run: int) -> int:
+        metrics = self.results["metrics"]
+        steps = metrics["steps"][:, run]
+        rows = np.flatnonzero(np.isfinite(steps) if self._at is None else steps == self._at)
+        return best_member(metrics["member_score"][rows[-1], run]) if "member_score" in metrics and len(rows) else 0
+
+    def _config(self, run: Tree) -> Config:
+        identity = json.dumps([run["variant"], run["sweep"]])
+        if identity not in self._configs:
+            options = trees.without(run_options(self.results["config"], run), "extends", "variants")
+            options = trees.without(options, "init_from", f"agent.model.{EXTRA}")  # only training needs them
+            with self._trust.applied():
+                options = without_idle(options)  # those of other points of its sweep
+            config = make_plan(options, self._overrides, trust=self._trust).points[0].config
+            self._refuse_untrusted_code(config)
+            self._configs[identity] = config
+        return self._configs[identity]
+
+    def _refuse_untrusted_code(self, config: Config) -> None:
+        """What the caller names is trusted; what comes from the file, by whatever key, is not."""
+        for path in (f"{section}.{key}" for section in ("env", "eval.env") for key in ("name", "randomize")):
+            name = trees.get(config.as_dict(), path)
+            if isinstance(name, str) and ":" in name and name != self._overrides.get(path) and not self._trust_code:
+                raise InputError(untrusted(name))
+
+    def _params_of(self, run: int) -> Any:
+        if self._at is None:
+            params = self._params[run] if run < len(self._params) else None
+            if params is None:
+                raise InputError(f"run {run} of {self.folder.path} has not started yet")
+            return params
+        snapshot = self.folder.snapshot(run, self._at)
+        if not snapshot.is_file():
+            kept = sorted(int(path.stem) for path in snapshot.parent.glob("[0-9]*.pkl"))
+            hint = f"there are some from {kept[0]} to {kept[-1]}" if kept else "train with eval.keep_params"
+            raise InputError(f"run {run} has no snapshot at {self._at} steps; {hint}")
+        return load_params(snapshot)[0]
+
+
+def load_policy(
+    path: PathLike,
+    run: int = 0,
+    *,
+    env: Any = None,
+    at: int | None = None,
+    member: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    plug_ins: Iterable[Any] = (),
+    trust_code: bool = False,
+) -> Policy:
+    """The policy of one column of the results; `at` takes the snapshot made at that many steps.
+
+    Of a population it is `member`, or else the one with the best last score. `env` and `plug_ins` give
+    again what was trained with as Python objects.
+    """
+    changes = dict(overrides or {}) | ({} if env is None else {"env.name": env})
+    return StoredRun(path, changes, trust_code, at, plug_ins).policy(run, member)
+
+
+def require_environment(setup: Setup) -> None:
+    if not setup.has_environment:
+        raise InputError("this run learned from a dataset alone; name an environment with --set env.name=...")
+
+
+def evaluate_run(
+    path: PathLike,
+    *,
+    run: int | None = None,
+    member: int | None = None,
+    episodes: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+    at: int | None = None,
+    video: PathLike | None = None,
+    plug_ins: Iterable[Any] = (),
+    trust_code: bool = False,
+    overwrite: bool = False,
+) -> dict[str, list[Any]]:
+    """Play stored parameters on fresh episodes. Each entry has a value per run played, all by default.
+
+    A population's are the means over its members, with their own scores in `member_score`; or those of `member`.
+    """
+    if video is not None:
+        check_output(Path(video).expanduser(), (".gif",), is_animation, overwrite)
+    given = {"eval.episodes": episodes, "seed": seed}
+    changes = dict(overrides or {}) | {key: value for key, value in given.items() if value is not None}
+    stored = StoredRun(path, changes, trust_code, at, plug_ins)
+    columns = range(len(stored.results["runs"])) if run is None else [run]
+    compiled: dict[int, Any] = {}
+    rows = []
+    for column in columns:
+        policy, description = stored.policy(column, member), stored.results["runs"][column]
+        setup = policy.setup
+        require_environment(setup)
+        key = Player.key(description["seed"] if seed is None else seed, description["index"])
+        if id(setup) not in compiled:
+            compiled[id(setup)] = _compiled_evaluation(setup, policy.state(), key)
+        scores = guarded(partial(_scores, compiled[id(setup)], policy, key, member is None), setup.eval_task)
+        scores = setup.without_unflagged(scores)
+        if scores.get("cut_episodes", 0) > 0:
+            warnings.warn(cut_warning(setup), stacklevel=2)
+        if description["status"] == "diverged" and at is None:
+            scores = dict.fromkeys(scores, float("nan"))
+        rows.append({"run": column, "episodes": setup.config.eval.episodes} | scores)
+        if video is not None and column == columns[0]:
+            save_video(Player(setup, setup.eval_task), policy.state(), key, Path(video).expanduser())
+    return {name: [row.get(name, float("nan")) for row in rows] for name in dict.fromkeys(k for r in rows for k in r)}
+
+
+def _compiled_evaluation(setup: Setup, agent: AgentState, key: jax.Array) -> Any:
+    devices = jax.local_devices()[:1]
+    check_evaluation_fits(setup, devices)
+    compiled = jax.jit(partial(evaluate, setup)).lower(agent, key).compile()
+    usage: Any = compiled.memory_analysis()
+    if (needed := usage.temp_size_in_bytes) > (free := free_device_memory(devices)):
+        raise InputError(
+            f"this evaluation needs {in_words(needed)} of memory, and {in_words(free)} is free; lower --episodes"
+        )
+    return compiled
+
+
+def _scores(play: Any, policy: Policy, key: jax.Array, all_members: bool) -> dict[str, Any]:
+    population = policy.setup.config.population
+    if not (population and all_members):
+        return {name: float(value) for name, value in play(policy.state(), key).items()}
+    played = [play(policy.state(member=member), key) for member in range(population.size)]
+    scores = {name: np.ma.masked_invalid([float(each[name]) for each in played]) for name in played[0]}
+    means = {name: float(np.ma.filled(values.mean(), np.nan)) for name, values in scores.items()}
+    return means | {"member_score": scores["score"].tolist()}
