@@ -1,5 +1,6 @@
 """An environment as agents meet it: fixed dtypes, a time limit, repeated and sticky actions."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -26,6 +27,13 @@ class Outcome(NamedTuple):
     terminated: Array
     truncated: Array
     metrics: dict[str, Array]
+
+
+class Entry(NamedTuple):
+    """A named piece of the observation."""
+
+    place: slice  # in the flat observation
+    shape: tuple[int, ...]
 
 
 def select(condition: Array, if_true: Any, if_false: Any) -> Any:
@@ -82,6 +90,19 @@ class Task:
         self.flags_success = bool(getattr(env, "reports_success", False))  # as far as is known before playing
         self.goal: Goal | None = env.goal if isinstance(getattr(env, "goal", None), Goal) else None
         self._prepare()
+
+    @property
+    def obs_entries(self) -> dict[str, Entry]:
+        """Empty, unless the environment names them."""
+        places, shapes = (getattr(self.env, name, {}) for name in ("observation_keys", "observation_shapes"))
+        indices = np.arange(math.prod(self.obs_spec.shape))
+        return {name: Entry(place, shapes.get(name, indices[place].shape)) for name, place in places.items()}
+
+    def entries(self, obs: Array) -> dict[str, Array]:
+        """Observations [B, ...] by name, each entry [B, *its shape]. Without names, there is one: "observation"."""
+        flat = obs.reshape(len(obs), -1)
+        named = self.obs_entries or {"observation": Entry(slice(None), self.obs_spec.shape)}
+        return {name: flat[:, entry.place].reshape(len(obs), *entry.shape) for name, entry in named.items()}
 
     @property
     def decisions_per_episode(self) -> int | None:

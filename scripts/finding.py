@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 import worldmodel
+from environments.contract import WINDOW_STEPS as EVAL_STEPS
 from worldmodel.analysis.statistics import mean_with_interval
-from worldmodel.loop.build import UNLIMITED_EVAL_STEPS as EVAL_STEPS
 from worldmodel.results.record import run_options
 
 METHODS = ("replay", "perfect", "observation", "latent")

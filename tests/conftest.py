@@ -17,7 +17,7 @@ os.environ.setdefault(
     "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1",
 )
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
-os.environ["WORLDMODEL_CACHE"] = "off"  # tests patch the code, which its shortcuts would not notice
+os.environ["WORLDMODEL_CACHE"] = "off"  # tests patch the code, which its trace_cache would not notice
 os.environ["WANDB_MODE"] = "offline"
 
 import hypothesis

@@ -5,10 +5,11 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from worldmodel.agents.building import hyper_of
 from worldmodel.config import trees
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.loop.acting import begin_episodes, take_step
-from worldmodel.loop.build import build, hyper_of
+from worldmodel.loop.build import build
 from worldmodel.results.loading import load, load_params
 
 NETWORK = {"hidden_layers": 1, "hidden_units": 16}

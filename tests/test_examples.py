@@ -29,7 +29,7 @@ def run_example(monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("name", ["walk.py", "random_shooting.py"])
+@pytest.mark.parametrize("name", ["walk.py", "random_shooting.py", "mixed_dqn.py", "n_step_dqn.py"])
 def test_an_example_trains(run_example, name):
     results = run_example(name)
     assert results["meta"]["finished"] and np.isfinite(results["metrics"]["q_loss"][-1]).all()

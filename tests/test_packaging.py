@@ -55,6 +55,15 @@ def test_the_json_schema_accepts_presets_resolved_configs_and_plug_ins(validator
         validator.validate(config)
 
 
+def test_the_json_schema_gives_each_place_its_own_defaults(validator):
+    def hidden_units(kind):
+        known = validator.schema["$defs"]
+        network = known[known[kind]["properties"]["network"]["$ref"].rpartition("/")[2]]
+        return network["anyOf"][0]["properties"]["hidden_units"]["default"]
+
+    assert (hidden_units("LatentModelOptions"), hidden_units("RSSMOptions")) == (200, 64)
+
+
 @pytest.mark.parametrize(
     "config",
     [

@@ -59,6 +59,7 @@ class GymnasiumEnvironment(HostEnvironment):
         keys = GOAL_KEYS if self._has_goals else list(entries)
         ends = np.cumsum([0, *(spaces.flatdim(self._observations[key]) for key in keys)]).tolist()
         self.observation_keys = dict(zip(keys, map(slice, ends, ends[1:]), strict=True))
+        self.observation_shapes = {key: space.shape for key, space in entries.items() if isinstance(space, spaces.Box)}
 
     def observation(self, obs: Any) -> np.ndarray:
         """A box keeps its shape; a dict or tuple is flattened in its space's order, with discrete parts one-hot."""

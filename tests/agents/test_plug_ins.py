@@ -13,7 +13,7 @@ import worldmodel
 from worldmodel import InputError
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.experiment.experiment import Experiment
-from worldmodel.replay.ring import Transition
+from worldmodel.replay.ring import Transition, blank_rows
 
 
 def with_all_plug_ins(name):
@@ -105,12 +105,12 @@ def test_any_agent_takes_a_users_network():
 @pytest.mark.parametrize("model", ["observation", "categorical", "gaussian", "rssm"])
 def test_an_extra_loss_reaches_the_parameters_of_every_learned_model(model):
     agent, state = agent_of(tiny(model, agent__model__extra_losses={"same": {"kind": plugged.Consistency}}))
-    windows = agent.trainer.blank_windows((3, 2))
+    windows = blank_rows(agent.task, 3, 2)
     windows = Transition(~windows.obs, *windows[1:])
 
     def loss(params, key):
-        batch = agent.trainer.extra.batch(params, agent.model.follow(params, windows, key), key)
-        return agent.trainer.extra({"same": {}}, {"same": {"weight": 1.0}}, batch, key)[0]
+        observed = agent.model.observe_windows(params, windows, key)
+        return agent.extra_losses({"same": {}}, {"same": {"weight": 1.0}}, params, observed, key)[0]
 
     gradients = jax.jit(jax.grad(loss))(state.params["model"], jax.random.key(0))
     reached = {name for name, part in gradients.items() if any(np.any(x) for x in jax.tree.leaves(part))}

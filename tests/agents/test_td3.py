@@ -13,10 +13,10 @@ from worldmodel.config.loading.plan import make_plan
 from worldmodel.config.loading.presets import presets
 from worldmodel.config.options.model_free import ReBRACOptions, TD3Options
 from worldmodel.config.options.networks import NetworkOptions
-from worldmodel.models.contract import Percept
-from worldmodel.networks.mlp import MLP
+from worldmodel.models.contract import TimeStep
+from worldmodel.networks.layers import MLP
 from worldmodel.networks.spectral import after_power_iteration
-from worldmodel.replay.offline import Hints
+from worldmodel.replay.offline import DatasetExtras
 from worldmodel.replay.ring import Transition
 
 KEY = jax.random.key(0)
@@ -47,8 +47,8 @@ def test_critic_worked_example(monkeypatch, calibrated, second, loss):
     monkeypatch.setattr(agent, "policy", lambda *_: jnp.array([[0.8, -0.3]] * 4))
     monkeypatch.setattr(agent, "q", q)
     floors = jnp.array([8, 12, -jnp.inf, -jnp.inf]) if calibrated else None
-    hints = Hints(jnp.array([[0.5, -0.1]] * 4), jnp.array([True, True, False, False]), floors)
-    rows = Transition(None, None, jnp.array([1.0, 1, 1, -2]), jnp.zeros((4, 6)), jnp.arange(4) == 3, None, hints)
+    extras = DatasetExtras(jnp.array([[0.5, -0.1]] * 4), jnp.array([True, True, False, False]), floors)
+    rows = Transition(None, None, jnp.array([1.0, 1, 1, -2]), jnp.zeros((4, 6)), jnp.arange(4) == 3, None, extras)
     targets = agent.targets(state, rows, 0.4, jnp.array([[3, -0.5]] * 4))
     np.testing.assert_allclose(seen[0], [[1, -0.4]] * 4, 1e-6)
     np.testing.assert_allclose(targets, [10.270360, second, 10.405, -2], 1e-5)
@@ -111,7 +111,7 @@ def test_normalised_states_make_the_observations_units_irrelevant_and_a_datasets
         rows = jax.tree.map(lambda x: x[:, 0], batch)
         state = agent.on_rows(agent.on_dataset(fresh, rows), rows._replace(obs=rows.obs + 100))
         state = agent.update(state, batch, 0, KEY)[0]
-        return agent.act(state, None, Percept(rows.obs, None, None), KEY, False)[1], agent.inputs(
+        return agent.act(state, None, TimeStep(rows.obs, None, None), KEY, False)[1], agent.inputs(
             state.params, rows.obs
         )
 
@@ -122,10 +122,10 @@ def test_normalised_states_make_the_observations_units_irrelevant_and_a_datasets
 
 def test_exploration_is_noise_in_unit_actions_within_the_bounds():
     agent, state = td3(Dial, ReBRACOptions, expl_noise=0.25)
-    percept = Percept(jnp.ones((20_000, 1)), None, None)
-    greedy, noisy = (agent.act(state, None, percept, KEY, explore)[1] for explore in (False, True))
+    timestep = TimeStep(jnp.ones((20_000, 1)), None, None)
+    greedy, noisy = (agent.act(state, None, timestep, KEY, explore)[1] for explore in (False, True))
     assert (greedy.mean(), greedy.std(), noisy.std()) == pytest.approx((2, 0, 0.5), abs=0.01)
-    wild = agent.act(state._replace(hyper=state.hyper | {"expl_noise": 9}), None, percept, KEY, True)[1]
+    wild = agent.act(state._replace(hyper=state.hyper | {"expl_noise": 9}), None, timestep, KEY, True)[1]
     assert (wild.min(), wild.max()) == (0, 4)
 
 

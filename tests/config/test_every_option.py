@@ -17,12 +17,13 @@ from probes import Counter, Line
 
 import worldmodel
 from environments import Discrete
+from worldmodel.agents.building import hyper_of
 from worldmodel.config import trees
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.config.options.schema import Config
 from worldmodel.config.options.section import TRACED, OnlyIf, PlugIn, choices_of, kinds_of, section_classes
 from worldmodel.loop.acting import begin_episodes, choose_actions
-from worldmodel.loop.build import build, hyper_of
+from worldmodel.loop.build import build
 from worldmodel.loop.loop import Loop, Replay
 from worldmodel.loop.measuring import measure, select_members
 from worldmodel.results.loading import load_params

@@ -38,7 +38,7 @@ def whole(tmp_path_factory):
 
 
 def test_an_interrupt_keeps_the_results_and_resumes_exactly_on_other_devices(whole, monkeypatch):
-    monkeypatch.setattr(checkpoints, "PART_BYTES", 50_000)
+    monkeypatch.setattr(checkpoints, "CHUNK_BYTES", 50_000)
     results = train("run", stop_at=40, resume=True)
     assert (results["meta"]["finished"], results["metrics"]["steps"][:, 0].tolist()) == (False, [0, 20, 40])
     assert len(list(Path("run/checkpoints/wave-0/40").glob("part-*"))) > 1

@@ -18,7 +18,7 @@ from worldmodel import InputError
 from worldmodel.experiment import checkpoints
 from worldmodel.experiment.experiment import Experiment
 from worldmodel.experiment.wave import Wave
-from worldmodel.maths.parts import AXIS
+from worldmodel.maths.replicas import AXIS
 from worldmodel.replay.ring import Transition
 from worldmodel.results.loading import load_params
 from worldmodel.runtime import hosts
@@ -39,18 +39,18 @@ def test_the_parts_see_different_rows_and_keep_one_agent(config):
     wave = Wave.start(experiment.program(experiment.groups[0], 2), experiment.runs)
     while wave.iteration < 15:
         wave.advance(15)
-    lanes = list(wave.lanes())
-    assert (len(lanes), lanes[0].ring.reward.shape, experiment.groups[0].loop.agent.sampler.batch_size) == (
+    replicas = list(wave.replicas())
+    assert (len(replicas), replicas[0].ring.reward.shape, experiment.groups[0].loop.agent.sampler.batch_size) == (
         4,
         (10, 2),
         4,
     )
-    assert_same_trees(lanes[0].agent, lanes[1].agent)
-    assert_same_trees(lanes[2].agent, lanes[3].agent)
-    assert len({lane.ring.action.tobytes() for lane in lanes}) == 4
+    assert_same_trees(replicas[0].agent, replicas[1].agent)
+    assert_same_trees(replicas[2].agent, replicas[3].agent)
+    assert len({replica.ring.action.tobytes() for replica in replicas}) == 4
     metrics = wave.measure()
     assert metrics["train_episodes"].tolist() == [4 * (15 // (7 if "her" in config["agent"] else 3))] * 2
-    losses = [lane.tally.updates.values["critic_loss"] for lane in lanes]
+    losses = [replica.tally.updates.values["critic_loss"] for replica in replicas]
     np.testing.assert_allclose(metrics["critic_loss"], np.reshape(losses, (2, 2)).mean(axis=1), 1e-5)
 
 

@@ -35,7 +35,7 @@ def test_many_runs_have_copies_of_their_own_and_evaluations_reuse_theirs():
     results = worldmodel.train(config, progress=False)
     assert (results["metrics"]["score"] == 1 + 2 + 3 + 4).all()
     assert len(np.unique(results["metrics"]["model_loss"][-1])) == 4
-    assert PythonCounter.made - before <= 1 + 6 * 2 + 3 * 2 * 4  # 6 lanes, and 3 devices that each evaluate twice
+    assert PythonCounter.made - before <= 1 + 6 * 2 + 3 * 2 * 4  # 6 replicas, and 3 devices that each evaluate twice
     assert_same_trees(timeless(worldmodel.train(config, only=[3], progress=False)), timeless(results, [3]))
 
 
@@ -53,7 +53,7 @@ def test_resuming_between_episodes_is_exact():
 
 def test_resuming_in_mid_episode_truncates_it(tmp_path):
     stopped_and_resumed(tiny(env=COUNTER | {"length": 7}, num_seeds=1, loop__buffer_size=60), 20)
-    stored = checkpoints._read_part(tmp_path / "run/checkpoints/wave-0/60/part-0")
+    stored = checkpoints._read_chunk(tmp_path / "run/checkpoints/wave-0/60/part-0")
     assert (stored["ring.obs"][0, 17:23, 0, 0] // 1).tolist() == [3, 4, 5, 0, 1, 2]
     assert np.flatnonzero(stored["ring.truncated"][0]).tolist() == [19]
     assert worldmodel.load("run")["metrics"]["train_return"][2, 0] == 28

@@ -125,12 +125,12 @@ def test_resuming_at_a_round_is_exact(run):
 def test_every_normaliser_sees_all_rows_and_a_broken_member_is_counted_contained_and_replaced():
     experiment = Experiment(PBT)
     program = experiment.program(experiment.groups[0], 2)
-    states = list(Wave.start(program, experiment.runs).lanes())
+    states = list(Wave.start(program, experiment.runs).replicas())
     states[0].agent.params["actor"]["linear"]["w"][1] = np.nan
     wave = Wave.restore(program, states, 2, 0)
     while wave.iteration < 10:
         wave.advance(10)
-    state, metrics = next(wave.lanes()), wave.measure()
+    state, metrics = next(wave.replicas()), wave.measure()
     np.testing.assert_allclose(
         state.agent.params["statistics"]["mean"], [state.ring.obs[:10].mean((0, 1))] * 3, atol=1e-5
     )

@@ -6,10 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from worldmodel.learners.actor_critic import track_percentiles
+from worldmodel.learners.dqn import q_learning_targets
 from worldmodel.maths import distributions as d
 from worldmodel.maths.distributions import mix_with_uniform, sample_categorical
 from worldmodel.maths.moments import no_moments, update_moments
-from worldmodel.maths.returns import lambda_returns, q_learning_targets, survival_weights, track_percentiles
+from worldmodel.maths.returns import lambda_returns, survival_weights
 from worldmodel.maths.two_hot import Bins
 
 

@@ -9,7 +9,7 @@ from environments.task import TaskBatch
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.config.options.agents import LatentModelOptions
 from worldmodel.loop.build import build
-from worldmodel.models.latents import balanced_kl, make_latents
+from worldmodel.models.latent_variables import make_latents
 from worldmodel.networks.one_hot import dense
 from worldmodel.replay.ring import Transition
 
@@ -34,9 +34,17 @@ def constant(network, bias):
 
 
 def test_categorical_kl_worked_example():
-    latents = make_latents(LatentModelOptions(num_latents=2, num_classes=3))
+    model, params, hyper = model_of("categorical", num_latents=2, num_classes=3)
+
+    def kl_loss(posterior, prior):
+        model._both_posteriors, model._prior = (
+            lambda *_: (jnp.zeros((1, 2, 3)), posterior[None]),
+            lambda *_: prior[None],
+        )
+        return model.loss(params, hyper, row(), KEY)[1]["kl_loss"]
+
     posterior, prior = jnp.array([[1.0, 0, -1], [0, 0, 2]]), jnp.array([[0.0, 0, 0], [1, 0, 0]])
-    kl, (on_posterior, on_prior) = jax.value_and_grad(balanced_kl, (1, 2))(latents, posterior, prior, 0.8, 0.2)
+    kl, (on_posterior, on_prior) = jax.jit(jax.value_and_grad(kl_loss, (0, 1)))(posterior, prior)
     assert kl == pytest.approx(1.045582, rel=1e-5)
     np.testing.assert_allclose(on_prior, [[-0.265526, 0.070884, 0.194642], [0.375688, 0.084348, -0.460036]], atol=1e-6)
     np.testing.assert_allclose(

@@ -6,8 +6,9 @@ from helpers import agent_of, tiny
 from probes import Corridor
 
 from worldmodel.config.options.models import RSSMOptions
-from worldmodel.models.contract import Percept
-from worldmodel.models.latents import balanced_kl, make_latents
+from worldmodel.models.contract import TimeStep
+from worldmodel.models.latent_variables import make_latents
+from worldmodel.models.rssm import Belief, RowStates
 from worldmodel.networks.optimiser import init_optimiser, optimiser_step
 from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import as_rows
@@ -45,10 +46,16 @@ def test_kl_worked_example():
     posterior = jnp.array([[[4.0, 0, 0], [0, 2, 0]], [[1, 0, 0], [0, 1, 0]]])
     np.testing.assert_allclose(latents.kls(posterior, prior)[0], [1.323092, 0.424028], 1e-5)
     np.testing.assert_allclose(latents.kl(posterior, prior), [1.747120, 0.477821], 1e-5)
-    np.testing.assert_allclose(balanced_kl(latents, posterior, prior, 1, 0.1, 1), [1.921832, 1.1], 1e-5)
-    loss, gradients = jax.value_and_grad(lambda *x: balanced_kl(latents, *x, 1, 0.1, 1).mean(), (0, 1))(
-        posterior, prior
-    )
+    model, params, hyper = rssm(num_latents=2, num_classes=3)
+    rows = jax.tree.map(lambda x: x[0, :2], window())
+
+    def kl_loss(posterior, prior):
+        model._prior, belief = lambda *_: prior, Belief(model.initial_carry(2), posterior)
+        return model.loss(params, hyper, rows._replace(extras=RowStates(jnp.zeros(2, bool), belief, belief)), KEY)[1][
+            "kl_loss"
+        ]
+
+    loss, gradients = jax.jit(jax.value_and_grad(kl_loss, (0, 1)))(posterior, prior)  # the mean of 1.921832 and 1.1
     assert loss == pytest.approx(1.510916, 1e-5)
     assert [[bool(state.any()) for state in gradient] for gradient in gradients] == [[True, False]] * 2
     unmixed = make_latents(RSSMOptions(num_latents=2, num_classes=3, unimix=0))
@@ -67,8 +74,8 @@ def test_the_scan_equals_repeated_observing(plain, ending, monkeypatch):
         model.latents, "differentiable_sample", lambda _, logits: jax.nn.softmax(logits).reshape(-1, 12)
     )
     rows = window(**{ending: [2]})
-    states = jax.jit(lambda: model.follow(params, rows, KEY).extras)()
-    observe = jax.jit(lambda carry, *percept: model.observe(params, carry, Percept(*percept), KEY)[0])
+    states = jax.jit(lambda: model.observe_windows(params, rows, KEY).extras)()
+    observe = jax.jit(lambda carry, *timestep: model.observe(params, carry, TimeStep(*timestep), KEY)[0])
     state, no = jnp.ones((1, 20)), jnp.array([False])  # a first step must ignore the state and action before it
     for t in range(5):
         if t in (0, 3):
@@ -81,7 +88,7 @@ def test_the_scan_equals_repeated_observing(plain, ending, monkeypatch):
 
 def test_a_start_knows_neither_its_own_action_nor_an_earlier_episode(plain):
     model, params, _ = plain
-    starts = jax.jit(lambda rows: model.starts(params, as_rows(model.follow(params, rows, KEY)), KEY))
+    starts = jax.jit(lambda rows: model.starts(params, as_rows(model.observe_windows(params, rows, KEY)), KEY))
     rows = window(terminated=[2])
 
     def changed(**edit):
@@ -149,8 +156,8 @@ def test_the_prior_learns_what_an_action_leads_to_a_last_reward_and_only_true_en
             return optimiser_step(*learned, gradients, hyper, options), None
 
         learned = jax.lax.scan(update, (params, init_optimiser(params, options)), jax.random.split(KEY, 300))[0][0]
-        percept = Percept.at_start(jnp.zeros((200, 3), bool), model.task.action_space)
-        start = model.observe(learned, model.initial_carry(200), percept, KEY)[1]
+        timestep = TimeStep.at_start(jnp.zeros((200, 3), bool), model.task.action_space)
+        start = model.observe(learned, model.initial_carry(200), timestep, KEY)[1]
         rollout = model.imagine(learned, start, jnp.repeat(jnp.array([[1], [0]]), 200, 1), KEY)
         return [
             x.mean(1) for x in (model.decode(learned, rollout.features)[1:], rollout.rewards, rollout.continuations)
@@ -167,7 +174,7 @@ def test_rollouts_start_from_the_last_rows_of_the_losses_own_pass(monkeypatch):
     agent, state = agent_of(tiny("rssm", {"name": Corridor}, agent={"window_length": 5, "window_starts": 2}))
     monkeypatch.setattr(agent.learner, "update", lambda p, s, _, rollout, __, real: (p, s, {"seen": (rollout, real)}))
     rollout, real = jax.jit(agent.update)(state, window(), 0, KEY)[1]["seen"]
-    states = jax.jit(agent.model.follow)(state.params["model"], window(), jax.random.split(KEY, 3)[0]).extras
+    states = jax.jit(agent.model.observe_windows)(state.params["model"], window(), jax.random.split(KEY, 3)[0]).extras
     np.testing.assert_allclose(rollout.features[0], states.before.state[0, 3:], atol=1e-6)
     np.testing.assert_allclose(real.next_features, states.after.state[0, 3:], atol=1e-6)
     assert real.rewards.tolist() == [[3, 4]]

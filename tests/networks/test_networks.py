@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import haiku as hk
 import jax
 import jax.numpy as jnp
@@ -7,13 +9,14 @@ import pytest
 from environments import Box
 from worldmodel import InputError
 from worldmodel.config.options.networks import HeadOptions, NetworkOptions, OptimiserOptions, RSSMNetworkOptions
+from worldmodel.maths.kernels import elu_with_exp
+from worldmodel.models.rssm import block_core
 from worldmodel.networks.actions import ActionScale
-from worldmodel.networks.activations import STD_ACTIVATIONS, elu_with_exp
-from worldmodel.networks.conv import ConvDecoder, ConvMLP, convolve, grid_of
-from worldmodel.networks.cores import block_core
+from worldmodel.networks.activations import STD_ACTIVATIONS
+from worldmodel.networks.conv import ConvDecoder, convolve, grid_of
 from worldmodel.networks.heads import scalar_head
-from worldmodel.networks.layers import Network
-from worldmodel.networks.mlp import MLP
+from worldmodel.networks.layers import MLP, Network
+from worldmodel.networks.observations import encoder
 from worldmodel.networks.one_hot import OneHot, concatenated_product, dense
 from worldmodel.networks.optimiser import gradient_norm, init_optimiser, optimiser_step
 
@@ -141,7 +144,12 @@ def test_the_convolutions_have_the_published_sizes():
         return sorted(part["w"].shape for part in params.values() if "w" in part), params
 
     options, grid = RSSMNetworkOptions(hidden_layers=0), grid_of((10, 10, 4), "")
-    assert weights(ConvMLP(options, grid, 3), 400)[0] == [(9 * 4, 16), (9 * 16, 32), (9 * 32, 64), (1024, 3)]
+    assert weights(encoder("", "conv", options, SimpleNamespace(obs_spec=np.zeros(grid)), 3), 400)[0] == [
+        (9 * 4, 16),
+        (9 * 16, 32),
+        (9 * 32, 64),
+        (1024, 3),
+    ]
     decoder = ConvDecoder(options, grid)
     shapes, params = weights(decoder, 9)
     assert shapes == [(9, 1024), (9 * 32, 4), (9 * 64, 32), (9 * 64, 64)]

@@ -10,9 +10,10 @@ from helpers import NETWORK, agent_of, assert_same_run, assert_same_trees, tiny
 import worldmodel
 from environments import Box, Discrete, Step
 from worldmodel import InputError
+from worldmodel.agents.building import hyper_of
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.loop.acting import begin_episodes
-from worldmodel.loop.build import build, hyper_of
+from worldmodel.loop.build import build
 from worldmodel.loop.evaluation import evaluate
 from worldmodel.loop.playback import play
 from worldmodel.models.contract import Rollout

@@ -9,9 +9,9 @@ from helpers import assert_same_run, saved, tiny, tiny_soft
 
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.experiment.experiment import Experiment
-from worldmodel.loop.build import build, with_shortcuts
+from worldmodel.loop.build import build, with_trace_cache
 from worldmodel.runtime import cache
-from worldmodel.runtime.cache import NO_SHORTCUTS, Shortcuts, cache_folder
+from worldmodel.runtime.cache import NO_TRACE_CACHE, TraceCache, cache_folder
 
 
 @pytest.fixture(autouse=True)
@@ -31,39 +31,39 @@ def test_a_second_launch_traces_nothing_and_gives_the_same_run(monkeypatch):
 
 def test_programs_that_may_come_from_jaxs_own_cache_are_not_kept():
     assert jax.config.values["jax_compilation_cache_dir"]
-    experiment = Experiment(tiny(steps=21), shortcuts=True)
+    experiment = Experiment(tiny(steps=21), trace_cache=True)
     assert experiment.program(experiment.groups[0], 1).compiled
     assert len(list((cache_folder() / "programs").iterdir())) == 1  # the state's shapes
 
 
 def test_a_damaged_entry_is_made_again():
-    shortcuts = Shortcuts.of("a")
-    assert [shortcuts.remembered("x", lambda value=value: value) for value in ("old", "new")] == ["old", "old"]
+    trace_cache = TraceCache.of("a")
+    assert [trace_cache.remembered("x", lambda value=value: value) for value in ("old", "new")] == ["old", "old"]
     (entry,) = (cache_folder() / "programs").iterdir()
     entry.write_bytes(entry.read_bytes().replace(b"old", b"odd"))
-    assert [shortcuts.remembered("x", lambda value=value: value) for value in ("new", "newer")] == ["new", "new"]
+    assert [trace_cache.remembered("x", lambda value=value: value) for value in ("new", "newer")] == ["new", "new"]
 
 
 def test_other_flags_or_sources_miss(monkeypatch):
-    Shortcuts.of("a").remembered("x", lambda: 1)
+    TraceCache.of("a").remembered("x", lambda: 1)
     monkeypatch.setenv("XLA_FLAGS", "--other")
-    assert Shortcuts.of("a").remembered("x", lambda: 2) == 2
+    assert TraceCache.of("a").remembered("x", lambda: 2) == 2
     Path("package").mkdir()
     monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.setattr(cache, "TRACED_PACKAGES", ("package",))
     monkeypatch.setattr(cache, "_sources", cache._sources.__wrapped__)
     for value, text in ((3, "a = 1"), (4, "a = 10")):
         Path("package/__init__.py").write_text(text)
-        assert Shortcuts.of("a").remembered("x", lambda value=value: value) == value
+        assert TraceCache.of("a").remembered("x", lambda value=value: value) == value
 
 
 def test_the_oldest_entries_make_room(monkeypatch):
     monkeypatch.setattr(cache, "MAX_BYTES", 2500)
-    shortcuts = Shortcuts.of("a")
+    trace_cache = TraceCache.of("a")
     for age, name in enumerate("xyz"):
-        shortcuts.remembered(name, lambda name=name: name * 1000)
+        trace_cache.remembered(name, lambda name=name: name * 1000)
         os.utime(max((cache_folder() / "programs").iterdir(), key=os.path.getmtime), (age, age))
-    assert [shortcuts.remembered(name, lambda: "gone")[0] for name in "zyx"] == ["z", "y", "g"]
+    assert [trace_cache.remembered(name, lambda: "gone")[0] for name in "zyx"] == ["z", "y", "g"]
 
 
 def test_a_folder_that_cannot_be_made_or_that_others_can_write_is_not_used(monkeypatch):
@@ -72,7 +72,7 @@ def test_a_folder_that_cannot_be_made_or_that_others_can_write_is_not_used(monke
         assert cache_folder() is None
     monkeypatch.setenv("WORLDMODEL_CACHE", saved({}) + "/cache")
     with pytest.warns(UserWarning, match="compiled programs are not kept"):
-        assert Shortcuts.of("a").remembered("x", lambda: 1) == 1
+        assert TraceCache.of("a").remembered("x", lambda: 1) == 1
 
 
 @pytest.mark.parametrize(
@@ -86,4 +86,4 @@ def test_a_folder_that_cannot_be_made_or_that_others_can_write_is_not_used(monke
     ],
 )
 def test_only_our_own_code_takes_shortcuts(config, taken):
-    assert (with_shortcuts(build(make_plan(config).points[0].config)).shortcuts is not NO_SHORTCUTS) == taken
+    assert (with_trace_cache(build(make_plan(config).points[0].config)).trace_cache is not NO_TRACE_CACHE) == taken

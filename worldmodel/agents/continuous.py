@@ -6,40 +6,30 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from environments.task import Task, TaskState
-from worldmodel.agents.contract import AgentState, Stage
+from environments.task import Task
+from worldmodel.agents.contract import Agent, AgentState
 from worldmodel.agents.normaliser import Normaliser
 from worldmodel.config.options.networks import NetworkOptions
+from worldmodel.maths.pytrees import Hyper, Params
 from worldmodel.networks.actions import ActionScale, continuous_actions, within_bounds
-from worldmodel.networks.layers import Params
-from worldmodel.networks.mlp import MLP
-from worldmodel.networks.optimiser import Hyper, optimiser_step
+from worldmodel.networks.layers import MLP
+from worldmodel.networks.optimiser import optimiser_step
 from worldmodel.replay.ring import Transition
 
 
-class ContinuousAgent:
+class ContinuousAgent(Agent):
     """Its networks see actions in [−1, 1]."""
 
     def __init__(self, options: Any, task: Task) -> None:
-        self.options = options
-        self.task = task
+        super().__init__(options, task)
         self.actions = ActionScale(continuous_actions(task.action_space, f"agent.kind: {options.kind}", "model_based"))
         self.inputs = Normaliser(options, task)
-
-    def initial_carry(self, num_envs: int) -> None:
-        return None
-
-    def extras(self, simulator: TaskState) -> None:
-        return None
 
     def on_rows(self, state: AgentState, rows: Transition) -> AgentState:
         return self.inputs.on_rows(state, rows)
 
     def on_dataset(self, state: AgentState, rows: Transition) -> AgentState:
         return self.inputs.on_rows(state, rows, freeze=True)
-
-    def on_stage(self, state: AgentState, stage: Stage) -> AgentState:
-        return state
 
     def for_environment(self, unit_action: Array) -> Array:
         return within_bounds(self.task.action_space, self.actions.from_unit(unit_action))

@@ -1,18 +1,23 @@
-"""What the loop needs of an agent. Every method is a pure function for one run."""
+"""What the loop needs of an agent. Every method is a pure function for one run.
 
+What must be known without JAX, such as whether it can join a population, it declares in its `AgentOptions`.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from environments.task import TaskState
-from worldmodel.models.contract import Metrics, Percept
-from worldmodel.networks.layers import Params
-from worldmodel.networks.optimiser import Hyper
+from environments.task import Task, TaskState
+from worldmodel.config import trees
+from worldmodel.config.options.capabilities import PlugInAgentOptions
+from worldmodel.maths.pytrees import Carry, Extras, Hyper, Metrics, Params, PyTree
+from worldmodel.models.contract import TimeStep
 from worldmodel.replay.ring import Transition
-from worldmodel.replay.samplers import Sampler
+from worldmodel.replay.samplers import Sampler, UniformWindows
 
 OCCASIONAL = "/occasions"
 
@@ -20,7 +25,7 @@ OCCASIONAL = "/occasions"
 class AgentState(NamedTuple):
     params: dict[str, Params]  # all that acting and imagining need: what params.pkl stores
     hyper: Hyper  # the config's traced options
-    training: Any  # optimiser states, target networks
+    training: PyTree  # optimiser states, target networks
 
 
 class Stage(NamedTuple):
@@ -40,29 +45,63 @@ def occasional(
     return state, {name + OCCASIONAL: value for name, value in metrics.items()} | {OCCASIONAL: 1.0 * due}
 
 
-class Agent(Protocol):
-    @property
-    def sampler(self) -> Sampler: ...
+class Decision(NamedTuple):
+    """What `act` gives for E environments. A plain pair, without extras, does as well."""
 
+    carry: Carry
+    action: Array  # [E, ...], within the task's bounds
+    extras: Extras = None  # to store with the row in place of the time step's, in the same shapes
+
+
+class Agent(ABC):
+    Options: Any = PlugInAgentOptions
+
+    model: Any = None  # a world model, for dreams and `eval.model_errors`; its parameters are params["model"]
+    learner: Any = None  # whose values a dream calibrates; its parameters are params["learner"]
+    member: "Agent | None" = None  # in a population, the agent that each member is
+
+    def __init__(self, options: Any, task: Task) -> None:
+        self.options = options
+        self.task = task
+        self.sampler: Sampler = UniformWindows(options.batch_size, options.rows_per_window())
+
+    @abstractmethod
     def init(self, key: Array, hyper: Hyper) -> AgentState: ...
 
-    def initial_carry(self, num_envs: int) -> Any:
-        """What the agent remembers between the steps of an episode."""
+    @abstractmethod
+    def act(self, state: AgentState, carry: Carry, timestep: TimeStep, key: Array, explore: bool) -> tuple:
+        """A `Decision`. It must not read `state.training`, which a stored run lacks."""
 
-    def act(self, state: AgentState, carry: Any, percept: Percept, key: Array, explore: bool) -> tuple[Any, Array]:
-        """The next carry, and actions [E, ...]. It must not read `state.training`."""
+    @abstractmethod
+    def update(self, state: AgentState, batch: Transition, updates: Array, key: Array) -> tuple[AgentState, Metrics]:
+        """Learn from the sampler's windows [B, L, ...], after `updates` earlier updates."""
 
-    def extras(self, simulator: TaskState) -> Any:
-        """What to store with each row, given the simulator's state [E, ...] before the action."""
+    def initial_carry(self, num_envs: int) -> Carry:
+        """What the agent remembers between steps. It is for `act` to forget it where `timestep.first`."""
+        return None
+
+    def extras(self, simulator: TaskState) -> Extras:
+        """The time step's extras, given the simulator's state [E, ...]. They are stored with the row."""
+        return None
 
     def on_rows(self, state: AgentState, rows: Transition) -> AgentState:
         """See new real rows [E, ...] once, as normalisers must."""
+        return state
 
     def on_dataset(self, state: AgentState, rows: Transition) -> AgentState:
         """See all of a dataset's rows [N, ...], before anything else."""
+        return self.on_rows(state, rows)
 
     def on_stage(self, state: AgentState, stage: Stage) -> AgentState:
         """Before every iteration."""
+        return state
 
-    def update(self, state: AgentState, batch: Transition, updates: Array, key: Array) -> tuple[AgentState, Metrics]:
-        """Learn from the sampler's windows [B, L, ...], after `updates` earlier updates."""
+    def starting_from(self, state: AgentState, stored: dict[str, Params]) -> AgentState:
+        """A fresh state, with the parameters that `init_from` loads."""
+        return state._replace(params=trees.merge(state.params, stored))
+
+
+def decide(agent: Agent, state: AgentState, carry: Carry, timestep: TimeStep, key: Array, explore: bool) -> Decision:
+    """`act`, with the extras that are to be stored."""
+    decision = Decision(*agent.act(state, carry, timestep, key, explore))
+    return decision._replace(extras=timestep.extras) if decision.extras is None else decision

@@ -14,12 +14,10 @@ from worldmodel.agents.plug_ins import scalar_function
 from worldmodel.agents.soft import SoftAgent
 from worldmodel.config.options.model_free import CRLOptions
 from worldmodel.maths import contrastive
-from worldmodel.maths.parts import from_all_parts
-from worldmodel.models.base import flatten
-from worldmodel.models.contract import Metrics
-from worldmodel.networks.layers import Params
-from worldmodel.networks.mlp import MLP
-from worldmodel.networks.optimiser import Hyper
+from worldmodel.maths.pytrees import Hyper, Metrics, Params
+from worldmodel.maths.replicas import from_all_replicas
+from worldmodel.networks.layers import MLP
+from worldmodel.networks.observations import flatten
 from worldmodel.replay.goals import FutureGoals, goal_of
 from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import as_rows
@@ -67,7 +65,7 @@ class CRL(SoftAgent):
         return self.descend(state, losses)
 
     def critic_loss(self, critic: Params, hyper: Hyper, obs: Array, action: Array) -> tuple[Array, Metrics]:
-        phi, psi = from_all_parts(self.represent(critic, obs, action))  # a split run keeps all its negatives
+        phi, psi = from_all_replicas(self.represent(critic, obs, action))  # a split run keeps all its negatives
         logits = contrastive.all_pairs(self._energy(), phi, psi)
         l2_penalty = hyper["l2_penalty"] * (jnp.square(phi).mean() + jnp.square(psi).mean())
         rows = contrastive.row_logsumexp(logits, self.options.resubs)

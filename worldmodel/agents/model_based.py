@@ -1,7 +1,7 @@
-"""One agent for the paper and for Dreamer: update the model, roll it out, and update the learner on the rollout."""
+"""One agent for Young et al. (2022) and for Dreamer: train the model, imagine, and train the learner on that."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,113 +9,192 @@ import numpy as np
 from jax import Array
 
 from environments.task import Task, TaskState, select
-from worldmodel.agents.contract import AgentState, Stage
-from worldmodel.agents.model_training import ModelTrainer
-from worldmodel.config import trees
+from worldmodel.agents.contract import Agent, AgentState, Decision
+from worldmodel.compatibility import offering
 from worldmodel.config.options.agents import ModelBasedOptions
+from worldmodel.config.options.reuse import InitFromOptions
+from worldmodel.errors import InputError
 from worldmodel.learners.contract import Learner, RealSteps
-from worldmodel.models.contract import Metrics, Percept
+from worldmodel.maths.pytrees import Carry, Extras, Hyper, Metrics, Params, PyTree, indexed
+from worldmodel.models.contract import STATISTICS, Rollout, TimeStep, TrainedModel
+from worldmodel.models.extra_losses import EXTRA, ExtraLosses
 from worldmodel.networks.actions import within_bounds
 from worldmodel.networks.frozen import Frozen
-from worldmodel.networks.layers import Params
 from worldmodel.networks.one_hot import Features
-from worldmodel.networks.optimiser import Hyper
+from worldmodel.networks.optimiser import ADAMW, gradient_norm, init_optimiser, optimiser_step
 from worldmodel.planners.contract import Imagination, Planner
 from worldmodel.replay.goals import uniform_or_hindsight
-from worldmodel.replay.ring import Transition
-from worldmodel.replay.samplers import as_rows
+from worldmodel.replay.ring import Transition, blank_rows
+from worldmodel.replay.samplers import as_rows, as_windows
 
 
-class ModelBasedAgent:
+class ModelBasedAgent(Agent):
     """Its carry is the model's; with a planner, the pair of that and the planner's memory."""
 
-    def __init__(self, options: ModelBasedOptions, task: Task, frozen: Sequence[str] = ()) -> None:
-        self.options = options
-        self.task = task
-        self.model: Any = options.model.build(task)
+    def __init__(self, options: ModelBasedOptions, task: Task, init_from: InitFromOptions | None = None) -> None:
+        super().__init__(options, task)
+        self.model = options.model.build(task)
         self.learner: Learner = options.learner.build(task)
-        planner: Any = options.planner
-        self.planner: Planner | None = planner and planner.build(task)
-        self._plans_in_training = planner and planner.in_training
-        self.trainer = ModelTrainer(self.model, options.model, task, Frozen("model", frozen))
-        self._frozen_learner = Frozen("learner", frozen)
-        # Windows are drawn independently, so the tail of one larger sample is a fresh batch.
+        self.planner: Planner | None = options.planner.build(task) if options.planner else None
+        self.extra_losses = ExtraLosses(getattr(options.model, EXTRA, None), self.model, task)
+        self.trains_model = isinstance(self.model, TrainedModel)
+        self._optimiser = getattr(options.model, "optimiser", ADAMW)
+
+        loaded, frozen = (init_from.parts, init_from.freeze) if init_from else ([], [])
+        if any(part.split(".")[0] == "learner" for part in loaded) and not hasattr(self.learner, "initial_state"):
+            raise InputError("init_from.parts: to be loaded, the learner needs a method initial_state(params)")
+        self._frozen_model, self._frozen_learner = Frozen("model", frozen), Frozen("learner", frozen)
+
+        # Windows are drawn independently, so one large sample holds the model's batches, and then the fresh one.
+        self._model_updates = options.in_effect("model_updates") or 1
         self._fresh_windows = options.in_effect("rollout_batch_size") or 0
         self._starts = options.in_effect("window_starts") or options.window_length
-        windows = options.batch_size + self._fresh_windows
+        windows = self._model_updates * options.batch_size + self._fresh_windows
         self.sampler = uniform_or_hindsight(task, windows, options.in_effect("her"), options.window_length)
 
-    def init(self, key: Array, hyper: Hyper) -> AgentState:
-        model_key, learner_key = jax.random.split(key)
-        params, training = self.trainer.init(model_key, (self.options.batch_size, self.options.window_length))
-        obs = jnp.zeros((1, *self.task.obs_spec.shape), self.task.obs_spec.dtype)
-        percept = Percept.at_start(obs, self.task.action_space)
-        _, features = self.model.observe(params["model"], self.model.initial_carry(1), percept, key)
-        params["learner"], training["learner"] = self.learner.init(learner_key, features)
-        return AgentState(params, hyper, training)
-
-    def starting_from(self, state: AgentState, stored: dict[str, Params]) -> AgentState:
-        """A fresh state, with some parameters of another run. Optimisers start anew, and targets as copies."""
-        params = trees.merge(state.params, stored)
-        fresh = {"learner": self.learner.initial_state(params["learner"])} if "learner" in stored else {}
-        return AgentState(params, state.hyper, state.training | fresh)
-
-    def initial_carry(self, num_envs: int) -> Any:
-        carry = self.model.initial_carry(num_envs)
-        return (carry, self.planner.initial_memory(num_envs)) if self.planner else carry
-
-    def act(self, state: AgentState, carry: Any, percept: Percept, key: Array, explore: bool) -> tuple[Any, Array]:
-        observe_key, action_key = jax.random.split(key)
-        (params, hyper, _), (carry, memory) = state, carry if self.planner else (carry, None)
-        carry, features = self.model.observe(params["model"], carry, percept, observe_key)
-        if self.planner and (self._plans_in_training or not explore):
-            world = Imagination(self.model, self.learner, params, hyper["learner"])
-            memory = select(percept.first, self.planner.initial_memory(len(percept.obs)), memory)
-            root = self.model.present_state(carry, features, percept)
-            memory, action = self.planner.act(world, hyper["planner"], root, memory, action_key, explore)
-        else:
-            action = self.learner.act(params["learner"], hyper["learner"], features, action_key, explore)
-        return (carry, memory) if self.planner else carry, within_bounds(self.task.action_space, action)
-
-    def extras(self, simulator: TaskState) -> Any:
-        return self.model.extras(simulator)
-
-    def on_rows(self, state: AgentState, rows: Transition) -> AgentState:
-        before = state.params["model"]
-        model = self.trainer.frozen.restored(self.model.on_rows(before, rows), before)
-        return state._replace(params=state.params | {"model": model})
-
-    on_dataset = on_rows
-
-    def on_stage(self, state: AgentState, stage: Stage) -> AgentState:
-        return state
-
     def update(self, state: AgentState, batch: Transition, updates: Array, key: Array) -> tuple[AgentState, Metrics]:
-        loss_key, starts_key, rollout_key = jax.random.split(key, 3)
-        size, last = self.options.batch_size, self._starts
-        state, model_metrics, windows = self.trainer.update(state, _part(batch, np.s_[:size]), loss_key)
-        params, hyper, training = state
-        model = params["model"]
+        model_key, starts_key, rollout_key, learner_key = jax.random.split(key, 4)
+        size = self._model_updates * self.options.batch_size
+
+        batches = as_windows(indexed(batch, np.s_[:size]), self._model_updates)
+        state, model_metrics, observed = _steps(self.train_model, state, batches, model_key)
+        windows = as_rows(observed)
+        if self._fresh_windows:
+            windows = self.model.observe_windows(state.params["model"], indexed(batch, np.s_[size:]), model_key)
+
+        starts = indexed(windows, np.s_[:, -self._starts :])  # the earlier rows only supply history
+        rollout, real = self.imagine(state, starts, starts_key, rollout_key)
+
+        numbers = updates * self.options.learner_updates + jnp.arange(self.options.learner_updates)
+        state, learner_metrics, _ = _steps(partial(self.train_learner, rollout, real), state, numbers, learner_key)
+        return state, model_metrics | learner_metrics
+
+    def train_model(self, state: AgentState, windows: Transition, key: Array) -> tuple[AgentState, Metrics, Transition]:
+        """One gradient step. It also gives the windows with the model's state at each row, where rollouts start."""
+        (params, hyper, training), before = state, state.params["model"]
+        if not self.trains_model:
+            return state, {}, self.model.observe_windows(before, windows, key)
+
+        def loss_of(trainable: dict[str, Params]) -> tuple[Array, tuple[Metrics, Transition]]:
+            model = self._frozen_model.without_gradient(before | trainable["model"])
+            loss, (terms, observed) = self.model.window_loss(model, hyper["model"], windows, key)
+            terms = {"model_loss": loss, **terms}
+            if self.extra_losses.losses:
+                own = trainable.get(EXTRA, params[EXTRA])
+                extra, metrics = self.extra_losses(own, hyper["model"][EXTRA], model, observed, key)
+                loss, terms = loss + extra, terms | metrics
+            return loss, (terms, observed)
+
+        trained, optimisers = _trainable(params), {}
+        gradients, (metrics, observed) = jax.grad(loss_of, has_aux=True)(trained)
+        for name, gradient in gradients.items():
+            trained[name], optimisers[name] = optimiser_step(
+                trained[name], training[name], gradient, hyper["model"], self._optimiser
+            )
+        trained["model"] = self._frozen_model.restored(before | trained["model"], before)
+        metrics["model_grad_norm"] = gradient_norm(gradients["model"])
+        return AgentState(params | trained, hyper, training | optimisers), metrics, observed
+
+    def imagine(
+        self, state: AgentState, windows: Transition, starts_key: Array, rollout_key: Array
+    ) -> tuple[Rollout, RealSteps]:
+        """A rollout of the exploring policy from every observed row [B, K, ...], and what really followed."""
+        (params, hyper, _), model, rows = state, self.model, as_rows(windows)
 
         def policy(key: Array, features: Features) -> Array:
             return self.learner.act(params["learner"], hyper["learner"], features, key, True)
 
-        if self._fresh_windows:
-            windows = self.model.follow(model, _part(batch, np.s_[size:]), loss_key)
-        windows = _part(windows, np.s_[:, -last:])  # the earlier rows only supply history
-        rows = as_rows(windows)
+        starts, roll_out = (
+            model.starts(params["model"], rows, starts_key),
+            offering(model.rollout, hyper=hyper["model"]),
+        )
+        rollout = roll_out(params["model"], starts, policy, self.options.horizon, rollout_key)
+        next_features = model.features_after(params["model"], rows, jax.random.fold_in(starts_key, 1))
+        real = rows._replace(obs=model.features(starts), next_obs=next_features, extras=None)
+        return rollout, RealSteps.of(as_windows(real, len(windows.reward)))
 
-        starts = self.model.starts(model, rows, starts_key)
-        rollout = self.model.rollout(model, starts, policy, self.options.horizon, rollout_key)
-        arrivals = self.model.arrivals(model, rows, jax.random.fold_in(starts_key, 1))
-        real = RealSteps(windows.reward, windows.terminated, windows.truncated, arrivals)
-        learner, learner_state, learner_metrics = self.learner.update(
+    def train_learner(
+        self, rollout: Rollout, real: RealSteps, state: AgentState, updates: Array, key: Array
+    ) -> tuple[AgentState, Metrics, None]:
+        """One gradient step, after `updates` earlier ones."""
+        (params, hyper, training), (draw_key, key) = state, jax.random.split(key)
+        rollout, real = self.learner_batch(rollout, real, draw_key)
+        learner, learner_state, metrics = offering(self.learner.update, key=key)(
             params["learner"], training["learner"], hyper["learner"], rollout, updates, real
         )
         learner = self._frozen_learner.restored(learner, params["learner"])
-        state = AgentState(params | {"learner": learner}, hyper, training | {"learner": learner_state})
-        return state, model_metrics | learner_metrics
+        return AgentState(params | {"learner": learner}, hyper, training | {"learner": learner_state}), metrics, None
+
+    def learner_batch(self, rollout: Rollout, real: RealSteps, key: Array) -> tuple[Rollout, RealSteps]:
+        """`learner_batch_size` of the windows, with the rollouts from their rows."""
+        if size := self.options.learner_batch_size:
+            windows, starts = real.rewards.shape
+            drawn = jax.random.randint(draw_key, (size,), 0, windows)
+            rollout = indexed(rollout, np.s_[:, (drawn[:, None] * starts + jnp.arange(starts)[None]).ravel()])
+            real = RealSteps.of(indexed(real.windows, drawn))
+        return rollout, real
+
+    def act(self, state: AgentState, carry: Carry, timestep: TimeStep, key: Array, explore: bool) -> Decision:
+        observe_key, action_key = jax.random.split(key)
+        (params, hyper, _), (carry, memory) = state, carry if self.planner else (carry, None)
+        carry, features = self.model.observe(params["model"], carry, timestep, observe_key)
+        if self.planner and (self.options.planner.in_training or not explore):
+            world = Imagination(self.model, self.learner, params, hyper["learner"], hyper["model"])
+            memory = select(timestep.first, self.planner.initial_memory(len(timestep.obs)), memory)
+            root = self.model.present_state(carry, features, timestep)
+            memory, action = self.planner.act(world, hyper["planner"], root, memory, action_key, explore)
+        else:
+            action = self.learner.act(params["learner"], hyper["learner"], features, action_key, explore)
+        return Decision((carry, memory) if self.planner else carry, within_bounds(self.task.action_space, action))
+
+    def init(self, key: Array, hyper: Hyper) -> AgentState:
+        model_key, learner_key = jax.random.split(key)
+        params = {"model": self.model.init(model_key)}
+        if self.extra_losses.losses:
+            windows = blank_rows(self.task, self.options.batch_size, self.options.window_length)
+            params[EXTRA] = self.extra_losses.init(model_key, params["model"], windows)
+        training = {name: init_optimiser(part, self._optimiser) for name, part in _trainable(params).items()}
+        timestep = TimeStep.at_start(blank_rows(self.task, 1).obs, self.task.action_space)
+        _, features = self.model.observe(params["model"], self.model.initial_carry(1), timestep, key)
+        params["learner"], training["learner"] = self.learner.init(learner_key, features)
+        return AgentState(params, hyper, training)
+
+    def starting_from(self, state: AgentState, stored: dict[str, Params]) -> AgentState:
+        """Optimisers start anew, and targets as copies."""
+        state = super().starting_from(state, stored)
+        fresh = {"learner": self.learner.initial_state(state.params["learner"])} if "learner" in stored else {}
+        return state._replace(training=state.training | fresh)
+
+    def initial_carry(self, num_envs: int) -> Carry:
+        carry = self.model.initial_carry(num_envs)
+        return (carry, self.planner.initial_memory(num_envs)) if self.planner else carry
+
+    def extras(self, simulator: TaskState) -> Extras:
+        return self.model.extras(simulator)
+
+    def on_rows(self, state: AgentState, rows: Transition) -> AgentState:
+        before = state.params["model"]
+        model = self._frozen_model.restored(self.model.on_rows(before, rows), before)
+        return state._replace(params=state.params | {"model": model})
 
 
-def _part(windows: Transition, index: Any) -> Transition:
-    return jax.tree.map(lambda x: x[index], windows)
+def _trainable(params: dict[str, Params]) -> dict[str, Params]:
+    model = {name: part for name, part in params["model"].items() if name != STATISTICS}
+    return {"model": model} | ({EXTRA: params[EXTRA]} if jax.tree.leaves(params.get(EXTRA)) else {})
+
+
+def _steps(
+    step: Callable[..., tuple[AgentState, Metrics, PyTree]], state: AgentState, inputs: PyTree, key: Array
+) -> tuple[AgentState, Metrics, PyTree]:
+    """`step(state, input, key)` for each of the inputs [N, ...]: the last state, mean metrics, and results [N, ...]."""
+    count = len(jax.tree.leaves(inputs)[0])
+    if count == 1:  # a loop of one turn would only keep XLA from fusing across it
+        state, metrics, result = step(state, indexed(inputs, 0), key)
+        return state, metrics, indexed(result, None)
+
+    def turn(state: AgentState, given: tuple[PyTree, Array]) -> tuple[AgentState, PyTree]:
+        state, *found = step(state, *given)
+        return state, found
+
+    state, (metrics, results) = jax.lax.scan(turn, state, (inputs, jax.random.split(key, count)))
+    return state, jax.tree.map(jnp.mean, metrics), results

@@ -9,9 +9,9 @@ from jax import Array
 from environments.task import Task
 from worldmodel.agents.contract import AgentState
 from worldmodel.maths.moments import no_moments, update_moments
-from worldmodel.models.base import flatten
+from worldmodel.maths.pytrees import Params
 from worldmodel.models.contract import STATISTICS
-from worldmodel.networks.layers import Params
+from worldmodel.networks.observations import flatten
 from worldmodel.replay.ring import Transition
 
 

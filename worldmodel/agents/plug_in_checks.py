@@ -1,4 +1,4 @@
-"""The contracts of a model-based agent's parts, tried one call at a time on shapes alone."""
+"""The contracts of an agent, or of a model-based agent's parts, tried one call at a time on shapes alone."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,18 +9,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from environments import Discrete
-from environments.task import zero_action
+from worldmodel.agents.contract import Agent, AgentState, Stage, decide
 from worldmodel.agents.model_based import ModelBasedAgent
-from worldmodel.agents.model_training import EXTRA
+from worldmodel.compatibility import offering
 from worldmodel.config.options.plug_ins import shown_name
+from worldmodel.config.options.section import PlugInOptions
 from worldmodel.errors import InputError
 from worldmodel.expectations import ANY, METRICS, expect, floats, shapes_in_words
-from worldmodel.learners.contract import RealSteps
-from worldmodel.models.base import BasicModel, ImaginingModel
-from worldmodel.models.contract import Percept
-from worldmodel.networks.optimiser import Hyper
+from worldmodel.maths.pytrees import Hyper, Params
+from worldmodel.models.contract import ImaginedStep, ImaginingModel, Model, TimeStep
+from worldmodel.models.extra_losses import EXTRA
 from worldmodel.planners.contract import Imagination, Planner
-from worldmodel.replay.samplers import as_rows
+from worldmodel.replay.ring import Transition, blank_rows
+from worldmodel.replay.samplers import as_rows, as_windows
 
 RESERVED_METRICS = {
     *("steps", "updates", "seconds", "replay_rows", "finite", "model_loss", "model_grad_norm"),
@@ -29,10 +30,14 @@ RESERVED_METRICS = {
 }
 
 
-def check_plug_ins(agent: ModelBasedAgent, hyper: Hyper, decodes: bool) -> None:
-    trial = _Trial(agent, hyper)
+def check_plug_ins(agent: Agent, hyper: Hyper, decodes: bool) -> None:
+    if isinstance(agent.options, PlugInOptions):
+        _AgentTrial(agent, hyper).whole()
+    if not isinstance(agent, ModelBasedAgent):
+        return
+    trial = _PartsTrial(agent, hyper)
     trial.model()
-    if decodes and agent.trainer.learns:
+    if decodes and agent.trains_model:
         trial.decoder()
     trial.extra_losses()
     trial.learner()
@@ -41,46 +46,107 @@ def check_plug_ins(agent: ModelBasedAgent, hyper: Hyper, decodes: bool) -> None:
 
 
 class _Trial:
-    """Each part is tried on what the earlier ones gave, with the batch sizes of training."""
+    """Each call is tried on what the earlier ones gave, with the batch sizes of training."""
 
-    def __init__(self, agent: ModelBasedAgent, hyper: Hyper) -> None:
+    def __init__(self, agent: Any, hyper: Hyper) -> None:
         self.agent, self.hyper, self.key = agent, hyper, jax.eval_shape(jax.random.key, 0)
-        self.shape = agent.options.batch_size, agent.options.window_length
+        self.shape = agent.options.batch_size, agent.options.rows_per_window()
         self.size = self.shape[0] * self.shape[1]
-        action = zero_action(agent.task.action_space)
-        self.actions = jax.ShapeDtypeStruct((self.size, *action.shape), action.dtype)
-        self.params: dict[str, Any] = {}
+        self.actions = jax.eval_shape(lambda: blank_rows(agent.task, self.size).action)
+        self.params: dict[str, Params] = {}
         self.metrics = set(RESERVED_METRICS)
 
+    def _windows(self, path: str) -> tuple[Transition, TimeStep]:
+        """With the extras that the agent stores; and their rows as one time step."""
+
+        def make(key: Array) -> tuple[Transition, TimeStep]:
+            task = self.agent.task
+            rows = blank_rows(task, self.size)._replace(extras=self.agent.extras(task.batch(self.size).reset(key)[0]))
+            return as_windows(rows, self.shape[0]), TimeStep(rows.obs, rows.action, rows.terminated, rows.extras)
+
+        return expect(f"{self._who(path)}: extras(simulator)", make, (self.key,), ANY, "arrays [E, ...], or None")
+
+    def _who(self, path: str) -> str:
+        section = self.agent.options.value_at(path) if path else self.agent.options
+        return f"agent{'.' * bool(path)}{path} ({shown_name(section.kind)})"
+
+    def _caller(self, path: str, part: Any, base: type = object) -> Callable[..., Any]:
+        if not isinstance(part, base):
+            wanted = "ImaginingModel or TrainedModel" if base is Model else base.__name__
+            raise InputError(f"{self._who(path)}: must be a subclass of worldmodel.extend's {wanted}")
+
+        def call(signature: str, arguments: list[Any], wanted: Any, meaning: str, *static: Any, **newer: Any) -> Any:
+            if (method := getattr(part, signature.partition("(")[0], None)) is None:
+                raise InputError(f"{self._who(path)}: needs a method {signature}, which gives {meaning}")
+            who = f"{self._who(path)}: {signature}"
+
+            def called(traced: list[Any], named: dict[str, Any]) -> Any:
+                return offering(method, **named)(*traced, *static)
+
+            return expect(who, called, (arguments, newer), wanted, meaning)
+
+        return call
+
+    def _check_names(self, path: str, metrics: dict[str, Any]) -> None:
+        for name in metrics:
+            if name in self.metrics or name.startswith(("member_", "extra_", "env_", "open_loop_")):
+                raise InputError(f"{self._who(path)}: the results already have a metric {name!r}; choose another name")
+        self.metrics |= set(metrics)
+
+
+class _AgentTrial(_Trial):
+    def whole(self) -> None:
+        call, key = self._caller("", self.agent), self.key
+        state = call("init(key, hyper)", [key, self.hyper], ANY, "an AgentState")
+        if not (isinstance(state, AgentState) and isinstance(state.params, dict) and isinstance(state.hyper, dict)):
+            raise InputError(
+                f"{self._who('')}: init(key, hyper) must give AgentState(a dict of parameters, hyper, the rest), "
+                f"but it gave {shapes_in_words(state)}"
+            )
+        windows, timestep = self._windows("")
+        carry = call("initial_carry(num_envs)", [], ANY, "a carry", self.size)
+        if self.agent.options.joins_populations and jax.tree.leaves((carry, timestep.extras)):
+            raise InputError(f"{self._who('')}: declares joins_populations, but a member can have no carry or extras")
+        for explore in (True, False):
+            expect(
+                f"{self._who('')}: act(state, carry, timestep, key, explore)",
+                partial(decide, self.agent, explore=explore),
+                (state._replace(training=None), carry, timestep, key),
+                (carry, self.actions, timestep.extras),
+                "the next carry, actions [E, ...] and any extras, without reading state.training",
+            )
+        meaning = "a state like the one that it was given"
+        rows = jax.eval_shape(as_rows, windows._replace(extras=None))
+        call("on_rows(state, rows)", [state, rows], state, meaning)
+        call("on_stage(state, stage)", [state, Stage(jnp.bool(True), jnp.bool(True), jnp.zeros(()))], state, meaning)
+        arguments = [state, windows, jnp.int32(0), key]
+        updated = call("update(state, batch, updates, key)", arguments, (state, METRICS), f"{meaning}, and metrics")
+        self._check_names("", updated[1])
+
+
+class _PartsTrial(_Trial):
     def model(self) -> None:
         agent, model, key, size = self.agent, self.agent.model, self.key, self.size
-        call = self._caller("model", model, BasicModel)
+        call = self._caller("model", model, Model)
         params = self.params["model"] = call("init(key)", [key], ANY, "a dict of parameters")
         if not isinstance(params, dict):
             raise InputError(
                 f"{self._who('model')}: init(key) must give a dict of parameters, not {shapes_in_words(params)}"
             )
-        if agent.trainer.learns and not {"lr", "optimiser"} <= set(self.hyper["model"]):
+        if agent.trains_model and not {"lr", "optimiser"} <= set(self.hyper["model"]):
             raise InputError(f"{self._who('model')}: its Options must be a subclass of TrainedModel.Options")
 
-        windows = jax.eval_shape(partial(agent.trainer.blank_windows, self.shape))
-        if not agent.task.on_host:
-            extras = jax.eval_shape(lambda key: model.extras(agent.task.batch(size).reset(key)[0]), key)
-            by_window = jax.tree.map(lambda x: x.update(shape=self.shape + x.shape[1:]), extras)
-            windows = windows._replace(extras=by_window)
-        self.percept = jax.eval_shape(
-            lambda rows: Percept(rows.obs, rows.action, rows.terminated, rows.extras), jax.eval_shape(as_rows, windows)
-        )
+        windows, self.timestep = self._windows("model")
         self.carry = expect(self._who("model"), lambda: model.initial_carry(size), (), ANY, "an initial carry")
-        observing = "observe(params, carry, percept, key)", [params, self.carry, self.percept, key]
+        observing = "observe(params, carry, percept, key)", [params, self.carry, self.timestep, key]
         self.features = call(*observing, (self.carry, ANY), "the next carry and the features")[1]
         if any(x.ndim != 2 or len(x) != size for x in jax.tree.leaves(self.features)):
             raise InputError(
                 f"{self._who('model')}: its features (from encode, or observe) must be [B, F], here [{size}, F], "
                 f"but they are {shapes_in_words(self.features)}"
             )
-        self.followed = call("follow(params, windows, key)", [params, windows, key], ANY, "the windows")
-        rows = jax.eval_shape(as_rows, self.followed)
+        self.observed = call("observe_windows(params, windows, key)", [params, windows, key], ANY, "the windows")
+        rows = jax.eval_shape(as_rows, self.observed)
         self.state = state = call("starts(params, rows, key)", [params, rows, key], ANY, "a state for each row")
         if isinstance(model, ImaginingModel):
             call("step(params, state, action, key)", [params, state, self.actions, key], state, "the next state")
@@ -92,7 +158,14 @@ class _Trial:
                 signature, numbers = "outcomes(params, states, actions, next_states)", floats(*leading, size)
                 meaning = "rewards and continuations with the states' leading axes"
                 call(signature, [params, *steps, steps[0]], (numbers, numbers), meaning)
-        if agent.trainer.learns:
+            expect(
+                f"{self._who('model')}: imagine_step(params, hyper, state, action, key)",
+                lambda *given: tuple(ImaginedStep(*model.imagine_step(*given))[:3]),
+                (params, self.hyper["model"], state, self.actions, key),
+                (state, floats(size), floats(size)),
+                "an ImaginedStep, which begins with the next state, rewards and continuations",
+            )
+        if agent.trains_model:
             arguments = [params, self.hyper["model"], rows, key]
             loss = call("loss(params, hyper, rows, key)", arguments, (floats(), METRICS), "a loss and metrics")
             self._check_names("model", loss[1])
@@ -104,10 +177,10 @@ class _Trial:
         call("decode(params, features)", [self.params["model"], features], wanted, meaning)
 
     def extra_losses(self) -> None:
-        extra, key = self.agent.trainer.extra, self.key
+        extra, key = self.agent.extra_losses, self.key
         if not extra.losses:
             return
-        arguments = self.params["model"], self.followed, key
+        arguments = self.params["model"], self.observed, key
         batch = expect(f"{self._who('model')}: differentiable_states", extra.batch, arguments, ANY, "three [B, F]")
         for label, loss in extra.losses.items():
             call = self._caller(f"model.{EXTRA}.{label}", loss)
@@ -124,18 +197,15 @@ class _Trial:
             signature = "act(params, hyper, features, key, explore)"
             call(signature, [params, hyper, features, key], self.actions, "actions [B, ...]", explore)
 
-        def roll_out(params: Any, starts: Any, key: Array) -> Any:
-            actions = jnp.zeros(self.actions.shape, self.actions.dtype)
-            return agent.model.rollout(params, starts, lambda *_: actions, agent.options.horizon, key)
-
-        arguments = self.params["model"], self.state, key
-        rollout = expect(f"{self._who('model')}: rollout", roll_out, arguments, ANY, "a Rollout")
-        real = RealSteps(self.followed.reward, self.followed.terminated, self.followed.truncated, features)
+        arguments = AgentState(self.params, self.hyper, None), self.observed, key, key
+        rollout, real = expect(f"{self._who('model')}: rollout", agent.imagine, arguments, ANY, "a Rollout")
+        rollout, real = jax.eval_shape(agent.learner_batch, rollout, real, key)
         updated = call(
             "update(params, state, hyper, rollout, updates, real)",
             [params, state, hyper, rollout, jnp.int32(0), real],
             (params, state, METRICS),
             "parameters and a state like those it was given, and metrics",
+            key=key,
         )
         self._check_names("learner", updated[2])
 
@@ -151,11 +221,11 @@ class _Trial:
         if agent.options.value_at("planner.kind") == "mcts" and isinstance(space, Discrete):
             arguments = [params, self.hyper["learner"], self.features]
             call("logits(params, hyper, features)", arguments, floats(self.size, space.n), "the planner's prior [B, A]")
-        arguments = [self.carry, self.features, self.percept]
+        arguments = [self.carry, self.features, self.timestep]
         self._caller("model", agent.model)("present_state(carry, features, percept)", arguments, self.state, "a state")
 
         def act(params: Any, hyper: Hyper, state: Any, memory: Any, key: Array, explore: bool) -> Any:
-            world = Imagination(agent.model, agent.learner, params, hyper["learner"])
+            world = Imagination(agent.model, agent.learner, params, hyper["learner"], hyper["model"])
             return planner and planner.act(world, hyper["planner"], state, memory, key, explore)
 
         who = f"{self._who('planner')}: "
@@ -168,26 +238,3 @@ class _Trial:
                 (memory, self.actions),
                 "the next memory and actions [E, ...]",
             )
-
-    def _who(self, path: str) -> str:
-        section = self.agent.options.value_at(path)
-        return f"agent.{path} ({shown_name(section.kind)})"
-
-    def _caller(self, path: str, part: Any, base: type = object) -> Callable[..., Any]:
-        if not isinstance(part, base):
-            wanted = "ImaginingModel or TrainedModel" if base is BasicModel else base.__name__
-            raise InputError(f"{self._who(path)}: must be a subclass of worldmodel.extend's {wanted}")
-
-        def call(signature: str, arguments: list[Any], wanted: Any, meaning: str, *static: Any) -> Any:
-            if (method := getattr(part, signature.partition("(")[0], None)) is None:
-                raise InputError(f"{self._who(path)}: needs a method {signature}, which gives {meaning}")
-            who = f"{self._who(path)}: {signature}"
-            return expect(who, lambda *traced: method(*traced, *static), tuple(arguments), wanted, meaning)
-
-        return call
-
-    def _check_names(self, path: str, metrics: dict[str, Any]) -> None:
-        for name in metrics:
-            if name in self.metrics or name.startswith(("member_", "extra_", "env_", "open_loop_")):
-                raise InputError(f"{self._who(path)}: the results already have a metric {name!r}; choose another name")
-        self.metrics |= set(metrics)

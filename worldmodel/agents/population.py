@@ -7,20 +7,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from environments.task import TaskState
 from worldmodel.agents.contract import Agent, AgentState, Stage
 from worldmodel.config.options.population import PopulationOptions
-from worldmodel.models.contract import Metrics, Percept
-from worldmodel.networks.optimiser import Hyper
+from worldmodel.maths.pytrees import Hyper, Metrics, PyTree
+from worldmodel.models.contract import TimeStep
 from worldmodel.replay.ring import Transition
 
 
-class Population:
+class Population(Agent):
     """Every leaf of its state, and every metric, has a leading axis [P]. Member p acts in environments pE to pE + E."""
+
+    member: Agent
 
     def __init__(self, member: Agent, options: PopulationOptions, ranges: dict[str, list[float]]) -> None:
         self.member = member
-        self.options = options
+        self.options, self.task = options, member.task
         self.size = options.size
         self.ranges = ranges
         own: Any = member.sampler
@@ -40,20 +41,14 @@ class Population:
 
         return jax.vmap(init_one)(jax.random.split(key, self.size))
 
-    def initial_carry(self, num_envs: int) -> None:
-        return None
+    def act(self, state: AgentState, carry: None, timestep: TimeStep, key: Array, explore: bool) -> tuple[None, Array]:
+        def act_one(state: AgentState, timestep: TimeStep, key: Array) -> Array:
+            return self.member.act(state, None, timestep, key, explore)[1]
 
-    def extras(self, simulator: TaskState) -> None:
-        return None
-
-    def act(self, state: AgentState, carry: None, percept: Percept, key: Array, explore: bool) -> tuple[None, Array]:
-        def act_one(state: AgentState, percept: Percept, key: Array) -> Array:
-            return self.member.act(state, None, percept, key, explore)[1]
-
-        actions = jax.vmap(act_one)(state, self._by_member(percept), jax.random.split(key, self.size))
+        actions = jax.vmap(act_one)(state, self._by_member(timestep), jax.random.split(key, self.size))
         actions = jax.lax.collapse(actions, 0, 2)
         # A member that has diverged must not write NaN into the replay of the others.
-        return None, jnp.where(jnp.isnan(actions), percept.last_action, actions)
+        return None, jnp.where(jnp.isnan(actions), timestep.last_action, actions)
 
     def on_rows(self, state: AgentState, rows: Transition) -> AgentState:
         return jax.vmap(self.member.on_rows, (0, None))(state, rows)
@@ -87,7 +82,7 @@ class Population:
         }
         return state._replace(hyper=state.hyper | perturbed), parents
 
-    def _by_member(self, tree: Any) -> Any:
+    def _by_member(self, tree: PyTree) -> PyTree:
         return jax.tree.map(lambda x: x.reshape(self.size, -1, *x.shape[1:]), tree)
 
 
@@ -98,7 +93,9 @@ class _OfOneMember:
         self._sampler = sampler
         self.needs_episodes = sampler.needs_episodes
 
-    def __call__(self, key: Array, ring: Transition, cursor: Any, index: Any = None, hyper: Any = None) -> Transition:
+    def __call__(
+        self, key: Array, ring: Transition, cursor: Any, index: PyTree = None, hyper: PyTree = None
+    ) -> Transition:
         return self._sampler(key, ring, cursor, index, jax.tree.map(lambda x: x[0], hyper))
 
 

@@ -10,9 +10,7 @@ from worldmodel.agents.continuous import Critics
 from worldmodel.agents.contract import AgentState
 from worldmodel.agents.soft import SoftAgent
 from worldmodel.config.options.model_free import SACOptions
-from worldmodel.models.contract import Metrics
-from worldmodel.networks.layers import Params
-from worldmodel.networks.optimiser import Hyper
+from worldmodel.maths.pytrees import Hyper, Metrics, Params
 from worldmodel.replay.goals import uniform_or_hindsight
 from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import as_rows

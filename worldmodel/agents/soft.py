@@ -14,10 +14,10 @@ from worldmodel.agents.contract import AgentState
 from worldmodel.config.options.model_free import SoftAgentOptions
 from worldmodel.config.options.networks import NetworkOptions
 from worldmodel.maths.distributions import squashed_gaussian
-from worldmodel.models.contract import Metrics, Percept
-from worldmodel.networks.layers import Params
-from worldmodel.networks.mlp import MLP
-from worldmodel.networks.optimiser import Hyper, init_optimiser
+from worldmodel.maths.pytrees import Hyper, Metrics, Params
+from worldmodel.models.contract import TimeStep
+from worldmodel.networks.layers import MLP
+from worldmodel.networks.optimiser import init_optimiser
 
 
 class SoftAgent(ContinuousAgent, ABC):
@@ -38,8 +38,8 @@ class SoftAgent(ContinuousAgent, ABC):
         optimisers = {name: init_optimiser(part, self.options.optimiser) for name, part in params.items()}
         return AgentState(params | self.inputs.init(), hyper, optimisers)
 
-    def act(self, state: AgentState, carry: None, percept: Percept, key: Array, explore: bool) -> tuple[None, Array]:
-        output = self.actor(state.params["actor"], self.inputs(state.params, percept.obs))
+    def act(self, state: AgentState, carry: None, timestep: TimeStep, key: Array, explore: bool) -> tuple[None, Array]:
+        output = self.actor(state.params["actor"], self.inputs(state.params, timestep.obs))
         noise = jax.random.normal(key, (len(output), self.actions.size)) * (explore or not self.options.eval_greedy)
         return None, self.for_environment(squashed_gaussian(output, noise)[0])
 

@@ -12,13 +12,13 @@ from worldmodel.agents.continuous import ContinuousAgent, Critics
 from worldmodel.agents.contract import AgentState, Stage, occasional
 from worldmodel.config.options.model_free import TD3FamilyOptions
 from worldmodel.errors import InputError
-from worldmodel.maths.parts import mean_over_parts
-from worldmodel.models.contract import Metrics, Percept
-from worldmodel.networks.layers import Params
-from worldmodel.networks.mlp import MLP
-from worldmodel.networks.optimiser import Hyper, init_optimiser
+from worldmodel.maths.pytrees import Hyper, Metrics, Params
+from worldmodel.maths.replicas import mean_over_replicas
+from worldmodel.models.contract import TimeStep
+from worldmodel.networks.layers import MLP
+from worldmodel.networks.optimiser import init_optimiser
 from worldmodel.replay.goals import uniform_or_hindsight
-from worldmodel.replay.offline import Hints
+from worldmodel.replay.offline import DatasetExtras
 from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import as_rows
 
@@ -44,8 +44,8 @@ class TD3(ContinuousAgent):
         training |= {"targets": jax.tree.map(jnp.copy, params), "bc_shares": jnp.ones(2)}  # of β_a and β_c
         return AgentState(params | self.inputs.init(), hyper, training)
 
-    def act(self, state: AgentState, carry: None, percept: Percept, key: Array, explore: bool) -> tuple[None, Array]:
-        action = self.policy(state.params["actor"], self.inputs(state.params, percept.obs))
+    def act(self, state: AgentState, carry: None, timestep: TimeStep, key: Array, explore: bool) -> tuple[None, Array]:
+        action = self.policy(state.params["actor"], self.inputs(state.params, timestep.obs))
         if explore:
             action += state.hyper["expl_noise"] * jax.random.normal(key, action.shape)
         return None, self.for_environment(action)
@@ -87,13 +87,13 @@ class TD3(ContinuousAgent):
         smoothing = jnp.clip(hyper["policy_noise"] * noise, -hyper["noise_clip"], hyper["noise_clip"])
         next_action = jnp.clip(self.policy(slow["actor"], next_obs) + smoothing, -1, 1)
         next_value = self.q(slow["critic"], next_obs, next_action).min(axis=0)
-        hints: Hints | None = rows.extras
-        if hints is not None:
-            distance = jnp.square(next_action - self.actions.to_unit(hints.next_action)).sum(axis=1)
-            next_value -= critic_bc * hints.has_next_action * distance
+        known: DatasetExtras | None = rows.extras
+        if known is not None:
+            distance = jnp.square(next_action - self.actions.to_unit(known.next_action)).sum(axis=1)
+            next_value -= critic_bc * known.has_next_action * distance
         reward = hyper["reward_scale"] * rows.reward + hyper["reward_shift"]
         targets = reward + hyper["gamma"] * ~rows.terminated * next_value
-        return targets if hints is None or hints.return_to_go is None else jnp.maximum(targets, hints.return_to_go)
+        return targets if known is None or known.return_to_go is None else jnp.maximum(targets, known.return_to_go)
 
     def critic_loss(self, critic: Params, obs: Array, action: Array, targets: Array) -> tuple[Array, Metrics]:
         q = self.q(critic, obs, action)
@@ -107,7 +107,7 @@ class TD3(ContinuousAgent):
         values = self.q(critic, obs, action)
         q = values[0] if self.options.actor_q == "first" else values.min(axis=0)
         magnitude = (
-            jnp.maximum(mean_over_parts(stop_gradient(jnp.abs(q).mean())), 1e-8) if self.options.normalize_q else 1
+            jnp.maximum(mean_over_replicas(stop_gradient(jnp.abs(q).mean())), 1e-8) if self.options.normalize_q else 1
         )
         penalty = jnp.square(action - stored).sum(axis=1).mean()
         loss = actor_bc * penalty - q.mean() / magnitude
@@ -122,8 +122,8 @@ class TD3(ContinuousAgent):
 
 
 def _entries(task: Task, options: TD3FamilyOptions, option: str) -> slice:
-    key, known = getattr(options, option), getattr(task.env, "observation_keys", {})
+    key, known = getattr(options, option), task.obs_entries
     if key is not None and key not in known:
         hint = suggest(key, known) if known else "its observations are not dicts"
         raise InputError(f"agent.{option}: this environment has no entry {key!r}; {hint}")
-    return slice(None) if key is None else known[key]
+    return slice(None) if key is None else known[key].place

@@ -22,7 +22,7 @@ from worldmodel.analysis.curves import (
 from worldmodel.analysis.selection import Choice, choose_best
 from worldmodel.analysis.statistics import Scores
 from worldmodel.config import trees
-from worldmodel.config.loading.layers import without_idle
+from worldmodel.config.options.parsing import without_idle
 from worldmodel.config.trees import Tree
 from worldmodel.results.identity import BOOKKEEPING
 

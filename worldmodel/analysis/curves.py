@@ -180,7 +180,7 @@ def _curves(source: str, results: Results, metric: str, metas: list[Tree]) -> It
     all_steps = results["metrics"]["steps"]
     all_values = results["metrics"].get(metric, np.full(all_steps.shape, np.nan))
     identities, setups = Identities(results["config"], results["meta"], metas), dict[str, dict[str, Any]]()
-    for column, run in enumerate(results["runs"]):
+    for run_id, run in enumerate(results["runs"]):
         point = json.dumps([run["variant"], run["sweep"]])
         if point not in setups:
             full = identities.of(run)
@@ -188,14 +188,14 @@ def _curves(source: str, results: Results, metric: str, metas: list[Tree]) -> It
                 "options": run_options(identities.config, run),
                 "full_options": full,
                 "task": json.dumps(scored_env(full), sort_keys=True),
-                "reference_scores": _reference_scores(results, column, full),
+                "reference_scores": _reference_scores(results, run_id, full),
             }
-        evaluated = np.isfinite(all_steps[:, column])
+        evaluated = np.isfinite(all_steps[:, run_id])
         if evaluated.any():
             labels = {"source": source, "variant": run["variant"], **run["sweep"]}
-            steps, values = all_steps[evaluated, column], all_values[evaluated, column].astype(float)
+            steps, values = all_steps[evaluated, run_id], all_values[evaluated, run_id].astype(float)
             if offline := setups[point]["options"].get("offline_updates"):
-                steps = steps + np.minimum(results["metrics"]["updates"][evaluated, column] - offline, 0)
+                steps = steps + np.minimum(results["metrics"]["updates"][evaluated, run_id] - offline, 0)
             own = {"identity": (run["seed"], run["index"]), "diverged": run["status"] == "diverged"}
             yield Curve(labels, steps=steps, values=values, **own, **setups[point])
 
@@ -208,10 +208,10 @@ def scored_env(options: Tree) -> Tree:
     return {key: value for key, value in env.items() if neutral.get(key, ...) != value} | limits
 
 
-def _reference_scores(results: Results, column: int, options: Tree) -> tuple[float, float] | None:
+def _reference_scores(results: Results, run_id: int, options: Tree) -> tuple[float, float] | None:
     """They are returns, and so say nothing of a rate of success or a reward per step."""
     distances = results["metrics"].get("final_distance")
-    if scored_env(options).get("episodic") is False or (distances is not None and np.isfinite(distances[0, column])):
+    if scored_env(options).get("episodic") is False or (distances is not None and np.isfinite(distances[0, run_id])):
         return None
     dataset = results["meta"].get("datasets", {}).get(str(trees.get(options, "dataset.path")), {})
     scores = trees.get(options, "eval.reference_scores") or dataset.get("reference_scores")

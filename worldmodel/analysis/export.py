@@ -56,17 +56,17 @@ def export(
 
 def _frame(results: Results) -> pd.DataFrame:
     runs = pd.DataFrame(
-        {"run": column, **{key: run[key] for key in ("seed", "index", "variant", "status")}}
+        {"run": run_id, **{key: run[key] for key in ("seed", "index", "variant", "status")}}
         | {f"sweep.{key}" if key in results["metrics"] else key: _cell(value) for key, value in run["sweep"].items()}
-        for column, run in enumerate(results["runs"])
+        for run_id, run in enumerate(results["runs"])
     )
-    column, row = np.nonzero(np.isfinite(results["metrics"]["steps"]).T)
+    run_id, row = np.nonzero(np.isfinite(results["metrics"]["steps"]).T)
     columns: dict[str, np.ndarray] = {}
     for name, values in results["metrics"].items():  # a value for each member gets a column for each
-        cells = values[row, column]
+        cells = values[row, run_id]
         columns |= {name: cells} if cells.ndim == 1 else {f"{name}_{member}": x for member, x in enumerate(cells.T)}
     metrics = pd.DataFrame(columns)
-    return pd.concat([runs.iloc[column].reset_index(drop=True), metrics.astype({"steps": int})], axis=1)
+    return pd.concat([runs.iloc[run_id].reset_index(drop=True), metrics.astype({"steps": int})], axis=1)
 
 
 def _cell(value: Any) -> Any:

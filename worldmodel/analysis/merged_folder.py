@@ -44,9 +44,9 @@ def merge(
         try:
             new = target.begin_replacement()
             write_text(new.metrics, _metric_lines(results))
-            write_pickle(new.params, stored_params([(each := params[i]) and each[column] for i, column in origins]))
-            for column, (source, old_column) in enumerate(origins):
-                _copy_run_files(folders[source], old_column, new, column)
+            write_pickle(new.params, stored_params([(each := params[i]) and each[run_id] for i, run_id in origins]))
+            for run_id, (source, old_id) in enumerate(origins):
+                _copy_run_files(folders[source], old_id, new, run_id)
             plot_progress(results, new.curve)
             write_pickle(new.results, results)
             write_json(new.config, results["config"])
@@ -61,18 +61,18 @@ def merge(
 def _metric_lines(results: Results) -> str:
     """Runs that were evaluated at the same steps share their lines."""
     metrics, together = results["metrics"], dict[bytes, list[int]]()
-    for column, steps in enumerate(metrics["steps"].T):
-        together.setdefault(steps[np.isfinite(steps)].tobytes(), []).append(column)
+    for run_id, steps in enumerate(metrics["steps"].T):
+        together.setdefault(steps[np.isfinite(steps)].tobytes(), []).append(run_id)
     lines = []
-    for columns in together.values():
-        evaluated: Any = np.isfinite(metrics["steps"][:, columns[0]])
-        lines.append(json_lines(columns, {name: values[evaluated][:, columns] for name, values in metrics.items()}))
+    for run_ids in together.values():
+        evaluated: Any = np.isfinite(metrics["steps"][:, run_ids[0]])
+        lines.append(json_lines(run_ids, {name: values[evaluated][:, run_ids] for name, values in metrics.items()}))
     return "".join(lines)
 
 
-def _copy_run_files(source: RunFolder, old_column: int, target: RunFolder, column: int) -> None:
+def _copy_run_files(source: RunFolder, old_id: int, target: RunFolder, run_id: int) -> None:
     for file_of in (RunFolder.snapshot, RunFolder.video):
-        old, new = file_of(source, old_column, 0), file_of(target, column, 0).parent
+        old, new = file_of(source, old_id, 0), file_of(target, run_id, 0).parent
         for file in old.parent.glob(f"*{old.suffix}"):
             if file.stem.isdecimal():  # any other is the user's
                 with writing(new):

@@ -57,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="worldmodel", description=description)
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
     for name in COMMANDS:
-        command = importlib.import_module(f"worldmodel.cli.{name.replace('-', '_')}")
+        command = importlib.import_module(f"worldmodel.cli.commands.{name.replace('-', '_')}")
         subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
         command.add_arguments(subparser)
         subparser.set_defaults(handler=command.run)

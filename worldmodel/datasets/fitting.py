@@ -48,7 +48,7 @@ def inferred_spaces(recording: Recording) -> tuple[Spaces, list[str]]:
 
 
 def transitions_of(recording: Recording, spaces: Spaces) -> Transitions:
-    """Without stored next observations, a timeout's last row goes, and a terminal row is followed by itself."""
+    """Without stored next observations, a timeout's last row goes, and a terminal row is observed by itself."""
     names, ends, terminated = recording.names, recording.ends, recording.terminals
     obs = _observations(recording.observations, names["observations"], spaces)
     action = _actions(recording.actions, names["actions"], spaces.actions)

@@ -38,7 +38,7 @@ def _is_array(group: Any, name: str) -> bool:
 
 
 def _column(group: Any, name: str) -> Column:
-    """A dataset is one file: what a column takes from other files is not followed."""
+    """A dataset is one file: what a column takes from other files is not observed."""
     if not _is_array(group, name):
         raise InputError(f"{group.name.strip('/') or 'the file'} has no column {name}")
     array = group[name]

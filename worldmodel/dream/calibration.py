@@ -9,8 +9,7 @@ from jax import Array
 from worldmodel.agents.contract import AgentState
 from worldmodel.loop.build import Setup
 from worldmodel.loop.open_loop import record_windows
-from worldmodel.models.latents import CategoricalLatents
-from worldmodel.models.learned import LatentVariableModel
+from worldmodel.models.latent_variables import CategoricalLatents, LatentVariableModel
 from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import as_rows
 
@@ -20,14 +19,14 @@ ACTIVE_NATS = 0.01
 
 def calibrate(setup: Setup, state: AgentState, key: Array) -> dict[str, Any]:
     """From one imagined step at every row of fresh play, since a posterior has already seen the outcome."""
-    agent: Any = setup.agent
+    agent = setup.agent
     model, steps = agent.model, min(setup.eval_steps, MAX_STEPS)
     has_values = hasattr(agent.learner, "value") and "gamma" in state.hyper["learner"]  # a plug-in may have none
 
     def predict(state: AgentState, window: Transition, key: Array) -> dict[str, Array]:
         params = state.params["model"]
-        follow_key, start_key, imagine_key, belief_key = jax.random.split(key, 4)
-        rows = as_rows(model.follow(params, jax.tree.map(lambda x: x[None], window), follow_key))
+        observe_key, start_key, imagine_key, belief_key = jax.random.split(key, 4)
+        rows = as_rows(model.observe_windows(params, jax.tree.map(lambda x: x[None], window), observe_key))
         starts = model.starts(params, rows, start_key)
         imagined = model.imagine(params, starts, rows.action[None], imagine_key)
         value = jax.numpy.zeros_like(rows.reward)
@@ -48,7 +47,7 @@ def calibrate(setup: Setup, state: AgentState, key: Array) -> dict[str, Any]:
         returns = returns_of_terminated_episodes(real, float(state.hyper["learner"]["gamma"]))
     report = {"calibration": calibration_of(real, predicted, returns)}
     if "kl" in predicted:
-        report["latents"] = latent_usage(predicted, state.hyper["model"].get("free_nats"))
+        report["latents"] = latent_usage(predicted, state.hyper.get("model", {}).get("free_nats"))
     return report
 
 

@@ -11,7 +11,7 @@ from worldmodel.agents.contract import AgentState
 from worldmodel.loop.build import Setup
 from worldmodel.loop.open_loop import open_loop, record_windows
 from worldmodel.loop.playback import Script
-from worldmodel.models.learned import LatentVariableModel
+from worldmodel.models.latent_variables import LatentVariableModel
 from worldmodel.replay.samplers import as_rows
 
 SAMPLES = 8
@@ -39,16 +39,16 @@ def compare(
     script: Script | None,
 ) -> tuple[dict[str, list], Episode]:
     """A list over the horizons for each measure, as far as any episode lasted; and the longest episode."""
-    model = getattr(setup.agent, "model")  # noqa: B009 (not every agent has one)
+    model = setup.agent.model
 
     def run(agent: AgentState, key: Array) -> Any:
         params = agent.params["model"]
-        play_key, follow_key, imagine_key, arrival_key = jax.random.split(key, 4)
-        windows = model.follow(
-            params, record_windows(setup, agent, play_key, episodes, context + horizon, explore, script), follow_key
+        play_key, observe_key, imagine_key, arrival_key = jax.random.split(key, 4)
+        windows = model.observe_windows(
+            params, record_windows(setup, agent, play_key, episodes, context + horizon, explore, script), observe_key
         )
         seen = open_loop(model, params, windows, context, SAMPLES, imagine_key)
-        reconstructed = model.decode(params, model.arrivals(params, as_rows(windows), arrival_key))
+        reconstructed = model.decode(params, model.features_after(params, as_rows(windows), arrival_key))
         reconstructed = reconstructed.reshape(episodes, context + horizon, -1)
         truth = seen.real.next_obs
         errors = seen.errors() | {

@@ -20,8 +20,8 @@ from worldmodel.loop.build import Setup
 from worldmodel.loop.keys import Stream, run_key, stream_key
 from worldmodel.loop.open_loop import CONTEXT, HORIZON
 from worldmodel.loop.playback import Script
-from worldmodel.models.base import ImaginingModel
-from worldmodel.models.learned import LatentVariableModel
+from worldmodel.models.contract import ImaginingModel
+from worldmodel.models.latent_variables import LatentVariableModel
 from worldmodel.results.files import check_writable, replacing, with_nulls, write_json, writing
 from worldmodel.results.outputs import check_output, is_animation, is_dream_summary, is_figure, may_replace
 from worldmodel.runtime.failures import guarded
@@ -65,7 +65,7 @@ def dream_run(
     stored = StoredRun(path, changes, trust_code, at, plug_ins)
     policy = stored.policy(run)
     setup, agent, description = policy.setup, policy.state(), stored.results["runs"][run]
-    if not isinstance(getattr(setup.agent, "model", None), ImaginingModel):
+    if not isinstance(setup.agent.model, ImaginingModel):
         raise InputError(
             f"run {run} has no model that imagines; train with agent.model.kind latent, rssm or observation"
         )
@@ -113,7 +113,7 @@ def _check_counts(horizon: int | None, context: int, episodes: int) -> None:
 def _check_outputs(folder: Path, setup: Setup, overwrite: bool) -> None:
     unused = {
         "curves.png": not _is_vector(setup.eval_task.obs_spec.shape, setup.eval_task.obs_spec.dtype),
-        "latents.png": not isinstance(getattr(setup.agent, "model", None), LatentVariableModel),
+        "latents.png": not isinstance(setup.agent.model, LatentVariableModel),
     }
     kinds = {name: is_figure for name in FIGURES if not unused.get(name)}
     for name, is_ours in (kinds | {"dream.gif": is_animation, "dream.json": is_dream_summary}).items():

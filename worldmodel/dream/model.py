@@ -9,8 +9,7 @@ from jax import Array
 
 from worldmodel.dream.actions import checked_actions
 from worldmodel.errors import InputError
-from worldmodel.models.contract import Percept
-from worldmodel.models.learned import TrainedModel
+from worldmodel.models.contract import TimeStep, TrainedModel
 from worldmodel.networks.one_hot import dense
 from worldmodel.trained.policy import Policy, batch_of
 from worldmodel.trained.stored import PathLike, load_policy
@@ -28,8 +27,8 @@ class WorldModel:
     """A state is a vector [F], or a batch of them [B, F]. Each call samples afresh, unless it is given a `key`."""
 
     def __init__(self, policy: Policy) -> None:
-        agent: Any = policy.setup.agent
-        if not isinstance(getattr(agent, "model", None), TrainedModel):
+        agent = policy.setup.agent
+        if not isinstance(agent.model, TrainedModel):
             raise InputError("this run has no learned model; train with agent.model.kind observation, latent or rssm")
         self.params = policy.params["model"]
         self._model, self._task, self._calls = agent.model, policy.setup.task, 0
@@ -45,7 +44,7 @@ class WorldModel:
         only a recurrent model reads them.
         """
         batch, single = batch_of(obs, self._task.obs_spec.shape, "the model takes observations")
-        percept, carry = Percept.at_start(batch, self._task.action_space), self._model.initial_carry(len(batch))
+        timestep, carry = TimeStep.at_start(batch, self._task.action_space), self._model.initial_carry(len(batch))
         if (previous is None) != (action is None):
             raise InputError("encode needs both the previous state and the action taken in it, or neither")
         if previous is not None:
@@ -55,8 +54,8 @@ class WorldModel:
                 raise InputError(
                     f"encode got {len(batch)} observations, {len(carry)} states and {len(actions)} actions"
                 )
-            percept = Percept(batch, jax.numpy.asarray(actions), ~percept.first)
-        states = np.asarray(self._observe(self.params, carry, percept, self._key(key)))
+            timestep = TimeStep(batch, jax.numpy.asarray(actions), ~timestep.first)
+        states = np.asarray(self._observe(self.params, carry, timestep, self._key(key)))
         return states[0] if single else states
 
     def imagine(self, state: Any, actions: Any, *, key: Array | None = None) -> Imagined:
@@ -100,5 +99,5 @@ def load_model(
     plug_ins: Iterable[Any] = (),
     trust_code: bool = False,
 ) -> WorldModel:
-    """The model of one column of the results; `at` takes the snapshot made at that many steps."""
+    """The model of one run; `at` takes the snapshot made at that many steps."""
     return WorldModel(load_policy(path, run, env=env, at=at, plug_ins=plug_ins, trust_code=trust_code))

@@ -1,7 +1,7 @@
 """How much memory each group of runs takes, how much they may, and what to lower when they do not fit."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
@@ -35,7 +35,7 @@ class Footprint(NamedTuple):
 @dataclass
 class Group:
     loop: Loop
-    columns: list[int]  # of the results
+    run_ids: list[int]  # their places in the results
 
     @property
     def devices_per_run(self) -> int:
@@ -44,10 +44,12 @@ class Group:
     @property
     def footprint(self) -> Footprint:
         """Of one run, in this process."""
-        lanes = self.devices_per_run // jax.process_count()
-        lane = Footprint.of(self.loop.state_spec)
-        lane = lane._replace(environments=lane.environments + self.loop.envs.size * copy_bytes(self.loop.setup.task))
-        return Footprint(*(lanes * size for size in lane))
+        replicas = self.devices_per_run // jax.process_count()
+        replica = Footprint.of(self.loop.state_spec)
+        replica = replica._replace(
+            environments=replica.environments + self.loop.envs.size * copy_bytes(self.loop.setup.task)
+        )
+        return Footprint(*(replicas * size for size in replica))
 
 
 # The share of free memory for the runs' states. On an accelerator, working memory grows with the runs too.
@@ -55,14 +57,14 @@ CPU_SHARE, ACCELERATOR_SHARE = 0.8, 0.5
 BYTES_PER_EVALUATION = 16 * 8 * 3  # about 16 metrics in float64, with room to grow
 
 
-def for_states(groups: list[Group], devices: list[Any]) -> float:
+def for_states(groups: list[Group], devices: list[jax.Device]) -> float:
     """The bytes that the runs' states may take at once."""
-    evaluating = max(check_evaluation_fits(group.loop.setup, devices, len(group.columns)) for group in groups)
+    evaluating = max(check_evaluation_fits(group.loop.setup, devices, len(group.run_ids)) for group in groups)
     kept, free = sum(map(_kept_on_the_host, groups)), free_host_memory() - evaluating
     if kept > CPU_SHARE * free:
         _check_single_runs(groups, free)
         raise InputError(
-            f"the results and parameters of {sum(len(group.columns) for group in groups):,} runs need "
+            f"the results and parameters of {sum(len(group.run_ids) for group in groups):,} runs need "
             f"{in_words(kept)} of memory, and {in_words(free)} is free; "
             "lower num_seeds, raise eval.every, or use --shard"
         )
@@ -72,12 +74,12 @@ def for_states(groups: list[Group], devices: list[Any]) -> float:
     return room
 
 
-def check_wave_fits(needed: int, devices: list[Any]) -> None:
+def check_wave_fits(needed: int, devices: list[jax.Device]) -> None:
     if needed > (free := free_device_memory(devices)):
         raise InputError(f"resuming needs {in_words(needed)} of memory at once, and {in_words(free)} is free")
 
 
-def check_training_fits(states: int, scratch: int, devices: list[Any]) -> None:
+def check_training_fits(states: int, scratch: int, devices: list[jax.Device]) -> None:
     if states + scratch > (free := free_device_memory(devices)):
         raise InputError(
             f"training needs {in_words(states + scratch)} of memory, {in_words(scratch)} of it for one update or "
@@ -90,7 +92,7 @@ def _kept_on_the_host(group: Group) -> int:
     config, schedule = group.loop.setup.config, group.loop.setup.schedule
     offline = config.offline_updates // (config.eval.every_updates or config.eval.every)
     evaluations = min(config.steps // config.eval.every + offline, schedule.iterations) + 2
-    return len(group.columns) * (tree_bytes(group.loop.state_spec.agent.params) + evaluations * BYTES_PER_EVALUATION)
+    return len(group.run_ids) * (tree_bytes(group.loop.state_spec.agent.params) + evaluations * BYTES_PER_EVALUATION)
 
 
 def _check_single_runs(groups: list[Group], room: float) -> None:

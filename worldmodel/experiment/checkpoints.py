@@ -25,7 +25,7 @@ from worldmodel.runtime.hosts import check_all_agree, from_every_host, refusing_
 from worldmodel.runtime.memory import tree_bytes
 
 CHECKPOINT_FORMAT = 1
-PART_BYTES = 64_000_000  # states are copied and written in parts, so that saving takes little extra memory
+CHUNK_BYTES = 64_000_000  # states are copied and written in chunks, so that saving takes little extra memory
 _MAY_BE_ABSENT = ("tally.updates.values.", "successes.", "fault")  # counts that an earlier release did not keep
 
 
@@ -33,7 +33,7 @@ _MAY_BE_ABSENT = ("tally.updates.values.", "successes.", "fault")  # counts that
 class Checkpoint:
     path: Path
     iteration: int
-    parts: int
+    chunks: int
     seconds: float
     diverged: list[bool]
 
@@ -42,10 +42,10 @@ class Checkpoint:
             return dict(file)
 
     def states(self, spec: RunState) -> Iterator[RunState]:
-        """One per lane, in NumPy."""
+        """One per replica, in NumPy."""
         named, structure = _named_leaves(spec), jax.tree.structure(spec)
-        for number in range(self.parts):
-            stored = _read_part(self.path / f"part-{number}")
+        for number in range(self.chunks):
+            stored = _read_chunk(self.path / f"part-{number}")
             for name, like in named.items():
                 if name.startswith(_MAY_BE_ABSENT):
                     stored.setdefault(name, np.zeros((len(stored["key"]), *like.shape), like.dtype))
@@ -124,19 +124,19 @@ class Checkpoints:
 
 
 def _save_states(wave: Wave, folder: Path) -> int:
-    states, parts = wave.lanes(), 0
-    runs_per_part = max(PART_BYTES // tree_bytes(wave.program.loop.state_spec), 1)
-    while runs := list(islice(states, runs_per_part)):
+    states, chunks = wave.replicas(), 0
+    runs_per_chunk = max(CHUNK_BYTES // tree_bytes(wave.program.loop.state_spec), 1)
+    while runs := list(islice(states, runs_per_chunk)):
         stacked = jax.tree.map(lambda *xs: np.stack(xs) if len(xs) > 1 else xs[0][None], *runs)
         del runs
         arrays = {name: x for name, x in _named_leaves(stacked).items() if x.size}  # orbax refuses empty arrays
         _check_room(folder, tree_bytes(arrays))
-        _write_part(folder / f"part-{parts}", arrays)
-        parts += 1
-    return parts
+        _write_chunk(folder / f"part-{chunks}", arrays)
+        chunks += 1
+    return chunks
 
 
-def _write_part(path: Path, arrays: dict[str, Any]) -> None:
+def _write_chunk(path: Path, arrays: dict[str, Any]) -> None:
     if jax.process_count() > 1:  # orbax would expect all processes to write one checkpoint together
         np.savez(path.with_suffix(".npz"), allow_pickle=False, **arrays)
         return
@@ -146,7 +146,7 @@ def _write_part(path: Path, arrays: dict[str, Any]) -> None:
         raise OSError(str(error).partition(" [")[0]) from error
 
 
-def _read_part(path: Path) -> dict[str, Any]:
+def _read_chunk(path: Path) -> dict[str, Any]:
     if path.is_dir():
         return _checkpointer().restore(path.absolute())
     with np.load(path.with_suffix(".npz")) as file:
@@ -163,7 +163,8 @@ def _check_room(folder: Path, size: int) -> None:
 
 def _named_leaves(state: RunState) -> dict[str, Any]:
     """By name, not position, so that a later release can add to the state."""
-    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(state)}
+    named = {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(state)}
+    return {name.replace("episodes.timestep.", "episodes.percept."): x for name, x in named.items()}  # its stored name
 
 
 def _checkpointer() -> Any:

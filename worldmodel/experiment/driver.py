@@ -25,7 +25,7 @@ CHECKPOINT_SECONDS = 600
 @dataclass
 class Driver:
     wave: Wave
-    columns: list[int]
+    run_ids: list[int]
     record: Record
     progress: Progress
     stop: StopRequest
@@ -62,7 +62,7 @@ class Driver:
             if self._evaluation_is_owed():
                 self._evaluate()
             if self.output and schedule.is_due(wave.iteration, self.output.paper_params_every):
-                self.output.take_params(wave, self.columns)
+                self.output.take_params(wave, self.run_ids)
                 self.output.write_paper_params()
             stopping, saving = self._agree()
             if saving:
@@ -70,7 +70,7 @@ class Driver:
 
     def _keep(self) -> None:
         if self.output:
-            self.output.take_params(self.wave, self.columns)
+            self.output.take_params(self.wave, self.run_ids)
         self._save()
 
     def _evaluation_is_owed(self) -> bool:
@@ -78,7 +78,7 @@ class Driver:
         schedule, now = self.wave.schedule, self.wave.iteration
         if not (now == schedule.iterations or schedule.evaluation_is_due(now)):
             return False
-        return self.record.last_evaluation(self.columns[0]) != (schedule.steps_at(now), schedule.updates_at(now))
+        return self.record.last_evaluation(self.run_ids[0]) != (schedule.steps_at(now), schedule.updates_at(now))
 
     def _saves_after(self, error: BaseException) -> bool:
         """A second Ctrl-C does not wait for a save, unless it may be the answer to a hung Python environment.
@@ -95,7 +95,7 @@ class Driver:
         return stops.any(), saves.any()
 
     def _finished(self) -> bool:
-        return self.wave.iteration >= self.wave.schedule.iterations or bool(self.record.diverged[self.columns].all())
+        return self.wave.iteration >= self.wave.schedule.iterations or bool(self.record.diverged[self.run_ids].all())
 
     def _train_block(self) -> None:
         wave, schedule, start, started = self.wave, self.wave.schedule, self.wave.iteration, time.monotonic()
@@ -120,17 +120,17 @@ class Driver:
             metrics["steps_per_member"] = np.full(
                 wave.size, schedule.steps_at(wave.iteration) / self._config.population.size
             )
-        diverged, steps = record.diverged[self.columns], schedule.steps_at(wave.iteration)
+        diverged, steps = record.diverged[self.run_ids], schedule.steps_at(wave.iteration)
         metrics = {name: np.where(diverged, np.nan, values.astype(float).T).T for name, values in metrics.items()}
         clocks = {"steps": steps, "updates": schedule.updates_at(wave.iteration), "seconds": self._count_seconds()}
         metrics = {name: np.full(wave.size, float(value)) for name, value in clocks.items()} | metrics
         row = {name: values[None] for name, values in metrics.items()}
-        record.append(self.columns, row)
+        record.append(self.run_ids, row)
 
         self.progress.scored(np.nan if diverged.all() else metrics["score"][~diverged].mean())
         if self.output:
-            self.output.evaluated(wave, self.columns, row)
-        evaluation = Evaluation(wave, self.columns, steps, metrics)
+            self.output.evaluated(wave, self.run_ids, row)
+        evaluation = Evaluation(wave, self.run_ids, steps, metrics)
         for observer in self.observers:
             try:
                 observer.evaluated(evaluation)
@@ -140,7 +140,7 @@ class Driver:
     def _note_problems(self, finite: np.ndarray, fault: np.ndarray, metrics: dict[str, np.ndarray]) -> None:
         """Mark the runs that have diverged, and say so where the environment is the cause or episodes were cut."""
         setup, record = self.wave.program.loop.setup, self.record
-        healthy, unscored = ~record.diverged[self.columns], ~np.isfinite(metrics.get("score", 0))
+        healthy, unscored = ~record.diverged[self.run_ids], ~np.isfinite(metrics.get("score", 0))
         causes = [(setup.task, FAULTS[code - 1]) for code in np.unique(fault[healthy & (fault > 0)])]
         if not causes and not self._config.population and (healthy & finite & unscored).any():
             causes = [(setup.eval_task, "a reward or an observation")]
@@ -148,7 +148,7 @@ class Driver:
             record.warn("env_failures", f"the environment {task.name} returned {what} that is NaN or infinite")
         if (healthy & (metrics.get("cut_episodes", 0) > 0)).any():
             record.warn("warnings", cut_warning(setup))
-        record.diverged[self.columns] |= ~finite | unscored
+        record.diverged[self.run_ids] |= ~finite | unscored
 
     def _count_seconds(self) -> float:
         now = time.monotonic()
@@ -165,7 +165,7 @@ class Driver:
 
     def _save(self) -> None:
         if self.checkpoints and self.wave.iteration > self._saved_iteration:
-            table, diverged = self.record.table(self.columns), self.record.diverged[self.columns]
+            table, diverged = self.record.table(self.run_ids), self.record.diverged[self.run_ids]
             with refusing_together():
                 self.checkpoints.save(self.wave, table, diverged, self._count_seconds())
             if self.checkpoints.keep:

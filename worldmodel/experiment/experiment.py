@@ -9,17 +9,17 @@ from typing import Any
 import jax
 
 from worldmodel.config import trees
+from worldmodel.config.loading.checking import Point
 from worldmodel.config.loading.editions import EDITION, FIRST_EDITION
 from worldmodel.config.loading.plan import MAX_RUNS, make_plan, storable
 from worldmodel.config.loading.sources import ConfigLike
-from worldmodel.config.loading.sweeps import Point
 from worldmodel.errors import InputError
 from worldmodel.experiment import budget
 from worldmodel.experiment.budget import Group
 from worldmodel.experiment.program import Program
 from worldmodel.experiment.suitability import likelihood_problems, warn_of_other_benchmarks
 from worldmodel.host_memory import free_host_memory, in_words
-from worldmodel.loop.build import Setup, build, program_key, with_shortcuts
+from worldmodel.loop.build import Setup, build, program_key, with_trace_cache
 from worldmodel.loop.loop import Loop
 from worldmodel.loop.reuse import stored_parts
 from worldmodel.runtime.devices import set_up_devices
@@ -38,10 +38,10 @@ class Experiment:
         shard: tuple[int, int] | None = None,
         devices: int | None = None,
         runs_here: bool = True,
-        shortcuts: bool = False,
+        trace_cache: bool = False,
         edition: int = EDITION,
     ) -> None:
-        """`shortcuts` reuses earlier launches' traces. That is for the command, where no other code has run."""
+        """`trace_cache` reuses earlier launches' traces. That is for the command, where no other code has run."""
         self._runs_here = runs_here  # false where it is only checked, for a cluster's nodes
         self.devices = set_up_devices(devices)
         self.shard = shard
@@ -54,14 +54,14 @@ class Experiment:
         for warning in self.plan.warnings:
             warnings.warn(warning, stacklevel=2)
         check_all_agree(json.dumps([self.plan.resolved, [run.index for run in self.runs]]), "their configs")
-        columns: dict[str, list[int]] = {}
-        for column, run in enumerate(self.runs):
-            columns.setdefault(self._keys[id(run.point)], []).append(column)
-        setups = {key: with_shortcuts(self._setups[key]) if shortcuts else self._setups[key] for key in columns}
-        self.groups = [Group(Loop(setups[key]), members) for key, members in columns.items()]
-        self._groups = {column: group for group in self.groups for column in group.columns}
+        run_ids: dict[str, list[int]] = {}
+        for run_id, run in enumerate(self.runs):
+            run_ids.setdefault(self._keys[id(run.point)], []).append(run_id)
+        setups = {key: with_trace_cache(self._setups[key]) if trace_cache else self._setups[key] for key in run_ids}
+        self.groups = [Group(Loop(setups[key]), members) for key, members in run_ids.items()]
+        self._groups = {run_id: group for group in self.groups for run_id in group.run_ids}
         with refusing_together():
-            specs = [self.group_of(column).loop.setup.loaded_spec for column in range(len(self.runs))]
+            specs = [self.group_of(run_id).loop.setup.loaded_spec for run_id in range(len(self.runs))]
             self.stored_parts = stored_parts(self.runs, specs)
 
     @property
@@ -69,11 +69,11 @@ class Experiment:
         """Of the whole config, whichever of its runs are trained here."""
         return list(self._setups.values())
 
-    def group_of(self, column: int) -> Group:
-        return self._groups[column]
+    def group_of(self, run_id: int) -> Group:
+        return self._groups[run_id]
 
     def waves(self) -> list[list[int]]:
-        """The columns that train together, in order; or an error that says what to lower."""
+        """The ids of the runs that train together, in order; or an error that says what to lower."""
         with refusing_together():
             room = budget.for_states(self.groups, self.devices)
         waves = []
@@ -81,9 +81,9 @@ class Experiment:
             fitting = int(from_every_host(int(min(room // sum(group.footprint), MAX_RUNS * 2))).min())
             at_once = max(len(self.devices) // group.devices_per_run, 1)
             turn = min(at_once, fitting)  # a wave is padded to a multiple of the runs that its devices take at once
-            count = math.ceil(len(group.columns) / (fitting // turn * turn))
-            size = math.ceil(len(group.columns) / count / turn) * turn
-            waves += [group.columns[start : start + size] for start in range(0, len(group.columns), size)]
+            count = math.ceil(len(group.run_ids) / (fitting // turn * turn))
+            size = math.ceil(len(group.run_ids) / count / turn) * turn
+            waves += [group.run_ids[start : start + size] for start in range(0, len(group.run_ids), size)]
         return waves
 
     def check_waves(self, waves: list[list[int]]) -> None:
@@ -99,15 +99,15 @@ class Experiment:
         if devices[0].platform != "cpu":
             # A loop around a callback to the host cannot be vmapped.
             return Program(group.loop, devices, 1 if group.loop.setup.uses_host else math.ceil(runs / len(devices)))
-        # XLA rounds a program for one device differently. To repeat a run of a batch exactly, a twin joins it.
-        from_a_batch = len(group.columns) == 1 < len(self.plan.runs())
+        # XLA rounds differently on a single device, so a lone run is padded with a copy.
+        from_a_batch = len(group.run_ids) == 1 < len(self.plan.runs())
         if from_a_batch and 2 * sum(group.footprint) < budget.CPU_SHARE * free_host_memory():
             devices = self.devices[:2]
         return Program(group.loop, devices, 1)
 
     def check_fits(self, program: Program, runs: int) -> None:
         """With the working memory, which is known only after compiling."""
-        states = runs * program.lanes_per_run * tree_bytes(program.loop.state_spec)
+        states = runs * program.replicas_per_run * tree_bytes(program.loop.state_spec)
         budget.check_training_fits(states, program.scratch_bytes() * len(program.devices), program.devices)
 
     def describe(self) -> str:
@@ -118,7 +118,7 @@ class Experiment:
             counts = {name: sum(math.prod(x.shape) for x in jax.tree.leaves(part)) for name, part in params.items()}
             sizes = [len(wave) for wave in waves if self.group_of(wave[0]) is group]
             lines += [
-                f"{self._name_of(group)}: {len(group.columns)} runs",
+                f"{self._name_of(group)}: {len(group.run_ids)} runs",
                 "  parameters: " + ", ".join(f"{name} {count:,}" for name, count in counts.items()),
                 f"  memory per run: {in_words(sum(footprint))} "
                 f"(replay {in_words(footprint.replay)}, agent {in_words(footprint.agent)})",
@@ -132,7 +132,7 @@ class Experiment:
 
     def _name_of(self, group: Group) -> str:
         """With the swept values that all of its runs share."""
-        points = [self.runs[column].point for column in group.columns]
+        points = [self.runs[run_id].point for run_id in group.run_ids]
         shared = trees.common([storable(point.sweep) for point in points])
         variants = " + ".join(dict.fromkeys(point.variant or self.plan.name for point in points))
         return ", ".join([variants, *(f"{key}={value}" for key, value in shared.items())])

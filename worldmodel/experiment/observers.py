@@ -31,9 +31,9 @@ OnEval = Callable[[int, dict[str, np.ndarray], Policy], Any]
 @dataclass
 class Evaluation:
     wave: Wave
-    columns: list[int]
+    run_ids: list[int]
     steps: int
-    metrics: dict[str, np.ndarray]  # each [len(columns)]
+    metrics: dict[str, np.ndarray]  # each [len(run_ids)]
 
     @property
     def position(self) -> int:
@@ -41,15 +41,15 @@ class Evaluation:
         return self.wave.schedule.work_at(self.wave.iteration)
 
     def best_members(self) -> dict[int, int]:
-        """By column; empty without a population."""
+        """By run id; empty without a population."""
         scores = self.metrics.get("member_score", ())
-        return {column: best_member(row) for column, row in zip(self.columns, scores, strict=False)}
+        return {run_id: best_member(row) for run_id, row in zip(self.run_ids, scores, strict=False)}
 
     @cached_property
     def agents(self) -> dict[int, AgentState]:
-        """By column. They are copies, which later training leaves as they are."""
+        """By run id. They are copies, which later training leaves as they are."""
         states = self.wave.on_host(lambda state: state.agent._replace(training=None))
-        return dict(zip(self.columns, states, strict=True))
+        return dict(zip(self.run_ids, states, strict=True))
 
 
 class Observer:
@@ -70,17 +70,17 @@ class Callback(Observer):
         """A metric is a whole row of the results, [R], with NaN for the runs of other waves."""
         metrics = {name: np.full((self._total_runs, *x.shape[1:]), np.nan) for name, x in evaluation.metrics.items()}
         for name, values in evaluation.metrics.items():
-            metrics[name][evaluation.columns] = values
+            metrics[name][evaluation.run_ids] = values
         self._on_eval(evaluation.steps, metrics, Policy(self._actor, evaluation.agents, evaluation.best_members()))
 
 
 class Videos(Observer):
     """One GIF of the first run of each set-up, at the first evaluation in each period."""
 
-    def __init__(self, experiment: Experiment, folder: RunFolder, columns: list[int]) -> None:
-        setup = experiment.group_of(columns[0]).loop.setup
+    def __init__(self, experiment: Experiment, folder: RunFolder, run_ids: list[int]) -> None:
+        setup = experiment.group_of(run_ids[0]).loop.setup
         runs = experiment.runs
-        self._runs = {c: runs[c] for c in columns if c == 0 or runs[c].point is not runs[c - 1].point}
+        self._runs = {c: runs[c] for c in run_ids if c == 0 or runs[c].point is not runs[c - 1].point}
         self._player = Player(setup.member, setup.eval_task)
         self._folder = folder
 
@@ -90,10 +90,10 @@ class Videos(Observer):
         last_due = (steps - setup.schedule.iteration_steps) // every * every
         previous = setup.schedule.steps_at(setup.schedule.iterations_for(last_due))
         if steps == 0 or steps // period > previous // period:
-            for column, run in self._runs.items():
+            for run_id, run in self._runs.items():
                 key = self._player.key(run.point.config.seed, run.index)
-                agent = of_member(evaluation.agents[column], evaluation.best_members().get(column))
-                save_video(self._player, agent, key, self._folder.video(column, steps))
+                agent = of_member(evaluation.agents[run_id], evaluation.best_members().get(run_id))
+                save_video(self._player, agent, key, self._folder.video(run_id, steps))
 
 
 def check_sinks(options: LogOptions, has_folder: bool) -> None:
@@ -115,7 +115,7 @@ def _finite_values(evaluation: Evaluation) -> Iterator[tuple[int, str, float]]:
     for name, values in evaluation.metrics.items():
         for (run, *member), value in np.ndenumerate(values):
             if name != "steps" and math.isfinite(value):
-                yield evaluation.columns[run], "/".join(map(str, (name, *member))), float(value)
+                yield evaluation.run_ids[run], "/".join(map(str, (name, *member))), float(value)
 
 
 class _TensorBoard(Observer):
@@ -132,11 +132,11 @@ class _TensorBoard(Observer):
         from tensorboardX.proto.event_pb2 import Event
         from tensorboardX.record_writer import masked_crc32c
 
-        events = {column: Event(step=evaluation.position, wall_time=time.time()) for column in evaluation.columns}
-        for column, name, value in _finite_values(evaluation):
-            events[column].summary.value.add(tag=name, simple_value=value)
-        for column, event in events.items():
-            path = self._folder.tensorboard / f"run-{column}" / "events.out.tfevents.worldmodel"
+        events = {run_id: Event(step=evaluation.position, wall_time=time.time()) for run_id in evaluation.run_ids}
+        for run_id, name, value in _finite_values(evaluation):
+            events[run_id].summary.value.add(tag=name, simple_value=value)
+        for run_id, event in events.items():
+            path = self._folder.tensorboard / f"run-{run_id}" / "events.out.tfevents.worldmodel"
             path.parent.mkdir(parents=True, exist_ok=True)
             data = event.SerializeToString()
             with path.open("ab") as file:
@@ -156,8 +156,8 @@ class _WeightsAndBiases(Observer):
         self._run: Any = None
 
     def evaluated(self, evaluation: Evaluation) -> None:
-        self._run = self._run or self._start(evaluation.columns)
-        values = {f"run-{column}/{name}": value for column, name, value in _finite_values(evaluation)}
+        self._run = self._run or self._start(evaluation.run_ids)
+        values = {f"run-{run_id}/{name}": value for run_id, name, value in _finite_values(evaluation)}
         self._run.log(
             values | {name: float(x.mean()) for name, x in evaluation.metrics.items()} | {"steps": evaluation.position}
         )
@@ -166,20 +166,20 @@ class _WeightsAndBiases(Observer):
         if self._run is not None:
             self._run.finish()
 
-    def _start(self, columns: list[int]) -> Any:
+    def _start(self, run_ids: list[int]) -> Any:
         import wandb
 
         name = self._folder.path.absolute().name
-        identity = f"{self._folder.path.absolute()} {self._record.meta['started']} {columns[0]}"
+        identity = f"{self._folder.path.absolute()} {self._record.meta['started']} {run_ids[0]}"
         run = wandb.init(
             project=self._options.project,
             entity=self._options.entity,
             group=name,
-            name=f"{name} from run {columns[0]}" if columns[0] else name,
+            name=f"{name} from run {run_ids[0]}" if run_ids[0] else name,
             id=hashlib.sha256(identity.encode()).hexdigest()[:16],  # a resumed run goes on in the same one
             resume="allow",
             dir=self._folder.path,
-            config=self._record.config | {"runs": [self._record.runs[column] for column in columns]},
+            config=self._record.config | {"runs": [self._record.runs[run_id] for run_id in run_ids]},
             reinit="create_new",
             settings=wandb.Settings(silent=True, console="off"),
         )

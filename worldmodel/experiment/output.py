@@ -18,6 +18,7 @@ from worldmodel.config.loading.plan import Plan, storable
 from worldmodel.experiment.experiment import Experiment
 from worldmodel.experiment.wave import Wave
 from worldmodel.loop.data import described
+from worldmodel.maths.pytrees import Params, PyTree
 from worldmodel.results.files import write_pickle, write_text, writing
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.loading import stored_params
@@ -46,7 +47,7 @@ class Output:
         self.folder = folder
         self.plan = plan
         self.record = record
-        self.params: list[Any] = [None] * len(record.runs)
+        self.params: list[Params] = [None] * len(record.runs)
         flat = plan.flat or {}
         self._writes_paper_params = bool(flat.get("save_params"))
         self.paper_params_every = int(flat.get("save_frequency", 10_000)) if self._writes_paper_params else None
@@ -56,23 +57,23 @@ class Output:
         """The log of metrics is written afresh, without what a resumed run is about to repeat."""
         write_text(self.folder.metrics, "".join(json_lines(wave, self.record.table(wave)) for wave in waves))
 
-    def evaluated(self, wave: Wave, columns: list[int], row: Table) -> None:
+    def evaluated(self, wave: Wave, run_ids: list[int], row: Table) -> None:
         with writing(self.folder.metrics), self.folder.metrics.open("a", encoding="utf-8") as file:
-            file.write(json_lines(columns, row))
+            file.write(json_lines(run_ids, row))
         if wave.program.loop.setup.config.eval.keep_params:
-            for column, params in zip(columns, wave.params(), strict=True):
-                write_pickle(self.folder.snapshot(column, int(row["steps"][0, 0])), stored_params([params]))
+            for run_id, params in zip(run_ids, wave.params(), strict=True):
+                write_pickle(self.folder.snapshot(run_id, int(row["steps"][0, 0])), stored_params([params]))
 
         def write_params() -> None:
-            self.take_params(wave, columns)
+            self.take_params(wave, run_ids)
             write_pickle(self.folder.params, stored_params(self.params))
 
         self._params_throttle(write_params)
         self._results_throttle(self._write_results)
 
-    def take_params(self, wave: Wave, columns: list[int]) -> None:
-        for column, params in zip(columns, wave.params(), strict=True):
-            self.params[column] = params
+    def take_params(self, wave: Wave, run_ids: list[int]) -> None:
+        for run_id, params in zip(run_ids, wave.params(), strict=True):
+            self.params[run_id] = params
 
     def write_paper_params(self) -> None:
         if self._writes_paper_params:
@@ -122,7 +123,7 @@ def meta_of(experiment: Experiment) -> dict[str, Any]:
     }
 
 
-def _checksum(tree: Any) -> int | None:
+def _checksum(tree: PyTree) -> int | None:
     leaves = jax.tree.leaves(tree)
     return reduce(lambda total, x: zlib.crc32(np.asarray(x).tobytes(), total), leaves, 0) if leaves else None
 

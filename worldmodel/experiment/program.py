@@ -15,11 +15,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from worldmodel.loop import undo
 from worldmodel.loop.loop import Loop
 from worldmodel.loop.measuring import measure, select_members
-from worldmodel.maths import parts
+from worldmodel.maths.pytrees import PyTree
+from worldmodel.maths.replicas import AXIS
 from worldmodel.runtime.cache import keep_compilations
 from worldmodel.runtime.devices import compiler_options
 
-_RUNS, _SHARED = PartitionSpec(("runs", parts.AXIS)), PartitionSpec()
+_RUNS, _SHARED = PartitionSpec(("runs", AXIS)), PartitionSpec()
 
 
 class Functions(NamedTuple):
@@ -29,32 +30,32 @@ class Functions(NamedTuple):
 
 
 class Program:
-    """One call handles a slice of `size` lanes in this process: `width` on each device.
+    """One call handles a slice of `size` replicas in this process: `width` on each device.
 
-    A lane is a run, or one part of a split run. A run's lanes are neighbours, and each has a whole `RunState`.
+    A run is one replica, unless it is split over devices. Its replicas are neighbours, each with a whole `RunState`.
     """
 
-    def __init__(self, loop: Loop, devices: list[Any], width: int) -> None:
+    def __init__(self, loop: Loop, devices: list[jax.Device], width: int) -> None:
         self.loop = loop
         self.devices = [device for device in devices if device.process_index == jax.process_index()]
         self.width = width
         self.size = len(self.devices) * width
         split = loop.setup.config.loop.devices_per_run
-        self.lanes_per_run = split // jax.process_count()
-        self.sharding = NamedSharding(Mesh(np.reshape(devices, (-1, split)), ("runs", parts.AXIS)), _RUNS)
+        self.replicas_per_run = split // jax.process_count()
+        self.sharding = NamedSharding(Mesh(np.reshape(devices, (-1, split)), ("runs", AXIS)), _RUNS)
         self.compile_seconds = 0.0
         self._options = compiler_options(self.devices[0], loop.state_spec.agent.params)
 
     @cached_property
     def compiled(self) -> Functions:
         started = time.perf_counter()
-        shortcuts = self.loop.setup.shortcuts
-        if shortcuts.folder is None:
+        trace_cache = self.loop.setup.trace_cache
+        if trace_cache.folder is None:
             keep_compilations()
         layout = str([self.width, [(device.id, device.device_kind) for device in self.devices]])
         # A program from JAX's own cache serialises without its kernels, and fails when it is run.
         store = not jax.config.values["jax_compilation_cache_dir"]
-        functions = shortcuts.remembered(layout, self._compile, _serialised, self._load, store)
+        functions = trace_cache.remembered(layout, self._compile, _serialised, self._load, store)
         self.compile_seconds = time.perf_counter() - started
         return functions
 
@@ -97,23 +98,23 @@ class Program:
         """Working memory on each device, beyond the runs' states."""
         return max(function.memory_analysis().temp_size_in_bytes for function in self.compiled)
 
-    def to_devices(self, runs: list[Any]) -> Any:
+    def to_devices(self, runs: list[PyTree]) -> PyTree:
         """One slice, from `size` trees of NumPy arrays."""
         stacked = jax.tree.map(lambda *xs: np.stack(xs).reshape(self._slice_shape(xs[0], self.size)), *runs)
         if jax.process_count() > 1:
             return jax.make_array_from_process_local_data(self.sharding, stacked)
         return jax.device_put(stacked, self.sharding)
 
-    def to_host(self, part: Any, spec: Any) -> list[Any]:
+    def to_host(self, states: PyTree, spec: PyTree) -> list[PyTree]:
         """The inverse of `to_devices`, for runs whose arrays have the shapes of `spec`."""
-        arrays = jax.tree.map(lambda x, like: local_copy(x).reshape(self.size, *like.shape), part, spec)
+        arrays = jax.tree.map(lambda x, like: local_copy(x).reshape(self.size, *like.shape), states, spec)
         return [jax.tree.map(lambda x, row=row: x[row, ...], arrays) for row in range(self.size)]
 
-    def _slice_shape(self, run: Any, lanes: int) -> tuple[int, ...]:
+    def _slice_shape(self, run: Any, replicas: int) -> tuple[int, ...]:
         """Without vmap, runs are joined along their own first axis: dropping an axis would copy the replay."""
         if self.width == 1 and run.shape:
-            return (lanes * run.shape[0], *run.shape[1:])
-        return (lanes, *run.shape)
+            return (replicas * run.shape[0], *run.shape[1:])
+        return (replicas, *run.shape)
 
     def _compile(self) -> Functions:
         """XLA compiles one function while Python traces the next."""
@@ -140,9 +141,9 @@ class Program:
         on_device = for_one if self.width == 1 else jax.vmap(function, (0,) * len(own) + (None,) * len(shared))
         specs = (_RUNS,) * len(own) + (_SHARED,) * len(shared)
         sharded = jax.shard_map(on_device, mesh=self.sharding.mesh, in_specs=specs, out_specs=_RUNS, check_vma=False)
-        lanes = self.size * jax.process_count()
+        replicas = self.size * jax.process_count()
         slices = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(self._slice_shape(x, lanes), x.dtype, sharding=self.sharding), own
+            lambda x: jax.ShapeDtypeStruct(self._slice_shape(x, replicas), x.dtype, sharding=self.sharding), own
         )
         # Left to itself, XLA returns empty arrays (MJX's state has some) unsharded, and the next call refuses them.
         return jax.jit(sharded, out_shardings=self.sharding, **options).lower(*slices, *shared)
@@ -158,6 +159,6 @@ def _in_threads(make: Callable[[Any], Any], sources: Iterable[Any]) -> Functions
 
 
 def local_copy(array: jax.Array) -> np.ndarray:
-    """This process's lanes. `np.asarray` would keep its copy alive, or share memory that is about to be donated."""
+    """This process's replicas. `np.asarray` would keep its copy alive, or share memory that is about to be donated."""
     shards = sorted(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
     return np.concatenate([shard.data for shard in shards])

@@ -168,13 +168,13 @@ def _layout(folder: RunFolder) -> Tree | None:
     return None
 
 
-def take_up(record: Record, columns: list[int], schedule: Schedule, checkpoint: Checkpoint) -> None:
+def take_up(record: Record, run_ids: list[int], schedule: Schedule, checkpoint: Checkpoint) -> None:
     """Put a wave's evaluations so far back into the record."""
     table, iteration = checkpoint.metrics(), checkpoint.iteration
     evaluated_as_the_end = table["steps"][-1, 0] == schedule.steps_at(iteration)
     evaluated_as_the_end &= iteration > schedule.offline and not schedule.evaluation_is_due(iteration)
     if evaluated_as_the_end and iteration < schedule.iterations:  # a longer run never made that evaluation
         table = {name: values[:-1] for name, values in table.items()}
-    record.append(columns, table)
-    record.diverged[columns] = checkpoint.diverged
+    record.append(run_ids, table)
+    record.diverged[run_ids] = checkpoint.diverged
     record.meta["training_seconds"] += checkpoint.seconds

@@ -31,7 +31,7 @@ from worldmodel.trained.policy import Actor
 
 
 def own_folder(folder: RunFolder) -> RunFolder:
-    """Each further process keeps the checkpoints of its own lanes, on whatever disk it has."""
+    """Each further process keeps the checkpoints of its own replicas, on whatever disk it has."""
     return folder if is_leader() else folder.of_process(jax.process_index())
 
 
@@ -159,17 +159,17 @@ class Training:
         return self._train(waves, progress)
 
     def _take_up(self, waves: list[list[int]], code_was_edited: bool) -> None:
-        for number, columns in enumerate(waves):
-            checkpoints = self._checkpoints(number, columns)
+        for number, run_ids in enumerate(waves):
+            checkpoints = self._checkpoints(number, run_ids)
             if checkpoints and (latest := checkpoints.latest()):
-                loop = self.experiment.group_of(columns[0]).loop
+                loop = self.experiment.group_of(run_ids[0]).loop
                 if code_was_edited:
                     next(latest.states(loop.state_spec))  # other shapes are refused now, not after compiling
-                resuming.take_up(self.record, columns, loop.setup.schedule, latest)
+                resuming.take_up(self.record, run_ids, loop.setup.schedule, latest)
                 self._latest[number] = latest
 
     def _train(self, waves: list[list[int]], show_progress: bool, afresh: bool = False) -> Results:
-        schedules = [self.experiment.group_of(columns[0]).loop.setup.schedule for columns in waves]
+        schedules = [self.experiment.group_of(run_ids[0]).loop.setup.schedule for run_ids in waves]
         total = sum(schedule.work_at(schedule.iterations) for schedule in schedules)
         done = sum(schedules[number].work_at(latest.iteration) for number, latest in self._latest.items())
         finished: list[bool] = []
@@ -190,19 +190,19 @@ class Training:
     def _train_waves(self, waves: list[list[int]], progress: Progress, afresh: bool) -> Iterator[bool]:
         """Whether each wave reached its end, as far as they are begun."""
         program = None
-        for number, columns in enumerate(waves):
-            group, latest = self.experiment.group_of(columns[0]), self._latest.get(number)
+        for number, run_ids in enumerate(waves):
+            group, latest = self.experiment.group_of(run_ids[0]), self._latest.get(number)
             if program is None or program.loop is not group.loop:
-                program = self.experiment.program(group, len(columns))
+                program = self.experiment.program(group, len(run_ids))
             if not self.stop and (latest is None or latest.iteration < group.loop.setup.schedule.iterations):
-                self._compile(program, len(columns), progress)
+                self._compile(program, len(run_ids), progress)
             if from_every_host(bool(self.stop)).any():
                 return
             if number == 0:
                 self._open_folder(waves, afresh)
             progress.training(f"wave {number + 1}/{len(waves)}" if len(waves) > 1 else "training")
             try:
-                yield self._train_wave(program, number, columns, progress)
+                yield self._train_wave(program, number, run_ids, progress)
             except EnvironmentAbandoned as error:  # to answer a request to stop
                 warnings.warn(str(error), stacklevel=2)
                 yield False
@@ -228,31 +228,31 @@ class Training:
             self.output.begin(waves)
             resuming.save_waves(self.folder, waves, self.record, self.home)
 
-    def _train_wave(self, program: Program, number: int, columns: list[int], progress: Progress) -> bool:
+    def _train_wave(self, program: Program, number: int, run_ids: list[int], progress: Progress) -> bool:
         if latest := self._latest.get(number):
-            wave = Wave.restore(program, latest.states(program.loop.state_spec), len(columns), latest.iteration)
+            wave = Wave.restore(program, latest.states(program.loop.state_spec), len(run_ids), latest.iteration)
         else:
             runs, stored = self.experiment.runs, self.experiment.stored_parts
-            wave = Wave.start(program, [runs[column] for column in columns], [stored[column] for column in columns])
-        checkpoints, seconds = self._checkpoints(number, columns), latest.seconds if latest else 0.0
+            wave = Wave.start(program, [runs[run_id] for run_id in run_ids], [stored[run_id] for run_id in run_ids])
+        checkpoints, seconds = self._checkpoints(number, run_ids), latest.seconds if latest else 0.0
         with contextlib.ExitStack() as stack:
-            observers = [stack.enter_context(contextlib.closing(each)) for each in self._observers(program, columns)]
+            observers = [stack.enter_context(contextlib.closing(each)) for each in self._observers(program, run_ids)]
             driver = Driver(
-                wave, columns, self.record, progress, self.stop, observers, self.output, checkpoints, seconds
+                wave, run_ids, self.record, progress, self.stop, observers, self.output, checkpoints, seconds
             )
             return driver.run()
 
-    def _checkpoints(self, number: int, columns: list[int]) -> Checkpoints | None:
-        keep = self.experiment.runs[columns[0]].point.config.checkpoint.keep
+    def _checkpoints(self, number: int, run_ids: list[int]) -> Checkpoints | None:
+        keep = self.experiment.runs[run_ids[0]].point.config.checkpoint.keep
         return Checkpoints(self.folder.checkpoints / f"wave-{number}", keep) if self.folder else None
 
-    def _observers(self, program: Program, columns: list[int]) -> list[Observer]:
+    def _observers(self, program: Program, run_ids: list[int]) -> list[Observer]:
         if not is_leader():
             return []
         setup = program.loop.setup
         observers = make_sinks(setup.config, self.folder, self.record, self.home) if self.folder else []
         if self.folder and setup.config.eval.video_every:
-            observers.append(Videos(self.experiment, self.folder, columns))
+            observers.append(Videos(self.experiment, self.folder, run_ids))
         if self.on_eval:
             observers.append(Callback(self.on_eval, Actor(setup.member), len(self.record.runs)))
         return observers

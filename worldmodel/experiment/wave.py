@@ -7,12 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from worldmodel.agents.building import hyper_of
 from worldmodel.config.loading.plan import Run
 from worldmodel.errors import InputError
 from worldmodel.experiment.program import Program, local_copy
-from worldmodel.loop.build import hyper_of
 from worldmodel.loop.loop import RunState
 from worldmodel.loop.undo import undoable_iterations
+from worldmodel.maths.pytrees import Params, PyTree
 from worldmodel.runtime.failures import guarded
 from worldmodel.runtime.hosts import refusing_together
 
@@ -29,22 +30,22 @@ class Wave:
         self._slices = slices
 
     @classmethod
-    def start(cls, program: Program, runs: list[Run], stored_parts: list[Any] | None = None) -> "Wave":
+    def start(cls, program: Program, runs: list[Run], stored_parts: list[Params] | None = None) -> "Wave":
         identities = [
             (np.uint32(run.point.config.seed), np.uint32(run.index), hyper_of(run.point.config), stored)
             for run, stored in zip(runs, stored_parts or [None] * len(runs), strict=True)
         ]
-        lanes = [identity for identity in identities for _ in range(program.lanes_per_run)]
+        replicas = [identity for identity in identities for _ in range(program.replicas_per_run)]
         init = program.compiled.init
-        slices = _guarded(program, lambda: [init(*part, program.offline) for part in _sliced(program, lanes)])
+        slices = _guarded(program, lambda: [init(*each, program.offline) for each in _sliced(program, replicas)])
         return cls(program, slices, len(runs), 0)
 
     @classmethod
-    def restore(cls, program: Program, lanes: Iterable[RunState], size: int, iteration: int) -> "Wave":
-        slices, setup = list(_sliced(program, lanes)), program.loop.setup
+    def restore(cls, program: Program, replicas: Iterable[RunState], size: int, iteration: int) -> "Wave":
+        slices, setup = list(_sliced(program, replicas)), program.loop.setup
         if setup.task.on_host:
             reopen, stored = program.reopen, slices
-            slices = _guarded(program, lambda: [reopen(part, setup.schedule.clock_at(iteration)) for part in stored])
+            slices = _guarded(program, lambda: [reopen(each, setup.schedule.clock_at(iteration)) for each in stored])
         return cls(program, slices, size, iteration)
 
     def advance(self, until: int) -> None:
@@ -61,8 +62,8 @@ class Wave:
 
         def train() -> list[RunState]:
             if select:
-                self._slices = [select(part, np.int32(now)) for part in self._slices]
-            self._slices = [advance(part, clock, phase, np.int32(count), offline) for part in self._slices]
+                self._slices = [select(each, np.int32(now)) for each in self._slices]
+            self._slices = [advance(each, clock, phase, np.int32(count), offline) for each in self._slices]
             return jax.block_until_ready(self._slices)
 
         if program.loop.setup.task.on_host:
@@ -74,7 +75,7 @@ class Wave:
         self.iteration, self.is_whole = now + count, True
 
     def _undoing_failures(self, train: Callable[[], Any], head: np.int32) -> None:
-        before = [self.program.remember(part, head) for part in self._slices]
+        before = [self.program.remember(each, head) for each in self._slices]
         try:
             self.is_whole = False
             _guarded(self.program, train)
@@ -86,27 +87,27 @@ class Wave:
     def measure(self, clear: bool = True) -> dict[str, np.ndarray]:
         """Each metric [runs], or [runs, members]. `clear` starts the training metrics' next averages here."""
         measure, now = self.program.compiled.measure, np.int32(self.iteration)
-        measured = _guarded(self.program, lambda: [measure(part, now) for part in self._slices])
+        measured = _guarded(self.program, lambda: [measure(each, now) for each in self._slices])
         metrics, tallies = zip(*measured, strict=True)
         if clear:
-            self._slices = [part._replace(tally=tally) for part, tally in zip(self._slices, tallies, strict=True)]
-        # A value for each member is a vector, and those of a slice's lanes may lie end to end.
-        lanes = jax.tree.map(
-            lambda *parts: np.concatenate([local_copy(x).reshape(self.program.size, -1) for x in parts]), *metrics
+            self._slices = [each._replace(tally=tally) for each, tally in zip(self._slices, tallies, strict=True)]
+        # A value for each member is a vector, and those of a slice's replicas may lie end to end.
+        replicas = jax.tree.map(
+            lambda *slices: np.concatenate([local_copy(x).reshape(self.program.size, -1) for x in slices]), *metrics
         )
-        runs = {name: values[:: self.program.lanes_per_run][: self.size] for name, values in lanes.items()}
+        runs = {name: values[:: self.program.replicas_per_run][: self.size] for name, values in replicas.items()}
         return {name: values if name.startswith("member_") else values[:, 0] for name, values in runs.items()}
 
-    def on_host(self, select: Callable[[RunState], Any]) -> Iterator[Any]:
-        """Some of each run's state in NumPy. A split run's comes from its first lane; the agent is the same in all."""
-        return islice(self.lanes(select), None, None, self.program.lanes_per_run)
+    def on_host(self, select: Callable[[RunState], PyTree]) -> Iterator[PyTree]:
+        """Some of each run's state in NumPy. A split run's is its first replica's; the agent is the same in all."""
+        return islice(self.replicas(select), None, None, self.program.replicas_per_run)
 
-    def lanes(self, select: Callable[[RunState], Any] = lambda state: state) -> Iterator[Any]:
+    def replicas(self, select: Callable[[RunState], PyTree] = lambda state: state) -> Iterator[PyTree]:
         """Copied to the host a slice at a time."""
-        spec, count = select(self.program.loop.state_spec), self.size * self.program.lanes_per_run
-        return islice((lane for part in self._slices for lane in self.program.to_host(select(part), spec)), count)
+        spec, count = select(self.program.loop.state_spec), self.size * self.program.replicas_per_run
+        return islice((replica for each in self._slices for replica in self.program.to_host(select(each), spec)), count)
 
-    def params(self) -> list[Any]:
+    def params(self) -> list[Params]:
         return list(self.on_host(lambda state: state.agent.params))
 
 
@@ -118,8 +119,8 @@ def _guarded(program: Program, call: Callable[[], list[Any]]) -> list[Any]:
         return guarded(call, setup.task, setup.eval_task)
 
 
-def _sliced(program: Program, lanes: Iterable[Any]) -> Iterator[Any]:
+def _sliced(program: Program, replicas: Iterable[PyTree]) -> Iterator[PyTree]:
     """The last slice is filled up with repeats, whose results are dropped."""
-    lanes, each = iter(lanes), program.lanes_per_run
-    while part := list(islice(lanes, program.size)):
-        yield program.to_devices(part + part[-each:] * ((program.size - len(part)) // each))
+    replicas, per_run = iter(replicas), program.replicas_per_run
+    while taken := list(islice(replicas, program.size)):
+        yield program.to_devices(taken + taken[-per_run:] * ((program.size - len(taken)) // per_run))

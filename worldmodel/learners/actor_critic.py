@@ -1,4 +1,7 @@
-"""Dreamer's actor-critic: λ-returns along imagined rollouts train a critic, and an actor by REINFORCE."""
+"""The actor-critic of Hafner et al. (2023), "Mastering Diverse Domains through World Models" (DreamerV3).
+
+λ-returns along imagined rollouts train a critic, and an actor by REINFORCE.
+"""
 
 from typing import NamedTuple
 
@@ -15,15 +18,14 @@ from worldmodel.errors import InputError
 from worldmodel.learners.contract import RealSteps
 from worldmodel.learners.policies import NormalPolicy, SoftmaxPolicy
 from worldmodel.maths.distributions import mix_with_uniform
-from worldmodel.maths.parts import from_all_parts
-from worldmodel.maths.returns import lambda_returns, survival_weights, track_percentiles
-from worldmodel.models.base import without_last
-from worldmodel.models.contract import Metrics, Rollout
+from worldmodel.maths.pytrees import Hyper, Metrics, Params, without_last
+from worldmodel.maths.replicas import from_all_replicas
+from worldmodel.maths.returns import lambda_returns, survival_weights
+from worldmodel.models.contract import Rollout
 from worldmodel.networks.heads import scalar_head
-from worldmodel.networks.layers import Params
-from worldmodel.networks.mlp import MLP
+from worldmodel.networks.layers import MLP
 from worldmodel.networks.one_hot import Features
-from worldmodel.networks.optimiser import Hyper, gradient_norm, init_optimiser, optimiser_step
+from worldmodel.networks.optimiser import gradient_norm, init_optimiser, optimiser_step
 
 DEFAULT_UNIMIX = 0.01
 
@@ -84,7 +86,7 @@ class ActorCritic:
         gradients["critic"], (targets, metrics) = jax.grad(self.critic_loss, has_aux=True)(
             params["critic"], state.slow_critic, hyper, rollout, real
         )
-        return_range = track_percentiles(state.return_range, from_all_parts(targets.returns))
+        return_range = track_percentiles(state.return_range, from_all_replicas(targets.returns))
         scale = jnp.maximum(return_range[1] - return_range[0], 1) if self.options.return_norm else jnp.ones(())
         gradients["actor"], actor_metrics = jax.grad(self.actor_loss, has_aux=True)(
             params["actor"], hyper, rollout, targets, scale
@@ -107,6 +109,10 @@ class ActorCritic:
     def critic_loss(
         self, critic: Params, slow_critic: Params, hyper: Hyper, rollout: Rollout, real: RealSteps
     ) -> tuple[Array, tuple[Targets, Metrics]]:
+        """The mean of wₜ · L(sₜ, Rₜ) over imagined steps, plus replay_weight times the mean of L over real ones.
+
+        L(s, R) = −log p(R | s) − slow_weight · log p(V_slow(s) | s). R is the λ-return, and wₜ = γc₀ ⋯ γcₜ₋₁.
+        """
         output = self.critic(critic, rollout.features)
         slow_values = self._value(slow_critic, rollout.features)
         values = slow_values if self.options.slow_target else stop_gradient(self.critic.mean(output))
@@ -119,8 +125,8 @@ class ActorCritic:
         losses = self.critic.loss(output, jnp.concatenate([returns, values[-1:]])) + pull
         imagined_loss = jnp.mean(weights * losses[:-1])
 
-        arrival_values = self._value(slow_critic if self.options.slow_target else critic, real.next_features)
-        replayed = replay_returns(real, stop_gradient(arrival_values), returns[0], hyper)
+        values_after = self._value(slow_critic if self.options.slow_target else critic, real.next_features)
+        replayed = replay_returns(real, stop_gradient(values_after), returns[0], hyper)
         replay_loss = jnp.mean(self.critic.loss(output[0], replayed) + pull[0])
 
         loss = imagined_loss + hyper["replay_weight"] * replay_loss
@@ -135,6 +141,10 @@ class ActorCritic:
     def actor_loss(
         self, actor: Params, hyper: Hyper, rollout: Rollout, targets: Targets, scale: Array
     ) -> tuple[Array, Metrics]:
+        """The mean of −wₜ · (log π(aₜ | sₜ) · (Rₜ − V(sₜ)) / scale + entropy_weight · H[π(· | sₜ)]).
+
+        The scale is the running distance between the returns' 5th and 95th percentiles, and at least 1.
+        """
         output = self.actor(actor, without_last(rollout.features))
         advantages = (targets.returns - targets.values) / scale
         entropy = self.policy.entropy(output)
@@ -148,14 +158,19 @@ class ActorCritic:
         return self.critic.mean(self.critic(critic, features))
 
 
-def replay_returns(real: RealSteps, arrival_values: Array, imagined_returns: Array, hyper: Hyper) -> Array:
+def replay_returns(real: RealSteps, values_after: Array, imagined_returns: Array, hyper: Hyper) -> Array:
     """λ-returns along the real rows, which bootstrap from the return imagined from the next row.
 
-    Where an episode or the window ends there is no next row, so they take the value of the state arrived in.
+    Where an episode or the window ends there is no next row, so they take the value of the state after the step.
     The arguments and the result are [B × K], in the order of the starts.
     """
     windows = real.rewards.shape
     ends = (real.terminated | real.truncated).at[:, -1].set(True)
-    next_values = jnp.where(ends, arrival_values.reshape(windows), jnp.roll(imagined_returns.reshape(windows), -1, 1))
+    next_values = jnp.where(ends, values_after.reshape(windows), jnp.roll(imagined_returns.reshape(windows), -1, 1))
     steps = real.rewards, hyper["gamma"] * ~real.terminated, next_values, hyper["return_lambda"] * ~ends
     return lambda_returns(*(x.T for x in steps)).T.ravel()
+
+
+def track_percentiles(low_and_high: Array, returns: Array) -> Array:
+    """Move [2] a hundredth of the way to the 5th and 95th percentiles of `returns`."""
+    return low_and_high + 0.01 * (jnp.percentile(returns, jnp.array([5.0, 95.0])) - low_and_high)

@@ -4,28 +4,40 @@ from typing import Any, NamedTuple, Protocol
 
 from jax import Array
 
-from worldmodel.models.contract import Metrics, Rollout
-from worldmodel.networks.layers import Params
+from worldmodel.compatibility import Widened
+from worldmodel.maths.pytrees import Hyper, Metrics, Params, PyTree
+from worldmodel.models.contract import Rollout
 from worldmodel.networks.one_hot import Features
-from worldmodel.networks.optimiser import Hyper
+from worldmodel.replay.ring import Transition
+from worldmodel.replay.samplers import as_rows
 
 
-class RealSteps(NamedTuple):
-    """What really followed a rollout's starts, which are the last K rows of B windows."""
-
+class _RealSteps(NamedTuple):
     rewards: Array  # [B, K]
     terminated: Array  # [B, K]
     truncated: Array  # [B, K]
     next_features: Features  # [B × K, F], from before any reset
 
 
+class RealSteps(Widened, _RealSteps):
+    """What really followed a rollout's starts, which are the last K rows of B windows."""
+
+    _further = ("windows",)
+    windows: Any = None  # the same rows as a `Transition` [B, K, ...], with features in place of observations
+
+    @staticmethod
+    def of(windows: Transition) -> "RealSteps":
+        next_features = as_rows(windows).next_obs
+        return RealSteps(windows.reward, windows.terminated, windows.truncated, next_features, windows=windows)
+
+
 class Learner(Protocol):
     """It sees only features, and never sends a gradient into the model."""
 
-    def init(self, key: Array, features: Features) -> tuple[Params, Any]:
+    def init(self, key: Array, features: Features) -> tuple[Params, PyTree]:
         """The parameters that acting needs, and the state that only training does."""
 
-    def initial_state(self, params: Params) -> Any:
+    def initial_state(self, params: Params) -> PyTree:
         """That state, for parameters that `init_from` loads."""
 
     def act(self, params: Params, hyper: Hyper, features: Features, key: Array, explore: bool) -> Array:
@@ -38,6 +50,6 @@ class Learner(Protocol):
         """Of the exploring policy over discrete actions, [B, A]. Only planners ask for it."""
 
     def update(
-        self, params: Params, state: Any, hyper: Hyper, rollout: Rollout, updates: Array, real: RealSteps
-    ) -> tuple[Params, Any, Metrics]:
-        """One step, after `updates` earlier ones."""
+        self, params: Params, state: PyTree, hyper: Hyper, rollout: Rollout, updates: Array, real: RealSteps
+    ) -> tuple[Params, PyTree, Metrics]:
+        """One step, after `updates` earlier ones. A learner that adds an argument `key` is given a fresh one."""

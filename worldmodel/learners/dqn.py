@@ -1,4 +1,4 @@
-"""DQN on the transitions of a rollout, real or imagined."""
+"""DQN (Mnih et al., 2015) on the transitions of a rollout, real or imagined, as Young et al. (2022) train it."""
 
 from typing import NamedTuple
 
@@ -11,15 +11,13 @@ from environments.task import Task
 from worldmodel.config.options.learners import DQNOptions
 from worldmodel.learners.contract import RealSteps
 from worldmodel.maths.distributions import sample_categorical
-from worldmodel.maths.returns import q_learning_targets, survival_weights, value_of
-from worldmodel.models.base import without_first, without_last
-from worldmodel.models.contract import Metrics, Rollout
+from worldmodel.maths.pytrees import Hyper, Metrics, Params, without_first, without_last
+from worldmodel.maths.returns import survival_weights, value_of
+from worldmodel.models.contract import Rollout
 from worldmodel.networks.actions import discrete_actions
-from worldmodel.networks.conv import ConvMLP, grid_of
-from worldmodel.networks.layers import Network, Params
-from worldmodel.networks.mlp import MLP
+from worldmodel.networks.observations import encoder
 from worldmodel.networks.one_hot import Features
-from worldmodel.networks.optimiser import Hyper, init_optimiser, optimiser_step
+from worldmodel.networks.optimiser import init_optimiser, optimiser_step
 
 
 class DQNState(NamedTuple):
@@ -34,9 +32,7 @@ class DQN:
         self.options = options
         self.episodic = task.episodic
         self.num_actions = discrete_actions(task.action_space, "agent.learner: dqn", instead="actor_critic").n
-        self.q: Network = MLP(options.network, self.num_actions)
-        if options.encoder == "conv":
-            self.q = ConvMLP(options.network, grid_of(task.obs_spec.shape, "agent.learner.encoder"), self.num_actions)
+        self.q = encoder("agent.learner.encoder", options.encoder, options.network, task, self.num_actions)
 
     def init(self, key: Array, features: Features) -> tuple[Params, DQNState]:
         params = {"q": self.q.init(key, features)}
@@ -78,7 +74,10 @@ class DQN:
         return params, DQNState(target, optimiser), metrics
 
     def loss(self, params: Params, target: Params, hyper: Hyper, rollout: Rollout) -> tuple[Array, Metrics]:
-        """The squared TD error of all H × B steps, each weighted by the chance that its episode still runs."""
+        """The mean over all H × B steps of wₜ · (Q(sₜ, aₜ) − sg(rₜ + γ · cₜ · maxₐ Q_target(sₜ₊₁, a)))².
+
+        On an episodic task, wₜ = c₀ ⋯ cₜ₋₁ is the chance that the episode still runs. Otherwise it is 1.
+        """
         following = without_first(rollout.features)
         targets = q_learning_targets(
             rollout.rewards,
@@ -90,3 +89,9 @@ class DQN:
         weights = survival_weights(rollout.continuations) if self.episodic else 1.0
         loss = jnp.mean(weights * jnp.square(chosen - jax.lax.stop_gradient(targets)))
         return loss, {"q_loss": loss, "q_mean": chosen[0].mean()}
+
+
+def q_learning_targets(reward: Array, discount: Array, next_q: Array, choosing_q: Array | None = None) -> Array:
+    """r + discount · max Q(s′): [H, B], from Q [H, B, A]. Double DQN takes the argmax of `choosing_q`."""
+    next_value = next_q.max(axis=-1) if choosing_q is None else value_of(next_q, choosing_q.argmax(axis=-1))
+    return reward + discount * next_value

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from environments.task import Outcome, Task, TaskBatch, TaskState
-from worldmodel.agents.contract import Agent, AgentState
-from worldmodel.models.contract import Percept
+from worldmodel.agents.contract import Agent, AgentState, decide
+from worldmodel.maths.pytrees import Carry
+from worldmodel.models.contract import TimeStep
 from worldmodel.replay.ring import Transition
 
 # Python environments play this many episodes at a time, so that no more copies of them are made.
@@ -20,14 +21,14 @@ class Episodes(NamedTuple):
     """The episodes under way in E environments."""
 
     simulator: TaskState
-    percept: Percept
-    carry: Any  # the agent's memory
+    timestep: TimeStep
+    carry: Carry
 
 
 def begin_episodes(agent: Agent | None, envs: TaskBatch, key: Array) -> Episodes:
     simulator, obs = envs.reset(key)
     carry = agent.initial_carry(envs.size) if agent else None
-    return Episodes(simulator, Percept.at_start(obs, envs.task.action_space), carry)
+    return Episodes(simulator, TimeStep.at_start(obs, envs.task.action_space), carry)
 
 
 def take_step(
@@ -40,16 +41,17 @@ def take_step(
     simulator, obs = outcome.state, outcome.obs
     if restart:
         simulator, obs = envs.reset_where(reset_key, done, simulator, obs)
-    row = Transition(episodes.percept.obs, action, outcome.reward, outcome.obs, outcome.terminated, outcome.truncated)
-    return Episodes(simulator, Percept(obs, action, done), episodes.carry), row, outcome
+    seen = episodes.timestep
+    row = Transition(seen.obs, action, outcome.reward, outcome.obs, outcome.terminated, outcome.truncated, seen.extras)
+    return Episodes(simulator, TimeStep(obs, action, done), episodes.carry), row, outcome
 
 
 def choose_actions(
     agent: Agent, state: AgentState, episodes: Episodes, key: Array, explore: bool
 ) -> tuple[Episodes, Array]:
-    percept = episodes.percept._replace(extras=agent.extras(episodes.simulator))
-    carry, action = agent.act(state, episodes.carry, percept, key, explore)
-    return episodes._replace(carry=carry), action
+    timestep = episodes.timestep._replace(extras=agent.extras(episodes.simulator))
+    carry, action, extras = decide(agent, state, episodes.carry, timestep, key, explore)
+    return Episodes(episodes.simulator, timestep._replace(extras=extras), carry), action
 
 
 def copies_for(task: Task, episodes: int) -> int:

@@ -8,23 +8,18 @@ from functools import cached_property
 from typing import Any
 
 import jax
-import numpy as np
 
 from environments import Box, EnvError
 from environments.checker import check_structure, impurity
-from environments.contract import WINDOW_STEPS
 from environments.host import HostEnvironment, HostTask
 from environments.registry import BUILT_IN, make
 from environments.task import Task
+from worldmodel.agents.building import build_agent, hyper_of
 from worldmodel.agents.contract import Agent
-from worldmodel.agents.model_based import ModelBasedAgent
-from worldmodel.agents.plug_in_checks import check_plug_ins
-from worldmodel.agents.population import Population
 from worldmodel.config import trees
 from worldmodel.config.options.plug_ins import (
     OBJECT_PREFIX,
     is_users,
-    plug_ins_in,
     refuse_unloaded,
     shown_name,
     stored_name,
@@ -34,12 +29,7 @@ from worldmodel.errors import InputError
 from worldmodel.loop.data import Dataset, NoEnvironment, dataset_of, described, spaces_of, spaces_of_task
 from worldmodel.loop.reuse import chosen_parts
 from worldmodel.loop.schedule import Schedule
-from worldmodel.maths.platform import on_cpu
-from worldmodel.networks.layers import networks_in
-from worldmodel.networks.optimiser import Hyper
-from worldmodel.runtime.cache import NO_SHORTCUTS, Shortcuts
-
-UNLIMITED_EVAL_STEPS = WINDOW_STEPS  # its released name
+from worldmodel.runtime.cache import NO_TRACE_CACHE, TraceCache
 
 
 @dataclass(frozen=True)
@@ -49,11 +39,11 @@ class Setup:
     config: Config
     task: Task
     eval_task: Task
-    agent: Agent  # in a split run, built for one part's share of the batch
+    agent: Agent
     schedule: Schedule
     dataset: Dataset | None = None
     loaded_spec: Any = None  # the shapes of the parameters that `init_from` loads
-    shortcuts: Shortcuts = NO_SHORTCUTS
+    trace_cache: TraceCache = NO_TRACE_CACHE
 
     @property
     def uses_host(self) -> bool:
@@ -81,7 +71,7 @@ class Setup:
     @cached_property
     def member(self) -> "Setup":
         """For playing one member of a population; without one, this set-up itself."""
-        return replace(self, agent=self.agent.member) if isinstance(self.agent, Population) else self
+        return replace(self, agent=self.agent.member) if self.agent.member else self
 
     def counts_successes(self, task: Task) -> bool:
         """In training, for the regret. Whether a Python environment has a flag shows only as it is played."""
@@ -128,28 +118,11 @@ def build(config: Config, stored_dataset: dict[str, Any] | None = None) -> Setup
     if config.population and config.population.pbt and schedule.next_selection(0) >= schedule.iterations:
         warnings.warn("the run ends before its first round of selection; lower population.pbt.every", stacklevel=2)
 
-    agent, loaded_spec = _build_agent(config, task)
+    agent, loaded_spec = build_agent(config, task), None
+    if config.init_from:
+        params = jax.eval_shape(agent.init, jax.random.key(0), hyper_of(config)).params
+        loaded_spec = chosen_parts(params, config.init_from)
     return Setup(config, task, eval_task, agent, schedule, dataset, loaded_spec)
-
-
-def _build_agent(config: Config, task: Task) -> tuple[Agent, Any]:
-    """Also the shapes of what `init_from` loads into it."""
-    sizes = {name: getattr(config.agent, name, None) for name in ("batch_size", "rollout_batch_size")}
-    shares = {name: size // config.loop.devices_per_run for name, size in sizes.items() if size}
-    reuse, loaded_spec = config.init_from if config.agent.kind == "model_based" else None, None
-    if config.precision == "bfloat16" and on_cpu():
-        warnings.warn("precision: bfloat16 gains nothing on a CPU, where XLA multiplies in float32", stacklevel=3)
-    with networks_in(config.precision):
-        agent = config.agent.model_copy(update=shares).build(task, **({"frozen": reuse.freeze} if reuse else {}))
-    if isinstance(agent, ModelBasedAgent) and any(plug_ins_in(config)):
-        check_plug_ins(agent, hyper_of(config), config.eval.model_errors)
-    if reuse:
-        loaded_spec = chosen_parts(jax.eval_shape(agent.init, jax.random.key(0), hyper_of(config)).params, reuse)
-        if "learner" in loaded_spec and not hasattr(agent.learner, "initial_state"):
-            raise InputError("init_from.parts: to be loaded, the learner needs a method initial_state(params)")
-    if config.population:
-        agent = Population(agent, config.population, config.population.ranges(config.agent))
-    return agent, loaded_spec
 
 
 def build_task(options: EnvOptions, prefix: str = "") -> Task:
@@ -175,7 +148,7 @@ def build_task(options: EnvOptions, prefix: str = "") -> Task:
     return task
 
 
-def with_shortcuts(setup: Setup) -> Setup:
+def with_trace_cache(setup: Setup) -> Setup:
     """Only if our own source files and the config decide its programs."""
     config = setup.config
     names = [env.name for env in (config.env, config.eval.env) if env]
@@ -183,18 +156,14 @@ def with_shortcuts(setup: Setup) -> Setup:
     if not own_tasks or any(is_users(value) for _, value in trees.leaves(config.as_dict())) or jax.process_count() > 1:
         return setup
     data = setup.dataset and (setup.dataset.checksum, setup.dataset.reference_scores, described(setup.dataset.spaces))
-    return replace(setup, shortcuts=Shortcuts.of(program_key(config) + str(data)))
-
-
-def hyper_of(config: Config) -> Hyper:
-    return jax.tree.map(np.float32, config.agent.traced())
+    return replace(setup, trace_cache=TraceCache.of(program_key(config) + str(data)))
 
 
 def program_key(config: Config) -> str:
     """Equal for configs that differ only in traced options and seeds."""
     static = trees.without(config.as_dict(traced=False), "seed", "num_seeds")
-    if getattr(config.agent, "use_calibration", False):  # the returns stored with the dataset depend on these
-        static["returns"] = [getattr(config.agent, name) for name in ("gamma", "reward_scale", "reward_shift")]
+    if returns := config.agent.dataset_returns():  # they are stored with the dataset
+        static["returns"] = returns
     if config.population:  # members draw them in the order written
         static["searched"] = list(config.population.ranges(config.agent))
     return json.dumps(static, default=id, sort_keys=True)

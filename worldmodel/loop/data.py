@@ -12,7 +12,6 @@ from jax import Array
 
 from environments import Box, Discrete, Step
 from environments.task import Task
-from worldmodel.config.options.model_free import TD3FamilyOptions
 from worldmodel.config.options.schema import Config
 from worldmodel.datasets.fitting import Spaces, Transitions, inferred_spaces, returns_to_go, transitions_of
 from worldmodel.datasets.reading import read_recording
@@ -56,17 +55,19 @@ class Dataset:
     def offline(self, config: Config, with_index: bool) -> Offline:
         agent, options, returns = config.agent, config.dataset, None
         assert options is not None
-        if len(self.rows.reward) < getattr(agent, "window_length", 1):
+        if len(self.rows.reward) < agent.rows_per_window():
             raise InputError(f"{options.path}: has fewer rows than agent.window_length")
-        if isinstance(agent, TD3FamilyOptions) and agent.use_calibration:
+        if wanted := agent.dataset_returns():
+            gamma, scale, shift = wanted["gamma"], wanted["reward_scale"], wanted["reward_shift"]
             failure = options.failure_reward if options.sparse_reward else None
-            returns = returns_to_go(self._rewards, agent.gamma, agent.reward_scale, agent.reward_shift, failure)
-            returns = _aligned(returns[self.rows.kept])
-            negative = (agent.reward_scale * self.rows.reward + agent.reward_shift < 0).any()
-            if negative and self.rows.truncated.any() and not options.sparse_reward:
-                message = "a timeout's return lacks its tail, so with negative rewards it is too high to be a floor"
-                warnings.warn(f"agent.use_calibration: {message}", stacklevel=2)
-        return jax.tree.map(_aligned, as_offline(self.rows, returns, isinstance(agent, TD3FamilyOptions), with_index))
+            returns = _aligned(returns_to_go(self._rewards, gamma, scale, shift, failure)[self.rows.kept])
+            if (scale * self.rows.reward + shift < 0).any() and self.rows.truncated.any() and not options.sparse_reward:
+                warnings.warn(
+                    "agent.use_calibration needs a lower bound on returns, but these episodes were cut short and "
+                    "their rewards are negative. Turn it off, or shift the rewards.",
+                    stacklevel=2,
+                )
+        return jax.tree.map(_aligned, as_offline(self.rows, returns, agent.reads_dataset_extras, with_index))
 
 
 _IN_USE: weakref.WeakValueDictionary[str, Dataset] = weakref.WeakValueDictionary()

@@ -1,6 +1,6 @@
 """Scoring the policy, without exploration, on fresh environments."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from worldmodel.host_memory import free_host_memory, in_words
 from worldmodel.loop.acting import Episodes, begin_episodes, choose_actions, copies_for, take_step
 from worldmodel.loop.build import Setup
 from worldmodel.loop.tally import has_flag, succeeds
-from worldmodel.models.contract import Metrics
+from worldmodel.maths.pytrees import Metrics, PyTree
 from worldmodel.runtime.memory import copy_bytes, free_device_memory, tree_bytes
 
 BYTES_PER_EPISODE = 64  # its sums, flags and random keys
@@ -54,7 +54,7 @@ def evaluate(setup: Setup, agent: AgentState, key: Array, count: int | None = No
     return scores | _spread(each, ("std", "min", "max")) | {"score": scores["success_rate"]}
 
 
-def check_evaluation_fits(setup: Setup, devices: list[Any], runs: int = 1) -> int:
+def check_evaluation_fits(setup: Setup, devices: list[jax.Device], runs: int = 1) -> int:
     """A lower bound, which needs no compiling. Returns the bytes of the copies of a Python environment."""
     task, episodes = setup.eval_task, setup.config.eval.episodes
     copies = copies_for(task, episodes)
@@ -96,7 +96,7 @@ def _play(setup: Setup, agent: AgentState, key: Array, count: int) -> tuple[Metr
         episodes, values = step(play.episodes, jax.random.fold_in(play_key, play.step))
         sums = jax.tree.map(lambda total, x: total + jnp.where(play.running, x, 0), play.sums, values)
         distance = jnp.where(play.running, values.get("env_distance", 0), play.final_distance)
-        return _Play(play.step + 1, episodes, play.running & ~(episodic & episodes.percept.first), sums, distance)
+        return _Play(play.step + 1, episodes, play.running & ~(episodic & episodes.timestep.first), sums, distance)
 
     episodes = begin_episodes(setup.agent, envs, reset_key)
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, episodes, key)[1])
@@ -106,7 +106,7 @@ def _play(setup: Setup, agent: AgentState, key: Array, count: int) -> tuple[Metr
     return dict(play.sums), play.running, play.final_distance
 
 
-def is_finite(tree: Any) -> Array:
+def is_finite(tree: PyTree) -> Array:
     return jnp.isfinite(jnp.concatenate([x.ravel() for x in jax.tree.leaves(tree)])).all()
 
 

@@ -8,16 +8,15 @@ import numpy as np
 from jax import Array
 
 from environments.host import HostBatch
+from worldmodel.agents.building import hyper_of
 from worldmodel.agents.contract import AgentState, Stage
-from worldmodel.agents.model_based import ModelBasedAgent
 from worldmodel.loop.acting import Episodes, begin_episodes, choose_actions, fault_in, take_step
-from worldmodel.loop.build import Setup, hyper_of
+from worldmodel.loop.build import Setup
 from worldmodel.loop.keys import Stream, run_key, stream_key
 from worldmodel.loop.schedule import Clock, Phase
 from worldmodel.loop.tally import Means, Successes, Tally
-from worldmodel.maths.parts import from_all_parts, key_of_part
-from worldmodel.models.contract import Metrics
-from worldmodel.networks.optimiser import Hyper
+from worldmodel.maths.pytrees import Hyper, Metrics
+from worldmodel.maths.replicas import from_all_replicas, key_of_replica
 from worldmodel.replay.episodes import EpisodeIndex
 from worldmodel.replay.offline import Offline, mixed
 from worldmodel.replay.ring import Cursor, Transition, empty_ring, write
@@ -25,7 +24,7 @@ from worldmodel.replay.samplers import as_rows
 
 
 class RunState(NamedTuple):
-    """With the iteration number, this is all there is to a run, or to one part of a split run."""
+    """With the iteration number, this is all there is to a run, or to one replica of a split run."""
 
     key: Array  # never changes: every draw is folded from it and the clock
     agent: AgentState
@@ -57,20 +56,20 @@ class Loop:
         self.learn = jax.jit(self._sample_and_update)
         self.init = jax.jit(self._init)
         self.identity_spec = (np.uint32(0), np.uint32(0), hyper_of(setup.config), setup.loaded_spec)
-        self.state_spec: RunState = setup.shortcuts.remembered(
+        self.state_spec: RunState = setup.trace_cache.remembered(
             "state", lambda: jax.eval_shape(self.init, *self.identity_spec, self.offline)
         )
 
     def _init(self, seed: Array, number: Array, hyper: Hyper, stored: Any, offline: Offline | None) -> RunState:
         key = run_key(seed, number)
         agent = self.agent.init(stream_key(key, Stream.PARAMETERS), hyper)
-        if stored and isinstance(self.agent, ModelBasedAgent):
+        if stored:
             agent = self.agent.starting_from(agent, stored)
         if offline:
             agent = self.agent.on_dataset(agent, as_rows(offline.ring))
-        episodes = begin_episodes(self.agent, self.envs, key_of_part(stream_key(key, Stream.FIRST_EPISODES)))
+        episodes = begin_episodes(self.agent, self.envs, key_of_replica(stream_key(key, Stream.FIRST_EPISODES)))
 
-        _, row, _ = jax.eval_shape(lambda: take_step(self.envs, episodes, episodes.percept.last_action, key))
+        _, row, _ = jax.eval_shape(lambda: take_step(self.envs, episodes, episodes.timestep.last_action, key))
         ring = empty_ring(row._replace(extras=self.agent.extras(episodes.simulator)), self.setup.schedule.slots)
         index = EpisodeIndex.empty(*ring.reward.shape) if self.agent.sampler.needs_episodes else None
         schedule, population = self.setup.schedule, self.setup.config.population
@@ -86,12 +85,12 @@ class Loop:
     def reopen(self, state: RunState, clock: Clock) -> RunState:
         """A checkpoint cannot hold environments on the host, so the episodes under way are cut off, and begin anew."""
         assert isinstance(self.envs, HostBatch)
-        key = key_of_part(stream_key(jax.random.wrap_key_data(state.key), Stream.FIRST_EPISODES, clock.iteration))
-        unplayed, last = state.episodes.percept.first, (clock.cursor.head - 1) % self.setup.schedule.slots
+        key = key_of_replica(stream_key(jax.random.wrap_key_data(state.key), Stream.FIRST_EPISODES, clock.iteration))
+        unplayed, last = state.episodes.timestep.first, (clock.cursor.head - 1) % self.setup.schedule.slots
         simulator, obs = self.envs.reopen(key, state.episodes.simulator, unplayed)
-        percept = state.episodes.percept._replace(obs=obs, first=jnp.ones_like(unplayed))
+        timestep = state.episodes.timestep._replace(obs=obs, first=jnp.ones_like(unplayed))
         return state._replace(
-            episodes=state.episodes._replace(simulator=simulator, percept=percept),
+            episodes=state.episodes._replace(simulator=simulator, timestep=timestep),
             returns=jnp.zeros_like(state.returns),
             successes=state.successes and state.successes._replace(so_far=jnp.zeros_like(unplayed)),
             ring=state.ring._replace(truncated=state.ring.truncated.at[last].max(~unplayed)),
@@ -107,7 +106,7 @@ class Loop:
 
     def _iterate(self, state: RunState, clock: Clock, phase: Phase, offline: Offline | None) -> tuple[RunState, Clock]:
         key = stream_key(jax.random.wrap_key_data(state.key), Stream.TRAINING, clock.iteration)
-        acting_key, update_key = jax.random.split(key_of_part(key))
+        acting_key, update_key = jax.random.split(key_of_replica(key))
         state = state._replace(agent=self.agent.on_stage(state.agent, self._stage(clock, phase)))
 
         def act(step: Array, now: tuple[RunState, Cursor]) -> tuple[RunState, Cursor]:
@@ -138,18 +137,17 @@ class Loop:
         if self.setup.config.loop.random_steps:
             action = jnp.where(phase.random_actions, self.envs.random_actions(random_key), action)
         following, row, outcome = take_step(self.envs, episodes, action, step_key)
-        row = row._replace(extras=self.agent.extras(episodes.simulator))
-        index = state.episode_index and state.episode_index.written(cursor, episodes.percept.first)
+        index = state.episode_index and state.episode_index.written(cursor, episodes.timestep.first)
         ring, cursor = write(state.ring, cursor, row)
 
-        done, returns = following.percept.first, state.returns + row.reward
+        done, returns = following.timestep.first, state.returns + row.reward
         tally = state.tally._replace(
             steps=state.tally.steps.add({"train_reward": row.reward.mean()}),
             episodes=state.tally.episodes.add({"train_return": jnp.where(done, returns, 0).sum()}, done.sum()),
         )
-        agent = self.agent.on_rows(state.agent, from_all_parts(row._replace(extras=None)))
+        agent = self.agent.on_rows(state.agent, from_all_replicas(row._replace(extras=None)))
         successes = state.successes and state.successes.after(outcome, self.setup.rewards_success(self.setup.task))
-        fault = jnp.where(state.fault, state.fault, fault_in(row, episodes.percept.first))
+        fault = jnp.where(state.fault, state.fault, fault_in(row, episodes.timestep.first))
         returns = jnp.where(done, 0, returns)
         return RunState(state.key, agent, following, returns, ring, tally, index, successes, fault), cursor
 

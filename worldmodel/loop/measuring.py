@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from worldmodel.agents.population import Population
 from worldmodel.loop.build import Setup
 from worldmodel.loop.evaluation import evaluate, evaluate_members, is_finite, summarised
 from worldmodel.loop.keys import Stream, stream_key
 from worldmodel.loop.loop import RunState
 from worldmodel.loop.open_loop import model_errors
 from worldmodel.loop.tally import Tally
-from worldmodel.maths.parts import from_all_parts, mean_over_parts
-from worldmodel.models.contract import LearnedModel, Metrics
+from worldmodel.maths.pytrees import Metrics
+from worldmodel.maths.replicas import from_all_replicas, mean_over_replicas
+from worldmodel.models.contract import TrainedModel
 
 
 def measure(setup: Setup, state: RunState, iteration: Array) -> tuple[Metrics, Tally]:
@@ -25,17 +25,18 @@ def measure(setup: Setup, state: RunState, iteration: Array) -> tuple[Metrics, T
     if setup.has_environment:
         own = stream_key(key, Stream.EVALUATION, iteration)
         episodes_key = own if options.seed is None else jax.random.key(jnp.uint32(options.seed))
-        metrics |= (evaluate_members if isinstance(agent, Population) else evaluate)(setup, state.agent, episodes_key)
-        if options.model_errors and isinstance(model := getattr(agent, "model", None), LearnedModel):
-            metrics |= model_errors(setup, model, state.agent, stream_key(key, Stream.DREAM, iteration))
+        metrics |= (evaluate_members if agent.member else evaluate)(setup, state.agent, episodes_key)
+        if options.model_errors and isinstance(agent.model, TrainedModel):
+            metrics |= model_errors(setup, agent.model, state.agent, stream_key(key, Stream.DREAM, iteration))
 
-    numbers = state.agent.params, mean_over_parts(state.tally.updates.values)
-    fault = {"fault": from_all_parts(state.fault[None]).max()}
-    if not isinstance(agent, Population):
+    numbers = state.agent.params, mean_over_replicas(state.tally.updates.values)
+    fault = {"fault": from_all_replicas(state.fault[None]).max()}
+    if not (population := setup.config.population):
         return metrics | fault | {"finite": is_finite(numbers)}, state.tally.cleared()
-    metrics = summarised(metrics) | {f"member_{name}": state.agent.hyper[name] for name in agent.ranges}
+    searched = population.ranges(setup.config.agent)
+    metrics = summarised(metrics) | {f"member_{name}": state.agent.hyper[name] for name in searched}
     if state.tally.descent is not None:
-        metrics["member_parent"] = jnp.arange(agent.size) + state.tally.descent
+        metrics["member_parent"] = jnp.arange(population.size) + state.tally.descent
     return metrics | fault | {"finite": jax.vmap(is_finite)(state.agent.params).any()}, state.tally.cleared()
 
 

@@ -1,6 +1,6 @@
 """Imagining what really happened next: a model watches a few steps, then is given only the actions."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,9 @@ from worldmodel.agents.contract import AgentState
 from worldmodel.loop.acting import begin_episodes, copies_for
 from worldmodel.loop.build import Setup
 from worldmodel.loop.playback import Script, play
+from worldmodel.maths.pytrees import Metrics, Params, without_first
 from worldmodel.maths.returns import survival_weights
-from worldmodel.models.base import without_first
-from worldmodel.models.contract import Metrics, Rollout
-from worldmodel.networks.layers import Params
+from worldmodel.models.contract import ImaginingModel, Rollout
 from worldmodel.replay.ring import Transition
 
 CONTEXT, HORIZON = 5, 15
@@ -50,14 +49,16 @@ def record_windows(
     """Windows [count, steps, ...] of play in fresh environments, which restart when they end."""
     envs, (reset_key, play_key) = setup.eval_task.batch(count), jax.random.split(key)
     episodes = begin_episodes(setup.agent, envs, reset_key)
-    episodes, (rows, simulator, _) = play(setup.agent, agent, envs, episodes, play_key, steps, explore, script)
+    episodes, (rows, _, _) = play(setup.agent, agent, envs, episodes, play_key, steps, explore, script)
     envs.release(episodes.simulator)
-    return jax.tree.map(lambda x: x.swapaxes(0, 1), rows._replace(extras=setup.agent.extras(simulator)))
+    return jax.tree.map(lambda x: x.swapaxes(0, 1), rows)
 
 
-def open_loop(model: Any, params: Params, followed: Transition, context: int, samples: int, key: Array) -> OpenLoop:
-    """From followed windows [E, context + H, ...]."""
-    real = jax.tree.map(lambda x: x[:, context:].swapaxes(0, 1), followed)
+def open_loop(
+    model: ImaginingModel, params: Params, observed: Transition, context: int, samples: int, key: Array
+) -> OpenLoop:
+    """From observed windows [E, context + H, ...]."""
+    real = jax.tree.map(lambda x: x[:, context:].swapaxes(0, 1), observed)
     horizon, episodes = real.reward.shape
     start_key, imagine_key = jax.random.split(key)
     start_rows = jax.tree.map(lambda x: jnp.concatenate([x[0]] * samples), real)
@@ -78,13 +79,13 @@ def open_loop(model: Any, params: Params, followed: Transition, context: int, sa
     )
 
 
-def model_errors(setup: Setup, model: Any, agent: AgentState, key: Array) -> Metrics:
+def model_errors(setup: Setup, model: ImaginingModel, agent: AgentState, key: Array) -> Metrics:
     """What training logs: the open loop's errors, averaged over its steps."""
-    play_key, follow_key, imagine_key = jax.random.split(key, 3)
+    play_key, observe_key, imagine_key = jax.random.split(key, 3)
     params = agent.params["model"]
     count = copies_for(setup.eval_task, setup.config.eval.episodes)
     windows = record_windows(setup, agent, play_key, count, CONTEXT + HORIZON, explore=True)
-    seen = open_loop(model, params, model.follow(params, windows, follow_key), CONTEXT, 1, imagine_key)
+    seen = open_loop(model, params, model.observe_windows(params, windows, observe_key), CONTEXT, 1, imagine_key)
     errors = seen.errors()
     means = {f"open_loop_{name}": jnp.nanmean(error) for name, error in errors.items()}
     return means | {"one_step_obs_error": jnp.nanmean(errors["obs_error"][0])}

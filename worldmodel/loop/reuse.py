@@ -54,12 +54,12 @@ def stored_parts(runs: list[Run], specs: list[Tree | None]) -> list[Tree | None]
             found.append(None)
             continue
         results, params = read(options.run)
-        column = _column(results["runs"], options, run.index)
-        if results["runs"][column]["status"] == "diverged" or params[column] is None:
-            state = "has not started" if params[column] is None else "diverged"
+        run_id = _stored_id(results["runs"], options, run.index)
+        if results["runs"][run_id]["status"] == "diverged" or params[run_id] is None:
+            state = "has not started" if params[run_id] is None else "diverged"
             raise InputError(f"init_from.run: run number {run.index} of {options.run} {state}")
-        parts = chosen_parts(params[column], options, options.run)
-        _check_fit(parts, spec, run_options(results["config"], results["runs"][column]), config, options)
+        parts = chosen_parts(params[run_id], options, options.run)
+        _check_fit(parts, spec, run_options(results["config"], results["runs"][run_id]), config, options)
         found.append(parts)
     return found
 
@@ -76,22 +76,22 @@ def _piece(params: Tree, part: str, option: str, whose: str) -> Tree:
     return reduce(lambda inner, name: {name: inner}, reversed(names), params)
 
 
-def _column(stored: list[Tree], options: InitFromOptions, number: int) -> int:
+def _stored_id(stored: list[Tree], options: InitFromOptions, number: int) -> int:
     variants = list(dict.fromkeys(run["variant"] for run in stored))
     variant = variants[0] if options.variant is None else match_name(options.variant, filter(None, variants))
     if (options.variant is None and len(variants) > 1) or (options.variant is not None and variant is None):
         raise InputError(f"init_from.variant: must name one of {options.run}'s; {suggest('', filter(None, variants))}")
     points: dict[str, list[int]] = {}
-    for column, run in enumerate(stored):
+    for run_id, run in enumerate(stored):
         if run["variant"] == variant:
-            points.setdefault(json.dumps(run["sweep"]), []).append(column)
+            points.setdefault(json.dumps(run["sweep"]), []).append(run_id)
     if (options.point is None and len(points) > 1) or (options.point or 0) >= len(points):
         listed = "; ".join(f"{place} is {point}" for place, point in enumerate(list(points)[:20]))
         raise InputError(f"init_from.point: must choose a point of {options.run}'s sweep: {listed}")
-    columns = list(points.values())[options.point or 0]
-    numbered = {stored[column]["index"]: column for column in columns}
-    if len(numbered) < len(columns):  # merged from several seeds, whose runs are taken in order
-        numbered = dict(enumerate(columns))
+    run_ids = list(points.values())[options.point or 0]
+    numbered = {stored[run_id]["index"]: run_id for run_id in run_ids}
+    if len(numbered) < len(run_ids):  # merged from several seeds, whose runs are taken in order
+        numbered = dict(enumerate(run_ids))
     if number not in numbered:
         raise InputError(
             f"init_from.run: {options.run} has {len(numbered)} runs, and none with the number {number}; lower num_seeds"

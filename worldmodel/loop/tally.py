@@ -12,8 +12,8 @@ from jax import Array
 from environments.contract import SUCCESS_FLAGS
 from environments.task import Outcome
 from worldmodel.agents.contract import OCCASIONAL
-from worldmodel.maths.parts import from_all_parts, is_split, mean_over_parts
-from worldmodel.models.contract import Metrics
+from worldmodel.maths.pytrees import Metrics
+from worldmodel.maths.replicas import from_all_replicas, is_split, mean_over_replicas
 
 
 class Means(NamedTuple):
@@ -35,10 +35,10 @@ class Means(NamedTuple):
         return Means(values, total)
 
     def read(self) -> Metrics:
-        """Over all the parts of a split run."""
-        values, seen = self.values, mean_over_parts(self.seen)
+        """Over all the replicas of a split run."""
+        values, seen = self.values, mean_over_replicas(self.seen)
         if is_split():
-            values = mean_over_parts(
+            values = mean_over_replicas(
                 {name: mean * self.seen / jnp.maximum(seen, 1e-9) for name, mean in values.items()}
             )
         return {
@@ -56,7 +56,7 @@ class Tally(NamedTuple):
     descent: Array | None = None  # [P]: how far each member's ancestor at the last evaluation is from itself
 
     def read(self) -> Metrics:
-        episodes = from_all_parts(self.episodes.seen[None]).sum()
+        episodes = from_all_replicas(self.episodes.seen[None]).sum()
         return self.steps.read() | self.episodes.read() | self.updates.read() | {"train_episodes": episodes}
 
     def cleared(self) -> "Tally":
@@ -90,5 +90,5 @@ class Successes(NamedTuple):
 
     def regret(self) -> Array:
         """NaN until an episode has finished."""
-        episodes, failures = (x.sum(dtype=jnp.float32) for x in from_all_parts((self.episodes, self.failures)))
+        episodes, failures = (x.sum(dtype=jnp.float32) for x in from_all_replicas((self.episodes, self.failures)))
         return failures / episodes

@@ -4,10 +4,11 @@ import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from worldmodel.maths.platform import on_cpu
+from worldmodel.maths.kernels import inverse_cdf
+
+SMALLEST_STD = 1e-6
 
 
 def bernoulli_nll(logits: Array, target: Array) -> Array:
@@ -63,23 +64,6 @@ def sample_categorical(key: Array, logits: Array, unimix: float = 0.0) -> Array:
         return inverse_cdf(logits, uniform)
     any_class = jnp.minimum((uniform * (classes / unimix)).astype(jnp.int32), classes - 1)
     return jnp.where(uniform < unimix, any_class, inverse_cdf(logits, (uniform - unimix) / (1 - unimix)))
-
-
-def inverse_cdf(logits: Array, uniform: Array) -> Array:
-    """The class [...] in whose share of [0, 1) `uniform` [...] falls."""
-    weights = jnp.exp(logits - logits.max(axis=-1, keepdims=True))
-    mass = cumulative_sum(weights)
-    # The maximum changes nothing, but a second use keeps XLA from fusing exp with a reshape, unvectorised.
-    passed = mass <= uniform[..., None] * jnp.maximum(mass[..., -1:], weights[..., -1:])
-    return jnp.minimum(passed.sum(axis=-1, dtype=jnp.int32), logits.shape[-1] - 1)
-
-
-def cumulative_sum(x: Array) -> Array:
-    """`cumsum` over the last axis. For a short axis, the CPU is faster multiplying by a triangle of ones."""
-    size = x.shape[-1]
-    if on_cpu() and size <= 64:
-        return (x.reshape(-1, size) @ np.triu(np.ones((size, size), x.dtype))).reshape(x.shape)
-    return jnp.cumsum(x, axis=-1)
 
 
 def straight_through(classes: Array, logits: Array, unimix: float = 0.0) -> Array:

@@ -16,12 +16,6 @@ def value_of(q: Array, action: Array) -> Array:
     return jnp.where(chosen, q, 0).sum(axis=-1)
 
 
-def q_learning_targets(reward: Array, discount: Array, next_q: Array, choosing_q: Array | None = None) -> Array:
-    """r + discount · max Q(s′): [H, B], from Q [H, B, A]. Double DQN takes the argmax of `choosing_q`."""
-    next_value = next_q.max(axis=-1) if choosing_q is None else value_of(next_q, choosing_q.argmax(axis=-1))
-    return reward + discount * next_value
-
-
 def lambda_returns(rewards: Array, discounts: Array, next_values: Array, lambdas: Array) -> Array:
     """Rₜ = rₜ + discountₜ·((1 − λₜ)·Vₜ₊₁ + λₜ·Rₜ₊₁), from R_H = V_H. All are [H, B]; λ may be a scalar."""
 
@@ -31,8 +25,3 @@ def lambda_returns(rewards: Array, discounts: Array, next_values: Array, lambdas
 
     steps = rewards + discounts * (1 - lambdas) * next_values, discounts * lambdas
     return jax.lax.scan(step_back, next_values[-1], steps, reverse=True)[1]
-
-
-def track_percentiles(low_and_high: Array, returns: Array) -> Array:
-    """Move [2] a hundredth of the way to the 5th and 95th percentiles of `returns`."""
-    return low_and_high + 0.01 * (jnp.percentile(returns, jnp.array([5.0, 95.0])) - low_and_high)

@@ -1,4 +1,4 @@
-"""A model that predicts the next observation directly: the paper's "simple model"."""
+"""A model that predicts the next observation directly: the "simple model" of Young et al. (2022)."""
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +8,11 @@ from environments.task import Task
 from worldmodel.config.options.models import ObservationModelOptions
 from worldmodel.maths.distributions import bernoulli_nll, gaussian_nll
 from worldmodel.maths.moments import no_moments, standard_deviation, update_moments
-from worldmodel.models.base import flatten
-from worldmodel.models.contract import STATISTICS, Metrics
-from worldmodel.models.learned import ModelWithHeads, weighted_sum
-from worldmodel.networks.layers import Params
-from worldmodel.networks.mlp import MLP
-from worldmodel.networks.optimiser import Hyper
+from worldmodel.maths.pytrees import Hyper, Metrics, Params
+from worldmodel.models.contract import STATISTICS
+from worldmodel.models.heads import ModelWithHeads
+from worldmodel.networks.layers import MLP
+from worldmodel.networks.observations import flatten
 from worldmodel.replay.ring import Transition
 
 
@@ -47,6 +46,14 @@ class ObservationModel(ModelWithHeads):
         return params | {STATISTICS: update_moments(params[STATISTICS], change, ~rows.terminated)}
 
     def loss(self, params: Params, hyper: Hyper, rows: Transition, key: Array) -> tuple[Array, Metrics]:
+        """The loss of Young et al. (2022), as a mean over rows (o, a, r, o′, c) [B, ...]:
+
+            − obs_weight · c · log p(o′ | o, a)
+            − reward_weight · log p(r | o, a)
+            − continuation_weight · log p(c | o, a)
+
+        c is 0 where the row terminated.
+        """
         obs, next_obs = flatten(rows.obs), flatten(rows.next_obs)
         prediction = self.dynamics(params["next_obs"], obs, self.action_input(rows.action))
         if self.binary:
@@ -56,7 +63,12 @@ class ObservationModel(ModelWithHeads):
             nll = gaussian_nll(prediction, 1.0, (next_obs - obs - mean) / scale)
         terms = self.head_losses(params, obs, rows) | {"obs_loss": jnp.where(rows.terminated, 0, nll.sum(-1))}
         terms = jax.tree.map(jnp.mean, terms)
-        return weighted_sum(terms, hyper), terms
+        loss = (
+            hyper["obs_weight"] * terms["obs_loss"]
+            + hyper["reward_weight"] * terms["reward_loss"]
+            + hyper["continuation_weight"] * terms["continuation_loss"]
+        )
+        return loss, terms
 
     def step(self, params: Params, state: Array, action: Array, key: Array) -> Array:
         prediction = self.dynamics(params["next_obs"], state, self.action_input(action))

@@ -8,10 +8,10 @@ from jax import Array
 from environments.task import Task, TaskState, select
 from worldmodel.config.options.models import PerfectModelOptions
 from worldmodel.errors import InputError
-from worldmodel.models.base import ImaginingModel, flatten
-from worldmodel.models.contract import Percept
+from worldmodel.maths.pytrees import Params
+from worldmodel.models.contract import ImaginingModel, TimeStep
 from worldmodel.networks.actions import within_bounds
-from worldmodel.networks.layers import Params
+from worldmodel.networks.observations import flatten
 from worldmodel.networks.one_hot import Features
 from worldmodel.replay.ring import Transition
 
@@ -41,7 +41,7 @@ class PerfectModel(ImaginingModel):
         zeros = jnp.zeros_like(rows.reward)
         return Simulated(rows.extras, flatten(rows.obs), zeros, zeros.astype(bool))
 
-    def present_state(self, carry: None, features: Features, percept: Percept) -> Simulated:
+    def present_state(self, carry: None, features: Features, percept: TimeStep) -> Simulated:
         if percept.extras is None:
             raise InputError(
                 "a planner in the perfect model needs the simulator's state, not only an observation; "

@@ -1,22 +1,21 @@
 """Experience replay as a model: its only rollout is the real step that was stored."""
 
-import jax.numpy as jnp
 from jax import Array
 
-from worldmodel.models.base import BasicModel, flatten
-from worldmodel.models.contract import Policy, Rollout
-from worldmodel.networks.layers import Params
+from worldmodel.maths.pytrees import Params
+from worldmodel.models.contract import Model, Policy, Rollout
+from worldmodel.networks.observations import flatten
 from worldmodel.replay.ring import Transition
 
 
-class ReplayModel(BasicModel):
+class ReplayModel(Model):
+    """Its state is a stored row."""
+
     def starts(self, params: Params, rows: Transition, key: Array) -> Transition:
-        return rows
+        return rows._replace(obs=flatten(rows.obs), next_obs=flatten(rows.next_obs))
+
+    def features(self, state: Transition) -> Array:
+        return state.obs
 
     def rollout(self, params: Params, starts: Transition, policy: Policy, horizon: int, key: Array) -> Rollout:
-        return Rollout(
-            features=jnp.stack([flatten(starts.obs), flatten(starts.next_obs)]),
-            actions=starts.action[None],
-            rewards=starts.reward[None],
-            continuations=1.0 - starts.terminated[None],
-        )
+        return Rollout.of(starts)

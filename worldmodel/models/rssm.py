@@ -1,42 +1,55 @@
-"""Dreamer's recurrent state-space model: core h′ = f(h, z, a), prior p(z|h), posterior q(z|h, o)."""
+"""The recurrent state-space model of Hafner et al. (2023), "Mastering Diverse Domains through World Models".
+
+Core        h′ = f(h, z, a)
+Posterior   z ~ q(z | h, o)
+Prior       z ~ p(z | h)
+Heads       p(o | h, z), p(r | h, z) and p(c | h, z)
+"""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import haiku as hk
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import stop_gradient
 
 from environments.task import Task, select
 from worldmodel.config.options.models import RSSMOptions
-from worldmodel.models.contract import Metrics, Percept
-from worldmodel.models.decoder import Decoder
-from worldmodel.models.latents import balanced_kl, make_latents
-from worldmodel.models.learned import LatentVariableModel, weighted_sum
-from worldmodel.networks.conv import convolve
-from worldmodel.networks.cores import block_core, gru_core
-from worldmodel.networks.layers import Network, Params, hidden_layers
-from worldmodel.networks.mlp import MLP
+from worldmodel.config.options.networks import NetworkOptions
+from worldmodel.maths.pytrees import Distribution, Hyper, Metrics, Params
+from worldmodel.models.contract import TimeStep
+from worldmodel.models.heads import ModelWithHeads
+from worldmodel.models.latent_variables import make_latents
+from worldmodel.networks.layers import (
+    MLP,
+    BlockLinear,
+    Network,
+    hidden_layer,
+    norm_and_activate,
+    weight_initialiser,
+)
+from worldmodel.networks.observations import Decoder, encoder
 from worldmodel.networks.one_hot import Features, dense
-from worldmodel.networks.optimiser import Hyper
 from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import as_rows, episode_starts
 
 
 class Belief(NamedTuple):
     state: Array  # [..., D + Z]
-    posterior: Any  # from which its z was drawn
+    posterior: Distribution  # from which its z was drawn
 
 
 class RowStates(NamedTuple):
-    """What following a window adds to each of its rows, as the row's `extras`."""
+    """What observing a window adds to each of its rows, as the row's `extras`."""
 
     first: Array  # whether the row has no history: it begins the window, or an episode
     before: Belief  # s, in which the action was taken
     after: Belief  # s′, which has seen the next observation, even a terminal one
 
 
-class RSSM(LatentVariableModel):
+class RSSM(ModelWithHeads):
     """Its state, and the learner's features, are concat(h, z): [B, D + Z]."""
 
     Options = RSSMOptions
@@ -49,8 +62,7 @@ class RSSM(LatentVariableModel):
         self.units = options.recurrent_units
         self.latents = make_latents(options)
         self.decoder = Decoder(options, outer, task, "symlog")
-        grid = self.decoder.grid
-        self.encoder = Network(partial(convolve, outer, grid) if grid else lambda o: dense(hidden_layers(outer, o)[0]))
+        self.encoder = encoder("agent.model.encoder", options.encoder, outer, task)
         is_gru = options.core == "gru"
         self.core = Network(partial(gru_core, network) if is_gru else partial(block_core, network, options.blocks))
         self.prior = MLP(network.model_copy(update={"hidden_layers": prior_layers}), self.latents.outputs)
@@ -60,12 +72,12 @@ class RSSM(LatentVariableModel):
         keys = iter(jax.random.split(key, 6))
         state, obs = self.initial_carry(1), jnp.zeros((1, self.obs_size))
         h, z = self._split(state)
-        encoder = self.encoder.init(next(keys), obs)
+        encoder_params = self.encoder.init(next(keys), obs)
         return {
-            "encoder": encoder,
+            "encoder": encoder_params,
             "core": self.core.init(next(keys), h, z, self.action_input(self.no_action())),
             "prior": self.prior.init(next(keys), h),
-            "posterior": self.posterior.init(next(keys), h, self.encoder(encoder, obs)),
+            "posterior": self.posterior.init(next(keys), h, self.encoder(encoder_params, obs)),
             "decoder": self.decoder.init(next(keys), state),
             **self.init_heads(next(keys), state),
         }
@@ -73,7 +85,7 @@ class RSSM(LatentVariableModel):
     def initial_carry(self, num_envs: int) -> Array:
         return jnp.zeros((num_envs, self.units + self.latents.size))
 
-    def observe(self, params: Params, carry: Array, percept: Percept, key: Array) -> tuple[Array, Array]:
+    def observe(self, params: Params, carry: Array, percept: TimeStep, key: Array) -> tuple[Array, Array]:
         history = carry, dense(self.action_input(percept.last_action))
         state, action = select(percept.first, jax.tree.map(jnp.zeros_like, history), history)
         state = self._correct(params, self._advance(params, state, action), self._embed(params, percept.obs), key).state
@@ -88,7 +100,7 @@ class RSSM(LatentVariableModel):
             return (next_states,)
         return self._split(next_states)[0], self._split(states)[1]
 
-    def follow(self, params: Params, windows: Transition, key: Array) -> Transition:
+    def observe_windows(self, params: Params, windows: Transition, key: Array) -> Transition:
         batch, length = windows.reward.shape
         fresh_key, scan_key = jax.random.split(key)
         by_time = jax.tree.map(lambda x: x.swapaxes(0, 1), windows._replace(extras=episode_starts(windows)))
@@ -112,18 +124,50 @@ class RSSM(LatentVariableModel):
         return windows._replace(extras=jax.tree.map(lambda x: x.swapaxes(0, 1), states))
 
     def loss(self, params: Params, hyper: Hyper, rows: Transition, key: Array) -> tuple[Array, Metrics]:
-        """Every observation counts once: as a row's next one, or as the first one of its episode or window."""
-        first, before, after = rows.extras
-        arrival = self._state_losses(params, hyper, after, rows.next_obs)
-        fresh = self._state_losses(params, hyper, before, rows.obs)
-        terms = {name: arrival[name] + jnp.where(first, fresh[name], 0) for name in arrival}
+        """DreamerV3's prediction, dynamics and representation losses, as a mean over observed rows [B, ...]:
+
+            − obs_weight · log p(o | h, z) − reward_weight · log p(r | h, z) − continuation_weight · log p(c | h, z)
+            + kl_prior_weight · max(free_nats, KL(sg q(z | h, o) ‖ p(z | h)))
+            + kl_posterior_weight · max(free_nats, KL(q(z | h, o) ‖ sg p(z | h)))
+            + entropy_weight · KL(q(z | h, o) ‖ uniform, or N(0, I))
+
+        sg stops the gradient. The last term is not the paper's, and is off by default.
+        """
+        kl, (first, before, after) = self.latents.kl, rows.extras
+
+        def losses_of(belief: Belief, obs: Array) -> Metrics:
+            state, posterior = belief
+            prior = self._prior(params, self._split(state)[0])
+            prediction = self.decoder.loss(params["decoder"], state, self.decoder.prepare(obs))
+            dynamics = jnp.maximum(kl(stop_gradient(posterior), prior), hyper["free_nats"])
+            representation = jnp.maximum(kl(posterior, stop_gradient(prior)), hyper["free_nats"])
+            return {
+                "obs_loss": prediction,
+                "kl_loss": hyper["kl_prior_weight"] * dynamics + hyper["kl_posterior_weight"] * representation,
+                "entropy_loss": kl(posterior, self.latents.uninformed(posterior)),
+                "kl": kl(posterior, prior),  # only logged
+            }
+
+        # Every observation counts once: as a row's next one, or as the first one of its episode or window.
+        of_next, of_first = losses_of(after, rows.next_obs), losses_of(before, rows.obs)
+        terms = {name: of_next[name] + jnp.where(first, of_first[name], 0) for name in of_next}
         terms = jax.tree.map(jnp.mean, terms | self.head_losses(params, before.state, rows, after.state))
-        return weighted_sum(terms, hyper), terms | {"kl": arrival["kl"].mean()}
+        loss = (
+            hyper["obs_weight"] * terms["obs_loss"]
+            + hyper["reward_weight"] * terms["reward_loss"]
+            + hyper["continuation_weight"] * terms["continuation_loss"]
+            + terms["kl_loss"]
+            + hyper["entropy_weight"] * terms["entropy_loss"]
+        )
+        return loss, terms | {"kl": of_next["kl"].mean()}
+
+    def decode(self, params: Params, features: Features) -> Array:
+        return self.decoder.mean(params["decoder"], features)
 
     def starts(self, params: Params, rows: Transition, key: Array) -> Array:
         return rows.extras.before.state
 
-    def arrivals(self, params: Params, rows: Transition, key: Array) -> Array:
+    def features_after(self, params: Params, rows: Transition, key: Array) -> Array:
         return rows.extras.after.state
 
     def differentiable_states(self, params: Params, rows: Transition, key: Array) -> tuple[Array, Array, Array]:
@@ -132,21 +176,9 @@ class RSSM(LatentVariableModel):
         guess = self.latents.differentiable_sample(jax.random.fold_in(key, 2), self._prior(params, h))
         return before, after, jnp.concatenate([h, guess], axis=-1)
 
-    def beliefs(self, params: Params, rows: Transition, key: Array) -> tuple[Any, Any]:
+    def beliefs(self, params: Params, rows: Transition, key: Array) -> tuple[Distribution, Distribution]:
         after = rows.extras.after
         return after.posterior, self._prior(params, self._split(after.state)[0])
-
-    def _state_losses(self, params: Params, hyper: Hyper, belief: Belief, obs: Array) -> Metrics:
-        """Each [B]."""
-        latents, (state, posterior) = self.latents, belief
-        prior = self._prior(params, self._split(state)[0])
-        weights = hyper["kl_prior_weight"], hyper["kl_posterior_weight"]
-        return {
-            "obs_loss": self.decoder.loss(params["decoder"], state, self.decoder.prepare(obs)),
-            "kl_loss": balanced_kl(latents, posterior, prior, *weights, hyper["free_nats"]),
-            "entropy_loss": latents.kl(posterior, latents.uninformed(posterior)),
-            "kl": latents.kl(posterior, prior),
-        }
 
     def _embed(self, params: Params, obs: Array) -> Array:
         return self.encoder(params["encoder"], self.decoder.prepare(obs))
@@ -154,7 +186,7 @@ class RSSM(LatentVariableModel):
     def _advance(self, params: Params, state: Array, action: Features) -> Array:
         return self.core(params["core"], *self._split(state), action)
 
-    def _prior(self, params: Params, h: Array) -> Any:
+    def _prior(self, params: Params, h: Array) -> Distribution:
         return self.latents.prior(self.prior(params["prior"], h))
 
     def _correct(self, params: Params, h: Array, embedded: Array, key: Array) -> Belief:
@@ -163,3 +195,25 @@ class RSSM(LatentVariableModel):
 
     def _split(self, state: Array) -> tuple[Array, Array]:
         return state[..., : self.units], state[..., self.units :]
+
+
+def gru_core(options: NetworkOptions, h: Array, z: Array, action: Features) -> Array:
+    inputs, units = jnp.concatenate([z, dense(action)], axis=-1), h.shape[-1]
+    gru = hk.GRU(units, weight_initialiser(options, inputs.shape[-1]), weight_initialiser(options, units))
+    return gru(inputs, h)[0]
+
+
+def block_core(options: NetworkOptions, blocks: int, h: Array, z: Array, action: Features) -> Array:
+    """DreamerV3's GRU. Its large matrices are block-diagonal; the blocks meet in the small shared input."""
+    shared = jnp.concatenate([hidden_layer(options, x) for x in (h, z, action)], axis=-1)
+    h_blocks, size = jnp.split(h, blocks, axis=-1), h.shape[-1] // blocks
+    hidden = BlockLinear(options, size)([jnp.concatenate([block, shared], axis=-1) for block in h_blocks])
+    x = norm_and_activate(options, jnp.concatenate(hidden, axis=-1))
+    gates = BlockLinear(options, 3 * size)(jnp.split(x, blocks, axis=-1))
+    return jnp.concatenate(list(map(_gated, h_blocks, gates)), axis=-1)
+
+
+def _gated(h: Array, gates: Array) -> Array:
+    reset, candidate, update = jnp.split(gates, 3, axis=-1)
+    share = jax.nn.sigmoid(update - 1)
+    return (1 - share) * h + share * jnp.tanh(jax.nn.sigmoid(reset) * candidate)

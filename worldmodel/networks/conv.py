@@ -5,7 +5,8 @@ from jax import Array
 
 from worldmodel.config.options.networks import NetworkOptions
 from worldmodel.errors import InputError
-from worldmodel.networks.layers import Linear, Network, hidden_layers, norm_and_activate
+from worldmodel.maths.kernels import patches
+from worldmodel.networks.layers import Linear, Network, norm_and_activate
 
 CHANNELS = (16, 32, 64)
 KERNEL = 3
@@ -31,17 +32,6 @@ def convolve(options: NetworkOptions, grid: Grid, obs: Array) -> Array:
     return x.reshape(len(x), -1)
 
 
-class ConvMLP(Network):
-    """The convolutions, then an MLP to [..., outputs]."""
-
-    def __init__(self, options: NetworkOptions, grid: Grid, outputs: int) -> None:
-        def forward(obs: Array) -> Array:
-            hidden = hidden_layers(options, convolve(options, grid, obs))
-            return Linear(options, outputs)(*hidden)
-
-        super().__init__(forward)
-
-
 class ConvDecoder(Network):
     """The mirror image of `convolve`, to [..., copies × height × width × channels]."""
 
@@ -62,8 +52,6 @@ class ConvDecoder(Network):
 
 
 def _convolution(options: NetworkOptions, channels: int, x: Array) -> Array:
-    """Unpadded, as one product with each cell's neighbours: inside a loop, XLA's own is slow on the CPU."""
-    height, width = x.shape[1] - KERNEL + 1, x.shape[2] - KERNEL + 1
-    shifted = [x[:, row : row + height, column : column + width] for row in range(KERNEL) for column in range(KERNEL)]
-    patches = jnp.concatenate(shifted, axis=-1).reshape(len(x) * height * width, -1)
-    return Linear(options, channels)(patches).reshape(len(x), height, width, channels)
+    """Unpadded."""
+    x = patches(x, KERNEL)
+    return Linear(options, channels)(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], channels)

@@ -7,18 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from worldmodel.maths.pytrees import PyTree
+
 ROW = 64
 
 
 class Flat:
     """Lays trees shaped like `tree` out as [rows, ROW]. Each tensor is padded with zeros to whole rows."""
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: PyTree) -> None:
         self._leaves, self._structure = jax.tree.flatten(tree)
         self._rows = [-(-leaf.size // ROW) for leaf in self._leaves]
         self._tensor_of_row = np.repeat(np.arange(len(self._rows)), self._rows)
 
-    def pack(self, tree: Any) -> Array:
+    def pack(self, tree: PyTree) -> Array:
         parts = [part for x in jax.tree.leaves(tree) for part in (x.ravel(), np.zeros(-x.size % ROW, x.dtype))]
         return jnp.concatenate([part for part in parts if part.size]).reshape(-1, ROW)
 

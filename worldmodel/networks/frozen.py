@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from worldmodel.networks.layers import Params
+from worldmodel.maths.pytrees import Params
 
 
 class Frozen:

@@ -5,7 +5,7 @@ from jax import Array
 
 from worldmodel.config.options.networks import HeadOptions, NetworkOptions
 from worldmodel.maths.two_hot import Bins
-from worldmodel.networks.mlp import MLP
+from worldmodel.networks.layers import MLP
 
 
 class MeanHead(MLP):

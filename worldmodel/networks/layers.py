@@ -17,14 +17,15 @@ from worldmodel.config.options.plug_ins import shown_name
 from worldmodel.config.options.section import PlugInOptions
 from worldmodel.errors import InputError
 from worldmodel.expectations import blaming, shapes_in_words
+from worldmodel.maths.kernels import block_products
+from worldmodel.maths.pytrees import Params
 from worldmodel.networks.activations import ACTIVATIONS
 from worldmodel.networks.one_hot import Features, concatenated_product, dense, width
 from worldmodel.networks.spectral import VECTOR, spectrally_normalised
 
-Params = Any
-
 TRUNCATED_NORMAL_STD = 0.87962566103423978  # of a unit normal cut at ±2
 
+EDAC_LIMIT = 0.003
 
 _precision = ContextVar("precision", default="float32")
 
@@ -102,6 +103,22 @@ class Linear(hk.Module):
         return concatenated_product(inputs, weights) + hk.get_parameter("b", (self.units,), init=bias_init)[None]
 
 
+class BlockLinear(hk.Module):
+    """Blocks [B, width] to blocks [B, units], each by its own matrix."""
+
+    def __init__(self, options: NetworkOptions, units: int) -> None:
+        super().__init__()
+        self.options = options
+        self.units = units
+
+    def __call__(self, blocks: list[Array]) -> list[Array]:
+        count, width = len(blocks), blocks[0].shape[-1]
+        initialiser = weight_initialiser(self.options, count * width)
+        weights = hk.get_parameter("w", (count, width, self.units), init=initialiser)
+        bias = hk.get_parameter("b", (count, self.units), init=jnp.zeros)
+        return block_products(blocks, weights, bias)
+
+
 def norm_and_activate(options: NetworkOptions, x: Array) -> Array:
     activate = ACTIVATIONS[options.activation]
     if options.norm in ("none", "spectral"):
@@ -151,3 +168,16 @@ def _users_layers(options: PlugInOptions, x: Array) -> Array:
     if getattr(output, "ndim", None) != 2 or len(output) != len(x) or output.dtype != jnp.float32:
         raise InputError(f"{promise}, but it gave {shapes_in_words(output)}")
     return output
+
+
+class MLP(Network):
+    """From inputs [..., width] with the same leading axes to [..., outputs]."""
+
+    def __init__(
+        self, options: NetworkOptions, outputs: int, output_scale: float = 1.0, edac_limit: float = EDAC_LIMIT
+    ) -> None:
+        def forward(*inputs: Features) -> Array:
+            hidden = hidden_layers(options, *inputs)
+            return Linear(options, outputs, output_scale, edac_limit)(*hidden)
+
+        super().__init__(forward)

@@ -1,10 +1,10 @@
 """Spectral normalisation. A layer keeps its estimate of the top singular vector among its parameters."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+from worldmodel.maths.pytrees import Params
 
 VECTOR = "singular_vector"  # no gradient reaches it
 
@@ -14,7 +14,7 @@ def spectrally_normalised(weights: Array, vector: Array) -> Array:
     return weights / _length(left @ weights)
 
 
-def after_power_iteration(params: Any) -> Any:
+def after_power_iteration(params: Params) -> Params:
     """With every layer's estimate advanced by one step."""
     if not isinstance(params, dict):
         return params

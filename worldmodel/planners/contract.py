@@ -1,7 +1,7 @@
 """What a planner is given, and what it must do."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -9,13 +9,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from environments.task import Task
+from worldmodel.compatibility import offering
 from worldmodel.learners.contract import Learner
+from worldmodel.maths.pytrees import Carry, Hyper, Params, State
 from worldmodel.maths.returns import survival_weights
-from worldmodel.models.base import ImaginingModel
-from worldmodel.models.contract import Rollout
-from worldmodel.networks.layers import Params
+from worldmodel.models.contract import ImaginingModel, Rollout
 from worldmodel.networks.one_hot import Features
-from worldmodel.networks.optimiser import Hyper
 
 
 @dataclass(frozen=True)
@@ -26,36 +25,38 @@ class Imagination:
     learner: Learner
     params: dict[str, Params]
     hyper: Hyper  # the learner's
+    model_hyper: Hyper = field(default_factory=dict)
 
     @property
     def gamma(self) -> Array:
         return self.hyper["gamma"]
 
-    def step(self, state: Any, action: Array, key: Array) -> tuple[Any, Array, Array]:
+    def step(self, state: State, action: Array, key: Array) -> tuple[State, Array, Array]:
         """A sample of the next state, the expected reward [B], and the discount [B]: γ times the chance to go on."""
-        following = self.model.step(self.params["model"], state, action, key)
-        reward, continuation = self.model.outcomes(self.params["model"], state, action, following)
+        following, reward, continuation, *_ = self.model.imagine_step(
+            self.params["model"], self.model_hyper, state, action, key
+        )
         return following, reward, self.gamma * continuation
 
-    def value(self, state: Any) -> Array:
+    def value(self, state: State) -> Array:
         """[B]."""
         return self.learner.value(self.params["learner"], self.model.features(state))
 
-    def logits(self, state: Any) -> Array:
+    def logits(self, state: State) -> Array:
         """Of the learner's exploring policy over discrete actions, [B, A]."""
         return self.learner.logits(self.params["learner"], self.hyper, self.model.features(state))
 
-    def play(self, state: Any, horizon: int, key: Array) -> Rollout:
+    def play(self, state: State, horizon: int, key: Array) -> Rollout:
         """A rollout under the learner's exploring policy."""
 
         def policy(key: Array, features: Features) -> Array:
             return self.learner.act(self.params["learner"], self.hyper, features, key, True)
 
-        return self.model.rollout(self.params["model"], state, policy, horizon, key)
+        return offering(self.model.rollout, hyper=self.model_hyper)(self.params["model"], state, policy, horizon, key)
 
-    def imagine(self, state: Any, actions: Array, key: Array) -> Rollout:
+    def imagine(self, state: State, actions: Array, key: Array) -> Rollout:
         """A rollout under the actions [H, B, ...]."""
-        return self.model.imagine(self.params["model"], state, actions, key)
+        return offering(self.model.imagine, hyper=self.model_hyper)(self.params["model"], state, actions, key)
 
     def returns(self, rollout: Rollout) -> Array:
         """Its discounted rewards, plus the value of where it ends: [B]."""
@@ -70,7 +71,7 @@ def is_sane(values: Array) -> Array:
     return jnp.abs(values) < 1e16
 
 
-def repeated(state: Any, count: int) -> Any:
+def repeated(state: State, count: int) -> State:
     """[B, ...] to [B × count, ...], with each row's copies side by side."""
     return jax.tree.map(lambda x: jnp.repeat(x, count, axis=0), state)
 
@@ -80,12 +81,12 @@ class Planner(ABC):
         self.options = options
         self.task = task
 
-    def initial_memory(self, num_envs: int) -> Any:
+    def initial_memory(self, num_envs: int) -> Carry:
         """What it keeps from one decision to the next, [E, ...]. Every episode starts with this."""
         return None
 
     @abstractmethod
     def act(
-        self, world: Imagination, hyper: Hyper, state: Any, memory: Any, key: Array, explore: bool
-    ) -> tuple[Any, Array]:
+        self, world: Imagination, hyper: Hyper, state: State, memory: Carry, key: Array, explore: bool
+    ) -> tuple[Carry, Array]:
         """The next memory, and actions [E, ...] for the states [E, ...] that the environments are in."""

@@ -1,7 +1,6 @@
 """Gumbel MuZero's search (Danihelka et al., 2022), by mctx. Each edge of the tree holds one sample of the model."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +8,9 @@ import mctx
 from jax import Array
 
 from environments.task import Task
-from worldmodel.config.options.planners import MCTSOptions
+from worldmodel.config.options.learners import MCTSOptions
+from worldmodel.maths.pytrees import Hyper, State
 from worldmodel.networks.actions import discrete_actions
-from worldmodel.networks.optimiser import Hyper
 from worldmodel.planners.contract import Imagination, Planner, is_sane
 
 
@@ -23,13 +22,13 @@ class MCTS(Planner):
         self.num_actions = discrete_actions(task.action_space, "agent.planner: mcts", instead="mppi").n
 
     def act(
-        self, world: Imagination, hyper: Hyper, state: Any, memory: None, key: Array, explore: bool
+        self, world: Imagination, hyper: Hyper, state: State, memory: None, key: Array, explore: bool
     ) -> tuple[None, Array]:
-        def value_of(state: Any, key: Array) -> Array:
+        def value_of(state: State, key: Array) -> Array:
             steps = self.options.rollout_steps
             return world.returns(world.play(state, steps, key)) if steps else world.value(state)
 
-        def expand(_: None, key: Array, action: Array, state: Any) -> tuple[mctx.RecurrentFnOutput, Any]:
+        def expand(_: None, key: Array, action: Array, state: State) -> tuple[mctx.RecurrentFnOutput, State]:
             step_key, value_key = jax.random.split(key)
             following, reward, discount = world.step(state, action, step_key)
             prior, value = world.logits(following), value_of(following, value_key)

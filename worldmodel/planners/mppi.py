@@ -1,15 +1,13 @@
 """MPPI (Williams et al., 2017) as TD-MPC uses it. Each sequence of actions meets one sample of the model."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from environments.task import Task
-from worldmodel.config.options.planners import MPPIOptions
+from worldmodel.config.options.learners import MPPIOptions
+from worldmodel.maths.pytrees import Hyper, State
 from worldmodel.networks.actions import ActionScale, continuous_actions
-from worldmodel.networks.optimiser import Hyper
 from worldmodel.planners.contract import Imagination, Planner, is_sane, repeated
 
 
@@ -26,7 +24,7 @@ class MPPI(Planner):
         return jnp.zeros((num_envs, self.options.horizon, self.scale.size))
 
     def act(
-        self, world: Imagination, hyper: Hyper, state: Any, memory: Array, key: Array, explore: bool
+        self, world: Imagination, hyper: Hyper, state: State, memory: Array, key: Array, explore: bool
     ) -> tuple[Array, Array]:
         (envs, horizon, size), options = memory.shape, self.options
         policy_key, search_key, noise_key = jax.random.split(key, 3)

@@ -9,7 +9,7 @@ from worldmodel.replay.ring import Cursor
 
 
 class EpisodeIndex(NamedTuple):
-    """Each int32 [slots, E]. Episodes are numbered modulo `slots`, since a column cannot hold more of them."""
+    """Each int32 [slots, E]. Episodes are numbered modulo `slots`, as no more fit into one environment's rows."""
 
     episode: Array  # of each row
     age: Array  # of each row: the steps of its episode before it

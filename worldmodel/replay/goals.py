@@ -1,7 +1,6 @@
 """Samplers that give a row another goal: one that its own episode achieved."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +10,9 @@ from environments import Goal
 from environments.task import Task, select
 from worldmodel.config.options.replay import HindsightOptions
 from worldmodel.errors import InputError
+from worldmodel.maths.pytrees import PyTree
 from worldmodel.replay.ring import Cursor, Transition
-from worldmodel.replay.samplers import Sampler, UniformWindows, gather, uniform_positions
+from worldmodel.replay.samplers import Sampler, UniformWindows, as_windows, gather, uniform_positions
 
 
 def goal_of(task: Task, needed_by: str) -> Goal:
@@ -40,7 +40,7 @@ class Hindsight:
     needs_episodes = True
 
     def __call__(
-        self, key: Array, ring: Transition, cursor: Cursor, index: Any = None, hyper: Any = None
+        self, key: Array, ring: Transition, cursor: Cursor, index: PyTree = None, hyper: PyTree = None
     ) -> Transition:
         row_key, offset_key, choice_key = jax.random.split(key, 3)
         slot, env = (x[:, 0] for x in uniform_positions(row_key, ring, cursor, self.batch_size))
@@ -55,7 +55,7 @@ class Hindsight:
             terminated=failed | self.goal.terminates(new.next_obs),
         )
         chosen = jax.random.uniform(choice_key, slot.shape) < hyper["her"]["fraction"]
-        return _as_windows(select(chosen, new, rows))
+        return as_windows(select(chosen, new, rows), self.batch_size)
 
 
 @dataclass(frozen=True)
@@ -67,14 +67,14 @@ class FutureGoals:
     needs_episodes = True
 
     def __call__(
-        self, key: Array, ring: Transition, cursor: Cursor, index: Any = None, hyper: Any = None
+        self, key: Array, ring: Transition, cursor: Cursor, index: PyTree = None, hyper: PyTree = None
     ) -> Transition:
         row_key, offset_key = jax.random.split(key)
         slot, env = (x[:, 0] for x in uniform_positions(row_key, ring, cursor, self.batch_size))
         _, after = index.extent(cursor, slot, env)
         uniform = jax.random.uniform(offset_key, slot.shape)
         later = slot + truncated_geometric(uniform, hyper["gamma"], after + 1)
-        return _as_windows(_aimed(self.goal, gather(ring, slot, env), ring, later, env))
+        return as_windows(_aimed(self.goal, gather(ring, slot, env), ring, later, env), self.batch_size)
 
 
 def truncated_geometric(uniform: Array, gamma: Array, count: Array) -> Array:
@@ -88,7 +88,3 @@ def _aimed(goal: Goal, rows: Transition, ring: Transition, slot: Array, env: Arr
     """`rows`, asked for what the ring's rows at `slot` achieved."""
     achieved = goal.achieved(gather(ring.next_obs, slot % len(ring.reward), env))
     return rows._replace(obs=goal.replaced(rows.obs, achieved), next_obs=goal.replaced(rows.next_obs, achieved))
-
-
-def _as_windows(rows: Transition) -> Transition:
-    return jax.tree.map(lambda x: x[:, None], rows)

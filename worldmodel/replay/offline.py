@@ -15,7 +15,7 @@ from worldmodel.replay.ring import Cursor, Transition
 from worldmodel.replay.samplers import Sampler
 
 
-class Hints(NamedTuple):
+class DatasetExtras(NamedTuple):
     """What a dataset knows of a row's future, as the row's `extras`. New experience has none of it."""
 
     next_action: Array
@@ -30,17 +30,17 @@ class Offline(NamedTuple):
     episode_index: EpisodeIndex | None
 
 
-def as_offline(rows: Transitions, returns_to_go: np.ndarray | None, with_hints: bool, with_index: bool) -> Offline:
+def as_offline(rows: Transitions, returns_to_go: np.ndarray | None, with_extras: bool, with_index: bool) -> Offline:
     """In NumPy, sharing the memory of `rows`."""
-    hints: Any = (rows.next_action, rows.has_next_action, returns_to_go)
-    columns: Any = (*rows[:6], Hints(*hints) if with_hints else None)
-    ring, index = Transition(*columns), None
+    extras: Any = (rows.next_action, rows.has_next_action, returns_to_go)
+    fields: Any = (*rows[:6], DatasetExtras(*extras) if with_extras else None)
+    ring, index = Transition(*fields), None
     if with_index:
         ends = rows.terminated | rows.truncated
         age, latest = steps_into_episode(ends), np.zeros(len(ends))
         latest[: ends.sum()] = age[ends]
-        columns = [x.astype(np.int32) for x in (ends.cumsum() - ends, age, latest)]
-        index = EpisodeIndex(*columns)
+        fields = [x.astype(np.int32) for x in (ends.cumsum() - ends, age, latest)]
+        index = EpisodeIndex(*fields)
     return jax.tree.map(lambda x: x[:, None], Offline(ring, index))
 
 
@@ -49,10 +49,12 @@ def mixed(
 ) -> Transition:
     """Windows [B, L, ...] of which floor(B × `online_share`) are `online`'s, and the rest the dataset's."""
     recorded = sampler(key, offline.ring, Cursor(0, len(offline.ring.reward)), offline.episode_index, hyper)
-    if (hints := recorded.extras) is not None:
-        no_floor = None if hints.return_to_go is None else jnp.full_like(hints.return_to_go, -jnp.inf)
+    if online.extras is not None:  # the agent's own, of which a dataset has none
+        recorded = recorded._replace(extras=jax.tree.map(jnp.zeros_like, online.extras))
+    elif (known := recorded.extras) is not None:
+        no_floor = None if known.return_to_go is None else jnp.full_like(known.return_to_go, -jnp.inf)
         online = online._replace(
-            extras=Hints(jnp.zeros_like(hints.next_action), jnp.zeros_like(hints.has_next_action), no_floor)
+            extras=DatasetExtras(jnp.zeros_like(known.next_action), jnp.zeros_like(known.has_next_action), no_floor)
         )
     size = len(recorded.reward)
     count = jnp.floor(online_share * size * (1 + 1e-6))  # 0.29 × 100 is 28.999…

@@ -6,6 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from environments.task import Task, zero_action
+from worldmodel.maths.pytrees import Extras
+
 
 class Transition(NamedTuple):
     """One row of experience. `next_obs` is from before any reset; only `terminated` stops bootstrapping."""
@@ -16,7 +19,7 @@ class Transition(NamedTuple):
     next_obs: Array
     terminated: Array
     truncated: Array
-    extras: Any = None
+    extras: Extras = None
 
 
 class Cursor(NamedTuple):
@@ -29,6 +32,12 @@ class Cursor(NamedTuple):
 def cursor_after(writes: int, slots: int) -> Cursor:
     """In host integers, which do not overflow."""
     return Cursor(writes % slots, min(writes, slots))
+
+
+def blank_rows(task: Task, *shape: int) -> Transition:
+    """Zeros [*shape, ...], for initialising networks and for trying code on shapes."""
+    obs, action = (jnp.zeros((*shape, *x.shape), x.dtype) for x in (task.obs_spec, zero_action(task.action_space)))
+    return Transition(obs, action, jnp.zeros(shape), obs, jnp.zeros(shape, bool), jnp.zeros(shape, bool))
 
 
 def empty_ring(rows: Transition, slots: int) -> Transition:

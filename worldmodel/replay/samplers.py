@@ -1,12 +1,14 @@
 """Ways to draw a batch from the ring."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from worldmodel.maths.pytrees import PyTree, indexed
 from worldmodel.replay.ring import Cursor, Transition
 
 
@@ -14,7 +16,7 @@ class Sampler(Protocol):
     needs_episodes: bool  # whether the loop must keep an `EpisodeIndex` for it
 
     def __call__(
-        self, key: Array, ring: Transition, cursor: Cursor, index: Any = None, hyper: Any = None
+        self, key: Array, ring: Transition, cursor: Cursor, index: PyTree = None, hyper: PyTree = None
     ) -> Transition:
         """Windows [B, L, ...] of written rows. `hyper` holds the agent's traced options."""
 
@@ -28,7 +30,7 @@ class UniformWindows:
     needs_episodes = False
 
     def __call__(
-        self, key: Array, ring: Transition, cursor: Cursor, index: Any = None, hyper: Any = None
+        self, key: Array, ring: Transition, cursor: Cursor, index: PyTree = None, hyper: PyTree = None
     ) -> Transition:
         return gather(ring, *uniform_positions(key, ring, cursor, self.batch_size, self.length))
 
@@ -42,7 +44,7 @@ def uniform_positions(key: Array, ring: Transition, cursor: Cursor, count: int, 
     return (oldest + offset + jnp.arange(length)[None]) % slots, env
 
 
-def gather(ring: Any, slot: Array, env: Array) -> Any:
+def gather(ring: PyTree, slot: Array, env: Array) -> PyTree:
     return jax.tree.map(lambda x: x.at[slot, env].get(mode="promise_in_bounds"), ring)
 
 
@@ -51,6 +53,26 @@ def as_rows(windows: Transition) -> Transition:
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), windows)
 
 
+def as_windows(rows: Transition, count: int) -> Transition:
+    """[count × L, ...] to [count, L, ...]."""
+    return jax.tree.map(lambda x: x.reshape(count, len(x) // count, *x.shape[1:]), rows)
+
+
 def episode_starts(windows: Transition) -> Array:
     """[B, L]: the rows before which nothing of their episode is in the window."""
     return jnp.roll(windows.terminated | windows.truncated, 1, axis=1).at[:, 0].set(True)
+
+
+def n_step_rows(windows: Transition, gamma: Array) -> tuple[Transition, Array]:
+    """Each window [B, L, ...] as one row [B, ...] that spans it, or as much of it as lies in its first episode.
+
+    Also gives each row's discount [B], so that its target is reward + discount · V(next_obs). For a row that spans
+    n steps, the reward is r₀ + γr₁ + … + γⁿ⁻¹rₙ₋₁, and the discount is γⁿ, or 0 if it terminated.
+    """
+    counted = jnp.cumsum(episode_starts(windows), axis=1) == 1
+    steps = counted.sum(axis=1)
+    last = indexed(windows, (jnp.arange(len(steps)), steps - 1))
+    reward = jnp.where(counted, gamma ** jnp.arange(counted.shape[1])[None] * windows.reward, 0).sum(axis=1)
+    first = indexed(windows, np.s_[:, 0])
+    rows = last._replace(obs=first.obs, action=first.action, reward=reward, extras=first.extras)
+    return rows, gamma**steps * ~last.terminated

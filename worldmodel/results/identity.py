@@ -71,7 +71,7 @@ class Identities:
 
 
 def set_ups(config: Tree) -> list[Tree]:
-    """The variant and sweep point of each, in the order of the results' columns."""
+    """The variant and sweep point of each, in the order of their runs."""
     found = []
     for variant in config.get("variants", [None]):
         sweep = variant_options(config, variant).get("sweep", {})

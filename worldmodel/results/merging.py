@@ -15,29 +15,29 @@ from worldmodel.results.record import FORMAT, NOTES, Results, padded
 
 
 def merge_results(named: list[tuple[str, Results]]) -> tuple[Results, list[tuple[int, int]]]:
-    """The results in the order of an unsharded experiment, and each column's (source, column there)."""
+    """The results in the order of an unsharded experiment, and each run's (source, id there)."""
     sources = [results for _, results in named]
     _check_one_experiment(named)
     point_number = {_point(**point): number for number, point in enumerate(set_ups(sources[0]["config"]))}
     origins: dict[tuple[int, int, int], tuple[int, int]] = {}
     for source, (name, results) in enumerate(named):
-        for column, run in enumerate(results["runs"]):
+        for run_id, run in enumerate(results["runs"]):
             point = point_number.setdefault(_point(run["variant"], run["sweep"]), len(point_number))
             identity = (point, run["seed"], run["index"])
             if identity in origins:
                 other = named[origins[identity][0]][0]
                 raise InputError(f"{other} and {name} both hold run {run['index']} of seed {run['seed']}")
-            origins[identity] = (source, column)
+            origins[identity] = (source, run_id)
     order = [origins[identity] for identity in sorted(origins)]
 
     length = max(len(results["metrics"]["steps"]) for results in sources)
     metrics: dict[str, np.ndarray] = {}
-    for column, (source, old_column) in enumerate(order):
+    for run_id, (source, old_id) in enumerate(order):
         for name, values in sources[source]["metrics"].items():
             shape = (length, len(order), *values.shape[2:])
             metrics[name] = padded(metrics[name], shape) if name in metrics else np.full(shape, np.nan)
-            metrics[name][:, column] = padded(values[:, old_column], metrics[name][:, column].shape)
-    runs = [sources[source]["runs"][column] for source, column in order]
+            metrics[name][:, run_id] = padded(values[:, old_id], metrics[name][:, run_id].shape)
+    runs = [sources[source]["runs"][run_id] for source, run_id in order]
     # The config and the edition of its defaults belong together.
     largest = max(sources, key=lambda results: results["config"].get("num_seeds", 0))
     config = largest["config"]

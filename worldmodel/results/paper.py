@@ -8,9 +8,8 @@ import numpy as np
 from worldmodel.config import trees
 from worldmodel.config.loading.editions import EDITION, FIRST_EDITION, as_of
 from worldmodel.config.loading.flat import AGENT_TYPES, clean_flat, to_nested
-from worldmodel.config.loading.layers import without_idle
 from worldmodel.config.loading.reading import plain
-from worldmodel.config.options.parsing import parse
+from worldmodel.config.options.parsing import parse, without_idle
 from worldmodel.errors import InputError
 from worldmodel.results.record import FORMAT, Results, run_options
 

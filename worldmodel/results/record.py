@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from worldmodel.config import trees
-from worldmodel.config.loading.layers import at_sweep_point
+from worldmodel.config.loading.sweeps import at_sweep_point
 from worldmodel.config.trees import Tree
 
 FORMAT = 1
@@ -32,9 +32,9 @@ class Record:
         self._capacity = 16
         self._table: Table = {name: np.full((self._capacity, len(runs)), np.nan) for name in (*CLOCKS, "score")}
 
-    def append(self, columns: Sequence[int], rows: Table) -> None:
-        """Add evaluations [n, len(columns)] of runs that have had equally many."""
-        start = self._lengths[columns[0]]
+    def append(self, run_ids: Sequence[int], rows: Table) -> None:
+        """Add evaluations [n, len(run_ids)] of runs that have had equally many."""
+        start = self._lengths[run_ids[0]]
         stop = start + len(rows["steps"])
         if stop > self._capacity:
             self._capacity = 2 * stop
@@ -44,19 +44,19 @@ class Record:
         for name, values in rows.items():
             shape = self._capacity, len(self.runs), *values.shape[2:]
             self._table[name] = padded(self._table[name], shape) if name in self._table else np.full(shape, np.nan)
-            place: Any = (slice(start, stop), columns, *map(slice, values.shape[2:]))
+            place: Any = (slice(start, stop), run_ids, *map(slice, values.shape[2:]))
             self._table[name][place] = values
-        self._lengths[columns] = stop
+        self._lengths[run_ids] = stop
 
     @property
     def has_trained(self) -> bool:
         """Whether any run was evaluated after its start."""
         return bool(self._lengths.max() > 1)
 
-    def last_evaluation(self, column: int) -> tuple[float, float] | None:
+    def last_evaluation(self, run_id: int) -> tuple[float, float] | None:
         """Its steps and updates."""
-        row = self._lengths[column] - 1
-        return (self._table["steps"][row, column], self._table["updates"][row, column]) if row >= 0 else None
+        row = self._lengths[run_id] - 1
+        return (self._table["steps"][row, run_id], self._table["updates"][row, run_id]) if row >= 0 else None
 
     def warn(self, kind: str, message: str) -> None:
         """Say it once, and keep it in `meta[kind]`, one of `NOTES`, for whoever reads the results."""
@@ -64,9 +64,9 @@ class Record:
             self.meta[kind] = [*self.meta.get(kind, []), message]
             warnings.warn(message, stacklevel=2)
 
-    def table(self, columns: Sequence[int]) -> Table:
-        length = self._lengths[columns].max()
-        return {name: self._table[name][:length][:, columns] for name in self._names()}
+    def table(self, run_ids: Sequence[int]) -> Table:
+        length = self._lengths[run_ids].max()
+        return {name: self._table[name][:length][:, run_ids] for name in self._names()}
 
     def results(self) -> Results:
         statuses = ("diverged" if diverged else "ok" for diverged in self.diverged)
@@ -88,7 +88,7 @@ def padded(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return np.pad(values, missing, constant_values=np.nan) if np.any(missing) else values
 
 
-def json_lines(columns: Sequence[int], rows: Table) -> str:
+def json_lines(run_ids: Sequence[int], rows: Table) -> str:
     """A line of metrics.jsonl for each evaluation. A metric has a value per run, null for NaN."""
     lines = []
     for row in range(len(rows["steps"])):
@@ -96,7 +96,7 @@ def json_lines(columns: Sequence[int], rows: Table) -> str:
         line: Tree = {"steps": int(steps)}
         if math.isfinite(seconds):  # the paper's files record only steps
             line |= {"updates": int(updates), "seconds": round(seconds, 3)}
-        line["runs"] = list(columns)
+        line["runs"] = list(run_ids)
         for name in sorted(set(rows) - set(CLOCKS)):
             if not np.isnan(rows[name][row]).all() or name == "score":
                 line[name] = np.ma.masked_invalid(rows[name][row]).tolist()

@@ -58,7 +58,7 @@ def keep_compilations() -> None:
         jax.config.update("jax_compilation_cache_max_size", MAX_BYTES)  # which also makes JAX lock the folder
 
 
-class Shortcuts:
+class TraceCache:
     """What tracing gave for one program, known by its config and the source files, so that tracing is skipped too.
 
     That holds only where nothing else can shape the program: no user's code, and nothing patched while running.
@@ -69,9 +69,9 @@ class Shortcuts:
         self._identity = identity
 
     @staticmethod
-    def of(identity: str) -> "Shortcuts":
+    def of(identity: str) -> "TraceCache":
         folder = cache_folder()
-        return Shortcuts(folder and folder / "programs", identity + _installation())
+        return TraceCache(folder and folder / "programs", identity + _installation())
 
     def remembered(
         self,
@@ -100,7 +100,7 @@ class Shortcuts:
         return value
 
 
-NO_SHORTCUTS = Shortcuts()
+NO_TRACE_CACHE = TraceCache()
 
 
 def _remove_oldest(folder: Path) -> None:

@@ -42,7 +42,7 @@ def make_cpu_devices(count: int | None, default: int) -> None:
             jax.config.update("jax_num_cpu_devices", max(count or 0, default))
 
 
-def set_up_devices(count: int | None = None) -> list[Any]:
+def set_up_devices(count: int | None = None) -> list[jax.Device]:
     """The devices to train on. If JAX has not started, the CPU gets one per core, or `count`."""
     make_cpu_devices(count, usable_cores())
     devices = jax.local_devices()
@@ -51,7 +51,7 @@ def set_up_devices(count: int | None = None) -> list[Any]:
     return devices[:count]
 
 
-def compiler_options(device: Any, params: Any = None) -> dict[str, Any]:
+def compiler_options(device: jax.Device, params: Any = None) -> dict[str, Any]:
     """Options for our own programs alone, less those that the user set in XLA_FLAGS."""
     if device.platform != "cpu":
         return {}

@@ -1,17 +1,17 @@
 """How much memory runs take, and how much their devices have."""
 
 import math
-from typing import Any
 
 import jax
 
 from environments.host import HostTask
 from environments.task import Task
 from worldmodel.host_memory import free_host_memory, user_limit
+from worldmodel.maths.pytrees import PyTree
 from worldmodel.runtime.failures import guarded
 
 
-def tree_bytes(tree: Any) -> int:
+def tree_bytes(tree: PyTree) -> int:
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
@@ -20,7 +20,7 @@ def copy_bytes(task: Task) -> int:
     return guarded(lambda: task.copy_bytes, task) if isinstance(task, HostTask) else 0
 
 
-def free_device_memory(devices: list[Any]) -> int:
+def free_device_memory(devices: list[jax.Device]) -> int:
     """Over all the devices together."""
     if devices[0].platform == "cpu":
         return free_host_memory()

@@ -12,9 +12,10 @@ from jax import Array
 from worldmodel.agents.contract import AgentState
 from worldmodel.errors import InputError
 from worldmodel.loop.build import Setup
-from worldmodel.models.contract import Percept
+from worldmodel.maths.pytrees import Carry, Params
+from worldmodel.models.contract import TimeStep
 
-Memory = tuple[Any, Array]  # the agent's carry, and its last actions [B, ...]
+Memory = tuple[Carry, Array]  # the agent's carry, and its last actions [B, ...]
 
 
 def batch_of(values: Any, shape: tuple[int, ...], what: str) -> tuple[Array, bool]:
@@ -42,13 +43,13 @@ class Actor:
     @cached_property
     def act(self) -> Callable[..., Memory]:
         def act(state: AgentState, memory: Memory | None, obs: Array, first: Any, key: Array, explore: bool) -> Memory:
-            carry, percept = (
+            carry, timestep = (
                 self.setup.agent.initial_carry(len(obs)),
-                Percept.at_start(obs, self.setup.task.action_space),
+                TimeStep.at_start(obs, self.setup.task.action_space),
             )
             if memory is not None:
-                carry, percept = memory[0], Percept(obs, memory[1], jnp.broadcast_to(first, len(obs)))
-            return self.setup.agent.act(state, carry, percept, key, explore)
+                carry, timestep = memory[0], TimeStep(obs, memory[1], jnp.broadcast_to(first, len(obs)))
+            return self.setup.agent.act(state, carry, timestep, key, explore)[:2]
 
         return jax.jit(act, static_argnums=5)
 
@@ -63,7 +64,7 @@ class Policy:
         self, actor: Actor, states: Mapping[int, AgentState], members: Mapping[int, int] | None = None
     ) -> None:
         self.setup = actor.setup
-        self.runs = list(states)  # columns of the results; the first is the default
+        self.runs = list(states)  # their ids; the first is the default
         self.recurrent = bool(jax.tree.leaves(jax.eval_shape(lambda: actor.setup.agent.initial_carry(1))))
         self.members = dict(members or {})  # in a population, the member that acts for each run
         self._actor = actor
@@ -79,7 +80,7 @@ class Policy:
         return of_member(state, member if self.setup.config.population else None)
 
     @property
-    def params(self) -> dict[str, Any]:
+    def params(self) -> dict[str, Params]:
         return self.state().params
 
     def reset(self) -> None:

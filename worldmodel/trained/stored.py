@@ -11,19 +11,20 @@ from typing import Any
 import jax
 import numpy as np
 
+from worldmodel.agents.building import hyper_of
 from worldmodel.agents.contract import AgentState
-from worldmodel.agents.model_training import EXTRA
 from worldmodel.config import trees
-from worldmodel.config.loading.layers import without_idle
 from worldmodel.config.loading.plan import make_plan
+from worldmodel.config.options.parsing import without_idle
 from worldmodel.config.options.plug_ins import Trust, untrusted
 from worldmodel.config.options.schema import Config
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError
 from worldmodel.host_memory import in_words
-from worldmodel.loop.build import Setup, build, hyper_of, program_key
+from worldmodel.loop.build import Setup, build, program_key
 from worldmodel.loop.evaluation import check_evaluation_fits, cut_warning, evaluate
 from worldmodel.loop.playback import Player
+from worldmodel.models.extra_losses import EXTRA
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.loading import load_beside_params, load_params
 from worldmodel.results.outputs import check_output, is_animation
@@ -140,7 +141,7 @@ def load_policy(
     plug_ins: Iterable[Any] = (),
     trust_code: bool = False,
 ) -> Policy:
-    """The policy of one column of the results; `at` takes the snapshot made at that many steps.
+    """The policy of one run; `at` takes the snapshot made at that many steps.
 
     Of a population it is `member`, or else the one with the best last score. `env` and `plug_ins` give
     again what was trained with as Python objects.
@@ -177,11 +178,11 @@ def evaluate_run(
     given = {"eval.episodes": episodes, "seed": seed}
     changes = dict(overrides or {}) | {key: value for key, value in given.items() if value is not None}
     stored = StoredRun(path, changes, trust_code, at, plug_ins)
-    columns = range(len(stored.results["runs"])) if run is None else [run]
+    run_ids = range(len(stored.results["runs"])) if run is None else [run]
     compiled: dict[int, Any] = {}
     rows = []
-    for column in columns:
-        policy, description = stored.policy(column, member), stored.results["runs"][column]
+    for run_id in run_ids:
+        policy, description = stored.policy(run_id, member), stored.results["runs"][run_id]
         setup = policy.setup
         require_environment(setup)
         key = Player.key(description["seed"] if seed is None else seed, description["index"])
@@ -193,8 +194,8 @@ def evaluate_run(
             warnings.warn(cut_warning(setup), stacklevel=2)
         if description["status"] == "diverged" and at is None:
             scores = dict.fromkeys(scores, float("nan"))
-        rows.append({"run": column, "episodes": setup.config.eval.episodes} | scores)
-        if video is not None and column == columns[0]:
+        rows.append({"run": run_id, "episodes": setup.config.eval.episodes} | scores)
+        if video is not None and run_id == run_ids[0]:
             save_video(Player(setup, setup.eval_task), policy.state(), key, Path(video).expanduser())
     return {name: [row.get(name, float("nan")) for row in rows] for name in dict.fromkeys(k for r in rows for k in r)}
 

@@ -1,24 +1,43 @@
 """A JSON Schema of configs, for editors. It requires nothing, as `extends` may supply anything."""
 
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import TypeAdapter
-from pydantic.fields import FieldInfo
+from pydantic.json_schema import GenerateJsonSchema
 
 from environments.registry import environment_names
 from worldmodel.config.loading.presets import presets
 from worldmodel.config.options.networks import NetworkOptions
 from worldmodel.config.options.schema import Config, EnvOptions
-from worldmodel.config.options.section import PlugIn, Section, section_classes, takes_plug_ins
+from worldmodel.config.options.section import PlugIn, PlugInOptions, section_classes
 from worldmodel.config.trees import Tree
 
 _PLUG_IN = {"type": "object", "required": ["kind"], "properties": {"kind": {"type": "string", "pattern": ":"}}}
 _PYDANTICS_LIMITS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 
 
+class _ForEditors(GenerateJsonSchema):
+    def field_is_required(self, field: Any, total: bool) -> bool:
+        return False
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def model_schema(self, schema: Any) -> Tree:
+        cls, found = schema["cls"], super().model_schema(schema)
+        for name, field in cls.model_fields.items():
+            if (classes := section_classes(field)) == [type(field.default)]:  # it may have defaults of its own
+                found["properties"][name] = self.generate_inner(classes[0].__pydantic_core_schema__)
+            for mark in field.metadata:
+                found["properties"][name] |= _text_such_as(list(mark.built_in)) if isinstance(mark, PlugIn) else {}
+        if cls is EnvOptions:
+            found["properties"]["name"] |= _text_such_as(environment_names())
+        if issubclass(cls, NetworkOptions):
+            return {"anyOf": [found, _PLUG_IN]}
+        return dict(_PLUG_IN) if cls is PlugInOptions else found
+
+
 def config_schema() -> Tree:
-    definitions: dict[type[Section], Tree] = {}
-    top = _section(Config, definitions)
+    top = _with_standard_limits(Config.model_json_schema(schema_generator=_ForEditors))
     top["properties"] |= {
         "$schema": {"type": "string"},
         "extends": {"description": "A preset, or a file relative to this one.", **_text_such_as(list(presets()))},
@@ -29,34 +48,7 @@ def config_schema() -> Tree:
             "additionalProperties": {"$ref": "#"},
         },
     }
-    named = {str(number): definition for number, definition in enumerate(definitions.values())}
-    return {"$schema": "http://json-schema.org/draft-07/schema#", "title": "worldmodel", **top, "definitions": named}
-
-
-def _section(cls: type[Section], definitions: dict[type[Section], Tree]) -> Tree:
-    properties = {name: _option(field, definitions) for name, field in cls.model_fields.items()}
-    if cls is EnvOptions:
-        properties["name"] |= _text_such_as(environment_names())
-    about = {"description": cls.__doc__} if cls.__doc__ else {}
-    is_open = cls.model_config.get("extra") == "allow"
-    return about | {"type": "object", "properties": properties, "additionalProperties": is_open}
-
-
-def _option(field: FieldInfo, definitions: dict[type[Section], Tree]) -> Tree:
-    if classes := section_classes(field):
-        for cls in classes:
-            if cls not in definitions:
-                definitions[cls] = _section(cls, definitions)
-        choices: list[Tree] = [{"$ref": f"#/definitions/{list(definitions).index(cls)}"} for cls in classes]
-        choices += [_PLUG_IN] if takes_plug_ins(field) or issubclass(classes[0], NetworkOptions) else []
-        return {"anyOf": choices + [{"type": "null"}] * (field.default is None)}
-    annotation: Any = Annotated[field.annotation, *field.metadata] if field.metadata else field.annotation
-    schema = _with_standard_limits(TypeAdapter(annotation).json_schema())
-    for mark in field.metadata:
-        schema |= _text_such_as(list(mark.built_in)) if isinstance(mark, PlugIn) else {}
-    has_default = not field.is_required() and field.default_factory is None
-    about = {"description": field.description} if field.description else {}
-    return schema | about | ({"default": field.default} if has_default else {})
+    return {"$schema": "http://json-schema.org/draft-07/schema#", **top, "title": "worldmodel"}
 
 
 def _with_standard_limits(schema: Any) -> Any:

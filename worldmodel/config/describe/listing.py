@@ -2,6 +2,7 @@
 
 from environments.registry import environment_names
 from worldmodel.config import trees
+from worldmodel.config.loading.layers import flattened
 from worldmodel.config.loading.presets import presets
 from worldmodel.config.loading.sources import find
 from worldmodel.config.options.agents import ModelBasedOptions
@@ -32,7 +33,7 @@ def list_names() -> dict[str, dict[str, str]]:
 
 
 def _about(preset: str) -> str:
-    options = find({}).parent(preset)
+    options = flattened(find(preset).with_parents())
     model = trees.get(options, "agent.model.latent") or trees.get(options, "agent.model.kind")
     agent = f"{model} model" if model else trees.get(options, "agent.kind")
     subject = f"{len(options['variants'])} variants" if "variants" in options else agent

@@ -6,7 +6,7 @@ from typing import Any
 from environments.contract import WINDOW_STEPS
 from environments.names import match_name, suggest
 from worldmodel.config import trees
-from worldmodel.config.loading.layers import without_idle
+from worldmodel.config.options.parsing import without_idle
 from worldmodel.config.trees import Tree
 from worldmodel.errors import brief
 

@@ -1,15 +1,87 @@
-"""Putting one config over another, as `extends`, variants, sweeps and `--set` all do."""
+"""Layering: putting one config over another, as `extends`, variants and `--set` all do."""
 
+from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 from environments.registry import BUILT_IN_OPTIONS, canonical_name
 from worldmodel.config import trees
-from worldmodel.config.options.parsing import parse
-from worldmodel.config.options.plug_ins import OBJECT_PREFIX as OBJECT_PREFIX
-from worldmodel.config.options.plug_ins import is_users
+from worldmodel.config.options.parsing import idle_paths, parse
+from worldmodel.config.options.plug_ins import OBJECT_PREFIX, is_users
 from worldmodel.config.trees import Tree
+from worldmodel.errors import InputError, brief
 
 _OPTIONS_OF_ANY_TASK = ("max_episode_steps", "action_repeat", "sticky_actions")
+_UNSWEEPABLE = ("seed", "num_seeds", "extends", "sweep", "variants", "checkpoint", "log")
+MAX_POINTS = 10_000
+
+
+@dataclass
+class Variant:
+    label: str | None
+    raw: Tree  # everything but the sweep
+    own: Tree  # what was written for this variant in particular
+    sweep: dict[str, list[Any]]
+
+
+def layered(written: Tree, overrides: Tree) -> list[Variant]:
+    """From weakest to strongest: the config's parent, a variant's, the config, the variant, and `--set`."""
+    parent, own = _parent_and_own(written)
+    listed = trees.get(reduce(trees.merge, (parent, own, overrides)), "variants")
+    parent, own, overrides = (trees.without(tree, "variants") for tree in (parent, own, overrides))
+    if listed is not None and not (isinstance(listed, dict) and all(isinstance(v, dict) for v in listed.values())):
+        raise InputError('variants: must map each label to an object of options, {"label": {...}}')
+    variants = []
+    for label, variant in (listed or {None: {}}).items():
+        extended = trees.get(variant, "extends", {})
+        if not isinstance(extended, dict) or trees.has(variant, "variants") or trees.has(extended, "variants"):
+            raise InputError(f"variants.{label}: cannot hold variants, nor take its `extends` from --set")
+        variant = trees.without(variant, "extends")
+        raw = inherit(inherit(inherit(inherit(parent, extended), own), variant), overrides)
+        # Setting a swept option pins it; otherwise the sweep would silently win.
+        sweep = {
+            key: values
+            for key, values in _checked_sweep(trees.get(raw, "sweep")).items()
+            if not trees.has(overrides, key)
+            and not (trees.has(variant, key) and key not in _checked_sweep(trees.get(variant, "sweep")))
+        }
+        variants.append(Variant(label, trees.without(raw, "sweep"), variant, sweep))
+    return variants
+
+
+def _checked_sweep(sweep: Any) -> dict[str, list[Any]]:
+    if not isinstance(sweep, dict | None):
+        raise InputError('sweep: must map dotted options to lists, {"agent.learner.lr": [0.001, 0.003]}')
+    checked, problems = {}, []
+    for typed, values in trees.leaves(sweep or {}):
+        head, dot, rest = typed.partition(".")
+        key = head.lower() + dot + (rest if head.lower() == "env" and rest.lower() != "name" else rest.lower())
+        if values is None:  # takes back an inherited sweep
+            continue
+        if head.lower() in _UNSWEEPABLE:
+            problems.append(f"sweep: {key} cannot be swept" + "; raise num_seeds" * ("seed" in key))
+        elif not isinstance(values, list) or not values:
+            problems.append(f"sweep: {key} needs a list of values, not {brief(values)}")
+        elif len(values) <= MAX_POINTS and any(value in values[:i] for i, value in enumerate(values)):
+            problems.append(f"sweep: {key} lists a value twice")
+        checked[key] = values
+    if problems:
+        raise InputError(*problems)
+    return checked
+
+
+def flattened(written: Tree) -> Tree:
+    """A config over all that it extends."""
+    return inherit(*_parent_and_own(written)) if written else {}
+
+
+def _parent_and_own(written: Tree) -> tuple[Tree, Tree]:
+    own, variants = trees.without(written, "extends"), trees.get(written, "variants")
+    for label, variant in variants.items() if isinstance(variants, dict) else ():
+        if parent := trees.get(variant, "extends"):
+            flat = trees.without(variant, "extends") | {"extends": flattened(parent)}
+            own = {key: value | {label: flat} if key.lower() == "variants" else value for key, value in own.items()}
+    return flattened(trees.get(written, "extends")), own
 
 
 def overlay(base: Tree, changes: Tree) -> Tree:
@@ -23,13 +95,6 @@ def overlay(base: Tree, changes: Tree) -> Tree:
     return trees.merge(base, changes)
 
 
-def at_sweep_point(options: Tree, setting: dict[str, Any]) -> Tree:
-    """Swept names share the `env` options written beside them, so none is dropped unseen."""
-    for key, value in setting.items():
-        options = (trees.merge if key.endswith("env.name") else overlay)(options, trees.nest(key, value))
-    return options
-
-
 def inherit(base: Tree, changes: Tree) -> Tree:
     """`overlay`, dropping what `changes` leaves without effect: a model's sizes, on a switch to replay."""
     merged = overlay(base, changes)
@@ -41,11 +106,3 @@ def inherit(base: Tree, changes: Tree) -> Tree:
     )
     stale = (set(parsed.idle) - idle_paths(base)) | {path for path in parsed.unknown if path.startswith(replaced)}
     return trees.without(merged, *(path for path in stale if not trees.has(changes, path)))
-
-
-def idle_paths(raw: Tree) -> set[str]:
-    return set(parse(raw).idle)
-
-
-def without_idle(raw: Tree) -> Tree:
-    return trees.without(raw, *idle_paths(raw))

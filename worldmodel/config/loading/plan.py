@@ -1,4 +1,7 @@
-"""What a config asks for: its set-ups and their runs."""
+"""What a config asks for: its set-ups and their runs.
+
+A config is read (`sources`), layered (`layers`), expanded (`sweeps`) and checked (`checking`), in that order.
+"""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -7,11 +10,13 @@ from functools import reduce
 from typing import Any
 
 from worldmodel.config import trees
+from worldmodel.config.loading.checking import Point, checked
 from worldmodel.config.loading.editions import EDITION
 from worldmodel.config.loading.flat import AGENT_TYPES, clean_flat, in_flat_terms, is_flat, model_kind, to_nested
+from worldmodel.config.loading.layers import layered
 from worldmodel.config.loading.reading import WHAT_A_CONFIG_NEEDS, plain
 from worldmodel.config.loading.sources import ConfigLike, find
-from worldmodel.config.loading.sweeps import Point, expand
+from worldmodel.config.loading.sweeps import expanded
 from worldmodel.config.options.plug_ins import ANY_CODE, NO_CODE, Trust, plug_ins_in, stored_name
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError
@@ -50,7 +55,7 @@ class Plan:
         return Trust(given=[options.kind for point in self.points for _, options in plug_ins_in(point.config)])
 
     def runs(self, only: Iterable[int] | None = None, shard: tuple[int, int] | None = None) -> list[Run]:
-        """In the order of the results' columns: by variant, then sweep point, then number."""
+        """In the order of their ids: by variant, then sweep point, then number."""
         runs = [Run(point, index) for point in self.points for index in range(point.config.num_seeds)]
         if only is not None:
             numbers, count = set(only), max(point.config.num_seeds for point in self.points)
@@ -93,10 +98,8 @@ def _make_plan(
     if is_flat(source.raw):
         flat, problems = clean_flat(trees.merge(source.raw, changes))
         flat |= {"agent_type": AGENT_TYPES[model_kind(flat)], "seed": flat.get("seed", 0)}
-        points, resolved, found = expand({}, to_nested(flat), {}, edition)
-    else:
-        parent = source.parent(trees.get(source.raw, "extends"))
-        points, resolved, found = expand(parent, source.own(), changes, edition)
+    variants = layered(to_nested(flat), {}) if flat else layered(source.with_parents(), changes)
+    points, resolved, found = checked(expanded(variants), edition)
     if sum(point.config.num_seeds for point in points) > MAX_RUNS:
         found.append(f"num_seeds: more than {MAX_RUNS} runs in all, the limit; use several configs")
     found += check(points) if check else []

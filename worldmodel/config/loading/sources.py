@@ -1,4 +1,4 @@
-"""Finding a config (a dict, a file or a preset) and following its `extends`."""
+"""Reading: finding a config (a dict, a file or a preset), and those that it `extends`."""
 
 import os
 from dataclasses import dataclass
@@ -8,7 +8,6 @@ from typing import Any
 from environments.names import match_name, suggest
 from worldmodel.config import trees
 from worldmodel.config.loading.flat import clean_flat, is_flat, to_nested
-from worldmodel.config.loading.layers import inherit
 from worldmodel.config.loading.presets import presets
 from worldmodel.config.loading.reading import MAX_DEPTH, plain, read_config_file
 from worldmodel.config.trees import Tree
@@ -24,32 +23,24 @@ class Source:
     folder: Path  # against which a relative `extends` is read
     trail: tuple[str, ...]  # the configs that led here, to notice a cycle
 
-    def parent(self, reference: Any) -> Tree:
-        """The config that `"extends": reference` stands for here, with its own parents merged in."""
-        if reference is None:
-            return {}
-        if not isinstance(reference, str):
-            raise InputError(f"extends: must be a preset or a file, not {brief(reference)}")
-        source = find(reference, self)
-        if is_flat(source.raw):
-            flat, problems = clean_flat(source.raw)
+    def with_parents(self) -> Tree:
+        """Nested, and with every `extends`, a variant's too, replaced by the config that it names."""
+        if is_flat(self.raw):
+            flat, problems = clean_flat(self.raw)
             if problems:
-                raise InputError(*(f"{reference}: {problem}" for problem in problems))
+                raise InputError(*(f"{self.trail[-1]}: {problem}" for problem in problems))
             return to_nested(flat)
-        return inherit(source.parent(trees.get(source.raw, "extends")), source.own())
+        written = self._with_parent(trees.without(self.raw, "$schema"))  # which is for editors
+        if isinstance(variants := trees.get(written, "variants"), dict):
+            return trees.merge(written, {"variants": {label: self._with_parent(x) for label, x in variants.items()}})
+        return written
 
-    def own(self) -> Tree:
-        """Without `extends`. A variant's `extends` is read now, while the folder it is relative to is known."""
-        own = trees.without(self.raw, "extends", "$schema")  # the latter is for editors
-        variants = trees.get(own, "variants")
-        if not isinstance(variants, dict):
-            return own
-        read = {
-            label: {"extends": self.parent(trees.get(variant, "extends"))}
-            for label, variant in variants.items()
-            if trees.has(variant, "extends")
-        }
-        return trees.merge(own, {"variants": read})
+    def _with_parent(self, tree: Any) -> Any:
+        if not trees.has(tree, "extends"):
+            return tree
+        if not isinstance(reference := trees.get(tree, "extends"), str | None):
+            raise InputError(f"extends: must be a preset or a file, not {brief(reference)}")
+        return trees.merge(tree, {"extends": {} if reference is None else find(reference, self).with_parents()})
 
 
 def find(config: ConfigLike, child: Source | None = None) -> Source:

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from worldmodel.config.options.learners import ActorCriticOptions, DQNOptions
+from worldmodel.config.options.capabilities import AgentOptions, Problems
+from worldmodel.config.options.learners import ActorCriticOptions, DQNOptions, MCTSOptions, MPPIOptions
 from worldmodel.config.options.models import (
     LatentModelOptions,
     ObservationModelOptions,
@@ -15,11 +16,11 @@ from worldmodel.config.options.models import (
 )
 from worldmodel.config.options.networks import NetworkOptions as NetworkOptions
 from worldmodel.config.options.networks import OptimiserOptions as OptimiserOptions
-from worldmodel.config.options.planners import MCTSOptions, MPPIOptions
 from worldmodel.config.options.replay import HindsightOptions
 from worldmodel.config.options.section import ANY_PLUG_IN, Component, OnlyIf, PlugInOptions, Size
 
 IF_IMAGINING = OnlyIf("model.kind", ("perfect", "observation", "latent", "rssm", ANY_PLUG_IN))
+IF_LEARNED = OnlyIf("model.kind", ("observation", "latent", "rssm", ANY_PLUG_IN))
 IF_ONE_STEP_LEARNED = OnlyIf("model.kind", ("observation", "latent"))
 
 
@@ -27,10 +28,13 @@ def _kind(options: dict[str, Any], part: str) -> str:
     return options[part].value_at("kind") if part in options else ""
 
 
-class ModelBasedOptions(Component):
+class ModelBasedOptions(Component, AgentOptions):
     """A learner trained on the rollouts of a model."""
 
     implementation = "worldmodel.agents.model_based:ModelBasedAgent"
+    splits_over_devices = loads_parts = True
+    batch_options = ("batch_size", "rollout_batch_size", "learner_batch_size")
+
     kind: Literal["model_based"] = "model_based"
     model: (
         ReplayModelOptions
@@ -61,6 +65,13 @@ class ModelBasedOptions(Component):
     rollout_batch_size: Annotated[Size | None, IF_ONE_STEP_LEARNED] = Field(
         None, description="Start rollouts from a fresh batch of this size. Null: from the model's batch."
     )
+    model_updates: Annotated[Size, IF_LEARNED] = Field(
+        1, description="Gradient steps of the model in each update, each on a batch of its own."
+    )
+    learner_updates: Size = Field(1, description="Gradient steps of the learner on each update's rollouts.")
+    learner_batch_size: Size | None = Field(
+        None, description="Windows that each of those steps draws, with their rollouts. Null: it takes all."
+    )
     her: Annotated[HindsightOptions | None, OnlyIf("model.kind", ("replay",))] = None
 
     def conflicts(self) -> Iterator[tuple[str, str]]:
@@ -76,3 +87,11 @@ class ModelBasedOptions(Component):
             yield "window_length", "must be 1 with hindsight replay, which relabels single rows"
         if (self.in_effect("window_starts") or 0) > self.window_length:
             yield "window_starts", f"must be at most window_length ({self.window_length}), not {self.window_starts}"
+
+    def conflicts_with(self, config: Any) -> Problems:
+        if config.loop.devices_per_run > 1 and self.value_at("learner.kind") == ANY_PLUG_IN:
+            yield "loop.devices_per_run", "must be 1, as only our learners and their subclasses share their gradients"
+        if self.model.kind == "perfect" and self.planner and config.eval.env:
+            yield "eval.env", "cannot be searched with the perfect model, which simulates `env`"
+        if self.model.kind == "perfect" and config.dataset:
+            yield "agent.model.kind", "perfect starts from the simulator's states, which a dataset does not hold"

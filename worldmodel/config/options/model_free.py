@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from worldmodel.config.options.capabilities import AgentOptions, Problems
 from worldmodel.config.options.networks import (
     AdamOptions,
     NetworkOptions,
@@ -35,7 +36,10 @@ ENERGIES = ("l2", "l2_no_sqrt", "l1", "dot", "cos")
 IF_ENTROPY = OnlyIf("disable_entropy", (False,))
 
 
-class SoftAgentOptions(Component):
+class SoftAgentOptions(Component, AgentOptions):
+    steps_per_update = 16
+    splits_over_devices = True
+
     kind: str
     batch_size: Size = Field(256, description="Rows per update.")
     actor_lr: Weight = Field(3e-4, description="The actor's step size.")
@@ -51,6 +55,8 @@ class SACOptions(SoftAgentOptions):
     """Soft actor-critic, for continuous actions, with hindsight replay if wanted."""
 
     implementation = "worldmodel.agents.sac:SAC"
+    joins_populations = True
+
     kind: Literal["sac"] = "sac"
     gamma: Probability = Field(0.99, description="The discount.")
     tau: Probability = Field(0.005, description="How far the target critics move towards the critics in each update.")
@@ -84,8 +90,11 @@ class CRLOptions(SoftAgentOptions):
             yield "batch_size", "must be at least 2, as the other rows are each row's negatives"
 
 
-class TD3FamilyOptions(Component):
+class TD3FamilyOptions(Component, AgentOptions):
     implementation = "worldmodel.agents.td3:TD3"
+    steps_per_update = 1
+    splits_over_devices = joins_populations = reads_dataset_extras = True
+
     kind: str
     batch_size: Size = Field(256, description="Rows per update.")
     actor_lr: Weight = Field(3e-4, description="The actor's step size.")
@@ -125,11 +134,25 @@ class TD3FamilyOptions(Component):
                 "cannot be used with hindsight replay: a stored return is that of the original goal",
             )
 
+    def dataset_returns(self) -> dict[str, float]:
+        return {name: getattr(self, name) for name in ("gamma", "reward_scale", "reward_shift") if self.use_calibration}
+
+    def conflicts_with(self, config: Any) -> Problems:
+        yield from super().conflicts_with(config)
+        if self.use_calibration and not config.dataset:
+            yield "agent.use_calibration", "has no effect without a dataset"
+
 
 class TD3Options(TD3FamilyOptions):
     """Twin delayed DDPG, for continuous actions."""
 
     kind: Literal["td3"] = "td3"
+
+    def conflicts_with(self, config: Any) -> Problems:
+        yield from super().conflicts_with(config)
+        for name in ("critic_bc_coef", "reset_opts"):
+            if getattr(self, name) and not config.offline_updates:
+                yield f"agent.{name}", "has no effect without offline_updates"
 
 
 _ReBRACActor = with_defaults(SACNetworkOptions, hidden_layers=3, init="edac")
@@ -150,3 +173,8 @@ class ReBRACOptions(_ReBRACDefaults):  # type: ignore[valid-type, misc]
     """TD3 held close to a dataset's actions, for learning offline and then fine-tuning."""
 
     kind: Literal["rebrac"] = "rebrac"
+
+    def conflicts_with(self, config: Any) -> Problems:
+        yield from super().conflicts_with(config)
+        if not (config.dataset or config.offline_updates):
+            yield "dataset.path", "required by rebrac"

@@ -9,9 +9,10 @@ from pydantic.fields import FieldInfo
 from environments.names import match_name, suggest
 from environments.registry import canonical_name
 from worldmodel.config import trees
+from worldmodel.config.options.capabilities import AgentOptions, PlugInAgentOptions
+from worldmodel.config.options.learners import PlannerOptions
 from worldmodel.config.options.models import ExtraLossesOptions, ExtraLossOptions
 from worldmodel.config.options.networks import NetworkOptions
-from worldmodel.config.options.planners import PlannerOptions
 from worldmodel.config.options.plug_ins import Unloaded, is_users, options_class, stored_name
 from worldmodel.config.options.schema import Config, EnvOptions
 from worldmodel.config.options.section import (
@@ -24,6 +25,8 @@ from worldmodel.config.options.section import (
     takes_plug_ins,
 )
 from worldmodel.errors import InputError, brief
+
+_OF_EVERY_PLUG_IN: dict[type, type[Section]] = {PlannerOptions: PlannerOptions, AgentOptions: PlugInAgentOptions}
 
 
 @dataclass
@@ -47,6 +50,15 @@ def parse(raw: dict[str, Any]) -> Parsed:
     if any(path.split(".")[0] == "env" for path in parsed.invalid) and parsed.config and parsed.config.env is None:
         parsed.config = None
     return parsed
+
+
+def idle_paths(raw: dict[str, Any]) -> set[str]:
+    """The options that the others leave without effect."""
+    return set(parse(raw).idle)
+
+
+def without_idle(raw: dict[str, Any]) -> dict[str, Any]:
+    return trees.without(raw, *idle_paths(raw))
 
 
 def _section(cls: type[Section], raw: dict[str, Any], prefix: str, parsed: Parsed) -> Section | None:
@@ -103,7 +115,7 @@ def _value(info: FieldInfo, value: Any, path: str, parsed: Parsed) -> Any:
     if is_users(typed) and issubclass(classes[0], NetworkOptions):
         return _plug_in(typed, classes[0], [], value, path, parsed)
     if is_users(typed) and takes_plug_ins(info):
-        base = PlannerOptions if issubclass(classes[0], PlannerOptions) else Section
+        base = next((options for place, options in _OF_EVERY_PLUG_IN.items() if issubclass(classes[0], place)), Section)
         return _plug_in(typed, base, classes, value, path, parsed)
     if not (kinds := kinds_of(info)):
         return _section(classes[0], value, path + ".", parsed)

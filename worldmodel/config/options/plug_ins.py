@@ -73,9 +73,9 @@ class Unloaded(PlugInOptions):
 class Loaded(PlugInOptions):
     plug_in: ClassVar[Any]
 
-    def build(self, *arguments: Any) -> Any:
+    def build(self, *arguments: Any, **more: Any) -> Any:
         try:
-            return self.plug_in(_without_traced(self), *arguments)
+            return self.plug_in(_without_traced(self), *arguments, **more)
         except InputError:
             raise
         except Exception as error:

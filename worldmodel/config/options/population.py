@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import Field
 
 from environments.names import suggest
+from worldmodel.config.options.plug_ins import shown_name
 from worldmodel.config.options.section import Period, Section, Whole
 
 # Searched where the agent has them. γ is drawn as 1 − exp(−g), with g from 2 to 12.
@@ -67,9 +68,9 @@ class PopulationOptions(Section):
             if name not in numbers:
                 yield (
                     f"search.{name}",
-                    f"is not an option of {agent.kind} that can be searched; {suggest(name, numbers)}",
+                    f"is not an option of {shown_name(agent.kind)} that can be searched; {suggest(name, numbers)}",
                 )
             elif len(limits) != 2 or not 1e-30 <= limits[0] <= limits[1] <= ceiling:
                 yield f"search.{name}", f"must be [low, high], with 0 < low <= high <= {ceiling:g}, not {limits}"
-            elif getattr(agent, "use_calibration", False) and name in ("gamma", "reward_scale", "reward_shift"):
+            elif name in agent.dataset_returns():
                 yield f"search.{name}", "cannot be searched with use_calibration, as the stored returns depend on it"

@@ -1,24 +1,29 @@
 """The options of one set-up. Sweeps and variants make several of these from one file."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator
 
 from worldmodel.config.options.agents import ModelBasedOptions
+from worldmodel.config.options.capabilities import AgentOptions
 from worldmodel.config.options.conflicts import conflicts_between_sections
 from worldmodel.config.options.model_free import (
     CRLOptions,
     ReBRACOptions,
     SACOptions,
-    SoftAgentOptions,
-    TD3FamilyOptions,
     TD3Options,
 )
 from worldmodel.config.options.population import PopulationOptions
 from worldmodel.config.options.replay import DatasetOptions
 from worldmodel.config.options.reuse import InitFromOptions
-from worldmodel.config.options.section import OnlyIf, Period, Section, Size, Steps, Whole
+from worldmodel.config.options.section import OnlyIf, Period, PlugInOptions, Section, Size, Steps, Whole
+
+if TYPE_CHECKING:  # a plug-in's section is made when it is parsed, from both of these
+
+    class AnyAgentPlugIn(PlugInOptions, AgentOptions): ...
+else:
+    AnyAgentPlugIn = PlugInOptions
 
 
 class EnvOptions(Section):
@@ -101,7 +106,7 @@ class LogOptions(Section):
 
 class Config(Section):
     env: EnvOptions | None = None
-    agent: ModelBasedOptions | SACOptions | CRLOptions | TD3Options | ReBRACOptions
+    agent: ModelBasedOptions | SACOptions | CRLOptions | TD3Options | ReBRACOptions | AnyAgentPlugIn
     steps: Steps = Field(20_000, description="Environment steps of each run, over all its environments and members.")
     offline_updates: Steps = Field(0, description="Updates on the `dataset` alone, before any step.")
     seed: Whole = Field(0, ge=0, lt=2**32, description="With its number, this fixes every draw of a run.")
@@ -120,10 +125,7 @@ class Config(Section):
     @field_validator("loop")
     @classmethod
     def _with_the_agents_ratio(cls, loop: LoopOptions, info: ValidationInfo) -> LoopOptions:
-        agent = info.data.get("agent")
-        steps_per_update = (
-            16 if isinstance(agent, SoftAgentOptions) else 1 if isinstance(agent, TD3FamilyOptions) else 0
-        )
+        steps_per_update = getattr(info.data.get("agent"), "steps_per_update", None)
         if "updates_per_iter" in loop.model_fields_set or not steps_per_update:
             return loop
         return loop.model_copy(update={"updates_per_iter": -(-loop.num_envs * loop.steps_per_iter // steps_per_update)})

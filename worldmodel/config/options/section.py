@@ -104,7 +104,7 @@ class PlugInOptions(Section):
     derived_from: ClassVar[str | None] = None
     kind: Any = None
 
-    def build(self, *arguments: Any) -> Any:
+    def build(self, *arguments: Any, **more: Any) -> Any:
         raise NotImplementedError
 
 

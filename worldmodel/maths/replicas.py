@@ -1,12 +1,12 @@
-"""One run may be split into parts, each on a device of its own. In a run that is whole, these change nothing."""
-
-from typing import Any
+"""One run may be split into replicas, each on a device of its own. In any other run, these change nothing."""
 
 import jax
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-AXIS = "parts"
+from worldmodel.maths.pytrees import PyTree
+
+AXIS = "replicas"
 
 
 def is_split() -> bool:
@@ -16,17 +16,17 @@ def is_split() -> bool:
         return False
 
 
-def mean_over_parts(tree: Any) -> Any:
+def mean_over_replicas(tree: PyTree) -> PyTree:
     if not is_split():
         return tree
     numbers, unflatten = ravel_pytree(tree)  # one exchange, where each leaf would wait for the network by itself
     return unflatten(jax.lax.pmean(numbers, AXIS))
 
 
-def from_all_parts(tree: Any) -> Any:
-    """Each leaf [N, ...] becomes [parts × N, ...], the same in every part."""
+def from_all_replicas(tree: PyTree) -> PyTree:
+    """Each leaf [N, ...] becomes [replicas × N, ...], the same in every replica."""
     return jax.lax.all_gather(tree, AXIS, tiled=True) if is_split() else tree
 
 
-def key_of_part(key: Array) -> Array:
+def key_of_replica(key: Array) -> Array:
     return jax.random.fold_in(key, jax.lax.axis_index(AXIS)) if is_split() else key

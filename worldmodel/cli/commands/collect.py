@@ -13,7 +13,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("-o", "--output", required=True, metavar="FILE.npz")
     parser.add_argument("--random", action="store_true", help="take uniform actions")
     parser.add_argument("--explore", action="store_true", help="act as in training instead of as in evaluation")
-    parser.add_argument("--run", type=count, default=0, metavar="I", help="the column of the results that acts")
+    parser.add_argument(
+        "--run", type=count, default=0, metavar="I", help="the run that acts, by its place in the results"
+    )
     parser.add_argument("-s", "--seed", type=count, default=0)
     add_set(parser, "env.grid_size=5")
     parser.add_argument("--overwrite", action="store_true", help="replace the file")

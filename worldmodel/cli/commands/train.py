@@ -35,7 +35,7 @@ def run(options: Namespace) -> int:
         if options.shard and not options.output:
             folder = folder.shard(*options.shard)
         edition = edition_for(folder, options.resume, config, overrides)
-        how: dict[str, Any] = {"shortcuts": not options.dry_run, "edition": edition}
+        how: dict[str, Any] = {"trace_cache": not options.dry_run, "edition": edition}
         with impatiently():
             experiment = Experiment(config, overrides, options.only, options.shard, options.devices, **how)
         if options.dry_run:

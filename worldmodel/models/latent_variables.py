@@ -1,7 +1,7 @@
 """The kinds of latent variable. Each reads a network's output [..., outputs] as a distribution."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax.lax import stop_gradient
 
 from worldmodel.config.options.models import LatentModelOptions, LatentVariableOptions
 from worldmodel.maths.distributions import (
+    SMALLEST_STD,
     categorical_entropy,
     categorical_kl,
     gaussian_entropy,
@@ -18,10 +19,11 @@ from worldmodel.maths.distributions import (
     sample_categorical,
     straight_through,
 )
+from worldmodel.maths.pytrees import Distribution, Params
 from worldmodel.networks.activations import STD_ACTIVATIONS
+from worldmodel.networks.observations import Decoder
 from worldmodel.networks.one_hot import Features, OneHot, dense
-
-SMALLEST_STD = 1e-6
+from worldmodel.replay.ring import Transition
 
 
 class Latents(ABC):
@@ -29,36 +31,36 @@ class Latents(ABC):
     size: int  # of a flat sample
 
     @abstractmethod
-    def prior(self, output: Array) -> Any: ...
+    def prior(self, output: Array) -> Distribution: ...
 
-    def posterior(self, output: Array) -> Any:
+    def posterior(self, output: Array) -> Distribution:
         return self.prior(output)
 
     @abstractmethod
-    def uninformed(self, like: Any) -> Any:
+    def uninformed(self, like: Distribution) -> Distribution:
         """Uniform, or N(0, I)."""
 
     @abstractmethod
-    def sample(self, key: Array, distribution: Any) -> Features:
+    def sample(self, key: Array, distribution: Distribution) -> Features:
         """[..., size], in the cheapest form: for acting and imagining, where no gradient is needed."""
 
     @abstractmethod
-    def sample_with_gradient(self, key: Array, distribution: Any) -> Features:
+    def sample_with_gradient(self, key: Array, distribution: Distribution) -> Features:
         """[..., size]."""
 
-    def differentiable_sample(self, key: Array, distribution: Any) -> Array:
+    def differentiable_sample(self, key: Array, distribution: Distribution) -> Array:
         """The same, as an array."""
         return dense(self.sample_with_gradient(key, distribution))
 
     @abstractmethod
-    def entropies(self, distribution: Any) -> Array:
+    def entropies(self, distribution: Distribution) -> Array:
         """Of each variable, [..., N]."""
 
     @abstractmethod
-    def kls(self, q: Any, p: Any) -> Array:
+    def kls(self, q: Distribution, p: Distribution) -> Array:
         """KL(q ‖ p) of each variable, [..., N]."""
 
-    def kl(self, q: Any, p: Any) -> Array:
+    def kl(self, q: Distribution, p: Distribution) -> Array:
         return self.kls(q, p).sum(axis=-1)
 
 
@@ -145,17 +147,12 @@ def make_latents(options: LatentVariableOptions) -> Latents:
     return GaussianLatents(options, "sigmoid2", (0.1, 0.1))
 
 
-def balanced_kl(
-    latents: Latents,
-    posterior: Any,
-    prior: Any,
-    prior_weight: Array,
-    posterior_weight: Array,
-    free_nats: Array | None = None,
-) -> Array:
-    """KL(posterior ‖ prior), [...], pulling on each side with that side's weight, and not at all below `free_nats`."""
-    trains_prior = latents.kl(stop_gradient(posterior), prior)
-    trains_posterior = latents.kl(posterior, stop_gradient(prior))
-    if free_nats is not None:
-        trains_prior, trains_posterior = jnp.maximum(trains_prior, free_nats), jnp.maximum(trains_posterior, free_nats)
-    return prior_weight * trains_prior + posterior_weight * trains_posterior
+@runtime_checkable
+class LatentVariableModel(Protocol):
+    """A model whose use of its latents a dream can show."""
+
+    latents: Latents
+    decoder: Decoder
+
+    def beliefs(self, params: Params, rows: Transition, key: Array) -> tuple[Distribution, Distribution]:
+        """The posterior and the prior of the latent that each observed row [B, ...] leads to."""

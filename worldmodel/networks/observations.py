@@ -1,4 +1,4 @@
-"""How a latent model reads and reconstructs observations."""
+"""The networks that read observations, and those that reconstruct them. Both take them flat, [..., O]."""
 
 import math
 
@@ -9,18 +9,38 @@ from jax import Array
 from environments.task import Task
 from worldmodel.config.options.models import LatentVariableOptions
 from worldmodel.config.options.networks import NetworkOptions
-from worldmodel.maths.distributions import bernoulli_nll, gaussian_nll
+from worldmodel.maths.distributions import SMALLEST_STD, bernoulli_nll, gaussian_nll
+from worldmodel.maths.pytrees import Params
 from worldmodel.maths.two_hot import symexp, symlog
-from worldmodel.models.base import flatten
-from worldmodel.models.latents import SMALLEST_STD
-from worldmodel.networks.conv import ConvDecoder, grid_of
-from worldmodel.networks.layers import Network, Params
-from worldmodel.networks.mlp import MLP
+from worldmodel.networks.conv import ConvDecoder, convolve, grid_of
+from worldmodel.networks.layers import EDAC_LIMIT, MLP, Linear, Network, hidden_layers
 from worldmodel.networks.one_hot import Features, dense
 
 
+def flatten(obs: Array) -> Array:
+    """[B, ...] to float32 [B, O]."""
+    return obs.reshape(len(obs), -1).astype(jnp.float32)
+
+
+def encoder(option: str, kind: str, network: NetworkOptions, task: Task, outputs: int | None = None) -> Network:
+    """To [..., outputs]; or without `outputs`, to an embedding of whatever width the `kind` gives.
+
+    `option` is the one that chose the `kind`, for messages.
+    """
+    grid = grid_of(task.obs_spec.shape, option) if kind == "conv" else None
+
+    def forward(obs: Features) -> Array:
+        x = convolve(network, grid, dense(obs)) if grid else obs
+        if outputs is None:
+            return dense(x if grid else hidden_layers(network, x)[0])
+        hidden = hidden_layers(network, x)
+        return Linear(network, outputs, edac_limit=None if grid else EDAC_LIMIT)(*hidden)
+
+    return Network(forward)
+
+
 class Decoder:
-    """p(o | features), over flat observations [..., O]."""
+    """The likelihood p(o | features)."""
 
     def __init__(
         self,

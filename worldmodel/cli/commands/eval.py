@@ -13,7 +13,7 @@ from worldmodel.results.files import with_nulls
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("folder", metavar="RUN", help="a run folder")
     parser.add_argument("--episodes", type=count, help="default: as in training")
-    parser.add_argument("--run", type=count, metavar="I", help="only this column of the results")
+    parser.add_argument("--run", type=count, metavar="I", help="only this run, by its place in the results")
     parser.add_argument("--member", type=count, metavar="I", help="of a population (default: the mean of all)")
     parser.add_argument("--at", type=count, metavar="STEPS", help="play a snapshot of eval.keep_params")
     parser.add_argument("-s", "--seed", type=count, help="draw other episodes")
@@ -32,6 +32,6 @@ def run(options: Namespace) -> None:
     if options.json:
         print(json.dumps(with_nulls(scores)))
         return
-    for column, episodes, score in zip(scores["run"], scores["episodes"], scores["score"], strict=True):
+    for run_id, episodes, score in zip(scores["run"], scores["episodes"], scores["score"], strict=True):
         outcome = f"score {score:.4g} over {episodes} episodes" if math.isfinite(score) else "diverged"
-        print(f"run {column}: {outcome}")
+        print(f"run {run_id}: {outcome}")

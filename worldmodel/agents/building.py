@@ -1,0 +1,42 @@
+"""From a config to its agent."""
+
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+
+from environments.task import Task
+from worldmodel.agents.contract import Agent
+from worldmodel.agents.plug_in_checks import check_plug_ins
+from worldmodel.agents.population import Population
+from worldmodel.config.options.plug_ins import plug_ins_in, shown_name
+from worldmodel.config.options.schema import Config
+from worldmodel.errors import InputError
+from worldmodel.maths.kernels import on_cpu
+from worldmodel.maths.pytrees import Hyper
+from worldmodel.networks.layers import networks_in
+
+
+def build_agent(config: Config, task: Task) -> Agent:
+    """In a run that is split over devices, it is built for one replica's share of each batch."""
+    options: Any = config.agent
+    sizes = {name: getattr(options, name) for name in options.batch_options}
+    shares = {name: size // config.loop.devices_per_run for name, size in sizes.items() if size}
+    if config.precision == "bfloat16" and on_cpu():
+        warnings.warn("precision: bfloat16 gains nothing on a CPU, where XLA multiplies in float32", stacklevel=3)
+    init_from = {"init_from": config.init_from} if config.init_from and options.loads_parts else {}
+    with networks_in(config.precision):
+        agent = options.model_copy(update=shares).build(task, **init_from)
+    if not (isinstance(agent, Agent) and hasattr(agent, "sampler")):
+        raise InputError(
+            f"agent ({shown_name(options.kind)}): must be a subclass of worldmodel.extend's Agent, "
+            "whose __init__ calls super().__init__(options, task)"
+        )
+    if any(plug_ins_in(config)):
+        check_plug_ins(agent, hyper_of(config), config.eval.model_errors)
+    return Population(agent, config.population, config.population.ranges(options)) if config.population else agent
+
+
+def hyper_of(config: Config) -> Hyper:
+    return jax.tree.map(np.float32, config.agent.traced())

@@ -1,0 +1,128 @@
+"""Faster forms of plain formulas, for XLA's CPU back end. Nothing here changes the mathematics.
+
+Each is tested against its plain formula. Accelerators get the plain one wherever `on_cpu` is asked.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from worldmodel.maths.pytrees import PyTree
+
+# With fewer classes the dense product is as fast; with more variables, the unrolled sum compiles slowly.
+MIN_CLASSES_TO_GATHER = 16
+MAX_VARIABLES_TO_GATHER = 64
+LARGE_TENSOR = 4096
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+@jax.custom_jvp
+def elu_with_exp(x: Array) -> Array:
+    """ELU without `expm1`, which is slow on the CPU. It differs by at most float32's rounding of 1."""
+    return jnp.where(x > 0, x, jnp.exp(jnp.minimum(x, 0)) - 1)
+
+
+@elu_with_exp.defjvp
+def _elu_slope_from_output(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    y = elu_with_exp(*primals)
+    return y, tangents[0] * (jnp.minimum(y, 0) + 1)
+
+
+def elu(x: Array) -> Array:
+    return elu_with_exp(x) if on_cpu() else jax.nn.elu(x)
+
+
+def inverse_cdf(logits: Array, uniform: Array) -> Array:
+    """The class [...] in whose share of [0, 1) `uniform` [...] falls."""
+    weights = jnp.exp(logits - logits.max(axis=-1, keepdims=True))
+    mass = cumulative_sum(weights)
+    # The maximum changes nothing, but a second use keeps XLA from fusing exp with a reshape, unvectorised.
+    passed = mass <= uniform[..., None] * jnp.maximum(mass[..., -1:], weights[..., -1:])
+    return jnp.minimum(passed.sum(axis=-1, dtype=jnp.int32), logits.shape[-1] - 1)
+
+
+def cumulative_sum(x: Array) -> Array:
+    """`cumsum` over the last axis. For a short axis, the CPU is faster multiplying by a triangle of ones."""
+    size = x.shape[-1]
+    if on_cpu() and size <= 64:
+        return (x.reshape(-1, size) @ np.triu(np.ones((size, size), x.dtype))).reshape(x.shape)
+    return jnp.cumsum(x, axis=-1)
+
+
+def gathering_pays(variables: int, classes: int) -> bool:
+    """Whether `sum_of_rows` beats a product with one-hot variables that have this many classes in all."""
+    return on_cpu() and variables <= MAX_VARIABLES_TO_GATHER and classes >= MIN_CLASSES_TO_GATHER * (variables - 1) > 0
+
+
+@jax.custom_vjp
+def with_input_gradient(product: Array, inputs: Array, weights: Array) -> Array:
+    """`product` as it is, but `inputs` get the gradient that they would as its left factor."""
+    return product
+
+
+with_input_gradient.defvjp(
+    lambda product, inputs, weights: (product, weights),
+    lambda weights, cotangent: (cotangent, jax.lax.optimization_barrier(weights @ cotangent.T).T, None),
+)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def sum_of_rows(weights: Array, rows: Array, height: int) -> Array:
+    """Σₙ weights[rows[b, n]]: [height, U] and [B, N] to [B, U]."""
+    # The barrier keeps XLA from recomputing the row numbers for every column. One gather per variable
+    # fuses into a single vectorised pass, four times as fast as one gather and a reduction.
+    rows = jax.lax.optimization_barrier(rows)
+    gathered = [weights.at[variable].get(mode="promise_in_bounds", wrap_negative_indices=False) for variable in rows.T]
+    return sum(gathered[1:], gathered[0])
+
+
+def _sum_of_rows_forward(weights: Array, rows: Array, height: int) -> tuple[Array, Array]:
+    return sum_of_rows(weights, rows, height), rows
+
+
+def _sum_of_rows_backward(height: int, rows: Array, cotangent: Array) -> tuple[Array, None]:
+    """In place, where differentiating the N gathers would fill N whole matrices, and one scatter copy N cotangents."""
+
+    def add(total: Array, variable: Array) -> tuple[Array, None]:
+        return total.at[variable].add(cotangent, mode="promise_in_bounds", wrap_negative_indices=False), None
+
+    return jax.lax.scan(add, jnp.zeros((height, cotangent.shape[-1]), cotangent.dtype), rows.T)[0], None
+
+
+sum_of_rows.defvjp(_sum_of_rows_forward, _sum_of_rows_backward)
+
+
+def block_products(blocks: list[Array], weights: Array, bias: Array) -> list[Array]:
+    """blocks[i] @ weights[i] + bias[i]."""
+    if on_cpu():  # where a batched product brings transposes that keep its neighbours from being vectorised
+        return [x @ w + b[None] for x, w, b in zip(blocks, weights, bias, strict=True)]
+    return list(jnp.stack(blocks) @ weights + bias[:, None])
+
+
+def patches(x: Array, side: int) -> Array:
+    """Each cell's neighbours: [B, H, W, C] to [B, H − side + 1, W − side + 1, side² × C].
+
+    One product with them is a convolution. Inside a loop, XLA's own is slow on the CPU.
+    """
+    height, width = x.shape[1] - side + 1, x.shape[2] - side + 1
+    shifted = [x[:, row : row + height, column : column + width] for row in range(side) for column in range(side)]
+    return jnp.concatenate(shifted, axis=-1)
+
+
+def global_norm(tree: PyTree) -> Array:
+    """Small tensors are joined, to save kernels. Large ones are not, to save a copy."""
+    leaves = [x.ravel() for x in jax.tree.leaves(tree)]
+    small = jnp.concatenate([jnp.zeros(0), *(x for x in leaves if x.size < LARGE_TENSOR)])
+    # Halving keeps these squares apart from Adam's, which XLA would otherwise store to share them.
+    return 2 * jnp.sqrt(sum(jnp.square(x / 2).sum() for x in (small, *(x for x in leaves if x.size >= LARGE_TENSOR))))
+
+
+def once_known(gradients: PyTree, number: Array) -> Array:
+    """`number`, once every gradient is known. Otherwise XLA copies the weights, in case one still needs them."""
+    return number + 0 * sum(x.ravel()[0] for x in jax.tree.leaves(gradients) if x.ndim > 1) if on_cpu() else number

@@ -1,0 +1,27 @@
+"""Names for the kinds of pytree that pass between modules. JAX has no type for one, so these only inform the reader."""
+
+from typing import Any
+
+import jax
+from jax import Array
+
+PyTree = Any
+Params = PyTree  # of networks, as nested dicts
+State = PyTree  # a model's, [B, ...], from which it imagines
+Carry = PyTree  # what is remembered between the real steps of an episode, [E, ...]
+Extras = PyTree  # stored with a row, besides its transition
+Distribution = PyTree  # its parameters, such as logits
+Hyper = dict[str, PyTree]  # a section's traced options, nested as in the config: scalars that a sweep can vary
+Metrics = dict[str, Array]
+
+
+def without_last(sequence: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x[:-1], sequence)
+
+
+def without_first(sequence: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x[1:], sequence)
+
+
+def indexed(tree: PyTree, index: Any) -> PyTree:
+    return jax.tree.map(lambda x: x[index], tree)
