@@ -129,7 +129,7 @@ class ModelBasedAgent(Agent):
         """`learner_batch_size` of the windows, with the rollouts from their rows."""
         if size := self.options.learner_batch_size:
             windows, starts = real.rewards.shape
-            drawn = jax.random.randint(draw_key, (size,), 0, windows)
+            drawn = jax.random.randint(key, (size,), 0, windows)
             rollout = indexed(rollout, np.s_[:, (drawn[:, None] * starts + jnp.arange(starts)[None]).ravel()])
             real = RealSteps.of(indexed(real.windows, drawn))
         return rollout, real
