@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what is needed and runs every check. Flags go to pytest.
+# Installs what is needed and runs every check. Flags go to pytest; --quick leaves out the slow tests.
 set -euo pipefail
 cd "$(dirname "$0")"
 source scripts/setup.sh
@@ -8,4 +8,4 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports --no-logo
-pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder "$@"
+pytest -q "${PYTEST_WORKERS[@]}" "$@"

@@ -1,3 +1,5 @@
+import collections
+import dataclasses
 import gc
 import os
 import tempfile
@@ -20,20 +22,24 @@ os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 os.environ["WORLDMODEL_CACHE"] = "off"  # tests patch the code, which its trace_cache would not notice
 os.environ["WANDB_MODE"] = "offline"
 
+import cheap_random
 import hypothesis
 import jax
 import submitit  # noqa: F401 (its import closes the streams of old log handlers, so it must precede capturing)
 
+from worldmodel.analysis import plots
 from worldmodel.cli.main import main
-from worldmodel.experiment import experiment, program
-from worldmodel.loop.build import program_key
+from worldmodel.experiment import experiment
+from worldmodel.loop.build import program_key, trace_key
+from worldmodel.runtime.cache import TraceCache
 
 gc.set_threshold(100_000, 50, 100)  # tracing makes millions of objects that stay alive
 jax.config.update("jax_numpy_rank_promotion", "raise")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 hypothesis.settings.load_profile("seeded")
+cheap_random.use(cheap=True)
 
-SLOWEST_FILES = ("docs", "pairs", "examples", "every_option", "loop", "resume", "commands", "stored_formats")
+SLOWEST_FILES = ("docs", "adapters_train", "pairs", "examples", "every_option", "resume", "commands", "stored_formats")
 
 
 def pytest_collection_modifyitems(items):
@@ -41,41 +47,63 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in SLOWEST_FILES)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    cheap_random.use(cheap=not item.get_closest_marker("threefry"))
+
+
 def pytest_sessionfinish():
     gc.freeze()  # or pytest's last collections take so long that the workers are interrupted
+
+
+class InMemory(TraceCache):
+    def __init__(self):
+        super().__init__()
+        self.kept = {}
+
+    def remembered(self, name, make, *_):
+        return self.kept[name] if name in self.kept else self.kept.setdefault(name, make())
 
 
 @pytest.fixture(scope="session", autouse=True)
 def trace_each_program_once():
     """Many tests train the same few configs, and tracing one takes far longer than running it."""
-    loops, programs = {}, {}
+    loops, caches = {}, collections.defaultdict(InMemory)
 
     def loop_of(setup, make=experiment.Loop):
-        key = program_key(setup.config)
-        names = [env.name for env in (setup.config.env, setup.config.eval.env) if env]
-        if setup.dataset or ":" in str(names):  # these may change under one name
-            return make(setup)
-        return loops[key] if key in loops else loops.setdefault(key, make(setup))
-
-    def program_of(loop, devices, width):
-        fresh = program.Program(loop, devices, width)
-        if loop in loops.values():
-            key = loop, tuple(devices), width
-            if key in programs and "compiled" in vars(programs[key]):
-                fresh._lower = lambda: map(Compiled, programs[key].compiled)
-            else:
-                programs[key] = fresh
-        return fresh
+        names = [str(env.name) for env in (setup.config.env, setup.config.eval.env) if env]
+        if setup.trace_cache.folder or any(":" in name and not name.startswith("probes:") for name in names):
+            return make(setup)  # a test of the real cache, or a module that may be written anew
+        generator = str(jax.random.key(0).dtype)
+        key = generator, program_key(setup.config), trace_key(setup)
+        if setup.dataset or key not in loops:
+            # A program that steps Python environments holds their task, so only that task's loop can use it.
+            cache = InMemory() if setup.uses_host else caches[generator, trace_key(setup)]
+            loops[key] = make(dataclasses.replace(setup, trace_cache=cache))
+        return loops[key]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(experiment, "Loop", loop_of)
-        patch.setattr(experiment, "Program", program_of)
         yield
 
 
-class Compiled:
-    def __init__(self, function):
-        self.compile = lambda options: function
+@pytest.fixture(scope="session", autouse=True)
+def draw_each_kind_of_curve_once():
+    """Hundreds of runs end by drawing their curve. Those with the same metrics and outcomes share one picture."""
+    pictures = {}
+
+    def draw(results, path, draw=plots.plot_progress):
+        key = *results["metrics"], len(results["metrics"]["steps"]) > 1, *(run["status"] for run in results["runs"])
+        if key in pictures:
+            path.write_bytes(pictures[key])
+        else:
+            draw(results, path)
+            if path.exists():
+                pictures[key] = path.read_bytes()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plots, "plot_progress", draw)
+        yield
 
 
 @pytest.fixture(autouse=True)

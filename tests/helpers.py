@@ -1,10 +1,12 @@
 import json
+import sys
 from functools import reduce
 from pathlib import Path
 
 import jax
 import numpy as np
 
+import worldmodel
 from worldmodel.agents.building import hyper_of
 from worldmodel.config import trees
 from worldmodel.config.loading.plan import make_plan
@@ -12,6 +14,9 @@ from worldmodel.loop.acting import begin_episodes, take_step
 from worldmodel.loop.build import build
 from worldmodel.results.loading import load, load_params
 
+COMMAND = [sys.executable, str(Path(__file__).with_name("cheap_random.py"))]  # draws as the tests' own process does
+BRIEFLY = {"steps": 60, "num_seeds": 2, "loop.learning_starts": 20, "eval.every": 30, "eval.model_errors": False}
+BRIEFLY |= {"eval.episodes": 2, "eval.max_steps": 10}
 NETWORK = {"hidden_layers": 1, "hidden_units": 16}
 MODELS = {
     "replay": {"kind": "replay"},
@@ -153,3 +158,15 @@ def made_up_results(config, score, evaluations=5):
         run["status"] = "diverged" if np.isnan(curve).any() else "ok"
     metrics = {"steps": steps, "updates": steps, "seconds": steps / 100, "score": scores}
     return {"format": 1, "config": plan.resolved, "meta": {"finished": True}, "runs": runs, "metrics": metrics}
+
+
+def train_briefly(monkeypatch):
+    """From now on `worldmodel.train` takes a few steps, whatever it is asked. Gives the list of its results."""
+    trained, train = [], worldmodel.train
+
+    def briefly(*arguments, **options):
+        trained.append(train(*arguments, **options, overrides=BRIEFLY))
+        return trained[-1]
+
+    monkeypatch.setattr(worldmodel, "train", briefly)
+    return trained

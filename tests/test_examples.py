@@ -1,18 +1,17 @@
 import runpy
+import zipfile
 from pathlib import Path
 
 import nbclient
 import nbformat
 import numpy as np
 import pytest
-from helpers import assert_same_trees, timeless
+from helpers import BRIEFLY, assert_same_trees, timeless, train_briefly
 
 import worldmodel
 from worldmodel.results.loading import load_params
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-BRIEFLY = {"steps": 60, "num_seeds": 2, "loop.learning_starts": 20, "eval.every": 30, "eval.model_errors": False}
-BRIEFLY |= {"eval.episodes": 2, "eval.max_steps": 10}
 
 
 @pytest.fixture
@@ -20,16 +19,24 @@ def run_example(monkeypatch):
     """As a script, but for a few steps."""
 
     def run(name):
-        trained, train = [], worldmodel.train
         with monkeypatch.context() as patch:
-            patch.setattr(worldmodel, "train", lambda *a, **k: trained.append(train(*a, **k, overrides=BRIEFLY)))
+            trained = train_briefly(patch)
             runpy.run_path(str(EXAMPLES / name), run_name="__main__")
         return trained[0]
 
     return run
 
 
-@pytest.mark.parametrize("name", ["walk.py", "random_shooting.py", "mixed_dqn.py", "n_step_dqn.py"])
+RELEASED = zipfile.Path(Path(__file__).parent / "released" / "c4e747d.zip")
+
+
+def is_as_released(path):
+    """Then released/test_programs.py runs it."""
+    released = RELEASED / "examples" / path.name
+    return released.exists() and released.read_bytes() == path.read_bytes()
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py") if not is_as_released(path)))
 def test_an_example_trains(run_example, name):
     results = run_example(name)
     assert results["meta"]["finished"] and np.isfinite(results["metrics"]["q_loss"][-1]).all()

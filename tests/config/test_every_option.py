@@ -22,6 +22,7 @@ from worldmodel.config import trees
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.config.options.schema import Config
 from worldmodel.config.options.section import TRACED, OnlyIf, PlugIn, choices_of, kinds_of, section_classes
+from worldmodel.loop import build as build_module
 from worldmodel.loop.acting import begin_episodes, choose_actions
 from worldmodel.loop.build import build
 from worldmodel.loop.loop import Loop, Replay
@@ -299,3 +300,12 @@ def test_what_has_no_effect_is_seen_to_have_none(folder, monkeypatch):
         assert not Behaviour.differs_from(*map(Behaviour, configs))
     assert not Behaviour(make_plan(HOMES[""]).points[0].config).reads("agent.learner.epsilon")
     assert left_behind(json.dumps(HOMES[""] | {"precision": "float32"})) == left_behind(json.dumps(HOMES[""]))
+
+
+def test_the_options_that_the_cache_ignores_change_no_program(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    changes = {"steps": 99, "checkpoint": {"every": 7}, "log": {"tensorboard": True}, "eval.every": 7}
+    changes |= {"eval.every_updates": 3, "eval.video_every": 9, "eval.keep_params": True}
+    assert set(changes) == set(build_module.ON_THE_HOST)
+    usual, other = (Behaviour(make_plan(OFFLINE, each).points[0].config) for each in ({}, changes))
+    assert all(usual.aspect(name) == other.aspect(name) for name in ("start", "advancing", "measuring"))

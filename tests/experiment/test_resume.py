@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import assert_same_run, saved, snapshot, tiny
+from helpers import COMMAND, assert_same_run, saved, snapshot, tiny
 from probes import Constant
 
 import worldmodel
@@ -115,7 +115,7 @@ def test_a_finished_run_without_checkpoints_is_never_trained_over(whole):
 
 
 def command(*flags):
-    return [sys.executable, "-m", "worldmodel", "train", saved(CONFIG), "-o", "run", "--resume", *flags]
+    return [*COMMAND, "train", saved(CONFIG), "-o", "run", "--resume", *flags]
 
 
 def test_two_processes_cannot_write_one_folder():
@@ -145,6 +145,23 @@ def test_a_signalled_process_resumes_exactly(whole, name, status):
     assert name == "SIGKILL" or any(Path("run/checkpoints/wave-0").glob("*/manifest.json"))
     train("run", resume=True)
     assert_same_run("run", whole)
+
+
+def test_resuming_is_exact_as_shipped():
+    """With XLA's optimisations, JAX's own generator and the cache of programs, which most tests go without."""
+    shipped = {name: value for name, value in os.environ.items() if not name.startswith(("XLA_", "JAX_"))}
+    shipped["WORLDMODEL_CACHE"] = str(Path("cache").absolute())
+    config = saved(CONFIG | {"num_seeds": 2, "steps": 5000, "checkpoint": {}, "eval": CONFIG["eval"] | {"every": 250}})
+    train = [sys.executable, "-m", "worldmodel", "train", config, "--resume", "-o"]
+    with subprocess.Popen([*train, "run"], env=shipped) as process:
+        log = Path("run/metrics.jsonl")
+        while process.poll() is None and not (log.exists() and len(log.read_text().splitlines()) >= 2):
+            time.sleep(0.002)
+        process.terminate()
+    assert process.returncode == 75 and 0 < worldmodel.load("run")["metrics"]["updates"][-1, 0] < 4990
+    for folder in ("run", "whole"):
+        subprocess.run([*train, folder], env=shipped, check=True)
+    assert_same_run("run", "whole")
 
 
 def test_a_full_disk_gives_a_message_and_loses_nothing(whole):

@@ -3,14 +3,13 @@
 import os
 import socket
 import subprocess
-import sys
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import agent_of, assert_same_run, assert_same_trees, saved, timeless, tiny, tiny_soft
+from helpers import COMMAND, agent_of, assert_same_run, assert_same_trees, saved, timeless, tiny, tiny_soft
 from probes import Counter, Line
 
 import worldmodel
@@ -108,7 +107,7 @@ def on_two_processes(*arguments):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = [sys.executable, "-m", "worldmodel", "train", *arguments, "--coordinator", address, "--process"]
+    command = [*COMMAND, "train", *arguments, "--coordinator", address, "--process"]
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "no_proxy": "127.0.0.1"}
     processes = [subprocess.Popen([*command, f"{number}/2"], env=environment) for number in range(2)]
     try:

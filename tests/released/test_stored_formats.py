@@ -17,6 +17,8 @@ from worldmodel.results.folder import RunFolder
 from worldmodel.results.loading import load_params
 from worldmodel.results.merging import merge_results
 
+pytestmark = pytest.mark.threefry
+
 
 @pytest.mark.parametrize("archive", sorted(Path(__file__).parents[1].glob("stored/*.zip")), ids=lambda path: path.stem)
 def test_a_stored_run_opens_and_resumes_to_the_same_end(archive):

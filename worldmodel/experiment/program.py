@@ -44,6 +44,7 @@ class Program:
         self.replicas_per_run = split // jax.process_count()
         self.sharding = NamedSharding(Mesh(np.reshape(devices, (-1, split)), ("runs", AXIS)), _RUNS)
         self.compile_seconds = 0.0
+        self._layout = str([width, [(device.id, device.device_kind) for device in self.devices]])
         self._options = compiler_options(self.devices[0], loop.state_spec.agent.params)
 
     @cached_property
@@ -52,10 +53,9 @@ class Program:
         trace_cache = self.loop.setup.trace_cache
         if trace_cache.folder is None:
             keep_compilations()
-        layout = str([self.width, [(device.id, device.device_kind) for device in self.devices]])
         # A program from JAX's own cache serialises without its kernels, and fails when it is run.
         store = not jax.config.values["jax_compilation_cache_dir"]
-        functions = trace_cache.remembered(layout, self._compile, _serialised, self._load, store)
+        functions = trace_cache.remembered(self._layout, self._compile, _serialised, self._load, store)
         self.compile_seconds = time.perf_counter() - started
         return functions
 
@@ -96,7 +96,8 @@ class Program:
 
     def scratch_bytes(self) -> int:
         """Working memory on each device, beyond the runs' states."""
-        return max(function.memory_analysis().temp_size_in_bytes for function in self.compiled)
+        sizes = (function.memory_analysis().temp_size_in_bytes for function in self.compiled)
+        return self.loop.setup.trace_cache.remembered("scratch" + self._layout, lambda: max(sizes))
 
     def to_devices(self, runs: list[PyTree]) -> PyTree:
         """One slice, from `size` trees of NumPy arrays."""

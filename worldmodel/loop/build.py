@@ -31,6 +31,8 @@ from worldmodel.loop.reuse import chosen_parts
 from worldmodel.loop.schedule import Schedule
 from worldmodel.runtime.cache import NO_TRACE_CACHE, TraceCache
 
+ON_THE_HOST = ("steps", "checkpoint", "log", "eval.every", "eval.every_updates", "eval.video_every", "eval.keep_params")
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -155,13 +157,18 @@ def with_trace_cache(setup: Setup) -> Setup:
     own_tasks = all(name in BUILT_IN or str(name).startswith("gymnax/") for name in names)
     if not own_tasks or any(is_users(value) for _, value in trees.leaves(config.as_dict())) or jax.process_count() > 1:
         return setup
+    return replace(setup, trace_cache=TraceCache.of(trace_key(setup)))
+
+
+def trace_key(setup: Setup) -> str:
+    """Equal for set-ups whose compiled programs are: those do not depend on when the host stops, evaluates or saves."""
     data = setup.dataset and (setup.dataset.checksum, setup.dataset.reference_scores, described(setup.dataset.spaces))
-    return replace(setup, trace_cache=TraceCache.of(program_key(config) + str(data)))
+    return program_key(setup.config, *ON_THE_HOST) + str(data)
 
 
-def program_key(config: Config) -> str:
+def program_key(config: Config, *ignored: str) -> str:
     """Equal for configs that differ only in traced options and seeds."""
-    static = trees.without(config.as_dict(traced=False), "seed", "num_seeds")
+    static = trees.without(config.as_dict(traced=False), "seed", "num_seeds", *ignored)
     if returns := config.agent.dataset_returns():  # they are stored with the dataset
         static["returns"] = returns
     if config.population:  # members draw them in the order written
