@@ -46,7 +46,7 @@ def _bits(key, width, shape):
 
 CHEAP = define_prng_impl(
     key_shape=(2,),
-    seed=lambda seed: seed.astype(U) * np.arange(2, dtype=U),
+    seed=lambda seed: seed.astype(U) * np.arange(2, dtype=U) + U(0x243F6A88),  # 0 would hash to 0
     split=_split,
     random_bits=_bits,
     fold_in=_fold_in,

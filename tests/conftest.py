@@ -19,6 +19,7 @@ os.environ.setdefault(
     "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1",
 )
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin
 os.environ["WORLDMODEL_CACHE"] = "off"  # tests patch the code, which its trace_cache would not notice
 os.environ["WANDB_MODE"] = "offline"
 
@@ -39,11 +40,20 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 cheap_random.use(cheap=True)
 
-SLOWEST_FILES = ("docs", "adapters_train", "pairs", "examples", "every_option", "resume", "commands", "stored_formats")
+SLOWEST_FILES = ("docs", "adapters_train", "pairs", "examples", "every_option", "resume", "stored_formats", "programs")
+# What --quick runs: whole folders, or single files.
+QUICK = {"maths", "networks", "replay", "datasets", "results", "analysis", "models", "trained"}
+QUICK |= {"test_config", "test_flat", "test_dqn", "test_td3", "test_replacing", "test_wide_contracts"}
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only the tests that are quick, for daily work")
+
+
+def pytest_collection_modifyitems(config, items):
     """The slowest go first, so that no worker is left with one at the end."""
+    if config.getoption("--quick"):
+        items[:] = [item for item in items if {item.path.stem, item.path.parent.name} & QUICK]
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in SLOWEST_FILES)
 
 

@@ -16,7 +16,7 @@ from worldmodel.experiment.wave import Wave
 from worldmodel.results.loading import load_params
 
 LR, TEMPERATURE = "agent.learner.lr", "agent.learner.temperature"
-CONFIG = tiny("categorical", num_seeds=4, sweep={LR: [0.001, 0.01]})
+CONFIG = tiny("observation", num_seeds=4, sweep={LR: [0.001, 0.01]})
 
 
 def train(config, output=None, **options):
@@ -97,9 +97,9 @@ def test_how_often_a_run_is_evaluated_does_not_change_it(whole):
 
 
 def test_a_four_by_four_sweep_compiles_once(caplog):
-    config = tiny("categorical", num_seeds=4, sweep={LR: [0.001, 0.003, 0.01, 0.03], TEMPERATURE: [0.1, 0.3, 1, 3]})
+    config = tiny(num_seeds=4, sweep={LR: [0.001, 0.003, 0.01, 0.03], TEMPERATURE: [0.1, 0.3, 1, 3]})
     with jax.log_compiles():
-        results = train(config | {"steps": 59})  # a program that no other test has compiled
+        results = train(config, overrides={"loop.buffer_size": 41})  # a program that no other test has compiled
     assert sum(record.getMessage().startswith("Compiling") for record in caplog.records) == 3  # init, advance, measure
     assert len(set(results["metrics"]["q_loss"][-1])) == 64
 

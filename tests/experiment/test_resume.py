@@ -19,7 +19,7 @@ from worldmodel.experiment import checkpoints
 from worldmodel.experiment.experiment import Experiment
 from worldmodel.results.folder import RunFolder
 
-CONFIG = tiny("categorical", num_seeds=4, steps=100, checkpoint={"every": 30})
+CONFIG = tiny("observation", num_seeds=4, steps=100, checkpoint={"every": 30})
 
 
 def train(output, config=CONFIG, stop_at=None, **options):
@@ -38,7 +38,7 @@ def whole(tmp_path_factory):
 
 
 def test_an_interrupt_keeps_the_results_and_resumes_exactly_on_other_devices(whole, monkeypatch):
-    monkeypatch.setattr(checkpoints, "CHUNK_BYTES", 50_000)
+    monkeypatch.setattr(checkpoints, "CHUNK_BYTES", 20_000)
     results = train("run", stop_at=40, resume=True)
     assert (results["meta"]["finished"], results["metrics"]["steps"][:, 0].tolist()) == (False, [0, 20, 40])
     assert len(list(Path("run/checkpoints/wave-0/40").glob("part-*"))) > 1
@@ -159,8 +159,11 @@ def test_resuming_is_exact_as_shipped():
             time.sleep(0.002)
         process.terminate()
     assert process.returncode == 75 and 0 < worldmodel.load("run")["metrics"]["updates"][-1, 0] < 4990
+    # Later launches trace nothing, even for more steps.
+    untraceable = "from worldmodel.loop.loop import Loop; del Loop.advance; Loop._init = lambda *_: 1 / 0"
     for folder in ("run", "whole"):
-        subprocess.run([*train, folder], env=shipped, check=True)
+        launch = f"from worldmodel.cli.main import main; exit(main({[*train[3:], folder, '--set=steps=5100']}))"
+        subprocess.run([sys.executable, "-c", f"{untraceable}; {launch}"], env=shipped, check=True)
     assert_same_run("run", "whole")
 
 

@@ -20,6 +20,7 @@ def learned_q(model, env, observations):
     """Q after training with γ = 0.5, averaged over the latents sampled."""
     learner = {"gamma": 0.5, "lr": 0.003, "temperature": 1, "target_period": 20}
     changes = {"agent__model__lr": 0.01, "agent__model__obs_weight": 5} if "network" in MODELS[model] else {}
+    changes |= {} if model == "replay" else {"agent__horizon": 3}
     config = tiny(
         model, agent__learner=learner, agent__batch_size=32, steps=2500, eval__every=2500, num_seeds=1, **changes
     )

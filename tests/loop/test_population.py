@@ -172,7 +172,7 @@ def test_members_are_played_plotted_reported_and_exported(run, cli):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (tiny(population={}), "takes td3, rebrac or sac"),
+        (tiny(population={}), "takes td3, rebrac, sac, or a plug-in"),
         (tiny_soft("td3", population={"size": 1, "pbt": {}}), "population.size: must be at least 2"),
         (tiny_soft("td3", population={"size": 41}), "loop.buffer_size: must hold"),
         (tiny_soft("sac", population={"search": {"actor_rl": [1, 2]}}), "did you mean 'actor_lr'"),

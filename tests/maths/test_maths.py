@@ -9,6 +9,7 @@ from scipy import stats
 from worldmodel.learners.actor_critic import track_percentiles
 from worldmodel.learners.dqn import q_learning_targets
 from worldmodel.maths import distributions as d
+from worldmodel.maths import kernels
 from worldmodel.maths.distributions import mix_with_uniform, sample_categorical
 from worldmodel.maths.moments import no_moments, update_moments
 from worldmodel.maths.returns import lambda_returns, survival_weights
@@ -38,19 +39,19 @@ def test_targets_and_weights_worked_example():
 @pytest.mark.parametrize("classes", [1, 5, 32, 100])
 def test_cumulative_sum_is_cumsum(classes):
     x = np.random.default_rng(0).random((3, 4, classes), np.float32)
-    np.testing.assert_allclose(d.cumulative_sum(jnp.asarray(x)), x.cumsum(-1), rtol=1e-5)
+    np.testing.assert_allclose(kernels.cumulative_sum(jnp.asarray(x)), x.cumsum(-1), rtol=1e-5)
 
 
 def test_inverse_cdf_gives_each_class_its_share():
     probabilities = np.array([0.0, 0.1, 0.0, 0.6, 0.3, 0.0])
     uniform = (jnp.arange(1000) + 0.5) / 1000
-    classes = d.inverse_cdf(jnp.tile(jnp.log(probabilities) + 50, (1000, 1)), uniform)
+    classes = kernels.inverse_cdf(jnp.tile(jnp.log(probabilities) + 50, (1000, 1)), uniform)
     assert np.bincount(classes, minlength=6).tolist() == [0, 100, 0, 600, 300, 0]
 
 
 def test_inverse_cdf_never_draws_an_impossible_class_at_the_ends():
     logits = jnp.tile(jnp.log(jnp.array([0.0, 0.3, 0.7, 0.0])), (2, 1))
-    assert d.inverse_cdf(logits, jnp.array([0.0, 1 - 2**-23])).tolist() == [1, 2]
+    assert kernels.inverse_cdf(logits, jnp.array([0.0, 1 - 2**-23])).tolist() == [1, 2]
 
 
 def test_sampling_agrees_with_gumbel_noise():

@@ -1,13 +1,10 @@
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import jax
 import pytest
-from helpers import assert_same_run, saved, tiny, tiny_soft
+from helpers import saved, tiny, tiny_soft
 
-import worldmodel
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.experiment.experiment import Experiment
 from worldmodel.loop.build import build, with_trace_cache
@@ -18,18 +15,6 @@ from worldmodel.runtime.cache import NO_TRACE_CACHE, TraceCache, cache_folder
 @pytest.fixture(autouse=True)
 def own_cache(in_a_scratch_folder, monkeypatch):
     monkeypatch.setenv("WORLDMODEL_CACHE", str(Path("my caché").absolute()))
-
-
-@pytest.mark.threefry
-def test_a_second_launch_traces_nothing_even_for_more_steps_and_gives_the_same_run(monkeypatch):
-    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
-    command = ["train", saved(tiny()), "--resume", "-o"]
-    subprocess.run([sys.executable, "-m", "worldmodel", *command, "first", "--set=steps=40"], check=True)
-    worldmodel.train(tiny(), "whole")
-    untraceable = "from worldmodel.loop.loop import Loop; del Loop.advance; Loop._init = lambda *_: 1 / 0"
-    second = f"{untraceable}; from worldmodel.cli.main import main; exit(main({[*command, 'first']}))"
-    subprocess.run([sys.executable, "-c", second], check=True)
-    assert_same_run("first", "whole")
 
 
 def test_programs_that_may_come_from_jaxs_own_cache_are_not_kept():
