@@ -43,3 +43,10 @@ def test_bfloat16_keeps_float32_weights_and_warns_on_a_cpu(monkeypatch):
     with pytest.warns(UserWarning, match="gains nothing on a CPU"):
         _, state = agent_of(tiny(precision="bfloat16"))
     assert {x.dtype.name for x in jax.tree.leaves(state.params)} == {"float32"}
+
+
+def test_an_untried_jax_gets_no_options_that_it_might_refuse(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 9))
+    assert devices.compiler_options(jax.devices("cpu")[0])
+    monkeypatch.setattr(jax, "__version_info__", (0, 12, 0))
+    assert not devices.compiler_options(jax.devices("cpu")[0])

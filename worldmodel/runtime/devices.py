@@ -13,6 +13,7 @@ import jax
 from worldmodel.errors import InputError
 
 MAX_CPU_DEVICES = 1024
+NEWEST_TUNED_JAX = (0, 11)  # XLA renames its options, and refuses to compile with one that it does not know
 
 
 def usable_cores() -> int:
@@ -53,7 +54,7 @@ def set_up_devices(count: int | None = None) -> list[jax.Device]:
 
 def compiler_options(device: jax.Device, params: Any = None) -> dict[str, Any]:
     """Options for our own programs alone, less those that the user set in XLA_FLAGS."""
-    if device.platform != "cpu":
+    if device.platform != "cpu" or jax.__version_info__[:2] > NEWEST_TUNED_JAX:
         return {}
     # Eigen's products are the faster ones, except at widths whose rows collide in the cache. YNNPACK's reductions
     # are slow over short axes. An empty choice cannot be given, and our programs have no convolutions.
