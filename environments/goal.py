@@ -47,7 +47,7 @@ class Goal:
         return {"distance": distance} | {name: 1.0 * (distance < limit) for name, limit in limits.items() if limit}
 
     def rewards(self, obs: Array, action: Array, next_obs: Array) -> Array:
-        """Of rows [B, ...]."""
+        """The reward of each row [B, ...]."""
         if not self.dense_reward:
             return self.metrics(next_obs)["success"]
         if self.shaping is None:

@@ -93,7 +93,7 @@ class Task:
 
     @property
     def obs_entries(self) -> dict[str, Entry]:
-        """Empty, unless the environment names them."""
+        """The observation's named entries. There are none, unless the environment names them."""
         places, shapes = (getattr(self.env, name, {}) for name in ("observation_keys", "observation_shapes"))
         indices = np.arange(math.prod(self.obs_spec.shape))
         return {name: Entry(place, shapes.get(name, indices[place].shape)) for name, place in places.items()}
@@ -132,15 +132,22 @@ class Task:
     def simulator(self, state: TaskState) -> Any:
         """The environment's own state."""
 
-        def restore(x: Array, like: Any) -> Array:
+        def restore(like: Any, x: Array) -> Array:
+            if not like.size:
+                return jnp.zeros(like.shape, like.dtype)
             return jax.random.wrap_key_data(x) if _is_key(like) else x
 
-        return jax.tree.map(restore, state.simulator, self._simulator_spec)
+        return jax.tree.map(restore, self._simulator_spec, state.simulator)
 
     def _stored(self, simulator: Any) -> Any:
-        """In the dtypes of a reset, and with random keys as plain numbers, which NumPy can hold."""
+        """The state as the loop holds it: in the dtypes of a reset, and with random keys as numbers, for NumPy.
 
-        def store(x: Any, like: Any) -> Array:
+        Empty arrays, which MJX's state has, are left out: jax 0.11 crashes when it shards them.
+        """
+
+        def store(x: Any, like: Any) -> Array | None:
+            if not like.size:
+                return None
             return jax.random.key_data(x) if _is_key(like) else jnp.asarray(x, like.dtype)
 
         return jax.tree.map(store, simulator, self._simulator_spec)

@@ -12,18 +12,19 @@ class MixedDQN(extend.DQN):
         real_share: extend.Probability = 0.5
 
     def update(self, params, state, hyper, rollout, updates, real, key):
+        assert len(rollout.rewards) == 1, "a real row is one step, so agent.horizon must be 1"
         rows = extend.as_rows(real.windows)  # one for each of the rollout's starts
         swapped = jax.random.bernoulli(key, hyper["real_share"], rows.reward.shape)
 
         def mix(real, imagined):
             return jnp.where(swapped.reshape(1, -1, *[1] * (real.ndim - 2)), real, imagined)
 
-        mixed = jax.tree.map(mix, extend.Rollout.of(rows), rollout)
+        mixed = jax.tree.map(mix, extend.Rollout.of(rows), rollout._replace(extras=None))
         params, state, metrics = super().update(params, state, hyper, mixed, updates, real)
         return params, state, metrics | {"real_share": swapped.mean()}
 
 
 if __name__ == "__main__":
-    agent = {"learner": {"kind": MixedDQN}, "horizon": 1}  # as long as a real row
+    agent = {"learner": {"kind": MixedDQN}, "horizon": 1}
     config = {"extends": "quickstart", "agent": agent, "sweep": {"agent.learner.real_share": [0, 0.5, 1]}}
     worldmodel.train(config, "runs/mixed-dqn")

@@ -21,7 +21,7 @@ os.environ.setdefault(
 )
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin
-os.environ["WORLDMODEL_CACHE"] = "off"  # tests patch the code, which its trace_cache would not notice
+os.environ["WORLDMODEL_CACHE"] = "off"  # tests patch the code, which the cache of traces would not notice
 os.environ["WANDB_MODE"] = "offline"
 
 import cheap_random

@@ -22,12 +22,12 @@ def in_words(size: float) -> str:
 
 
 def free_host_memory() -> int:
-    """As limited by a container, a scheduler, or the user."""
+    """The bytes that are free, within the limits of a container, a scheduler, or the user."""
     return max(min([psutil.virtual_memory().available, *_cgroup_headroom(), *user_limit()]), 0)
 
 
 def user_limit() -> list[int]:
-    """In bytes; empty if none is set."""
+    """The user's limit in bytes, as a list that is empty if none is set."""
     text = os.environ.get(LIMIT_VARIABLE)
     try:
         return [int(float(text) * 1e9)] if text else []

@@ -16,7 +16,7 @@ from environments.options import Option
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """They warn about their own dependencies, print about backends that we do not use, and broadcast implicitly.
+    """Quieten the physics libraries: they warn about their dependencies, print, and broadcast implicitly.
 
     Their solvers also need all of float32, where a GPU's default for matrix products is TensorFloat-32.
     """

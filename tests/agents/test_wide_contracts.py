@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import NETWORK, agent_of, assert_same_run, changed, line_data, stopping_at, tiny, tiny_soft
-from probes import Corridor
+from probes import Corridor, Line
 
 import worldmodel
 from environments.registry import make
@@ -102,6 +102,31 @@ def test_what_acting_returns_is_stored_and_a_datasets_rows_get_zeros():
     assert (metrics["stamped"][-1].tolist(), metrics["blank"][-1].tolist()) == ([0.75] * 2, [0.25] * 2)
 
 
+@pytest.mark.filterwarnings("ignore:Field name")
+def test_a_declaration_with_a_type_is_refused():
+    class Typed(extend.Agent.Options):
+        steps_per_update: int = 4
+
+    with pytest.raises(InputError, match="steps_per_update is a declaration, not an option"):
+        make_plan(with_agent(broken(Options=Typed)))
+
+
+def test_a_plug_ins_actions_are_clipped_its_state_may_be_empty_and_its_policy_has_no_extras():
+    def act(self, state, carry, timestep, key, explore):
+        return carry, timestep.extras[:, None] + 5
+
+    def update(self, state, batch, updates, key):
+        return state, {"largest": batch.action.max()}
+
+    def init(self, key, hyper):
+        return extend.AgentState({"w": jnp.zeros(1), "empty": jnp.zeros((0, 3))}, hyper, jnp.zeros(0))
+
+    kind = broken(act=act, update=update, init=init)
+    assert worldmodel.train(with_agent(kind, {"name": Line}), "run")["metrics"]["largest"][-1].tolist() == [1, 1]
+    with pytest.raises(InputError, match=r"with None for `timestep\.extras`, but it raised TypeError"):
+        worldmodel.load_policy("run", env=Line, plug_ins=[kind])(np.zeros(2))
+
+
 def broken(**members):
     return type("Mine", (Stamping,), members)
 
@@ -118,6 +143,11 @@ def broken(**members):
         (broken(extras=lambda *_: None), "actions [E, ...] and any extras"),
         (broken(update=lambda _, state, *rest: (state._replace(params={}), {})), "a state like the one"),
         (broken(update=lambda _, state, *rest: (state, {"score": 0.0})), "already have a metric 'score'"),
+        (
+            broken(init=lambda _, key, hyper: extend.AgentState({"w": extend.Decision(key, key)}, hyper, None)),
+            "cannot hold a Decision",
+        ),
+        (broken(model=object.__new__(extend.RSSM)), 'must be params["model"]'),
         (broken(Options=NStepDQN.Options), "a member can have no carry or extras"),
     ],
 )

@@ -19,7 +19,7 @@ from worldmodel.networks.layers import networks_in
 
 
 def build_agent(config: Config, task: Task) -> Agent:
-    """In a run that is split over devices, it is built for one replica's share of each batch."""
+    """Build and check the agent. In a run that is split over devices, it gets one replica's share of each batch."""
     options: Any = config.agent
     sizes = {name: getattr(options, name) for name in options.batch_options}
     shares = {name: size // config.loop.devices_per_run for name, size in sizes.items() if size}

@@ -35,7 +35,7 @@ class ContinuousAgent(Agent):
         return within_bounds(self.task.action_space, self.actions.from_unit(unit_action))
 
     def stepped(self, state: AgentState, part: str, gradients: Params) -> AgentState:
-        """With `part` of the parameters moved by its own optimiser, at the step size `{part}_lr`."""
+        """The state after `part` of the parameters has taken an optimiser step, at the step size `{part}_lr`."""
         hyper: Hyper = state.hyper | {"lr": state.hyper[f"{part}_lr"]}
         params, optimiser = optimiser_step(
             state.params[part], state.training[part], gradients, hyper, self.options.optimiser

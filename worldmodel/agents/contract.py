@@ -14,8 +14,10 @@ from jax import Array
 from environments.task import Task, TaskState
 from worldmodel.config import trees
 from worldmodel.config.options.capabilities import PlugInAgentOptions
+from worldmodel.config.options.section import PlugInOptions
 from worldmodel.maths.pytrees import Carry, Extras, Hyper, Metrics, Params, PyTree
 from worldmodel.models.contract import TimeStep
+from worldmodel.networks.actions import within_bounds
 from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import Sampler, UniformWindows
 
@@ -49,7 +51,7 @@ class Decision(NamedTuple):
     """What `act` gives for E environments. A plain pair, without extras, does as well."""
 
     carry: Carry
-    action: Array  # [E, ...], within the task's bounds
+    action: Array  # [E, ...]
     extras: Extras = None  # to store with the row in place of the time step's, in the same shapes
 
 
@@ -93,7 +95,7 @@ class Agent(ABC):
         return self.on_rows(state, rows)
 
     def on_stage(self, state: AgentState, stage: Stage) -> AgentState:
-        """Before every iteration."""
+        """See where the run stands, before every iteration."""
         return state
 
     def starting_from(self, state: AgentState, stored: dict[str, Params]) -> AgentState:
@@ -102,6 +104,8 @@ class Agent(ABC):
 
 
 def decide(agent: Agent, state: AgentState, carry: Carry, timestep: TimeStep, key: Array, explore: bool) -> Decision:
-    """`act`, with the extras that are to be stored."""
-    decision = Decision(*agent.act(state, carry, timestep, key, explore))
-    return decision._replace(extras=timestep.extras) if decision.extras is None else decision
+    """Call `act`, and fill in the extras that are to be stored. A plug-in's actions are clipped, as our agents' are."""
+    carry, action, extras = Decision(*agent.act(state, carry, timestep, key, explore))
+    if isinstance(agent.options, PlugInOptions):
+        action = within_bounds(agent.task.action_space, action)
+    return Decision(carry, action, timestep.extras if extras is None else extras)

@@ -89,6 +89,6 @@ class CRL(SoftAgent):
         return self._function("energy", contrastive.ENERGIES, (self.options.repr_dim,), (self.options.repr_dim,))
 
     def _function(self, option: str, built_in: Mapping[str, Any], *shapes: tuple[int, ...]) -> Callable[..., Array]:
-        """Looked up only for an update, so playing a stored run imports no one's code."""
+        """The chosen energy or loss. Only an update looks it up, so playing a stored run imports no user's code."""
         chosen = getattr(self.options, option)
         return built_in.get(str(chosen)) or scalar_function(f"agent.{option}", chosen, *shapes)

@@ -53,7 +53,7 @@ class ModelBasedAgent(Agent):
         self.sampler = uniform_or_hindsight(task, windows, options.in_effect("her"), options.window_length)
 
     def update(self, state: AgentState, batch: Transition, updates: Array, key: Array) -> tuple[AgentState, Metrics]:
-        model_key, starts_key, rollout_key, learner_key = jax.random.split(key, 4)
+        (model_key, starts_key, rollout_key), learner_key = jax.random.split(key, 3), jax.random.fold_in(key, 3)
         size = self._model_updates * self.options.batch_size
 
         batches = as_windows(indexed(batch, np.s_[:size]), self._model_updates)

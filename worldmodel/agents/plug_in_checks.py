@@ -24,7 +24,7 @@ from worldmodel.replay.ring import Transition, blank_rows
 from worldmodel.replay.samplers import as_rows, as_windows
 
 RESERVED_METRICS = {
-    *("steps", "updates", "seconds", "replay_rows", "finite", "model_loss", "model_grad_norm"),
+    *("steps", "updates", "seconds", "replay_rows", "finite", "fault", "model_loss", "model_grad_norm"),
     *("score", "return_std", "episode_length", "success_rate"),
     *("train_reward", "train_return", "train_episodes", "regret"),
 }
@@ -57,7 +57,7 @@ class _Trial:
         self.metrics = set(RESERVED_METRICS)
 
     def _windows(self, path: str) -> tuple[Transition, TimeStep]:
-        """With the extras that the agent stores; and their rows as one time step."""
+        """The shapes of a batch, with the extras that the agent stores; and of its rows as one time step."""
 
         def make(key: Array) -> tuple[Transition, TimeStep]:
             task = self.agent.task
@@ -103,6 +103,12 @@ class _AgentTrial(_Trial):
                 f"{self._who('')}: init(key, hyper) must give AgentState(a dict of parameters, hyper, the rest), "
                 f"but it gave {shapes_in_words(state)}"
             )
+        for leaf in jax.tree.leaves(state.params, is_leaf=lambda x: type(x) not in (dict, list, tuple, type(None))):
+            if not isinstance(leaf, jax.ShapeDtypeStruct):
+                reason = f"are stored as plain data, so they cannot hold a {type(leaf).__name__}; use a dict"
+                raise InputError(f"{self._who('')}: its parameters {reason}")
+        if isinstance(self.agent.model, Model) and "model" not in state.params:
+            raise InputError(f'{self._who("")}: the parameters of its `model` must be params["model"]')
         windows, timestep = self._windows("")
         carry = call("initial_carry(num_envs)", [], ANY, "a carry", self.size)
         if self.agent.options.joins_populations and jax.tree.leaves((carry, timestep.extras)):

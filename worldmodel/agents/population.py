@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from worldmodel.agents.contract import Agent, AgentState, Stage
+from worldmodel.agents.contract import Agent, AgentState, Stage, decide
 from worldmodel.config.options.population import PopulationOptions
 from worldmodel.maths.pytrees import Hyper, Metrics, PyTree
 from worldmodel.models.contract import TimeStep
@@ -43,7 +43,7 @@ class Population(Agent):
 
     def act(self, state: AgentState, carry: None, timestep: TimeStep, key: Array, explore: bool) -> tuple[None, Array]:
         def act_one(state: AgentState, timestep: TimeStep, key: Array) -> Array:
-            return self.member.act(state, None, timestep, key, explore)[1]
+            return decide(self.member, state, None, timestep, key, explore).action
 
         actions = jax.vmap(act_one)(state, self._by_member(timestep), jax.random.split(key, self.size))
         actions = jax.lax.collapse(actions, 0, 2)

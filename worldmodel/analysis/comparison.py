@@ -98,7 +98,7 @@ class Comparison:
         return dict(sorted(complete.items(), key=lambda item: -statistics.interquartile_mean(item[1])))
 
     def differing_options(self) -> dict[str, dict[str, str]]:
-        """By option and then by method: what differs between the methods on a task, and was not swept."""
+        """The options, other than swept ones, in which the methods on a task differ: {option: {method: value}}."""
         options = {id(cell): dict(trees.leaves(cell.tried[0].full_options)) for cell in self.cells}
         differing: dict[str, None] = {}
         for task in self.tasks:
@@ -150,7 +150,7 @@ class Comparison:
 
 
 def _task_names(curves: list[Curve]) -> dict[str, str]:
-    """With the options that were written for the task, and any other that tells it from its namesakes."""
+    """A name for each task, with the options that were written for it or that tell it from another."""
     envs: dict[str, Tree] = {curve.task: json.loads(curve.task) for curve in curves}
     names = {}
     for task, runs in group_by(curves, lambda curve: curve.task).items():

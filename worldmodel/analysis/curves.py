@@ -209,7 +209,7 @@ def scored_env(options: Tree) -> Tree:
 
 
 def _reference_scores(results: Results, run_id: int, options: Tree) -> tuple[float, float] | None:
-    """They are returns, and so say nothing of a rate of success or a reward per step."""
+    """The run's reference returns; None if its score is a rate of success or a reward per step."""
     distances = results["metrics"].get("final_distance")
     if scored_env(options).get("episodic") is False or (distances is not None and np.isfinite(distances[0, run_id])):
         return None

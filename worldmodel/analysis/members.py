@@ -16,7 +16,7 @@ MAX_RUNS = 12
 
 
 def member_curves(named: Mapping[str, Results], metric: str) -> list[Curve]:
-    """Of the runs that have that metric for their members; values [N, P]."""
+    """Curves [N, P] of the runs that record that metric for each member."""
     name = "member_" + metric.lower().removeprefix("member_")
     having = {source: results for source, results in named.items() if name in results["metrics"]}
     curves = [curve for curve in curves_of(having, name) if np.isfinite(curve.values).any()] if having else []

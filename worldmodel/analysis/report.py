@@ -145,7 +145,7 @@ def _one_task(page: Page, comparison: Comparison, task: str, with_plot: bool) ->
 
 
 def _populations(page: Page, named: dict[str, Results]) -> None:
-    """Of each set-up with population-based training, its first run."""
+    """The first run of each set-up that has population-based training."""
     lineages = members.member_curves(named, "parent")
     firsts = [group[0] for group in group_by_options(lineages, varying_labels(lineages))]
     for parents in firsts[:MAX_POPULATIONS]:

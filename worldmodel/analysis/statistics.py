@@ -30,12 +30,12 @@ def mean(scores: Scores) -> np.ndarray:
 
 
 def median(scores: Scores) -> np.ndarray:
-    """Of the tasks' means."""
+    """The median of the tasks' means."""
     return np.median([task.mean(axis=-1) for task in scores], axis=0)
 
 
 def median_run(scores: Scores) -> np.ndarray:
-    """Of all runs: on a single task, `median` would only repeat the mean."""
+    """The median of all runs. On a single task, `median` would only repeat the mean."""
     return np.median(np.concatenate(scores, axis=-1), axis=-1)
 
 
@@ -95,5 +95,5 @@ def mean_with_interval(values: np.ndarray) -> Estimate:
 
 
 def area_under_curve(steps: np.ndarray, values: np.ndarray) -> float:
-    """Divided by the span of steps, so it is the mean score over training."""
+    """The area divided by the span of steps, which is the mean score over training."""
     return float(np.trapezoid(values, steps) / (steps[-1] - steps[0]) if len(steps) > 1 else values[0])

@@ -44,7 +44,7 @@ def improvement_table(scores: dict[str, Scores]) -> Table:
 
 
 def options_table(comparison: Comparison) -> Table:
-    """Empty but for its header, if nothing differs."""
+    """The options that differ. If none does, the table has only its header."""
     methods = list(dict.fromkeys(cell.method for cell in comparison.cells))
     return [["Option", *methods], *([key, *row.values()] for key, row in comparison.differing_options().items())]
 

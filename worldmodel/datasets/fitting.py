@@ -34,7 +34,7 @@ class Transitions(NamedTuple):
 
 
 def inferred_spaces(recording: Recording) -> tuple[Spaces, list[str]]:
-    """Where there is no environment to ask; and what had to be guessed."""
+    """The spaces that the data suggests, for want of an environment; and a note on each guess."""
     obs, actions, space, notes = recording.observations, recording.actions, recording.action_space, []
     counts = first_row_where(actions, lambda x: (x < 0) | (1.0 * x > MAX_INFERRED_ACTIONS) | (x % 1 != 0)) is None
     if space is None and counts and actions[0].size == 1:
@@ -48,7 +48,7 @@ def inferred_spaces(recording: Recording) -> tuple[Spaces, list[str]]:
 
 
 def transitions_of(recording: Recording, spaces: Spaces) -> Transitions:
-    """Without stored next observations, a timeout's last row goes, and a terminal row is observed by itself."""
+    """The rows. Where no next observation is stored, a timeout's last row is dropped, and a terminal one repeats."""
     names, ends, terminated = recording.names, recording.ends, recording.terminals
     obs = _observations(recording.observations, names["observations"], spaces)
     action = _actions(recording.actions, names["actions"], spaces.actions)

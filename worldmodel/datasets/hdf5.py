@@ -38,7 +38,7 @@ def _is_array(group: Any, name: str) -> bool:
 
 
 def _column(group: Any, name: str) -> Column:
-    """A dataset is one file: what a column takes from other files is not observed."""
+    """A dataset is one file: links to other files are not followed."""
     if not _is_array(group, name):
         raise InputError(f"{group.name.strip('/') or 'the file'} has no column {name}")
     array = group[name]
@@ -63,7 +63,7 @@ def _episodes(columns: dict[str, list[Column]], extra_observations: int) -> list
 
 
 def _d3rlpy_episodes(file: Any) -> Source:
-    """Its layout since version 2."""
+    """Read the layout that d3rlpy has written since version 2."""
     count = sum(name.startswith("rewards_") for name in file)
     parts = {
         name: [_column(file, f"{name}_{i}") for i in range(count)] for name in ("observations", "actions", "rewards")

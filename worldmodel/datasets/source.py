@@ -17,7 +17,7 @@ class Column(NamedTuple):
 
     @property
     def size_in_memory(self) -> int:
-        """As stored, and again as float32."""
+        """The bytes that reading takes: the values as stored, and again as float32."""
         return math.prod(self.shape) * (self.dtype.itemsize + 4)
 
 

@@ -18,10 +18,12 @@ ACTIVE_NATS = 0.01
 
 
 def calibrate(setup: Setup, state: AgentState, key: Array) -> dict[str, Any]:
-    """From one imagined step at every row of fresh play, since a posterior has already seen the outcome."""
+    """Compare one imagined step with each row of fresh play. A posterior would have seen the outcome already."""
     agent = setup.agent
     model, steps = agent.model, min(setup.eval_steps, MAX_STEPS)
-    has_values = hasattr(agent.learner, "value") and "gamma" in state.hyper["learner"]  # a plug-in may have none
+    has_values = hasattr(agent.learner, "value") and "gamma" in state.hyper.get(
+        "learner", {}
+    )  # a plug-in may have none
 
     def predict(state: AgentState, window: Transition, key: Array) -> dict[str, Array]:
         params = state.params["model"]
@@ -78,7 +80,7 @@ def returns_of_terminated_episodes(rows: Transition, gamma: float) -> np.ndarray
 
 
 def latent_usage(predicted: dict[str, Any], free_nats: Any) -> dict[str, Any]:
-    """From each state's KLs and entropies [E, T, N], and probabilities [E, T, N, C] if it has classes."""
+    """Summarise each state's KLs and entropies [E, T, N], and its probabilities [E, T, N, C] if it has classes."""
     per_variable, per_state = predicted["kl"].mean(axis=(0, 1)), predicted["kl"].sum(axis=-1)
     usage = {
         "count": per_state.size,

@@ -43,12 +43,12 @@ def compare(
 
     def run(agent: AgentState, key: Array) -> Any:
         params = agent.params["model"]
-        play_key, observe_key, imagine_key, arrival_key = jax.random.split(key, 4)
+        play_key, observe_key, imagine_key, after_key = jax.random.split(key, 4)
         windows = model.observe_windows(
             params, record_windows(setup, agent, play_key, episodes, context + horizon, explore, script), observe_key
         )
         seen = open_loop(model, params, windows, context, SAMPLES, imagine_key)
-        reconstructed = model.decode(params, model.features_after(params, as_rows(windows), arrival_key))
+        reconstructed = model.decode(params, model.features_after(params, as_rows(windows), after_key))
         reconstructed = reconstructed.reshape(episodes, context + horizon, -1)
         truth = seen.real.next_obs
         errors = seen.errors() | {

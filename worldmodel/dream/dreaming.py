@@ -67,7 +67,8 @@ def dream_run(
     setup, agent, description = policy.setup, policy.state(), stored.results["runs"][run]
     if not isinstance(setup.agent.model, ImaginingModel):
         raise InputError(
-            f"run {run} has no model that imagines; train with agent.model.kind latent, rssm or observation"
+            f"run {run} has no model that imagines; "
+            "a model_based agent has one with model.kind latent, rssm or observation"
         )
     require_environment(setup)
     if not all(np.isfinite(x).all() for x in jax.tree.leaves(agent.params)):

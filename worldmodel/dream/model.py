@@ -81,9 +81,9 @@ class WorldModel:
         return np.asarray(self._decode(self.params, states)).reshape(states.shape[:-1] + self._task.obs_spec.shape)
 
     def _imagine_one_step(self, params: Any, state: Array, action: Array, key: Array) -> tuple[Array, ...]:
-        """Compiled by the step, so that a new horizon needs no new compilation."""
-        following = dense(self._model.step(params, state, action, key))
-        return following, *self._model.outcomes(params, state, action, following)
+        """Only a single step is compiled, so that a new horizon needs no new compilation."""
+        next_state = dense(self._model.step(params, state, action, key))
+        return next_state, *self._model.outcomes(params, state, action, next_state)
 
     def _key(self, key: Array | None) -> Array:
         self._calls += key is None

@@ -43,7 +43,7 @@ class Group:
 
     @property
     def footprint(self) -> Footprint:
-        """Of one run, in this process."""
+        """The memory that one run takes in this process."""
         replicas = self.devices_per_run // jax.process_count()
         replica = Footprint.of(self.loop.state_spec)
         replica = replica._replace(

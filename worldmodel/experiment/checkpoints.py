@@ -64,7 +64,7 @@ class Checkpoints:
 
     @property
     def number(self) -> int:
-        """Of its wave."""
+        """The wave's number."""
         return int(self.folder.name.removeprefix("wave-"))
 
     def latest(self) -> Checkpoint | None:
@@ -162,7 +162,7 @@ def _check_room(folder: Path, size: int) -> None:
 
 
 def _named_leaves(state: RunState) -> dict[str, Any]:
-    """By name, not position, so that a later release can add to the state."""
+    """The state's arrays by name, not by position, so that a later release can add to the state."""
     named = {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(state)}
     return {name.replace("episodes.timestep.", "episodes.percept."): x for name, x in named.items()}  # its stored name
 

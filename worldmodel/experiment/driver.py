@@ -74,7 +74,7 @@ class Driver:
         self._save()
 
     def _evaluation_is_owed(self) -> bool:
-        """Also after resuming, if the environment failed in it."""
+        """Whether one is due and not yet recorded, as after resuming from an environment that failed in it."""
         schedule, now = self.wave.schedule, self.wave.iteration
         if not (now == schedule.iterations or schedule.evaluation_is_due(now)):
             return False

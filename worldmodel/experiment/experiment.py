@@ -66,7 +66,7 @@ class Experiment:
 
     @property
     def setups(self) -> list[Setup]:
-        """Of the whole config, whichever of its runs are trained here."""
+        """Every set-up of the config, including those whose runs another shard trains."""
         return list(self._setups.values())
 
     def group_of(self, run_id: int) -> Group:
@@ -106,7 +106,7 @@ class Experiment:
         return Program(group.loop, devices, 1)
 
     def check_fits(self, program: Program, runs: int) -> None:
-        """With the working memory, which is known only after compiling."""
+        """Refuse runs that do not fit with their working memory, which is known only after compiling."""
         states = runs * program.replicas_per_run * tree_bytes(program.loop.state_spec)
         budget.check_training_fits(states, program.scratch_bytes() * len(program.devices), program.devices)
 
@@ -131,7 +131,7 @@ class Experiment:
         return "\n".join([*lines, f"{len(self.devices)} {self.devices[0].platform} devices, {free} free"])
 
     def _name_of(self, group: Group) -> str:
-        """With the swept values that all of its runs share."""
+        """The group's variants, and the swept values that all of its runs share."""
         points = [self.runs[run_id].point for run_id in group.run_ids]
         shared = trees.common([storable(point.sweep) for point in points])
         variants = " + ".join(dict.fromkeys(point.variant or self.plan.name for point in points))

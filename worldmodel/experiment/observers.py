@@ -37,17 +37,17 @@ class Evaluation:
 
     @property
     def position(self) -> int:
-        """On an axis that never stands still: the offline updates, then the steps."""
+        """The offline updates plus the steps, which unlike the steps alone grows in every phase."""
         return self.wave.schedule.work_at(self.wave.iteration)
 
     def best_members(self) -> dict[int, int]:
-        """By run id; empty without a population."""
+        """Each run's best member, by run id; empty without a population."""
         scores = self.metrics.get("member_score", ())
         return {run_id: best_member(row) for run_id, row in zip(self.run_ids, scores, strict=False)}
 
     @cached_property
     def agents(self) -> dict[int, AgentState]:
-        """By run id. They are copies, which later training leaves as they are."""
+        """A copy of each run's agent, by run id. Later training does not change it."""
         states = self.wave.on_host(lambda state: state.agent._replace(training=None))
         return dict(zip(self.run_ids, states, strict=True))
 

@@ -152,7 +152,7 @@ def _sources(experiment: Experiment) -> dict[str, int]:
 
 
 def _datasets(experiment: Experiment) -> dict[str, Any]:
-    """By path: enough to notice a changed file, and to play the run without it."""
+    """For each dataset's path, enough to notice a changed file, and to play the run without it."""
     setups = (group.loop.setup for group in experiment.groups)
     return {
         setup.config.dataset.path: {

@@ -61,7 +61,7 @@ class Program:
 
     @cached_property
     def reopen(self) -> Any:
-        """Only a resumed run with environments on the host needs it."""
+        """`Loop.reopen`, compiled. Only a resumed run with Python environments needs it."""
         clock = self.loop.setup.schedule.clock_at(0)
         return self._lower_for_many(self.loop.reopen, (self.loop.state_spec,), (clock,), donate_argnums=0).compile()
 

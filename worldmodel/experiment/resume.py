@@ -25,20 +25,20 @@ from worldmodel.runtime.user_code import edited_code
 
 
 def stored_results(folder: RunFolder) -> Results | None:
-    """None if they are absent or damaged: the checkpoints hold all that is needed."""
+    """The folder's results; None if they are absent or damaged, as the checkpoints hold all that is needed."""
     with contextlib.suppress(InputError):
         return load(folder.results)
     return None
 
 
 def edition_of(folder: RunFolder) -> int:
-    """Of the defaults that the folder's run began with."""
+    """The edition of the defaults that the folder's run began with."""
     stored = stored_results(folder) or _layout(folder)
     return stored.get("meta", {}).get("edition", FIRST_EDITION) if stored else EDITION
 
 
 def edition_to_resume(folder: RunFolder, config: ConfigLike, overrides: Mapping[str, Any] | None) -> int:
-    """That of the folder's own run, unless the config is that of the run which is to replace it."""
+    """The edition of the folder's own run; or of its unfinished replacement, if the config is that one's."""
     own, new = edition_of(folder), edition_of(folder.replacement)
     if own != new and folder.replacement.config.exists():
         with contextlib.suppress(InputError):
@@ -125,7 +125,7 @@ def check_no_results_are_lost(folder: RunFolder, stored: Results, resumable: set
 
 
 def warn_of_edits(folder: RunFolder, stored_meta: Tree, meta: Tree) -> list[str]:
-    """Not refused, since an edit may change nothing that matters."""
+    """Warn of user's code that was edited. It is not refused, since an edit may change nothing that matters."""
     if edited := edited_code(stored_meta, meta["code"]):
         warnings.warn(
             f"the code of {', '.join(edited)} was edited since {folder.path} began; if that changes what it "
@@ -136,7 +136,7 @@ def warn_of_edits(folder: RunFolder, stored_meta: Tree, meta: Tree) -> list[str]
 
 
 def check_same_origin(folder: RunFolder, stored_meta: Tree, meta: Tree) -> None:
-    """For runs that have yet to start, beside others that have."""
+    """Refuse to start the remaining runs from other stored parameters than the first ones had."""
     if stored_meta.get("init_from_checksum") not in (None, meta["init_from_checksum"]):
         raise InputError(
             f"cannot resume {folder.path}: the parameters in init_from.run have changed, "
@@ -152,7 +152,7 @@ def save_waves(folder: RunFolder, waves: list[list[int]], record: Record, home: 
 
 
 def stored_waves(folder: RunFolder, runs: list[Tree]) -> list[list[int]] | None:
-    """None if there is no checkpoint to go on from."""
+    """The run ids in each wave; None if there is no checkpoint to go on from."""
     if not any(folder.checkpoints.glob("wave-*/[0-9]*")):
         return None
     if not (layout := _layout(folder)):

@@ -82,7 +82,7 @@ class Training:
             return results
 
     def _replace(self, home: RunFolder, results: Results) -> None:
-        """Unless the environment left nothing to replace it with."""
+        """Put the new run in the old one's place, unless its environment failed in every run."""
         if results["meta"].get("env_failures") and all(run["status"] == "diverged" for run in results["runs"]):
             home.discard_replacement()
             raise EnvironmentFailure(f"{results['meta']['env_failures'][0]}, so the old run in {home.path} stays")

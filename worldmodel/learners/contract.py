@@ -38,7 +38,7 @@ class Learner(Protocol):
         """The parameters that acting needs, and the state that only training does."""
 
     def initial_state(self, params: Params) -> PyTree:
-        """That state, for parameters that `init_from` loads."""
+        """The training state that goes with parameters which `init_from` loads."""
 
     def act(self, params: Params, hyper: Hyper, features: Features, key: Array, explore: bool) -> Array:
         """Actions [B, ...] for features [B, F]. Continuous ones are clipped by whatever takes them."""
@@ -47,7 +47,7 @@ class Learner(Protocol):
         """The expected discounted return, [...]. Only planners and dreams ask for it."""
 
     def logits(self, params: Params, hyper: Hyper, features: Features) -> Array:
-        """Of the exploring policy over discrete actions, [B, A]. Only planners ask for it."""
+        """The exploring policy's logits over discrete actions, [B, A]. Only planners ask for them."""
 
     def update(
         self, params: Params, state: PyTree, hyper: Hyper, rollout: Rollout, updates: Array, real: RealSteps

@@ -78,12 +78,12 @@ class DQN:
 
         On an episodic task, wₜ = c₀ ⋯ cₜ₋₁ is the chance that the episode still runs. Otherwise it is 1.
         """
-        following = without_first(rollout.features)
+        next_features = without_first(rollout.features)
         targets = q_learning_targets(
             rollout.rewards,
             hyper["gamma"] * rollout.continuations,
-            next_q=self.q(target["q"], following),
-            choosing_q=self.q(params["q"], following) if self.options.double else None,
+            next_q=self.q(target["q"], next_features),
+            choosing_q=self.q(params["q"], next_features) if self.options.double else None,
         )
         chosen = value_of(self.q(params["q"], without_last(rollout.features)), rollout.actions)
         weights = survival_weights(rollout.continuations) if self.episodic else 1.0

@@ -72,11 +72,11 @@ class Setup:
 
     @cached_property
     def member(self) -> "Setup":
-        """For playing one member of a population; without one, this set-up itself."""
+        """The set-up for playing one member of a population; without a population, this set-up itself."""
         return replace(self, agent=self.agent.member) if self.agent.member else self
 
     def counts_successes(self, task: Task) -> bool:
-        """In training, for the regret. Whether a Python environment has a flag shows only as it is played."""
+        """Whether training counts successes, for the regret. A Python environment shows its flag only in play."""
         dataset = self.config.dataset
         flagged = task.on_host or getattr(task.env, "reports_success", False)
         return bool(task.goal or (dataset and (dataset.sparse_reward or flagged)))
@@ -87,7 +87,7 @@ class Setup:
         return bool(sparse and task.on_host and not task.flags_success)
 
     def without_unflagged(self, metrics: dict[str, Any]) -> dict[str, Any]:
-        """Less the metrics of success of a Python environment that has shown no such flag."""
+        """The metrics, less those of success if a Python environment has never shown a flag of success."""
         unknown = []
         for task, names in ((self.task, ["regret"]), (self.eval_task, ["success_rate", "env_success"])):
             if task.on_host and not task.env.reports_success:
@@ -151,7 +151,7 @@ def build_task(options: EnvOptions, prefix: str = "") -> Task:
 
 
 def with_trace_cache(setup: Setup) -> Setup:
-    """Only if our own source files and the config decide its programs."""
+    """The set-up with a cache of its traces, if nothing but our own source and the config shapes its programs."""
     config = setup.config
     names = [env.name for env in (config.env, config.eval.env) if env]
     own_tasks = all(name in BUILT_IN or str(name).startswith("gymnax/") for name in names)
@@ -161,13 +161,13 @@ def with_trace_cache(setup: Setup) -> Setup:
 
 
 def trace_key(setup: Setup) -> str:
-    """Equal for set-ups whose compiled programs are: those do not depend on when the host stops, evaluates or saves."""
+    """A text that set-ups with the same programs share. When the host stops, evaluates or saves is no part of it."""
     data = setup.dataset and (setup.dataset.checksum, setup.dataset.reference_scores, described(setup.dataset.spaces))
     return program_key(setup.config, *ON_THE_HOST) + str(data)
 
 
 def program_key(config: Config, *ignored: str) -> str:
-    """Equal for configs that differ only in traced options and seeds."""
+    """A text that configs share if they differ only in traced options, seeds and the `ignored` options."""
     static = trees.without(config.as_dict(traced=False), "seed", "num_seeds", *ignored)
     if returns := config.agent.dataset_returns():  # they are stored with the dataset
         static["returns"] = returns

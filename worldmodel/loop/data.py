@@ -94,7 +94,7 @@ def spaces_of_task(task: Task) -> Spaces:
 
 
 def described(spaces: Spaces) -> dict[str, Any]:
-    """In built-in types, for the results; `spaces_of` is its inverse."""
+    """The spaces in built-in types, for the results. `spaces_of` is its inverse."""
     space = spaces.actions
     if isinstance(space, Discrete):
         actions: Any = space.n

@@ -78,7 +78,7 @@ def cut_warning(setup: Setup) -> str:
 
 
 def _play(setup: Setup, agent: AgentState, key: Array, count: int) -> tuple[Metrics, Array, Array]:
-    """Of each episode [E]: its sums, whether it was still running, and its last distance from its goal."""
+    """Play E episodes. For each: its sums, whether it was still running, and its last distance from its goal."""
     envs = setup.eval_task.batch(count)
     episodic = envs.task.episodic
     reset_key, play_key = jax.random.split(key)

@@ -41,7 +41,7 @@ def measure(setup: Setup, state: RunState, iteration: Array) -> tuple[Metrics, T
 
 
 def select_members(setup: Setup, state: RunState, iteration: Array) -> RunState:
-    """On episodes of their own, so that the scores reported are not those that chose the members."""
+    """One round of selection. It plays its own episodes, so the reported scores are not the ones that chose."""
     population: Any = setup.agent
     episodes_key, key = jax.random.split(stream_key(jax.random.wrap_key_data(state.key), Stream.SELECTION, iteration))
     training = replace(setup, eval_task=setup.task)  # a held-out task must not steer the search

@@ -24,7 +24,7 @@ class OpenLoop(NamedTuple):
     real: Transition  # [H, E, ...]
     running: Array  # [H, E]: false past the episode's end
     predictable: Array  # [H, E]: running, and not a terminal observation that this kind of model never learns
-    imagined: Rollout  # [H, S, E, ...]; its features are those arrived in
+    imagined: Rollout  # [H, S, E, ...]; its features are those after each step
     decoded: Array  # [H, S, E, O]
 
     def errors(self) -> Metrics:
@@ -57,7 +57,7 @@ def record_windows(
 def open_loop(
     model: ImaginingModel, params: Params, observed: Transition, context: int, samples: int, key: Array
 ) -> OpenLoop:
-    """From observed windows [E, context + H, ...]."""
+    """Imagine the last H steps of observed windows [E, context + H, ...], given only their actions."""
     real = jax.tree.map(lambda x: x[:, context:].swapaxes(0, 1), observed)
     horizon, episodes = real.reward.shape
     start_key, imagine_key = jax.random.split(key)

@@ -54,11 +54,11 @@ class Schedule:
         return max(iteration - self.offline, 0) * self.iteration_steps
 
     def work_at(self, iteration: int) -> int:
-        """For showing progress: an offline update counts as a step."""
+        """The progress so far, in which an offline update counts as a step."""
         return min(iteration, self.offline) + self.steps_at(iteration)
 
     def rows_at(self, iteration: int) -> int:
-        """In replay."""
+        """The rows that replay holds."""
         return min(self.steps_at(iteration), self.slots * self.num_envs)
 
     def updates_at(self, iteration: int) -> int:
@@ -90,7 +90,7 @@ class Schedule:
         return every is not None and (iteration == 0 or self.next_due(iteration - 1, every, every_updates) == iteration)
 
     def next_evaluation(self, iteration: int) -> int:
-        """Apart from the one at the run's end."""
+        """The iteration of the next periodic evaluation. The run's end has one more."""
         return self.next_due(iteration, self._config.eval.every, self._config.eval.every_updates)
 
     def evaluation_is_due(self, iteration: int) -> bool:

@@ -89,6 +89,6 @@ class Successes(NamedTuple):
         return Successes(succeeded & ~done, self.episodes + done, self.failures + (done & ~succeeded))
 
     def regret(self) -> Array:
-        """NaN until an episode has finished."""
+        """The share of finished episodes that failed; NaN until one has finished."""
         episodes, failures = (x.sum(dtype=jnp.float32) for x in from_all_replicas((self.episodes, self.failures)))
         return failures / episodes

@@ -137,8 +137,8 @@ class ImaginingModel(Model, ABC):
 
     def imagine_step(self, params: Params, hyper: Hyper, state: State, action: Array, key: Array) -> ImaginedStep:
         """One step as learners and planners meet it. Override it to add a bonus, or to give them extras."""
-        following = self.step(params, state, action, key)
-        return ImaginedStep(following, *self.outcomes(params, state, action, following))
+        next_state = self.step(params, state, action, key)
+        return ImaginedStep(next_state, *self.outcomes(params, state, action, next_state))
 
     def present_state(self, carry: Carry, features: Features, percept: TimeStep) -> State:
         """Where a planner starts, given what `observe` has just returned."""
@@ -151,7 +151,7 @@ class ImaginingModel(Model, ABC):
     def rollout(
         self, params: Params, starts: State, policy: Policy, horizon: int, key: Array, hyper: Hyper | None = None
     ) -> Rollout:
-        """Without `hyper`, it is the plain prediction of `step` and `outcomes`, which dreams compare with reality."""
+        """H steps under the policy. Without `hyper` they are plain `step` and `outcomes`, as dreams want them."""
         return self._unroll(params, hyper, starts, lambda _, key, features: policy(key, features), horizon, key)
 
     def imagine(self, params: Params, starts: State, actions: Array, key: Array, hyper: Hyper | None = None) -> Rollout:
@@ -179,10 +179,10 @@ class ImaginingModel(Model, ABC):
             step, keys = inputs
             action = choose(step, keys[0], self.features(state))
             if stepwise:
-                following, *outcome = ImaginedStep(*imagine_step(self, params, hyper or {}, state, action, keys[1]))
-                return following, (action, self.features(following), outcome)
-            following = self.step(params, state, action, keys[1])
-            return following, (action, following, None)
+                next_state, *outcome = ImaginedStep(*imagine_step(self, params, hyper or {}, state, action, keys[1]))
+                return next_state, (action, self.features(next_state), outcome)
+            next_state = self.step(params, state, action, keys[1])
+            return next_state, (action, next_state, None)
 
         inputs = jnp.arange(horizon), jax.random.split(key, (horizon, 2))
         _, (actions, kept, outcome) = jax.lax.scan(advance, starts, inputs)

@@ -76,6 +76,6 @@ class ExtraLosses:
         return total, metrics
 
     def _with_keys(self, key: Array) -> Iterator[tuple[str, ExtraLoss, Array]]:
-        """Apart from the keys that the model splits off, so that an extra loss changes none of its draws."""
+        """Each loss with a key that the model does not use, so that an extra loss changes none of its draws."""
         keys = jax.random.split(jax.random.fold_in(key, 2**31), len(self.losses))
         return zip(self.losses, self.losses.values(), keys, strict=True)

@@ -104,7 +104,7 @@ class LatentModel(ModelWithHeads):
         return self.latents.posterior(self.encoder(params["encoder"], self.decoder.prepare(obs)))
 
     def _both_posteriors(self, params: Params, rows: Transition) -> tuple[Distribution, Distribution]:
-        """Of o and o′, encoded as one batch."""
+        """q(z | o) and q(z′ | o′), encoded as one batch."""
         both = jnp.stack([self.decoder.prepare(rows.obs), self.decoder.prepare(rows.next_obs)])
         encoded = self.encoder(params["encoder"], both)
         return self.latents.posterior(encoded[0]), self.latents.posterior(encoded[1])

@@ -49,12 +49,12 @@ class Latents(ABC):
         """[..., size]."""
 
     def differentiable_sample(self, key: Array, distribution: Distribution) -> Array:
-        """The same, as an array."""
+        """`sample_with_gradient`, as a plain array."""
         return dense(self.sample_with_gradient(key, distribution))
 
     @abstractmethod
     def entropies(self, distribution: Distribution) -> Array:
-        """Of each variable, [..., N]."""
+        """The entropy of each variable, [..., N]."""
 
     @abstractmethod
     def kls(self, q: Distribution, p: Distribution) -> Array:

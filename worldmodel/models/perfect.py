@@ -52,9 +52,9 @@ class PerfectModel(ImaginingModel):
     def step(self, params: Params, state: Simulated, action: Array, key: Array) -> Simulated:
         action = within_bounds(self.task.action_space, action)
         outcome = self.task.batch(len(action)).step(key, state.task, action)
-        following = Simulated(outcome.state, flatten(outcome.obs), outcome.reward, outcome.terminated)
+        next_state = Simulated(outcome.state, flatten(outcome.obs), outcome.reward, outcome.terminated)
         # Past its end a simulator may return anything, even NaN, so the rollout stays where it ended.
-        return select(state.terminated, state._replace(reward=jnp.zeros_like(state.reward)), following)
+        return select(state.terminated, state._replace(reward=jnp.zeros_like(state.reward)), next_state)
 
     def outcomes(
         self, params: Params, states: Simulated, actions: Array, next_states: Simulated

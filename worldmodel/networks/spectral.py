@@ -15,7 +15,7 @@ def spectrally_normalised(weights: Array, vector: Array) -> Array:
 
 
 def after_power_iteration(params: Params) -> Params:
-    """With every layer's estimate advanced by one step."""
+    """The parameters, with every layer's singular vector advanced by one step."""
     if not isinstance(params, dict):
         return params
     if VECTOR in params:

@@ -33,17 +33,17 @@ class Imagination:
 
     def step(self, state: State, action: Array, key: Array) -> tuple[State, Array, Array]:
         """A sample of the next state, the expected reward [B], and the discount [B]: γ times the chance to go on."""
-        following, reward, continuation, *_ = self.model.imagine_step(
+        next_state, reward, continuation, *_ = self.model.imagine_step(
             self.params["model"], self.model_hyper, state, action, key
         )
-        return following, reward, self.gamma * continuation
+        return next_state, reward, self.gamma * continuation
 
     def value(self, state: State) -> Array:
         """[B]."""
         return self.learner.value(self.params["learner"], self.model.features(state))
 
     def logits(self, state: State) -> Array:
-        """Of the learner's exploring policy over discrete actions, [B, A]."""
+        """The logits of the learner's exploring policy over discrete actions, [B, A]."""
         return self.learner.logits(self.params["learner"], self.hyper, self.model.features(state))
 
     def play(self, state: State, horizon: int, key: Array) -> Rollout:

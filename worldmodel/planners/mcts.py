@@ -30,8 +30,8 @@ class MCTS(Planner):
 
         def expand(_: None, key: Array, action: Array, state: State) -> tuple[mctx.RecurrentFnOutput, State]:
             step_key, value_key = jax.random.split(key)
-            following, reward, discount = world.step(state, action, step_key)
-            prior, value = world.logits(following), value_of(following, value_key)
+            next_state, reward, discount = world.step(state, action, step_key)
+            prior, value = world.logits(next_state), value_of(next_state, value_key)
             # One NaN would spread to the whole tree. A step that blew up ends there, as good as the root.
             sane = is_sane(reward) & is_sane(discount) & is_sane(value) & ~jnp.isnan(prior).any(axis=-1)
             return mctx.RecurrentFnOutput(
@@ -39,7 +39,7 @@ class MCTS(Planner):
                 discount=jnp.where(sane, discount, 0),
                 prior_logits=jnp.where(sane[:, None], prior, 0),
                 value=jnp.where(sane, value, 0),
-            ), following
+            ), next_state
 
         root_key, search_key = jax.random.split(key)
         value = value_of(state, root_key)

@@ -20,7 +20,7 @@ class EpisodeIndex(NamedTuple):
         return EpisodeIndex(*(jnp.zeros((slots, num_envs), jnp.int32) for _ in range(3)))
 
     def written(self, cursor: Cursor, first: Array) -> "EpisodeIndex":
-        """With one more time step, at the cursor's head. `first` [E] says where it begins an episode."""
+        """The index with one more time step, at the cursor's head. `first` [E] says where that begins an episode."""
         slots, num_envs = self.age.shape
         previous = (cursor.head - 1) % slots
         episode = (self.episode[previous] + first) % slots

@@ -31,7 +31,7 @@ class Offline(NamedTuple):
 
 
 def as_offline(rows: Transitions, returns_to_go: np.ndarray | None, with_extras: bool, with_index: bool) -> Offline:
-    """In NumPy, sharing the memory of `rows`."""
+    """The rows as a ring of NumPy arrays, which shares their memory."""
     extras: Any = (rows.next_action, rows.has_next_action, returns_to_go)
     fields: Any = (*rows[:6], DatasetExtras(*extras) if with_extras else None)
     ring, index = Transition(*fields), None

@@ -30,7 +30,7 @@ class Cursor(NamedTuple):
 
 
 def cursor_after(writes: int, slots: int) -> Cursor:
-    """In host integers, which do not overflow."""
+    """The cursor after so many writes, in Python's integers, which do not overflow."""
     return Cursor(writes % slots, min(writes, slots))
 
 

@@ -55,7 +55,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def with_nulls(value: Any) -> Any:
-    """None for every number that strict JSON lacks: NaN and the infinities."""
+    """The value, with None for every number that strict JSON lacks: NaN and the infinities."""
     return json.loads(json.dumps(value), parse_constant=lambda _: None)
 
 

@@ -42,7 +42,7 @@ class RunFolder:
 
     @staticmethod
     def holding(path: str | os.PathLike[str]) -> "RunFolder":
-        """From the folder's own path, or that of its results or parameters."""
+        """The run folder at this path, or the one that holds the results or parameters at this path."""
         path = Path(path)
         return RunFolder(path.parent if path.name in ("results.pkl", "params.pkl") else path)
 

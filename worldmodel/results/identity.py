@@ -105,7 +105,7 @@ def _filled(written: Tree, defaults: Tree) -> Tree:
 
 
 def _without_idle(options: Tree, training: Tree, scoring: Tree) -> Tree:
-    """Without the options that have no effect on these tasks."""
+    """The options, less those that have no effect on these tasks."""
     if training.get("defaults", {}).get("episodic") is False:  # no row is ever terminal
         options = trees.without(options, "agent.model.terminal_mask")
     env = trees.get(options, "eval.env") or trees.get(options, "env")

@@ -48,7 +48,7 @@ def may_replace(path: Path, is_ours: Recogniser) -> bool:
 
 
 def files_read(sources: Iterable[object]) -> list[Path]:
-    """Those behind the sources that are paths of results."""
+    """The files that are read for those of the sources that are paths."""
     paths = [Path(source).expanduser() for source in sources if isinstance(source, str | os.PathLike)]
     folders = [each for path in paths for each in (RunFolder.holding(path), *RunFolder(path).shards())]
     return paths + [file for each in folders for file in (each.results, each.params, each.config, each.metrics)]
@@ -73,7 +73,7 @@ def keep_written_config(folder: RunFolder, new: Tree) -> None:
 
 
 def is_exported(path: Path) -> bool:
-    """In any of `export`'s formats. The paper's own code writes no `format`."""
+    """Whether `export` wrote the file. The paper's own code writes no `format`."""
     head = _head(path)
     if head.startswith(b"PK"):
         with zipfile.ZipFile(path) as arrays:
@@ -96,7 +96,7 @@ def is_dream_summary(path: Path) -> bool:
 
 
 def is_figure(path: Path) -> bool:
-    """By Matplotlib, with settings of `save_figure` that are not its defaults."""
+    """Whether Matplotlib saved the file with the settings of `save_figure`, which are not its defaults."""
     if path.suffix.lower() == ".png":
         with Image.open(path) as image:
             return "Matplotlib" in image.info.get("Software", "") and round(image.info.get("dpi", [0])[0]) == FIGURE_DPI

@@ -54,7 +54,7 @@ class Record:
         return bool(self._lengths.max() > 1)
 
     def last_evaluation(self, run_id: int) -> tuple[float, float] | None:
-        """Its steps and updates."""
+        """The steps and updates of the run's last evaluation, if it has had one."""
         row = self._lengths[run_id] - 1
         return (self._table["steps"][row, run_id], self._table["updates"][row, run_id]) if row >= 0 else None
 
@@ -83,7 +83,7 @@ class Record:
 
 
 def padded(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """At least of that shape, with NaN where it grew."""
+    """The values, grown to at least that shape with NaN."""
     missing = [(0, max(wanted - size, 0)) for wanted, size in zip(shape, values.shape, strict=True)]
     return np.pad(values, missing, constant_values=np.nan) if np.any(missing) else values
 

@@ -17,7 +17,7 @@ NEWEST_TUNED_JAX = (0, 11)  # XLA renames its options, and refuses to compile wi
 
 
 def usable_cores() -> int:
-    """As limited by a scheduler's affinity mask or a container's quota."""
+    """The cores that this process may use, under a scheduler's affinity mask or a container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with contextlib.suppress(OSError, ValueError):
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
@@ -26,7 +26,7 @@ def usable_cores() -> int:
 
 
 def processor_description() -> str:
-    """Its model and its instruction sets, where the system tells."""
+    """The processor's model and instruction sets, where the system tells."""
     with contextlib.suppress(OSError):
         first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
         return str(re.findall(r"^(?:model name|flags|Features|CPU part)\s*:(.*)", first, re.MULTILINE))

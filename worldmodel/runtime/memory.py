@@ -21,7 +21,7 @@ def copy_bytes(task: Task) -> int:
 
 
 def free_device_memory(devices: list[jax.Device]) -> int:
-    """Over all the devices together."""
+    """The bytes that are free on all the devices together."""
     if devices[0].platform == "cpu":
         return free_host_memory()
     stats = [device.memory_stats() or {} for device in devices]  # some allocators keep none

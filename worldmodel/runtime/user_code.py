@@ -15,7 +15,7 @@ from worldmodel.config.options.schema import Config
 
 
 def code_checksums(configs: Iterable[Config]) -> dict[str, int]:
-    """By name. Comments and layout do not count, and code whose source cannot be found is left out."""
+    """A checksum of each piece of user's code, without comments and layout, if its source can be found."""
     values = (value for config in configs for _, value in trees.leaves(config.as_dict()))
     named = {shown_name(value): value for value in values if is_users(value)}
     return {name: zlib.crc32(source.encode()) for name, value in named.items() if (source := _source_of(value))}

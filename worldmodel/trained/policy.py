@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from worldmodel.agents.contract import AgentState
+from worldmodel.agents.contract import AgentState, decide
 from worldmodel.errors import InputError
+from worldmodel.expectations import blaming
 from worldmodel.loop.build import Setup
 from worldmodel.maths.pytrees import Carry, Params
 from worldmodel.models.contract import TimeStep
@@ -49,7 +50,8 @@ class Actor:
             )
             if memory is not None:
                 carry, timestep = memory[0], TimeStep(obs, memory[1], jnp.broadcast_to(first, len(obs)))
-            return self.setup.agent.act(state, carry, timestep, key, explore)[:2]
+            with blaming("the agent must act on these observations alone, with None for `timestep.extras`"):
+                return decide(self.setup.agent, state, carry, timestep, key, explore)[:2]
 
         return jax.jit(act, static_argnums=5)
 
@@ -90,7 +92,7 @@ class Policy:
     def __call__(
         self, obs: Any, key: Array | None = None, *, run: int | None = None, explore: bool = False, first: Any = False
     ) -> Any:
-        """As in evaluation, unless `explore`. Both may sample: give a `key` to fix the draws, or under `jit`."""
+        """Act as in evaluation, or with `explore` as in training. Give a `key` to fix the draws, or under `jit`."""
         if key is None:
             key, self._calls = jax.random.key(self._calls), self._calls + 1
         run = self.runs[0] if run is None else run

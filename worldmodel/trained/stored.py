@@ -62,7 +62,7 @@ class StoredRun:
         set_up_devices()
 
     def policy(self, run: int, member: int | None = None) -> Policy:
-        """Of a population, by default the member with the best last score."""
+        """One run's policy. Of a population it is `member`, or else the one with the best last score."""
         runs = self.results["runs"]
         if not 0 <= run < len(runs):
             raise InputError(f"--run {run}: the runs of {self.folder.path} are numbered 0 to {len(runs) - 1}")

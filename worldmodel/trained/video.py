@@ -25,7 +25,7 @@ SMALLEST_SIDE = SMALLEST_GIF_SIDE
 
 
 def save_video(player: Player, agent: AgentState, key: Array, path: Path) -> None:
-    """Until the episode ends, or for as many steps as an evaluation plays."""
+    """Record until the episode ends, or for as many steps as an evaluation plays."""
     moments = list(islice(_episode(player, agent, key), min(player.setup.eval_steps + 1, MAX_FRAMES)))
     states, observations, actions = zip(*moments, strict=True)
     pictures = _own_pictures(player.task, states, actions[:-1])
@@ -34,7 +34,7 @@ def save_video(player: Player, agent: AgentState, key: Array, path: Path) -> Non
 
 
 def _own_pictures(task: Task, states: Sequence[Any], actions: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Empty, if the task cannot draw its states."""
+    """The task's own pictures of its states; none, if it cannot draw them."""
     if not isinstance(task, HostTask):
         return [task.env.render(task.simulator(state)) for state in states] if hasattr(task.env, "render") else []
     try:
@@ -46,7 +46,7 @@ def _own_pictures(task: Task, states: Sequence[Any], actions: Sequence[np.ndarra
 
 
 def draw_observations(env: Any, observations: np.ndarray, real: np.ndarray) -> list[np.ndarray]:
-    """As the task draws them, or else on the scale of its `real` ones. Both are [N, ...]."""
+    """Observations [N, ...] as the task draws them, or else as bars or grids on the scale of the `real` ones."""
     if not hasattr(env, "render_observation"):
         scale = np.abs(real.astype(float)).max(axis=0)
         return [draw_observation(obs, scale) for obs in observations]

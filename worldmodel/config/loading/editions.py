@@ -15,7 +15,7 @@ _FORMER_DEFAULTS: dict[int, dict[str, Any]] = {
 
 
 def as_of(edition: int, config: Config) -> Config:
-    """With that edition's defaults for the options that the config does not set."""
+    """The config with that edition's defaults, for the options that it does not set."""
     for path, value in _FORMER_DEFAULTS.get(edition, {}).items():
         config = _with_default(config, path.split("."), value)
     return config

@@ -25,7 +25,7 @@ class Variant:
 
 
 def layered(written: Tree, overrides: Tree) -> list[Variant]:
-    """From weakest to strongest: the config's parent, a variant's, the config, the variant, and `--set`."""
+    """Each variant's options. From weakest to strongest: the config's parent, its own, the config, itself, `--set`."""
     parent, own = _parent_and_own(written)
     listed = trees.get(reduce(trees.merge, (parent, own, overrides)), "variants")
     parent, own, overrides = (trees.without(tree, "variants") for tree in (parent, own, overrides))

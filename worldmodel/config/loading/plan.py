@@ -30,7 +30,7 @@ class Run:
     index: int
 
     def description(self) -> Tree:
-        """As `results["runs"]` holds it."""
+        """The run's entry in `results["runs"]`."""
         point = self.point
         return {
             "seed": point.config.seed,
@@ -51,11 +51,11 @@ class Plan:
 
     @property
     def trust(self) -> Trust:
-        """In its own plug-ins, and no others."""
+        """Leave to import this plan's own plug-ins, and no others."""
         return Trust(given=[options.kind for point in self.points for _, options in plug_ins_in(point.config)])
 
     def runs(self, only: Iterable[int] | None = None, shard: tuple[int, int] | None = None) -> list[Run]:
-        """In the order of their ids: by variant, then sweep point, then number."""
+        """The chosen runs, in the order of their ids: by variant, then sweep point, then number."""
         runs = [Run(point, index) for point in self.points for index in range(point.config.num_seeds)]
         if only is not None:
             numbers, count = set(only), max(point.config.num_seeds for point in self.points)
@@ -111,7 +111,7 @@ def _make_plan(
 
 
 def _overruled_by_search(points: list[Point], written: Tree) -> Iterator[str]:
-    """Only a warning, since a resolved config spells out every option."""
+    """Warnings for options that members draw anyway. They are no errors, as a resolved config sets them all."""
     for point in points:
         agent, population = point.config.agent, point.config.population
         own = trees.merge(written, (trees.get(written, "variants") or {}).get(point.variant, {}))

@@ -26,7 +26,7 @@ class AgentOptions(Section):
         return {}
 
     def conflicts_with(self, config: Any) -> Problems:
-        """With the config's other sections."""
+        """The agent's problems with the config's other sections."""
         loop = config.loop
         if config.steps and loop.buffer_size < (
             least := max(config.total_envs * loop.steps_per_iter, loop.learning_starts)

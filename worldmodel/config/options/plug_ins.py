@@ -43,7 +43,7 @@ class Trust:
         self._given = {stored_name(item): item for item in given if is_users(item)}
 
     def load(self, kind: Any) -> Any:
-        """None if it may not be, or cannot be."""
+        """The class that `kind` names; None if it is not trusted, or was an object that is not given."""
         if not isinstance(kind, str):
             return kind
         if kind.startswith(OBJECT_PREFIX):
@@ -95,7 +95,7 @@ def options_class(kind: Any, base: type[Section]) -> type[Section]:
 
 
 def plug_ins_in(section: Section, prefix: str = "") -> Iterator[tuple[str, PlugInOptions]]:
-    """With their dotted paths."""
+    """Every plug-in's options in the section, with their dotted paths."""
     for name, value in section:
         if isinstance(value, PlugInOptions):
             yield prefix + name, value
@@ -124,6 +124,8 @@ def _combined(plug_in: type | None, base: type[Section]) -> type[Section]:
     if not (isinstance(own, type) and issubclass(own, Section)):
         raise InputError("its `Options` must be a subclass of worldmodel.extend.Options")
     for name, field in own.model_fields.items():
+        if name in base.__class_vars__:
+            raise InputError(f"{name} is a declaration, not an option; write it without a type: {name} = ...")
         if callable(field.default):
             raise InputError(f"its option {name} could not be stored as JSON; let it choose by name, with a Literal")
     parents = [cls for cls in (own, base) if cls is not Section]
