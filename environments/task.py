@@ -132,22 +132,15 @@ class Task:
     def simulator(self, state: TaskState) -> Any:
         """The environment's own state."""
 
-        def restore(like: Any, x: Array) -> Array:
-            if not like.size:
-                return jnp.zeros(like.shape, like.dtype)
+        def restore(x: Array, like: Any) -> Array:
             return jax.random.wrap_key_data(x) if _is_key(like) else x
 
-        return jax.tree.map(restore, self._simulator_spec, state.simulator)
+        return jax.tree.map(restore, state.simulator, self._simulator_spec)
 
     def _stored(self, simulator: Any) -> Any:
-        """The state as the loop holds it: in the dtypes of a reset, and with random keys as numbers, for NumPy.
+        """In the dtypes of a reset, and with random keys as plain numbers, which NumPy can hold."""
 
-        Empty arrays, which MJX's state has, are left out: jax 0.11 crashes when it shards them.
-        """
-
-        def store(x: Any, like: Any) -> Array | None:
-            if not like.size:
-                return None
+        def store(x: Any, like: Any) -> Array:
             return jax.random.key_data(x) if _is_key(like) else jnp.asarray(x, like.dtype)
 
         return jax.tree.map(store, simulator, self._simulator_spec)

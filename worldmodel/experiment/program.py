@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -141,13 +142,39 @@ class Program:
 
         on_device = for_one if self.width == 1 else jax.vmap(function, (0,) * len(own) + (None,) * len(shared))
         specs = (_RUNS,) * len(own) + (_SHARED,) * len(shared)
-        sharded = jax.shard_map(on_device, mesh=self.sharding.mesh, in_specs=specs, out_specs=_RUNS, check_vma=False)
+        sharded = _shard_map(on_device, self.sharding.mesh, specs)
         replicas = self.size * jax.process_count()
         slices = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(self._slice_shape(x, replicas), x.dtype, sharding=self.sharding), own
         )
-        # Left to itself, XLA returns empty arrays (MJX's state has some) unsharded, and the next call refuses them.
+        # Left to itself, XLA returns empty arrays unsharded, and the next call refuses them.
         return jax.jit(sharded, out_shardings=self.sharding, **options).lower(*slices, *shared)
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Empty:
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+def _shard_map(function: Callable[..., PyTree], mesh: Any, specs: tuple) -> Callable[..., PyTree]:
+    """Empty arrays, such as MJX's state has, pass as their shapes alone: jax 0.11 crashes when it shards them."""
+
+    def hidden(tree: PyTree, rows: Callable[[int], int]) -> PyTree:
+        return jax.tree.map(lambda x: x if x.size else _Empty((rows(len(x)), *x.shape[1:]), x.dtype), tree)
+
+    def shown(tree: PyTree) -> PyTree:
+        def is_empty(x: Any) -> bool:
+            return isinstance(x, _Empty)
+
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype) if is_empty(x) else x, tree, is_leaf=is_empty)
+
+    def on_device(*args: PyTree) -> PyTree:
+        return hidden(function(*shown(args)), lambda rows: rows * mesh.size)
+
+    sharded = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=_RUNS, check_vma=False)
+    return lambda *args: shown(sharded(*hidden(args, lambda rows: rows // mesh.size)))
 
 
 def _serialised(functions: Functions) -> list[Any]:
