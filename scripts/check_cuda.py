@@ -13,7 +13,7 @@ import numpy as np
 
 from worldmodel.config.loading.sources import ConfigLike
 from worldmodel.experiment.experiment import Experiment
-from worldmodel.loop.measuring import measure, select_members
+from worldmodel.loop.evaluation import measure, select_members
 
 CONFIGS: dict[str, ConfigLike] = {
     **{f"paper-procmaze-{model}-high": f"paper-procmaze-{model}-high" for model in ("categorical", "gaussian")},

@@ -14,8 +14,8 @@ import worldmodel
 from environments import Box, Step
 from environments.task import Task
 from worldmodel import InputError, host_memory
+from worldmodel.agents.continuous import Normaliser
 from worldmodel.agents.contract import AgentState
-from worldmodel.agents.normaliser import Normaliser
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.config.loading.presets import presets
 from worldmodel.config.options.schema import EnvOptions

@@ -25,8 +25,8 @@ from worldmodel.config.options.section import TRACED, OnlyIf, PlugIn, choices_of
 from worldmodel.loop import build as build_module
 from worldmodel.loop.acting import begin_episodes, choose_actions
 from worldmodel.loop.build import build
+from worldmodel.loop.evaluation import measure, select_members
 from worldmodel.loop.loop import Loop, Replay
-from worldmodel.loop.measuring import measure, select_members
 from worldmodel.results.loading import load_params
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -10,9 +10,8 @@ from environments import Box
 from environments.task import Task
 from worldmodel import InputError
 from worldmodel.config.options.learners import ActorCriticOptions
-from worldmodel.learners.actor_critic import Targets, replay_returns
+from worldmodel.learners.actor_critic import NormalPolicy, Targets, replay_returns
 from worldmodel.learners.contract import RealSteps
-from worldmodel.learners.policies import NormalPolicy
 from worldmodel.models.contract import Rollout
 
 KEY = jax.random.key(0)

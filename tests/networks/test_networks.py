@@ -12,11 +12,9 @@ from worldmodel.config.options.networks import HeadOptions, NetworkOptions, Opti
 from worldmodel.maths.kernels import elu_with_exp
 from worldmodel.models.rssm import block_core
 from worldmodel.networks.actions import ActionScale
-from worldmodel.networks.activations import STD_ACTIVATIONS
-from worldmodel.networks.conv import ConvDecoder, convolve, grid_of
 from worldmodel.networks.heads import scalar_head
-from worldmodel.networks.layers import MLP, Network
-from worldmodel.networks.observations import encoder
+from worldmodel.networks.layers import MLP, STD_ACTIVATIONS, Network
+from worldmodel.networks.observations import ConvDecoder, convolve, encoder, grid_of
 from worldmodel.networks.one_hot import OneHot, concatenated_product, dense
 from worldmodel.networks.optimiser import gradient_norm, init_optimiser, optimiser_step
 

@@ -1,5 +1,6 @@
 """What the model-free agents share: continuous actions, an actor and a critic, and no memory."""
 
+import math
 from typing import Any
 
 import jax
@@ -8,11 +9,13 @@ from jax import Array
 
 from environments.task import Task
 from worldmodel.agents.contract import Agent, AgentState
-from worldmodel.agents.normaliser import Normaliser
 from worldmodel.config.options.networks import NetworkOptions
+from worldmodel.maths.moments import no_moments, update_moments
 from worldmodel.maths.pytrees import Hyper, Params
+from worldmodel.models.contract import STATISTICS
 from worldmodel.networks.actions import ActionScale, continuous_actions, within_bounds
 from worldmodel.networks.layers import MLP
+from worldmodel.networks.observations import flatten
 from worldmodel.networks.optimiser import optimiser_step
 from worldmodel.replay.ring import Transition
 
@@ -57,3 +60,36 @@ class Critics:
     def __call__(self, params: Params, obs: Array, action: Array) -> Array:
         """[K, B]."""
         return jnp.stack([self._network(params[f"q{number}"], obs, action)[:, 0] for number in range(self._count)])
+
+
+class Normaliser:
+    """Flattens observations, and with `normalize_states` scales them by a dataset's statistics, or by running ones."""
+
+    def __init__(self, options: Any, task: Task) -> None:
+        self.enabled = getattr(options, "normalize_states", False)
+        self.size = math.prod(task.obs_spec.shape)
+        self._goal = task.goal if getattr(options, "her", None) else None
+
+    def init(self) -> dict[str, Params]:
+        return {STATISTICS: no_moments(self.size) | {"frozen": jnp.zeros(())}} if self.enabled else {}
+
+    def __call__(self, params: Params, obs: Array) -> Array:
+        """[B, ...] to [B, O]."""
+        if not self.enabled:
+            return flatten(obs)
+        moments = params[STATISTICS]
+        deviation = jnp.sqrt(jnp.maximum(moments["variance"], 0))
+        scale = jnp.where(moments["frozen"], deviation + 1e-3, jnp.clip(deviation, 1e-6, 1e6))
+        # An entry that has never changed, beyond rounding, has no scale yet; its first change stays as it is.
+        varies = deviation > jnp.maximum(1e-6 * jnp.abs(moments["mean"]), 1e-9)
+        return (flatten(obs) - moments["mean"][None]) / jnp.where(varies, scale, 1)[None]
+
+    def on_rows(self, state: AgentState, rows: Transition, freeze: bool = False) -> AgentState:
+        if not self.enabled:
+            return state
+        obs, goal, moments = flatten(rows.obs), self._goal, state.params[STATISTICS]
+        if goal:  # hindsight will ask the networks for achieved goals as well
+            obs = jnp.concatenate([obs, goal.replaced(obs, goal.achieved(flatten(rows.next_obs)))])
+        counted = jnp.full(len(obs), moments["frozen"] == 0)
+        moments = update_moments(moments, obs, counted) | {"frozen": jnp.maximum(moments["frozen"], freeze)}
+        return state._replace(params=state.params | {STATISTICS: moments})

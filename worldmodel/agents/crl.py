@@ -10,9 +10,9 @@ from jax import Array
 
 from environments.task import Task
 from worldmodel.agents.contract import AgentState
-from worldmodel.agents.plug_ins import scalar_function
 from worldmodel.agents.soft import SoftAgent
 from worldmodel.config.options.model_free import CRLOptions
+from worldmodel.expectations import scalar_function
 from worldmodel.maths import contrastive
 from worldmodel.maths.pytrees import Hyper, Metrics, Params
 from worldmodel.maths.replicas import from_all_replicas

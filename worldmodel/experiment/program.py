@@ -14,8 +14,8 @@ from jax.experimental.serialize_executable import deserialize_and_load, serializ
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from worldmodel.loop import undo
+from worldmodel.loop.evaluation import measure, select_members
 from worldmodel.loop.loop import Loop
-from worldmodel.loop.measuring import measure, select_members
 from worldmodel.maths.pytrees import PyTree
 from worldmodel.maths.replicas import AXIS
 from worldmodel.runtime.cache import keep_compilations

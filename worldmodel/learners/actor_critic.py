@@ -11,17 +11,23 @@ import optax
 from jax import Array
 from jax.lax import stop_gradient
 
-from environments import Discrete
+from environments import Box, Discrete
 from environments.task import Task
 from worldmodel.config.options.learners import ActorCriticOptions
 from worldmodel.errors import InputError
 from worldmodel.learners.contract import RealSteps
-from worldmodel.learners.policies import NormalPolicy, SoftmaxPolicy
-from worldmodel.maths.distributions import mix_with_uniform
+from worldmodel.maths.distributions import (
+    categorical_entropy,
+    gaussian_entropy,
+    gaussian_nll,
+    mix_with_uniform,
+    sample_categorical,
+)
 from worldmodel.maths.pytrees import Hyper, Metrics, Params, without_last
 from worldmodel.maths.replicas import from_all_replicas
-from worldmodel.maths.returns import lambda_returns, survival_weights
+from worldmodel.maths.returns import lambda_returns, survival_weights, value_of
 from worldmodel.models.contract import Rollout
+from worldmodel.networks.actions import ActionScale
 from worldmodel.networks.heads import scalar_head
 from worldmodel.networks.layers import MLP
 from worldmodel.networks.one_hot import Features
@@ -174,3 +180,48 @@ def replay_returns(real: RealSteps, values_after: Array, imagined_returns: Array
 def track_percentiles(low_and_high: Array, returns: Array) -> Array:
     """Move [2] a hundredth of the way to the 5th and 95th percentiles of `returns`."""
     return low_and_high + 0.01 * (jnp.percentile(returns, jnp.array([5.0, 95.0])) - low_and_high)
+
+
+class SoftmaxPolicy:
+    """The distribution over discrete actions that an actor's output [..., outputs] stands for."""
+
+    def __init__(self, num_actions: int, unimix: float) -> None:
+        self.outputs = num_actions
+        self.unimix = unimix
+
+    def sample(self, key: Array, output: Array) -> Array:
+        return sample_categorical(key, output, self.unimix)
+
+    def mode(self, output: Array) -> Array:
+        return output.argmax(axis=-1).astype(jnp.int32)
+
+    def log_probability(self, output: Array, action: Array) -> Array:
+        return value_of(jax.nn.log_softmax(mix_with_uniform(output, self.unimix)), action)
+
+    def entropy(self, output: Array) -> Array:
+        return categorical_entropy(mix_with_uniform(output, self.unimix))
+
+
+class NormalPolicy:
+    """Independent normals around a mean within the bounds. Samples are not clipped, so their density is exact."""
+
+    def __init__(self, space: Box) -> None:
+        self.scale = ActionScale(space)
+        self.outputs = 2 * self.scale.size
+
+    def sample(self, key: Array, output: Array) -> Array:
+        mean, std = self.mean_and_std(output)
+        return self.scale.from_unit(mean + std * jax.random.normal(key, mean.shape))
+
+    def mode(self, output: Array) -> Array:
+        return self.scale.from_unit(self.mean_and_std(output)[0])
+
+    def log_probability(self, output: Array, action: Array) -> Array:
+        return -gaussian_nll(*self.mean_and_std(output), self.scale.to_unit(action)).sum(axis=-1)
+
+    def entropy(self, output: Array) -> Array:
+        return gaussian_entropy(self.mean_and_std(output)[1]).sum(axis=-1)
+
+    def mean_and_std(self, output: Array) -> tuple[Array, Array]:
+        x, y = jnp.split(output, 2, axis=-1)
+        return jnp.tanh(x), 0.1 + 0.9 * jax.nn.sigmoid(y + 2)

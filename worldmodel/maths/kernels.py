@@ -4,6 +4,7 @@ Each is tested against its plain formula. Accelerators get the plain one whereve
 """
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from worldmodel.maths.pytrees import PyTree
 MIN_CLASSES_TO_GATHER = 16
 MAX_VARIABLES_TO_GATHER = 64
 LARGE_TENSOR = 4096
+ROW = 64
 
 
 def on_cpu() -> bool:
@@ -126,3 +128,28 @@ def global_norm(tree: PyTree) -> Array:
 def once_known(gradients: PyTree, number: Array) -> Array:
     """`number`, once every gradient is known. Otherwise XLA copies the weights, in case one still needs them."""
     return number + 0 * sum(x.ravel()[0] for x in jax.tree.leaves(gradients) if x.ndim > 1) if on_cpu() else number
+
+
+class Flat:
+    """A tree as one array [rows, ROW], so that arithmetic on it is a few kernels. Each tensor fills whole rows."""
+
+    def __init__(self, tree: PyTree) -> None:
+        self._leaves, self._structure = jax.tree.flatten(tree)
+        self._rows = [-(-leaf.size // ROW) for leaf in self._leaves]
+        self._tensor_of_row = np.repeat(np.arange(len(self._rows)), self._rows)
+
+    def pack(self, tree: PyTree) -> Array:
+        parts = [part for x in jax.tree.leaves(tree) for part in (x.ravel(), np.zeros(-x.size % ROW, x.dtype))]
+        return jnp.concatenate([part for part in parts if part.size]).reshape(-1, ROW)
+
+    def unpack(self, packed: Array) -> Any:
+        starts, numbers = ROW * np.cumsum([0, *self._rows[:-1]]), packed.ravel()
+        leaves = (
+            numbers[start : start + x.size].reshape(x.shape) for start, x in zip(starts, self._leaves, strict=True)
+        )
+        return jax.tree.unflatten(self._structure, leaves)
+
+    def tensor_norms(self, packed: Array) -> Array:
+        """[rows, 1]: for each row, the norm of the tensor that it belongs to."""
+        squares = jax.ops.segment_sum(jnp.square(packed).sum(axis=1), self._tensor_of_row, len(self._rows))
+        return jnp.sqrt(squares)[self._tensor_of_row, None]

@@ -20,7 +20,7 @@ from worldmodel.maths.distributions import (
     straight_through,
 )
 from worldmodel.maths.pytrees import Distribution, Params
-from worldmodel.networks.activations import STD_ACTIVATIONS
+from worldmodel.networks.layers import STD_ACTIVATIONS
 from worldmodel.networks.observations import Decoder
 from worldmodel.networks.one_hot import Features, OneHot, dense
 from worldmodel.replay.ring import Transition

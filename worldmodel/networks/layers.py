@@ -17,11 +17,19 @@ from worldmodel.config.options.plug_ins import shown_name
 from worldmodel.config.options.section import PlugInOptions
 from worldmodel.errors import InputError
 from worldmodel.expectations import blaming, shapes_in_words
-from worldmodel.maths.kernels import block_products
+from worldmodel.maths.kernels import block_products, elu
 from worldmodel.maths.pytrees import Params
-from worldmodel.networks.activations import ACTIVATIONS
 from worldmodel.networks.one_hot import Features, concatenated_product, dense, width
 from worldmodel.networks.spectral import VECTOR, spectrally_normalised
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"elu": elu, "relu": jax.nn.relu, "silu": jax.nn.silu}
+
+STD_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "softplus": jax.nn.softplus,
+    "sigmoid": jax.nn.sigmoid,
+    "sigmoid2": lambda x: 2 * jax.nn.sigmoid(x / 2),
+}
+
 
 TRUNCATED_NORMAL_STD = 0.87962566103423978  # of a unit normal cut at ±2
 

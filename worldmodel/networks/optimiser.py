@@ -5,10 +5,9 @@ import optax
 from jax import Array
 
 from worldmodel.config.options.networks import OptimiserOptions
-from worldmodel.maths.kernels import global_norm, once_known
+from worldmodel.maths.kernels import Flat, global_norm, once_known
 from worldmodel.maths.pytrees import Hyper, Params
 from worldmodel.maths.replicas import mean_over_replicas
-from worldmodel.networks.flat import Flat
 from worldmodel.networks.spectral import after_power_iteration
 
 ADAMW = OptimiserOptions()
