@@ -6,6 +6,7 @@ source scripts/setup.sh
 set_up "[dev]"
 ruff check .
 ruff format --check .
-mypy
-lint-imports --no-logo
+(mypy && lint-imports --no-logo) &  # these use one core, so the tests start beside them
+checks=$!
 pytest -q "${PYTEST_WORKERS[@]}" "$@"
+wait $checks || { echo "mypy or import-linter failed; see above" >&2; exit 1; }

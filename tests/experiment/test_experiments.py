@@ -116,7 +116,7 @@ def test_variants_with_other_shapes_and_lengths_share_one_result():
     results = train(tiny(num_seeds=3, variants=variants), "run")
     assert [run["variant"] for run in results["runs"]] == ["short"] * 3 + ["model"] * 6
     np.testing.assert_array_equal(results["metrics"]["steps"][:, [0, 3]].T, [[0, 20, 30, np.nan], [0, 20, 40, 60]])
-    assert np.isnan(results["metrics"]["kl_loss"][1]).tolist() == [True] * 3 + [False] * 6
+    assert np.isnan(results["metrics"]["obs_loss"][1]).tolist() == [True] * 3 + [False] * 6
     lines = [json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
     assert [(line["steps"], line["runs"][0]) for line in lines] == [
         (0, 0),
