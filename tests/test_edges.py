@@ -48,7 +48,7 @@ class Trap(Bandit):
 def test_a_planner_finds_the_best_action_beside_a_nan(env, planner, learner, score):
     config = tiny("perfect", {"name": env}, agent={"planner": {"kind": planner}, "learner": {"kind": learner}})
     config["agent"]["learner"] |= {"temperature": 100} if learner == "dqn" else {}  # or an untrained Q's prior decides
-    scores = []
+    config["num_seeds"], scores = 24, []  # some of which overrate every action
     with pytest.raises(ZeroDivisionError):
         worldmodel.train(config, on_eval=lambda _, metrics, __: 1 / len(scores.extend(metrics["score"]) or ""))
     np.testing.assert_allclose(scores, score, atol=0.1)

@@ -1,7 +1,5 @@
 """Gumbel MuZero's search (Danihelka et al., 2022), by mctx. Each edge of the tree holds one sample of the model."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import mctx
@@ -28,24 +26,33 @@ class MCTS(Planner):
             steps = self.options.rollout_steps
             return world.returns(world.play(state, steps, key)) if steps else world.value(state)
 
-        def expand(_: None, key: Array, action: Array, state: State) -> tuple[mctx.RecurrentFnOutput, State]:
+        def expand(
+            _: None, key: Array, action: Array, node: tuple[State, Array]
+        ) -> tuple[mctx.RecurrentFnOutput, tuple]:
             step_key, value_key = jax.random.split(key)
-            next_state, reward, discount = world.step(state, action, step_key)
+            next_state, reward, discount = world.step(node[0], action, step_key)
             prior, value = world.logits(next_state), value_of(next_state, value_key)
-            # One NaN would spread to the whole tree. A step that blew up ends there, as good as the root.
+            # One NaN would spread to the whole tree. A step that blew up ends there, and backs up the root's value.
             sane = is_sane(reward) & is_sane(discount) & is_sane(value) & ~jnp.isnan(prior).any(axis=-1)
             return mctx.RecurrentFnOutput(
                 reward=jnp.where(sane, reward, root.value),
                 discount=jnp.where(sane, discount, 0),
                 prior_logits=jnp.where(sane[:, None], prior, 0),
                 value=jnp.where(sane, value, 0),
-            ), next_state
+            ), (next_state, sane)
+
+        def weigh_values(tree: mctx.Tree, node: Array) -> Array:
+            """mctx's own weights, except that a step which blew up is the last choice."""
+            weighed = mctx.qtransform_completed_by_mix_value(tree, node, value_scale=hyper["value_scale"])
+            children = tree.children_index[node]
+            return jnp.where((children == tree.UNVISITED) | tree.embeddings[1][children], weighed, -1e6)
 
         root_key, search_key = jax.random.split(key)
         value = value_of(state, root_key)
         value = jnp.where(is_sane(value), value, world.value(state))
-        root = mctx.RootFnOutput(prior_logits=world.logits(state), value=value, embedding=state)
-        weigh_values = partial(mctx.qtransform_completed_by_mix_value, value_scale=hyper["value_scale"])
+        root = mctx.RootFnOutput(
+            prior_logits=world.logits(state), value=value, embedding=(state, jnp.ones(len(value), bool))
+        )
         with jax.numpy_rank_promotion("allow"):  # mctx relies on it
             found = mctx.gumbel_muzero_policy(
                 None,
