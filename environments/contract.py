@@ -61,6 +61,7 @@ class Environment(Protocol):
         time_limit: steps after which an episode is truncated.
         continuing: True if episodes never end, so that the score is the reward per step.
         evaluation_steps: if there is no time limit, the score is of this many steps, not of a whole episode.
+        one_hot_places: slices of the flat observation in each of which exactly one entry is set.
         goal: a `Goal`, if observations end in one.
         is_truncated(state): a further reason to cut an episode short.
         render(state), render_observation(obs): a uint8 picture [height, width, 3].

@@ -19,6 +19,7 @@ BUILT_IN = {
     "PointMaze": "environments.goals.point_maze:PointMaze",
     "Reacher": "environments.goals.reacher:Reacher",
     "Pusher": "environments.goals.pusher:Pusher",
+    "Inventory": "environments.inventory:Inventory",
 }
 
 # Known without importing JAX, so that a config can switch tasks and keep what they share. A test checks it.
@@ -32,6 +33,7 @@ BUILT_IN_DEFAULTS: dict[str, dict[str, Any]] = {
     "PointMaze": {"layout": "u", **_GOAL},
     "Reacher": _GOAL,
     "Pusher": _GOAL,
+    "Inventory": {},
 }
 BUILT_IN_OPTIONS = {name: tuple(defaults) for name, defaults in BUILT_IN_DEFAULTS.items()}
 CONTINUING = ("PanFlute", "ButtonGrid")

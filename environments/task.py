@@ -98,6 +98,12 @@ class Task:
         indices = np.arange(math.prod(self.obs_spec.shape))
         return {name: Entry(place, shapes.get(name, indices[place].shape)) for name, place in places.items()}
 
+    @property
+    def one_hot_places(self) -> list[slice]:
+        """The parts of the flat observation that each stand for one discrete value."""
+        space = as_space(self.env.observation_space)
+        return [slice(0, space.n)] if isinstance(space, Discrete) else list(getattr(self.env, "one_hot_places", []))
+
     def entries(self, obs: Array) -> dict[str, Array]:
         """Observations [B, ...] by name, each entry [B, *its shape]. Without names, there is one: "observation"."""
         flat = obs.reshape(len(obs), -1)

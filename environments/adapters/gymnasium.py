@@ -59,6 +59,10 @@ class GymnasiumEnvironment(HostEnvironment):
         keys = GOAL_KEYS if self._has_goals else list(entries)
         ends = np.cumsum([0, *(spaces.flatdim(self._observations[key]) for key in keys)]).tolist()
         self.observation_keys = dict(zip(keys, map(slice, ends, ends[1:]), strict=True))
+        parts = [(entries[key], place) for key, place in self.observation_keys.items()] or [
+            (own, slice(0, example.size))
+        ]
+        self.one_hot_places = [place for space, place in parts if isinstance(space, spaces.Discrete)]
         self.observation_shapes = {key: space.shape for key, space in entries.items() if isinstance(space, spaces.Box)}
 
     def observation(self, obs: Any) -> np.ndarray:

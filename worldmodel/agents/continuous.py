@@ -3,18 +3,15 @@
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from environments.task import Task
 from worldmodel.agents.contract import Agent, AgentState
-from worldmodel.config.options.networks import NetworkOptions
 from worldmodel.maths.moments import no_moments, update_moments
 from worldmodel.maths.pytrees import Hyper, Params
 from worldmodel.models.contract import STATISTICS
 from worldmodel.networks.actions import ActionScale, continuous_actions, within_bounds
-from worldmodel.networks.layers import MLP
 from worldmodel.networks.observations import flatten
 from worldmodel.networks.optimiser import optimiser_step
 from worldmodel.replay.ring import Transition
@@ -44,22 +41,6 @@ class ContinuousAgent(Agent):
             state.params[part], state.training[part], gradients, hyper, self.options.optimiser
         )
         return AgentState(state.params | {part: params}, state.hyper, state.training | {part: optimiser})
-
-
-class Critics:
-    """K separately initialised Q networks."""
-
-    def __init__(self, options: NetworkOptions, count: int) -> None:
-        self._network = MLP(options, 1)
-        self._count = count
-
-    def init(self, key: Array, obs: Array, action: Array) -> Params:
-        keys = jax.random.split(key, self._count)
-        return {f"q{number}": self._network.init(key, obs, action) for number, key in enumerate(keys)}
-
-    def __call__(self, params: Params, obs: Array, action: Array) -> Array:
-        """[K, B]."""
-        return jnp.stack([self._network(params[f"q{number}"], obs, action)[:, 0] for number in range(self._count)])
 
 
 class Normaliser:

@@ -60,7 +60,7 @@ class CRL(SoftAgent):
         losses = {
             "alpha": lambda alpha: self.alpha_loss(alpha, params["actor"], hyper, obs, alpha_key),
             "critic": lambda critic: self.critic_loss(critic, hyper, obs, action),
-            "actor": lambda actor: self.actor_loss(actor, self.alpha(params), actor_obs, value, actor_key),
+            "actor": lambda actor: self.actor.loss(actor, self.alpha(params), actor_obs, value, actor_key),
         }
         return self.descend(state, losses)
 

@@ -16,7 +16,7 @@ from worldmodel.config.options.reuse import InitFromOptions
 from worldmodel.errors import InputError
 from worldmodel.learners.contract import Learner, RealSteps
 from worldmodel.maths.pytrees import Carry, Extras, Hyper, Metrics, Params, PyTree, indexed
-from worldmodel.models.contract import STATISTICS, Rollout, TimeStep, TrainedModel
+from worldmodel.models.contract import STATISTICS, TRUSTED, Rollout, TimeStep, TrainedModel
 from worldmodel.models.extra_losses import EXTRA, ExtraLosses
 from worldmodel.networks.actions import within_bounds
 from worldmodel.networks.frozen import Frozen
@@ -33,23 +33,25 @@ class ModelBasedAgent(Agent):
 
     def __init__(self, options: ModelBasedOptions, task: Task, init_from: InitFromOptions | None = None) -> None:
         super().__init__(options, task)
-        self.model = options.model.build(task)
+        self.model = options.used_model.build(task)
         self.learner: Learner = options.learner.build(task)
-        self.planner: Planner | None = options.planner.build(task) if options.planner else None
-        self.extra_losses = ExtraLosses(getattr(options.model, EXTRA, None), self.model, task)
+        self.planner: Planner | None = options.planner.build(task) if options.in_effect("planner") else None
+        self.extra_losses = ExtraLosses(getattr(options.used_model, EXTRA, None), self.model, task)
         self.trains_model = isinstance(self.model, TrainedModel)
-        self._optimiser = getattr(options.model, "optimiser", ADAMW)
+        self._optimiser = getattr(options.used_model, "optimiser", ADAMW)
 
         loaded, frozen = (init_from.parts, init_from.freeze) if init_from else ([], [])
         if any(part.split(".")[0] == "learner" for part in loaded) and not hasattr(self.learner, "initial_state"):
             raise InputError("init_from.parts: to be loaded, the learner needs a method initial_state(params)")
         self._frozen_model, self._frozen_learner = Frozen("model", frozen), Frozen("learner", frozen)
 
-        # Windows are drawn independently, so one large sample holds the model's batches, and then the fresh one.
+        # Windows are drawn independently, so one large sample holds the model's batches, the fresh starts of
+        # rollouts, and the learner's real batches.
         self._model_updates = options.in_effect("model_updates") or 1
         self._fresh_windows = options.in_effect("rollout_batch_size") or 0
         self._starts = options.in_effect("window_starts") or options.window_length
         windows = self._model_updates * options.batch_size + self._fresh_windows
+        windows += options.learner_updates * (options.real_batch_size or 0)
         self.sampler = uniform_or_hindsight(task, windows, options.in_effect("her"), options.window_length)
 
     def update(self, state: AgentState, batch: Transition, updates: Array, key: Array) -> tuple[AgentState, Metrics]:
@@ -59,15 +61,24 @@ class ModelBasedAgent(Agent):
         batches = as_windows(indexed(batch, np.s_[:size]), self._model_updates)
         state, model_metrics, observed = _steps(self.train_model, state, batches, model_key)
         windows = as_rows(observed)
+        fresh, replayed = (
+            indexed(batch, part)
+            for part in (np.s_[size : size + self._fresh_windows], np.s_[size + self._fresh_windows :])
+        )
         if self._fresh_windows:
-            windows = self.model.observe_windows(state.params["model"], indexed(batch, np.s_[size:]), model_key)
+            windows = self.model.observe_windows(state.params["model"], fresh, model_key)
 
         starts = indexed(windows, np.s_[:, -self._starts :])  # the earlier rows only supply history
         rollout, real = self.imagine(state, starts, starts_key, rollout_key)
 
-        numbers = updates * self.options.learner_updates + jnp.arange(self.options.learner_updates)
-        state, learner_metrics, _ = _steps(partial(self.train_learner, rollout, real), state, numbers, learner_key)
-        return state, model_metrics | learner_metrics
+        count, replay, replay_key = self.options.learner_updates, None, jax.random.fold_in(key, 4)
+        if self.options.real_batch_size:
+            replayed = self.model.observe_windows(state.params["model"], replayed, replay_key)
+            replay = as_windows(self.in_features(state, replayed, replay_key), count)
+        inputs = updates * count + jnp.arange(count), replay
+        state, learner_metrics, _ = _steps(partial(self.train_learner, rollout, real), state, inputs, learner_key)
+        trust = {"trusted_share": rollout.weighted(jnp.ones(())).mean()} if TRUSTED in (rollout.extras or {}) else {}
+        return state, model_metrics | learner_metrics | trust
 
     def train_model(self, state: AgentState, windows: Transition, key: Array) -> tuple[AgentState, Metrics, Transition]:
         """One gradient step. It also gives the windows with the model's state at each row, where rollouts start."""
@@ -109,17 +120,23 @@ class ModelBasedAgent(Agent):
             offering(model.rollout, hyper=hyper["model"]),
         )
         rollout = roll_out(params["model"], starts, policy, self.options.horizon, rollout_key)
-        next_features = model.features_after(params["model"], rows, jax.random.fold_in(starts_key, 1))
-        real = rows._replace(obs=model.features(starts), next_obs=next_features, extras=None)
-        return rollout, RealSteps.of(as_windows(real, len(windows.reward)))
+        return rollout, RealSteps.of(self.in_features(state, windows, starts_key))
+
+    def in_features(self, state: AgentState, windows: Transition, key: Array) -> Transition:
+        """Observed windows [B, K, ...], with features in place of observations."""
+        model, params, rows = self.model, state.params["model"], as_rows(windows)
+        features = model.features(model.starts(params, rows, key))
+        next_features = model.features_after(params, rows, jax.random.fold_in(key, 1))
+        return as_windows(rows._replace(obs=features, next_obs=next_features, extras=None), len(windows.reward))
 
     def train_learner(
-        self, rollout: Rollout, real: RealSteps, state: AgentState, updates: Array, key: Array
+        self, rollout: Rollout, real: RealSteps, state: AgentState, given: tuple[Array, Transition | None], key: Array
     ) -> tuple[AgentState, Metrics, None]:
-        """One gradient step, after `updates` earlier ones."""
+        """One gradient step, given the number of earlier ones, and any real windows of its own."""
+        updates, replay = given
         (params, hyper, training), (draw_key, key) = state, jax.random.split(key)
         rollout, real = self.learner_batch(rollout, real, draw_key)
-        learner, learner_state, metrics = offering(self.learner.update, key=key)(
+        learner, learner_state, metrics = offering(self.learner.update, key=key, replay=replay or real.windows)(
             params["learner"], training["learner"], hyper["learner"], rollout, updates, real
         )
         learner = self._frozen_learner.restored(learner, params["learner"])
@@ -175,7 +192,11 @@ class ModelBasedAgent(Agent):
     def on_rows(self, state: AgentState, rows: Transition) -> AgentState:
         before = state.params["model"]
         model = self._frozen_model.restored(self.model.on_rows(before, rows), before)
-        return state._replace(params=state.params | {"model": model})
+        learner = state.params["learner"]
+        if hasattr(self.learner, "on_rows"):
+            seen = rows if self.model.features_are_observations else rows._replace(obs=None, next_obs=None)
+            learner = self._frozen_learner.restored(self.learner.on_rows(learner, seen), learner)
+        return state._replace(params=state.params | {"model": model, "learner": learner})
 
 
 def _trainable(params: dict[str, Params]) -> dict[str, Params]:

@@ -212,6 +212,7 @@ class _PartsTrial(_Trial):
             (params, state, METRICS),
             "parameters and a state like those it was given, and metrics",
             key=key,
+            replay=real.windows,
         )
         self._check_names("learner", updated[2])
 

@@ -6,11 +6,11 @@ import optax
 from jax import Array
 
 from environments.task import Task
-from worldmodel.agents.continuous import Critics
 from worldmodel.agents.contract import AgentState
 from worldmodel.agents.soft import SoftAgent
 from worldmodel.config.options.model_free import SACOptions
 from worldmodel.maths.pytrees import Hyper, Metrics, Params
+from worldmodel.networks.actor_and_critics import Critics
 from worldmodel.replay.goals import uniform_or_hindsight
 from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import as_rows
@@ -35,7 +35,7 @@ class SAC(SoftAgent):
         obs, action, alpha = self.inputs(params, rows.obs), self.actions.to_unit(rows.action), self.alpha(params)
 
         next_obs = self.inputs(params, rows.next_obs)
-        next_action, next_log_probability = self.sample(params["actor"], next_obs, critic_key)
+        next_action, next_log_probability = self.actor.sample(params["actor"], next_obs, critic_key)
         next_value = self.q(training["target"], next_obs, next_action).min(axis=0) - alpha * next_log_probability
         targets = hyper["reward_scale"] * rows.reward + hyper["gamma"] * ~rows.terminated * next_value
 
@@ -45,7 +45,7 @@ class SAC(SoftAgent):
         losses = {
             "alpha": lambda alpha: self.alpha_loss(alpha, params["actor"], hyper, obs, alpha_key),
             "critic": lambda critic: self.critic_loss(critic, obs, action, targets),
-            "actor": lambda actor: self.actor_loss(actor, alpha, obs, value, actor_key),
+            "actor": lambda actor: self.actor.loss(actor, alpha, obs, value, actor_key),
         }
         state, metrics = self.descend(state, losses)
         target = optax.incremental_update(state.params["critic"], training["target"], hyper["tau"])

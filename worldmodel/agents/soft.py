@@ -13,10 +13,9 @@ from worldmodel.agents.continuous import ContinuousAgent
 from worldmodel.agents.contract import AgentState
 from worldmodel.config.options.model_free import SoftAgentOptions
 from worldmodel.config.options.networks import NetworkOptions
-from worldmodel.maths.distributions import squashed_gaussian
 from worldmodel.maths.pytrees import Hyper, Metrics, Params
 from worldmodel.models.contract import TimeStep
-from worldmodel.networks.layers import MLP
+from worldmodel.networks.actor_and_critics import SquashedActor
 from worldmodel.networks.optimiser import init_optimiser
 
 
@@ -25,7 +24,7 @@ class SoftAgent(ContinuousAgent, ABC):
 
     def __init__(self, options: SoftAgentOptions, actor_network: NetworkOptions, task: Task) -> None:
         super().__init__(options, task)
-        self.actor = MLP(actor_network, 2 * self.actions.size, edac_limit=0.001)
+        self.actor = SquashedActor(actor_network, self.actions.size)
 
     @abstractmethod
     def init_critic(self, key: Array, obs: Array, action: Array) -> Params: ...
@@ -39,29 +38,16 @@ class SoftAgent(ContinuousAgent, ABC):
         return AgentState(params | self.inputs.init(), hyper, optimisers)
 
     def act(self, state: AgentState, carry: None, timestep: TimeStep, key: Array, explore: bool) -> tuple[None, Array]:
-        output = self.actor(state.params["actor"], self.inputs(state.params, timestep.obs))
-        noise = jax.random.normal(key, (len(output), self.actions.size)) * (explore or not self.options.eval_greedy)
-        return None, self.for_environment(squashed_gaussian(output, noise)[0])
-
-    def sample(self, actor: Params, obs: Array, key: Array) -> tuple[Array, Array]:
-        """Actions [B, A] through which a gradient passes, and their log-probabilities [B]."""
-        return squashed_gaussian(self.actor(actor, obs), jax.random.normal(key, (len(obs), self.actions.size)))
+        obs, noisy = self.inputs(state.params, timestep.obs), explore or not self.options.eval_greedy
+        return None, self.for_environment(self.actor.sample(state.params["actor"], obs, key, noisy)[0])
 
     def alpha(self, params: Params) -> Array | float:
         return jnp.exp(params["alpha"]["log"]) if "alpha" in params else 0.0
 
-    def actor_loss(
-        self, actor: Params, alpha: Array | float, obs: Array, value: Callable[[Array], Array], key: Array
-    ) -> tuple[Array, Metrics]:
-        """`value` scores actions [B, A]."""
-        action, log_probability = self.sample(actor, obs, key)
-        loss = jnp.mean(alpha * log_probability - value(action))
-        return loss, {"actor_loss": loss, "actor_entropy": -log_probability.mean()}
-
     def alpha_loss(self, alpha: Params, actor: Params, hyper: Hyper, obs: Array, key: Array) -> tuple[Array, Metrics]:
-        surplus = -self.sample(actor, obs, key)[1].mean() - hyper["target_entropy"] * self.actions.size
-        loss = jnp.exp(alpha["log"]) * surplus
-        return loss, {"alpha_loss": loss, "alpha": jnp.exp(alpha["log"])}
+        return self.actor.temperature_loss(
+            alpha, -self.actor.sample(actor, obs, key)[1].mean(), hyper["target_entropy"]
+        )
 
     def descend(self, state: AgentState, losses: dict[str, Callable[[Params], Any]]) -> tuple[AgentState, Metrics]:
         """A step for each part on its own loss. Every loss sees the other parts as they were before."""

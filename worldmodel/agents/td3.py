@@ -8,13 +8,14 @@ from jax.lax import stop_gradient
 
 from environments.names import suggest
 from environments.task import Task, select
-from worldmodel.agents.continuous import ContinuousAgent, Critics
+from worldmodel.agents.continuous import ContinuousAgent
 from worldmodel.agents.contract import AgentState, Stage, occasional
 from worldmodel.config.options.model_free import TD3FamilyOptions
 from worldmodel.errors import InputError
 from worldmodel.maths.pytrees import Hyper, Metrics, Params
 from worldmodel.maths.replicas import mean_over_replicas
 from worldmodel.models.contract import TimeStep
+from worldmodel.networks.actor_and_critics import Critics
 from worldmodel.networks.layers import MLP
 from worldmodel.networks.optimiser import init_optimiser
 from worldmodel.replay.goals import uniform_or_hindsight

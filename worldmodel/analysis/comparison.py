@@ -1,6 +1,7 @@
 """Methods against tasks: the numbers of a report."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +27,7 @@ from worldmodel.config.options.parsing import without_idle
 from worldmodel.config.trees import Tree
 from worldmodel.results.identity import BOOKKEEPING
 
-_OF_THE_TASK = ("env.", "eval.env.", *SCORING_LIMITS)
+_OF_THE_TASK = ("task", "env.", "eval.env.", *SCORING_LIMITS)
 _UNTUNED = ("env.", "eval.", "steps", "offline_updates")
 
 
@@ -134,13 +135,15 @@ class Comparison:
             name, tasks = describe(runs[0], keys) or runs[0].labels["source"], {curve.task for curve in runs}
             ignored = ("env", "eval", *BOOKKEEPING, *self.tuned)
             signature = json.dumps(trees.without(runs[0].options, *ignored), sort_keys=True)
+            if suite := trees.get(runs[0].options, "report.suite"):  # whose tasks have options of their own
+                signature = json.dumps([suite, *(runs[0].value_of(key) for key in keys if key != "source")])
             same = (m for m in methods if m[0] == signature and not tasks & {curve.task for curve in m[2]})
             if method := next(same, None):
                 method[1].append(name)
                 method[2].extend(runs)
             else:
                 methods.append((signature, [name], runs))
-        return {" + ".join(names): runs for _, names, runs in methods}
+        return {" + ".join(dict.fromkeys(names)): runs for _, names, runs in methods}
 
     def _cell(self, method: str, task: str, curves: list[Curve], score_range: tuple[float, float]) -> Cell:
         choice = choose_best(curves, self.tuned, self.final)
@@ -160,4 +163,6 @@ def _task_names(curves: list[Curve]) -> dict[str, str]:
         shown |= {key for key in env if any(other.get(key) != env[key] for other in namesakes)}
         parts = [f"{key}={show(value)}" for key, value in env.items() if key in shown - {"name"}]
         names[task] = " ".join([str(env.get("name")), *parts])
-    return names
+    given = {curve.task: curve.labels["task"] for curve in curves if "task" in curve.labels}
+    counts = Counter((names | given).values())
+    return names | {task: name for task, name in given.items() if counts[name] == 1}

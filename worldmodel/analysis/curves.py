@@ -28,7 +28,7 @@ SCORING_LIMITS = ("eval.max_steps", "eval.step_cap")  # scores under other ones 
 
 @dataclass(frozen=True)
 class Curve:
-    labels: dict[str, Any]  # what tells its set-up from the others: `source`, `variant`, and swept options
+    labels: dict[str, Any]  # what tells its set-up from the others: `source`, `variant`, `task`, and swept options
     options: Tree
     task: str  # equal for runs that were scored on the same task
     identity: tuple[int, int]  # seed and number
@@ -37,6 +37,8 @@ class Curve:
     values: np.ndarray  # [N], or [N, P] for a metric of members
     full_options: Tree = field(default_factory=dict)  # with the task's defaults and the data's checksum
     reference_scores: tuple[float, float] | None = None  # that its `score` can be normalised by
+
+    run_id: int = 0  # in its source
 
     def value_of(self, key: str) -> Any:
         """A label or any option; None where this run has no such option."""
@@ -156,7 +158,9 @@ def describe(curve: Curve, keys: Sequence[str]) -> str:
         value, ending = curve.value_of(key), key.rpartition(".")[2]
         if value is not None:
             name = ending if endings[ending] == 1 else key.removeprefix("agent.")
-            parts.append(str(value) if ending in ("source", "variant", "kind", "name") else f"{name}={show(value)}")
+            parts.append(
+                str(value) if ending in ("source", "variant", "task", "kind", "name") else f"{name}={show(value)}"
+            )
     return ", ".join(parts)
 
 
@@ -192,12 +196,19 @@ def _curves(source: str, results: Results, metric: str, metas: list[Tree]) -> It
             }
         evaluated = np.isfinite(all_steps[:, run_id])
         if evaluated.any():
-            labels = {"source": source, "variant": run["variant"], **run["sweep"]}
+            labels = {"source": source, **_names(run, setups[point]["options"]), **run["sweep"]}
             steps, values = all_steps[evaluated, run_id], all_values[evaluated, run_id].astype(float)
             if offline := setups[point]["options"].get("offline_updates"):
                 steps = steps + np.minimum(results["metrics"]["updates"][evaluated, run_id] - offline, 0)
-            own = {"identity": (run["seed"], run["index"]), "diverged": run["status"] == "diverged"}
+            own = {"identity": (run["seed"], run["index"]), "diverged": run["status"] == "diverged", "run_id": run_id}
             yield Curve(labels, steps=steps, values=values, **own, **setups[point])
+
+
+def _names(run: Tree, options: Tree) -> dict[str, Any]:
+    """A suite's variant is a method on a task, and is labelled as both."""
+    if not isinstance(report := options.get("report"), dict):
+        return {"variant": run["variant"]}
+    return {"variant": report.get("method")} | ({"task": report["task"]} if report.get("task") else {})
 
 
 def scored_env(options: Tree) -> Tree:
@@ -209,9 +220,15 @@ def scored_env(options: Tree) -> Tree:
 
 
 def _reference_scores(results: Results, run_id: int, options: Tree) -> tuple[float, float] | None:
-    """The run's reference returns; None if its score is a rate of success or a reward per step."""
+    """The run's reference returns; None if its score is a rate of success or a reward per step.
+
+    A suite's are of the score itself, whatever that is.
+    """
     distances = results["metrics"].get("final_distance")
-    if scored_env(options).get("episodic") is False or (distances is not None and np.isfinite(distances[0, run_id])):
+    is_rate = scored_env(options).get("episodic") is False or (
+        distances is not None and np.isfinite(distances[0, run_id])
+    )
+    if is_rate and not trees.get(options, "report.task"):
         return None
     dataset = results["meta"].get("datasets", {}).get(str(trees.get(options, "dataset.path")), {})
     scores = trees.get(options, "eval.reference_scores") or dataset.get("reference_scores")

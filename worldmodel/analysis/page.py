@@ -18,6 +18,7 @@ body { max-width: 82rem; margin: 0 auto; padding: 1rem; }
 h1, h2, h3, p, li, summary { overflow-wrap: anywhere; }
 h2 { margin-top: 2.2rem; border-bottom: 1px solid #d5d9de; }
 img { max-width: 100%; width: 42rem; display: block; }
+details img { width: auto; }
 .scroll { overflow-x: auto; margin: .8rem 0; }
 table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums; }
 th, td { padding: .3rem .6rem; text-align: left; border-bottom: 1px solid #e3e6ea; white-space: nowrap; }
@@ -61,6 +62,11 @@ class Page:
             save_figure(figure, picture := io.BytesIO(), "png")
             data = base64.b64encode(picture.getvalue()).decode()
             self._body.append(f'<img alt="{escape(description)}" src="data:image/png;base64,{data}">')
+
+    def folded_figure(self, summary: str, figure: Figure, description: str) -> None:
+        self._body.append(f"<details><summary>{escape(summary)}</summary>")
+        self.figure(figure, description)
+        self._body.append("</details>")
 
     def html(self) -> str:
         head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'

@@ -95,6 +95,8 @@ def _runs_figure(named: dict[str, Results], metric: str, window: int, keys: tupl
         raise InputError("--x takes one option, and an option in --best-over cannot also be shown")
 
     untuned = [key for key in varying_labels(curves) if key not in tuned]
+    if "task" in untuned and not panel_keys and "task" not in line_keys + x_keys:  # their scores are not comparable
+        panel_keys = ["task"] * (len(group_by_options(curves, ["task"])) <= MAX_PANELS)
     line_keys = line_keys or [key for key in untuned if key not in panel_keys + x_keys]
     note = ""
     if tuned:

@@ -2,16 +2,19 @@
 
 import json
 import os
+from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from worldmodel.analysis import members, statistics, tables
+from worldmodel.analysis import members, statistics, suites, tables
 from worldmodel.analysis.charts import FEW_RUNS, Line, curve_line, draw
 from worldmodel.analysis.comparison import Cell, Comparison
 from worldmodel.analysis.curves import (
+    Curve,
     ResultsLike,
     caveats,
     curves_of,
@@ -25,12 +28,21 @@ from worldmodel.analysis.page import Page, configs_shown
 from worldmodel.analysis.plots import Keys, check_final, counted
 from worldmodel.analysis.statistics import Scores
 from worldmodel.errors import InputError
+from worldmodel.results.diagnosis import findings
 from worldmodel.results.files import write_json, write_text
 from worldmodel.results.outputs import check_output, is_report
 from worldmodel.results.record import Results
 
 # These bound the page's size and its time. The tables still hold every method and task.
 MAX_LINES, MAX_COMPARED, MAX_TASK_PLOTS, MAX_POPULATIONS = 8, 6, 24, 4
+MAX_FINDINGS = 30
+DIAGNOSTICS = {
+    "q_loss": "Q's loss",
+    "critic_loss": "the critic's loss",
+    "model_loss": "the model's loss",
+    "open_loop_obs_error/open_loop_repeat_error": "the model's error, as a share of repeating's",
+    "open_loop_reward_error": "the error of imagined rewards",
+}
 ROUNDING = 0.01  # lengths may differ by this share unremarked, as steps are rounded up to whole iterations
 
 
@@ -55,9 +67,13 @@ def report(
     page = Page(f"Report: {', '.join(named)}", draws=output is not None)
     for warning in _warnings(named, comparison):
         page.note(warning, "warning")
+    _findings(page, named)
+    _suites(page, comparison, named)
     _across_tasks(page, comparison)
     for number, task in enumerate(comparison.tasks):
         _one_task(page, comparison, task, number < MAX_TASK_PLOTS)
+        if output is not None and number < MAX_TASK_PLOTS:
+            _losses(page, comparison, task, named)
     if len(options := tables.options_table(comparison)) > 1:
         page.heading("Options that differ")
         page.table(options)
@@ -90,6 +106,55 @@ def _warnings(named: dict[str, Results], comparison: Comparison) -> list[str]:
 
 def _length_in_words(offline: int, steps: int) -> str:
     return f"{offline:,} offline updates and " * bool(offline) + f"{steps:,} steps"
+
+
+def _findings(page: Page, named: dict[str, Results]) -> None:
+    found = [f"{name}. " * (len(named) > 1) + line for name, results in named.items() for line in findings(results)]
+    if found:
+        page.heading("What went wrong")
+    for line in found[:MAX_FINDINGS]:
+        page.note(line, "warning")
+    if len(found) > MAX_FINDINGS:
+        page.note(f"{len(found) - MAX_FINDINGS} more are in the results, as meta['findings'].")
+
+
+def _suites(page: Page, comparison: Comparison, named: dict[str, Results]) -> None:
+    for suite in suites.suites_in(comparison):
+        page.heading(f"The {suite.name} suite")
+        page.table(suites.scores_table(comparison, suite, named))
+        for note in suites.notes_on(suite):
+            page.note(note)
+    if len(savings := suites.savings_table(comparison)) > 1:
+        page.heading("Real steps saved, against the same learner with no model")
+        page.table(savings)
+
+
+def _losses(page: Page, comparison: Comparison, task: str, named: dict[str, Results]) -> None:
+    """A panel for each loss and each of the model's errors that any method has."""
+    panels: dict[str, list[Line]] = {}
+    for (metric, title), cell in product(DIAGNOSTICS.items(), comparison.on_task(task)[:MAX_LINES]):
+        curves = [other for curve in cell.choice.curves if (other := _of_metric(curve, named, metric))]
+        if curves:
+            panels.setdefault(title, []).append(curve_line(cell.method, curves, _style(comparison, cell.method)))
+    if panels:
+        figure = draw(panels, "steps", "")
+        for axes, lines in zip(figure.axes, panels.values(), strict=False):
+            values = np.concatenate([line.estimate.value for line in lines])
+            if 0 < 100 * np.fmin.reduce(values) < np.fmax.reduce(values):
+                axes.set_yscale("log")
+        page.folded_figure("Losses and the model's errors", figure, f"Losses and the model's errors on {task}")
+
+
+def _of_metric(curve: Curve, named: dict[str, Results], metric: str) -> Curve | None:
+    """The same run's curve of another metric, from its first update on. With a slash, it is the ratio of two."""
+    metrics = named.get(curve.labels["source"], {}).get("metrics", {})
+    if not all(name in metrics for name in metric.split("/")):
+        return None
+    evaluated = np.isfinite(metrics["steps"][:, curve.run_id])
+    values, *divisor = (metrics[name][evaluated, curve.run_id] for name in metric.split("/"))
+    values = values / np.where(divisor[0] > 0, divisor[0], np.nan) if divisor else values
+    values = np.where(metrics["updates"][evaluated, curve.run_id] > 0, values, np.nan)
+    return replace(curve, steps=curve.steps[: len(values)], values=values) if np.isfinite(values).any() else None
 
 
 def _across_tasks(page: Page, comparison: Comparison) -> None:

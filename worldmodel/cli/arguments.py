@@ -38,6 +38,12 @@ def add_final(parser: ArgumentParser) -> None:
 def add_experiment(parser: ArgumentParser) -> None:
     parser.add_argument("config", nargs="?", metavar="CONFIG", help="a JSON file, or a preset's name")
     parser.add_argument("-c", "--config", dest="config_flag", metavar="CONFIG", help="the same")
+    task = parser.add_mutually_exclusive_group()
+    task.add_argument("--env", metavar="NAME", help="train on this environment; with no config, the `auto` agent does")
+    task.add_argument(
+        "--suite", metavar="NAME", help="train on every task of quick, control, minatar or a file's suite"
+    )
+    parser.add_argument("--tasks", metavar="A,B", help="only these of the suite's tasks")
     parser.add_argument("-s", "--seed", type=count, help="runs of different seeds share no random numbers")
     parser.add_argument("-o", "--output", metavar="DIR", help="the run folder (default: runs/NAME)")
     add_set(parser)
@@ -49,12 +55,17 @@ def add_experiment(parser: ArgumentParser) -> None:
     existing.add_argument("--overwrite", action="store_true", help="replace the run in the folder")
 
 
-def experiment_of(options: Namespace) -> tuple[str, dict[str, Any]]:
+def experiment_of(options: Namespace) -> tuple[Any, dict[str, Any]]:
     """The config, and the overrides."""
-    if (options.config is None) == (options.config_flag is None):
-        raise InputError("give one config: a JSON file or a preset's name, such as quickstart")
-    seed = {} if options.seed is None else {"seed": options.seed}
-    return options.config or options.config_flag or "", parse_assignments(options.set) | seed
+    from worldmodel.config.loading.sources import replacing_environment
+
+    configs = [config for config in (options.config, options.config_flag) if config is not None]
+    if len(configs) > 1 or not (configs or options.env or options.suite):
+        raise InputError("give one config (a JSON file, or a preset's name such as quickstart), or --env or --suite")
+    config = configs[0] if configs else {}
+    flags = {name: getattr(options, name) for name in ("suite", "tasks", "seed") if getattr(options, name) is not None}
+    env = {} if options.env is None else replacing_environment(config, options.env)
+    return config, env | parse_assignments(options.set) | flags
 
 
 def _numbers(text: str) -> list[int]:

@@ -53,7 +53,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    description = "Learn a world model, and train an agent in its imagination. Try: worldmodel train quickstart"
+    description = (
+        "Learn a world model, and train an agent in its imagination. Try: worldmodel train --env gymnax/Acrobot-v1"
+    )
     parser = _Parser(prog="worldmodel", description=description)
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
     for name in COMMANDS:

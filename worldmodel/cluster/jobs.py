@@ -11,14 +11,20 @@ from typing import Any
 from worldmodel.cluster.slurm import Resources, jobs_in_queue
 from worldmodel.config import trees
 from worldmodel.config.loading.editions import EDITION, FIRST_EDITION
-from worldmodel.config.loading.plan import Plan
-from worldmodel.config.loading.sources import ConfigLike, find
+from worldmodel.config.loading.plan import Plan, name_of
+from worldmodel.config.loading.sources import ConfigLike
 from worldmodel.config.options.plug_ins import OBJECT_PREFIX
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError
 from worldmodel.experiment.experiment import Experiment
 from worldmodel.experiment.output import meta_of
-from worldmodel.experiment.resume import check_same_experiment, edition_to_resume, folder_to_resume, stored_results
+from worldmodel.experiment.resume import (
+    check_same_experiment,
+    choices_to_resume,
+    edition_to_resume,
+    folder_to_resume,
+    stored_results,
+)
 from worldmodel.experiment.training import Training
 from worldmodel.extras import require_extra
 from worldmodel.results.files import write_json, write_text, writing
@@ -72,12 +78,14 @@ def submit(
     """The folder of shards, and a submitit job for each that is neither finished nor already queued."""
     require_extra("submitit", "cluster", "submit")
     resources, only = resources or Resources(), None if only is None else list(only)
-    parent = RunFolder(Path(output or Path("runs") / find(config).name).expanduser().absolute())
+    parent = RunFolder(Path(output or Path("runs") / name_of(config, overrides)).expanduser().absolute())
     # Shards that have yet to start follow those that have.
     begun = [] if overwrite else parent.shards()
     edition = min((edition_to_resume(shard, config, overrides) for shard in begun), default=EDITION)
     # It is refused now, not after the queue.
-    experiment = Experiment(config, overrides, only, (0, shards), runs_here=False, edition=edition)
+    experiment = Experiment(
+        config, overrides, only, (0, shards), runs_here=False, edition=edition, choices=choices_to_resume(*begun)
+    )
     plan, meta = experiment.plan, meta_of(experiment)
     if any(str(value).startswith(OBJECT_PREFIX) for _, value in trees.leaves(plan.resolved)):
         raise InputError("a job cannot be given a Python object; name it as module:name")

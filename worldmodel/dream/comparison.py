@@ -56,7 +56,7 @@ def compare(
             "reconstruction_error": seen.obs_error(reconstructed[:, context:].swapaxes(0, 1)[:, None]),
         }
         if isinstance(model, LatentVariableModel):
-            target = model.decoder.prepare(truth.reshape(horizon * episodes, -1)).reshape(truth.shape)[:, None]
+            target = model.prepared_obs(params, truth.reshape(horizon * episodes, -1)).reshape(truth.shape)[:, None]
             loss = model.decoder.loss(params["decoder"], seen.imagined.features, target).mean(axis=1)
             errors["decoder_loss"] = jnp.where(seen.predictable, loss, jnp.nan)
         return windows._replace(extras=None), reconstructed, seen, errors

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from worldmodel.config import trees
+from worldmodel.config.loading.auto import Auto
 from worldmodel.config.loading.checking import Point
 from worldmodel.config.loading.editions import EDITION, FIRST_EDITION
 from worldmodel.config.loading.plan import MAX_RUNS, make_plan, storable
@@ -19,7 +20,7 @@ from worldmodel.experiment.budget import Group
 from worldmodel.experiment.program import Program
 from worldmodel.experiment.suitability import likelihood_problems, warn_of_other_benchmarks
 from worldmodel.host_memory import free_host_memory, in_words
-from worldmodel.loop.build import Setup, build, program_key, with_trace_cache
+from worldmodel.loop.build import Setup, Tasks, build, program_key, with_trace_cache
 from worldmodel.loop.loop import Loop
 from worldmodel.loop.reuse import stored_parts
 from worldmodel.runtime.devices import set_up_devices
@@ -40,16 +41,22 @@ class Experiment:
         runs_here: bool = True,
         trace_cache: bool = False,
         edition: int = EDITION,
+        choices: Mapping[str, Any] | None = None,
     ) -> None:
-        """`trace_cache` reuses earlier launches' traces. That is for the command, where no other code has run."""
+        """`trace_cache` reuses earlier launches' traces. That is for the command, where no other code has run.
+
+        A run that is resumed gives the `edition` of its defaults, and the `choices` that `auto` made for it.
+        """
         self._runs_here = runs_here  # false where it is only checked, for a cluster's nodes
         self.devices = set_up_devices(devices)
         self.shard = shard
         self._edition = edition
         self._setups: dict[str, Setup] = {}
         self._keys: dict[int, str] = {}
+        self._tasks = Tasks()
+        self.auto = Auto(self._tasks.facts_of, dict(choices or {}))
         with refusing_together():
-            self.plan = make_plan(config, overrides, self._build_all, edition=edition)
+            self.plan = make_plan(config, overrides, self._build_all, edition=edition, auto=self.auto)
             self.runs = self.plan.runs(only, shard)
         for warning in self.plan.warnings:
             warnings.warn(warning, stacklevel=2)
@@ -143,7 +150,7 @@ class Experiment:
             key = self._keys[id(point)] = program_key(point.config)
             if key not in self._setups and key not in problems:
                 try:
-                    setup = self._setups[key] = build(point.config)
+                    setup = self._setups[key] = build(point.config, tasks=self._tasks)
                     warn_of_other_benchmarks(setup)
                     # A run that began before this check goes on.
                     problems[key] = tuple(likelihood_problems(setup)) if self._edition > FIRST_EDITION else ()

@@ -111,6 +111,8 @@ def meta_of(experiment: Experiment) -> dict[str, Any]:
         "shards": [list(experiment.shard)] if experiment.shard else [],
         "paper_config": experiment.plan.flat,
         "edition": experiment.plan.edition,
+        "auto": storable(experiment.auto.choices),
+        "findings": [],
         "tasks": _tasks(experiment),
         "datasets": _datasets(experiment),
         "init_from": _sources(experiment),

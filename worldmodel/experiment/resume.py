@@ -47,6 +47,12 @@ def edition_to_resume(folder: RunFolder, config: ConfigLike, overrides: Mapping[
     return own
 
 
+def choices_to_resume(*folders: RunFolder) -> dict[str, Tree]:
+    """What `auto` chose for the runs in these folders, and for their unfinished replacements."""
+    records = (_layout(each) or stored_results(each) for folder in folders for each in (folder, folder.replacement))
+    return {key: x for stored in filter(None, records) for key, x in stored.get("meta", {}).get("auto", {}).items()}
+
+
 def folder_to_resume(folder: RunFolder, plan: Plan, meta: Tree) -> RunFolder:
     """The run that is to replace the folder's own, if there is one and it is the one asked for."""
     if folder.replacement.config.exists():
@@ -146,7 +152,7 @@ def check_same_origin(folder: RunFolder, stored_meta: Tree, meta: Tree) -> None:
 
 def save_waves(folder: RunFolder, waves: list[list[int]], record: Record, home: RunFolder) -> None:
     """Which runs went together depends on the memory that was free, so it cannot be worked out again."""
-    meta = {key: record.meta[key] for key in ("edition", "tasks", "datasets")}
+    meta = {key: record.meta[key] for key in ("edition", "tasks", "datasets", "auto")}
     whose = {"runs": record.runs, "config": record.config, "meta": meta, "folder": str(home.path.resolve())}
     write_text(folder.waves, json.dumps({"waves": waves} | whose))
 

@@ -1,13 +1,13 @@
 """Training an experiment from start to finish: its folder, its waves, and going on where it stopped."""
 
 import contextlib
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 
-from worldmodel.config.loading.editions import EDITION
 from worldmodel.config.loading.sources import ConfigLike
 from worldmodel.errors import InputError
 from worldmodel.experiment import resume as resuming
@@ -19,6 +19,7 @@ from worldmodel.experiment.output import Output, meta_of
 from worldmodel.experiment.program import Program
 from worldmodel.experiment.progress import Progress
 from worldmodel.experiment.wave import Wave
+from worldmodel.results.diagnosis import findings
 from worldmodel.results.files import write_json
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.loading import load_params
@@ -35,8 +36,14 @@ def own_folder(folder: RunFolder) -> RunFolder:
     return folder if is_leader() else folder.of_process(jax.process_index())
 
 
-def edition_for(folder: RunFolder | None, resume: bool, config: ConfigLike, overrides: Mapping[str, Any]) -> int:
-    return resuming.edition_to_resume(own_folder(folder), config, overrides) if folder and resume else EDITION
+def as_begun(
+    folder: RunFolder | None, resume: bool, config: ConfigLike, overrides: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The arguments of `Experiment` with which a resumed run keeps the defaults and the agent that it began with."""
+    if not (folder and resume):
+        return {}
+    own = own_folder(folder)
+    return {"edition": resuming.edition_to_resume(own, config, overrides), "choices": resuming.choices_to_resume(own)}
 
 
 class Training:
@@ -53,7 +60,7 @@ class Training:
         self.output: Output | None = None
         self.had_finished = False  # so that resuming found nothing to do
         self._is_flat = plan.flat is not None
-        self.has_written = False
+        self.has_written = self._speaks = False
         self._latest: dict[int, Checkpoint] = {}  # by wave
 
     def run(self, resume: bool = False, overwrite: bool = False, progress: bool = True) -> Results:
@@ -61,6 +68,7 @@ class Training:
         if resume and overwrite:
             raise InputError("choose one of --resume and --overwrite")
         self._check_options_have_a_folder(resume)
+        self._speaks = progress and is_leader()
         if (home := self.home) is None:
             return self._train(self.experiment.waves(), progress)
         with contextlib.ExitStack() as stack:
@@ -173,6 +181,7 @@ class Training:
         total = sum(schedule.work_at(schedule.iterations) for schedule in schedules)
         done = sum(schedules[number].work_at(latest.iteration) for number, latest in self._latest.items())
         finished: list[bool] = []
+        self._say(self.experiment.auto.lines)
         try:
             with contextlib.closing(Progress(total, done, show_progress and is_leader())) as progress:
                 for wave_finished in self._train_waves(waves, progress, afresh):
@@ -183,9 +192,15 @@ class Training:
             self.output.finish()
             raise EnvironmentFailure(f"{failure}. The work so far is saved, and --resume goes on from it") from failure
         self.record.meta["finished"] = sum(finished) == len(waves)
+        self.record.meta["findings"] = findings(self.record.results()) if self.record.meta["finished"] else []
+        self._say(self.record.meta["findings"])
         if self.output and finished and self.record.last_evaluation(waves[0][0]):
             self.output.finish()
         return self.record.results()
+
+    def _say(self, lines: list[str]) -> None:
+        for line in lines if self._speaks else ():
+            print(line, file=sys.stderr)
 
     def _train_waves(self, waves: list[list[int]], progress: Progress, afresh: bool) -> Iterator[bool]:
         """Whether each wave reached its end, as far as they are begun."""

@@ -124,8 +124,8 @@ class ActorCritic:
         values = slow_values if self.options.slow_target else stop_gradient(self.critic.mean(output))
 
         discounts = hyper["gamma"] * rollout.continuations
-        returns = lambda_returns(rollout.rewards, discounts, values[1:], hyper["return_lambda"])
-        weights = survival_weights(discounts) if self.options.weighting else jnp.ones_like(discounts)
+        returns = lambda_returns(rollout.rewards, discounts, values[1:], rollout.lambdas(hyper["return_lambda"]))
+        weights = rollout.weighted(survival_weights(discounts) if self.options.weighting else jnp.ones_like(discounts))
         pull = hyper["slow_weight"] * self.critic.loss(output, slow_values)
         # Slicing the losses, not the outputs, lets the mean and both losses share one softmax.
         losses = self.critic.loss(output, jnp.concatenate([returns, values[-1:]])) + pull

@@ -52,4 +52,9 @@ class Learner(Protocol):
     def update(
         self, params: Params, state: PyTree, hyper: Hyper, rollout: Rollout, updates: Array, real: RealSteps
     ) -> tuple[Params, PyTree, Metrics]:
-        """One step, after `updates` earlier ones. A learner that adds an argument `key` is given a fresh one."""
+        """One step, after `updates` earlier ones.
+
+        A learner that adds an argument `key` is given a fresh one. One that adds `replay` is given real windows
+        [B, L, ...], with features in place of observations. One that has a method `on_rows(params, rows)` sees each
+        new real row once, with None for its observations unless they are the features.
+        """

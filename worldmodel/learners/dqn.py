@@ -4,20 +4,23 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
 from environments.task import Task
 from worldmodel.config.options.learners import DQNOptions
 from worldmodel.learners.contract import RealSteps
+from worldmodel.learners.off_policy import OffPolicyLearner, networks_of
 from worldmodel.maths.distributions import sample_categorical
-from worldmodel.maths.pytrees import Hyper, Metrics, Params, without_first, without_last
-from worldmodel.maths.returns import survival_weights, value_of
+from worldmodel.maths.pytrees import Hyper, Metrics, Params, indexed, without_first, without_last
+from worldmodel.maths.returns import lambda_returns, survival_weights, value_of
 from worldmodel.models.contract import Rollout
 from worldmodel.networks.actions import discrete_actions
 from worldmodel.networks.observations import encoder
 from worldmodel.networks.one_hot import Features
 from worldmodel.networks.optimiser import init_optimiser, optimiser_step
+from worldmodel.replay.ring import Transition
 
 
 class DQNState(NamedTuple):
@@ -25,37 +28,42 @@ class DQNState(NamedTuple):
     optimiser: optax.OptState
 
 
-class DQN:
+class DQN(OffPolicyLearner):
     Options = DQNOptions
+    acting_network = "q"
 
     def __init__(self, options: DQNOptions, task: Task) -> None:
-        self.options = options
+        super().__init__(options, task)
         self.episodic = task.episodic
-        self.num_actions = discrete_actions(task.action_space, "agent.learner: dqn", instead="actor_critic").n
+        self.num_actions = discrete_actions(task.action_space, "agent.learner: dqn", instead="sac or actor_critic").n
         self.q = encoder("agent.learner.encoder", options.encoder, options.network, task, self.num_actions)
 
     def init(self, key: Array, features: Features) -> tuple[Params, DQNState]:
-        params = {"q": self.q.init(key, features)}
+        params = self.with_own_parts({"q": self.q.init(key, features)}, features)
         return params, self.initial_state(params)
 
     def initial_state(self, params: Params) -> DQNState:
-        target = jax.tree.map(jnp.copy, params) if self.options.use_target else None
-        return DQNState(target, init_optimiser(params, self.options.optimiser))
+        target = jax.tree.map(jnp.copy, networks_of(params)) if self.options.use_target else None
+        return DQNState(target, init_optimiser(networks_of(params), self.options.optimiser))
 
     def act(self, params: Params, hyper: Hyper, features: Features, key: Array, explore: bool) -> Array:
         if explore:
             return sample_categorical(key, self.logits(params, hyper, features))
-        return self.q(params["q"], features).argmax(axis=-1).astype(jnp.int32)
+        return (
+            self.q(self.acting_params(params, explore), self.scaled_inputs(params, features))
+            .argmax(axis=-1)
+            .astype(jnp.int32)
+        )
 
     def logits(self, params: Params, hyper: Hyper, features: Features) -> Array:
-        q = self.q(params["q"], features)
+        q = self.q(params["q"], self.scaled_inputs(params, features))
         if self.options.exploration == "softmax":
             return q / hyper["temperature"]
         greedy = jax.nn.one_hot(q.argmax(axis=-1), self.num_actions)
         return jnp.log(jnp.maximum(hyper["epsilon"] / self.num_actions + (1 - hyper["epsilon"]) * greedy, 1e-30))
 
     def value(self, params: Params, features: Features) -> Array:
-        return self.q(params["q"], features).max(axis=-1)
+        return self.q(params["q"], self.scaled_inputs(params, features)).max(axis=-1) * self.value_unit(params)
 
     def update(
         self,
@@ -65,28 +73,55 @@ class DQN:
         rollout: Rollout,
         updates: Array,
         real: RealSteps | None = None,
+        replay: Transition | None = None,
     ) -> tuple[Params, DQNState, Metrics]:
-        target = state.target
+        networks, target, batches = (
+            networks_of(params),
+            state.target,
+            self.scaled_batches(params, hyper, rollout, replay or (real and real.windows)),
+        )
         if target is not None:
-            target = jax.lax.cond(updates % self.options.target_period == 0, lambda: params, lambda: state.target)
-        gradients, metrics = jax.grad(self.loss, has_aux=True)(params, target or params, hyper, rollout)
-        params, optimiser = optimiser_step(params, state.optimiser, gradients, hyper, self.options.optimiser)
-        return params, DQNState(target, optimiser), metrics
+            tau = self.options.target_tau
+            moved = networks if tau == 1 else optax.incremental_update(networks, target, tau)
+            target = jax.lax.cond(updates % self.options.target_period == 0, lambda: moved, lambda: state.target)
+
+        def mean_loss(trained: Params) -> tuple[Array, Metrics]:
+            """Every row counts the same, real or imagined."""
+            losses, sizes = (
+                [self.loss(trained, target or networks, hyper, x) for x in batches],
+                [x.rewards.size for x in batches],
+            )
+            return jax.tree.map(
+                lambda *terms: sum(x * (size / sum(sizes)) for x, size in zip(terms, sizes, strict=True)), *losses
+            )
+
+        gradients, metrics = jax.grad(mean_loss, has_aux=True)(networks)
+        networks, optimiser = optimiser_step(networks, state.optimiser, gradients, hyper, self.options.optimiser)
+        if "q_mean" in metrics:
+            metrics["q_mean"] *= self.value_unit(params)
+        return self.with_average(params | networks, updates), DQNState(target, optimiser), metrics
 
     def loss(self, params: Params, target: Params, hyper: Hyper, rollout: Rollout) -> tuple[Array, Metrics]:
-        """The mean over all H × B steps of wₜ · (Q(sₜ, aₜ) − sg(rₜ + γ · cₜ · maxₐ Q_target(sₜ₊₁, a)))².
+        """The mean over all H × B steps of wₜ · (Q(sₜ, aₜ) − sg(Rₜ))², with Rₜ = rₜ + γ · cₜ · maxₐ Q_target(sₜ₊₁, a).
 
         On an episodic task, wₜ = c₀ ⋯ cₜ₋₁ is the chance that the episode still runs. Otherwise it is 1.
+        With `rollout_lambda`, Rₜ is Watkins's λ-return, which follows the rollout while its actions are greedy.
+        `action_gap` takes that share of maxₐ Q_target(sₜ, a) − Q_target(sₜ, aₜ) off it (Bellemare et al., 2016).
         """
+        options, discounts = self.options, hyper["gamma"] * rollout.continuations
         next_features = without_first(rollout.features)
-        targets = q_learning_targets(
-            rollout.rewards,
-            hyper["gamma"] * rollout.continuations,
-            next_q=self.q(target["q"], next_features),
-            choosing_q=self.q(params["q"], next_features) if self.options.double else None,
-        )
+        next_q = self.q(target["q"], next_features)
+        choosing_q = self.q(params["q"], next_features) if options.double else None
+        targets = q_learning_targets(rollout.rewards, discounts, next_q, choosing_q)
+        if options.rollout_lambda and len(targets) > 1:
+            greedy = (next_q if choosing_q is None else choosing_q).argmax(axis=-1)
+            lambdas = rollout.lambdas(options.rollout_lambda) * (greedy == jnp.roll(rollout.actions, -1, axis=0))
+            targets = lambda_returns(rollout.rewards, discounts, value_of(next_q, greedy), lambdas)
+        if options.action_gap:
+            own_q = jnp.concatenate([self.q(target["q"], indexed(rollout.features, np.s_[:1])), next_q[:-1]])
+            targets -= options.action_gap * (own_q.max(axis=-1) - value_of(own_q, rollout.actions))
         chosen = value_of(self.q(params["q"], without_last(rollout.features)), rollout.actions)
-        weights = survival_weights(rollout.continuations) if self.episodic else 1.0
+        weights = rollout.weighted(survival_weights(rollout.continuations) if self.episodic else jnp.ones_like(chosen))
         loss = jnp.mean(weights * jnp.square(chosen - jax.lax.stop_gradient(targets)))
         return loss, {"q_loss": loss, "q_mean": chosen[0].mean()}
 

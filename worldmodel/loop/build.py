@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from environments import Box, EnvError
+from environments import Box, Discrete, EnvError
 from environments.checker import check_structure, impurity
 from environments.host import HostEnvironment, HostTask
 from environments.registry import BUILT_IN, make
@@ -17,6 +17,7 @@ from environments.task import Task
 from worldmodel.agents.building import build_agent, hyper_of
 from worldmodel.agents.contract import Agent
 from worldmodel.config import trees
+from worldmodel.config.loading.auto import TaskFacts
 from worldmodel.config.options.plug_ins import (
     OBJECT_PREFIX,
     is_users,
@@ -95,10 +96,34 @@ class Setup:
         return {name: value for name, value in metrics.items() if name not in unknown}
 
 
-def build(config: Config, stored_dataset: dict[str, Any] | None = None) -> Setup:
+class Tasks:
+    """Tells `auto` about tasks, and keeps what that took for `build`: making an environment may be slow, or dear."""
+
+    def __init__(self) -> None:
+        self._made: dict[str, Task] = {}
+        self._datasets: list[Dataset] = []  # which are shared only while something holds them
+
+    def facts_of(self, config: Config) -> TaskFacts:
+        if config.env is None:
+            self._datasets.append(dataset_of(config, None))
+            return TaskFacts(
+                isinstance(self._datasets[-1].spaces.actions, Discrete),
+                config.dataset and config.dataset.max_episode_steps,
+            )
+        task = self._made[self._key(config.env)] = self.take(config.env)
+        return TaskFacts(isinstance(task.action_space, Discrete), task.decisions_per_episode or task.window)
+
+    def take(self, options: EnvOptions) -> Task:
+        return self._made.pop(self._key(options), None) or build_task(options)
+
+    def _key(self, options: EnvOptions) -> str:
+        return json.dumps(options.as_dict(), default=id, sort_keys=True)
+
+
+def build(config: Config, stored_dataset: dict[str, Any] | None = None, tasks: Tasks | None = None) -> Setup:
     """A stored run is played without its dataset, from what its results say of it."""
     refuse_unloaded(config)
-    task, dataset = build_task(config.env) if config.env else None, None
+    task, dataset = (tasks or Tasks()).take(config.env) if config.env else None, None
     if config.dataset and stored_dataset is None:
         dataset = dataset_of(config, task)
     if task is None:
@@ -168,7 +193,7 @@ def trace_key(setup: Setup) -> str:
 
 def program_key(config: Config, *ignored: str) -> str:
     """A text that configs share if they differ only in traced options, seeds and the `ignored` options."""
-    static = trees.without(config.as_dict(traced=False), "seed", "num_seeds", *ignored)
+    static = trees.without(config.as_dict(traced=False), "seed", "num_seeds", "report", *ignored)
     if returns := config.agent.dataset_returns():  # they are stored with the dataset
         static["returns"] = returns
     if config.population:  # members draw them in the order written

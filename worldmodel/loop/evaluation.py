@@ -153,6 +153,7 @@ def measure(setup: Setup, state: RunState, iteration: Array) -> tuple[Metrics, T
     """An evaluation with the training metrics since the last one, and a fresh tally."""
     key, agent, options = jax.random.wrap_key_data(state.key), setup.agent, setup.config.eval
     metrics = state.tally.read() | ({"regret": state.successes.regret()} if state.successes else {})
+    metrics |= rewards_seen(setup, state, iteration)
     if setup.has_environment:
         own = stream_key(key, Stream.EVALUATION, iteration)
         episodes_key = own if options.seed is None else jax.random.key(jnp.uint32(options.seed))
@@ -169,6 +170,25 @@ def measure(setup: Setup, state: RunState, iteration: Array) -> tuple[Metrics, T
     if state.tally.descent is not None:
         metrics["member_parent"] = jnp.arange(population.size) + state.tally.descent
     return metrics | fault | {"finite": jax.vmap(is_finite)(state.agent.params).any()}, state.tally.cleared()
+
+
+def rewards_seen(setup: Setup, state: RunState, iteration: Array) -> Metrics:
+    """The range of the rewards in replay and in any dataset, and how many of their rows terminated."""
+    ring, schedule = state.ring, setup.schedule
+    slots = (iteration - schedule.offline) * float(setup.config.loop.steps_per_iter)
+    rewards = jnp.where(jnp.arange(len(ring.reward))[:, None] < slots, ring.reward, jnp.nan)
+    low, high, ends = from_all_replicas(
+        jnp.stack([jnp.nanmin(rewards), jnp.nanmax(rewards), ring.terminated.sum()])[None]
+    ).T
+    low, high, ends = low.min(), high.max(), ends.sum()
+    if setup.dataset:
+        rows = setup.dataset.rows
+        low, high, ends = (
+            jnp.fmin(low, rows.reward.min()),
+            jnp.fmax(high, rows.reward.max()),
+            ends + float(rows.terminated.sum()),
+        )
+    return {"replay_lowest_reward": low, "replay_highest_reward": high, "replay_terminations": ends}
 
 
 def select_members(setup: Setup, state: RunState, iteration: Array) -> RunState:

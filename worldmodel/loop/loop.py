@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from environments.host import HostBatch
+from environments.task import select
 from worldmodel.agents.building import hyper_of
 from worldmodel.agents.contract import AgentState, Stage
 from worldmodel.loop.acting import Episodes, begin_episodes, choose_actions, fault_in, take_step
@@ -17,6 +18,7 @@ from worldmodel.loop.schedule import Clock, Phase
 from worldmodel.loop.tally import Means, Successes, Tally
 from worldmodel.maths.pytrees import Hyper, Metrics
 from worldmodel.maths.replicas import from_all_replicas, key_of_replica
+from worldmodel.models.contract import TimeStep
 from worldmodel.replay.episodes import EpisodeIndex
 from worldmodel.replay.offline import Offline, mixed
 from worldmodel.replay.ring import Cursor, Transition, empty_ring, write
@@ -135,7 +137,7 @@ class Loop:
         action_key, random_key, step_key = jax.random.split(key, 3)
         episodes, action = choose_actions(self.agent, state.agent, state.episodes, action_key, explore=True)
         if self.setup.config.loop.random_steps:
-            action = jnp.where(phase.random_actions, self.envs.random_actions(random_key), action)
+            action = jnp.where(phase.random_actions, self._random_actions(episodes.timestep, random_key), action)
         following, row, outcome = take_step(self.envs, episodes, action, step_key)
         index = state.episode_index and state.episode_index.written(cursor, episodes.timestep.first)
         ring, cursor = write(state.ring, cursor, row)
@@ -150,6 +152,14 @@ class Loop:
         fault = jnp.where(state.fault, state.fault, fault_in(row, episodes.timestep.first))
         returns = jnp.where(done, 0, returns)
         return RunState(state.key, agent, following, returns, ring, tally, index, successes, fault), cursor
+
+    def _random_actions(self, timestep: TimeStep, key: Array) -> Array:
+        """Held actions get further from the start than fresh ones, which cancel out."""
+        fresh, hold = self.envs.random_actions(key), self.setup.config.loop.random_hold
+        if hold == 1:
+            return fresh
+        kept = jax.random.bernoulli(jax.random.fold_in(key, self.envs.size), 1 - 1 / hold, timestep.first.shape)
+        return select(kept & ~timestep.first, timestep.last_action, fresh)
 
     def _sample_and_update(
         self, agent: AgentState, replay: Replay, clock: Clock, phase: Phase, key: Array

@@ -4,15 +4,18 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from worldmodel.agents.contract import AgentState
+from worldmodel.learners.contract import Learner
 from worldmodel.loop.acting import begin_episodes, copies_for
 from worldmodel.loop.build import Setup
 from worldmodel.loop.playback import Script, play
-from worldmodel.maths.pytrees import Metrics, Params, without_first
+from worldmodel.maths.pytrees import Metrics, Params, indexed, without_first
 from worldmodel.maths.returns import survival_weights
 from worldmodel.models.contract import ImaginingModel, Rollout
+from worldmodel.networks.one_hot import Features
 from worldmodel.replay.ring import Transition
 
 CONTEXT, HORIZON = 5, 15
@@ -85,7 +88,27 @@ def model_errors(setup: Setup, model: ImaginingModel, agent: AgentState, key: Ar
     params = agent.params["model"]
     count = copies_for(setup.eval_task, setup.config.eval.episodes)
     windows = record_windows(setup, agent, play_key, count, CONTEXT + HORIZON, explore=True)
-    seen = open_loop(model, params, model.observe_windows(params, windows, observe_key), CONTEXT, 1, imagine_key)
+    observed = model.observe_windows(params, windows, observe_key)
+    seen = open_loop(model, params, observed, CONTEXT, 1, imagine_key)
     errors = seen.errors()
     means = {f"open_loop_{name}": jnp.nanmean(error) for name, error in errors.items()}
-    return means | {"one_step_obs_error": jnp.nanmean(errors["obs_error"][0])}
+    means |= {f"one_step_{name}": jnp.nanmean(errors[name][0]) for name in ("obs_error", "repeat_error")}
+    if hasattr(setup.agent.learner, "act"):
+        means |= _policy_rewards(setup.agent.learner, model, agent, observed, seen, jax.random.fold_in(key, 3))
+    return means
+
+
+def _policy_rewards(
+    learner: Learner, model: ImaginingModel, agent: AgentState, observed: Transition, seen: OpenLoop, key: Array
+) -> Metrics:
+    """What the policy earns from the same starts, in imagination and in reality, each for every real step."""
+    (params, hyper, _), (start_key, rollout_key) = agent, jax.random.split(key)
+
+    def policy(key: Array, features: Features) -> Array:
+        return learner.act(params["learner"], hyper.get("learner", {}), features, key, True)
+
+    starts = model.starts(params["model"], indexed(observed, np.s_[:, CONTEXT]), start_key)
+    rollout = model.rollout(params["model"], starts, policy, HORIZON, rollout_key)
+    weights = survival_weights(rollout.continuations * ~seen.real.truncated)  # no model knows the time limit
+    totals = {"imagined": weights * rollout.rewards, "real": jnp.where(seen.running, seen.real.reward, 0)}
+    return {f"policy_reward_{name}": rewards.sum() / seen.running.sum() for name, rewards in totals.items()}

@@ -23,7 +23,7 @@ from worldmodel.results.record import Results, run_options
 # These can give parameters of the same shapes another meaning.
 _ARCHITECTURE = (
     *("latent", "num_latents", "num_classes", "std_act", "obs_loss", "head_input", "reward_head", "critic_head"),
-    *("network.activation", "network.norm", "network.norm_position"),
+    *("normalize_data", "network.activation", "network.norm", "network.norm_position"),
 )
 
 

@@ -16,7 +16,7 @@ def value_of(q: Array, action: Array) -> Array:
     return jnp.where(chosen, q, 0).sum(axis=-1)
 
 
-def lambda_returns(rewards: Array, discounts: Array, next_values: Array, lambdas: Array) -> Array:
+def lambda_returns(rewards: Array, discounts: Array, next_values: Array, lambdas: Array | float) -> Array:
     """Rₜ = rₜ + discountₜ·((1 − λₜ)·Vₜ₊₁ + λₜ·Rₜ₊₁), from R_H = V_H. All are [H, B]; λ may be a scalar."""
 
     def step_back(following: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:

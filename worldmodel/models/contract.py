@@ -17,6 +17,7 @@ from environments.task import Task, TaskState, zero_action
 from worldmodel.compatibility import Widened, link_names
 from worldmodel.config.options.models import TrainedModelOptions
 from worldmodel.maths.pytrees import Carry, Extras, Hyper, Metrics, Params, PyTree, State, without_last
+from worldmodel.maths.scales import update_scale
 from worldmodel.networks.actions import action_input
 from worldmodel.networks.observations import flatten
 from worldmodel.networks.one_hot import Features, dense
@@ -27,6 +28,8 @@ Policy = Callable[[Array, Features], Array]  # (key, features [B, F]) to actions
 
 # The entry of a model's parameters that is kept by `on_rows`, not by the optimiser.
 STATISTICS = "statistics"
+# The extra of an imagined step [B] that is 0 where the model is too unsure for the step to be learned from.
+TRUSTED = "trusted"
 
 
 class TimeStep(NamedTuple):
@@ -68,6 +71,16 @@ class Rollout(Widened, _Rollout):
         features = jax.tree.map(lambda *pair: jnp.stack(pair), rows.obs, rows.next_obs)
         return Rollout(features, rows.action[None], rows.reward[None], 1.0 - rows.terminated[None])
 
+    def weighted(self, weights: Array) -> Array:
+        """`weights` [H, B], but 0 from the first step that the model does not trust."""
+        extras = self.extras or {}
+        return weights * jnp.cumprod(extras[TRUSTED], axis=0) if TRUSTED in extras else weights
+
+    def lambdas(self, value: Array | float) -> Array | float:
+        """The λ of each step [H, B]: `value`, but 0 where the next step is not trusted, so that returns stop there."""
+        extras = self.extras or {}
+        return value * jnp.roll(extras[TRUSTED], -1, axis=0) if TRUSTED in extras else value
+
 
 class Model:
     """Unless a subclass says otherwise, it has no parameters, and its features are the flat observation."""
@@ -81,6 +94,10 @@ class Model:
         self.options = options
         self.task = task
         self.obs_size = math.prod(task.obs_spec.shape)
+
+    @property
+    def features_are_observations(self) -> bool:
+        return type(self).encode is Model.encode and type(self).observe is Model.observe
 
     def init(self, key: Array) -> dict[str, Params]:
         return {}
@@ -216,6 +233,17 @@ class TrainedModel(ImaginingModel):
         state = self.starts(params, rows, start_key)
         predicted = self.features(self.step(params, state, rows.action, step_key))
         return dense(self.features(state)), dense(self.features_after(params, rows, next_key)), dense(predicted)
+
+
+def with_rows(statistics: Params, rows: Transition) -> Params:
+    """The statistics, once their scales `obs` and `reward` have taken in real rows [E, ...].
+
+    Rows whose observations are None leave the first as it is.
+    """
+    found = {"reward": update_scale(statistics["reward"], rows.reward[:, None])}
+    if rows.obs is not None:
+        found["obs"] = update_scale(statistics["obs"], jnp.concatenate([flatten(rows.obs), flatten(rows.next_obs)]))
+    return statistics | found
 
 
 def _prepended(first: PyTree, rest: PyTree) -> PyTree:

@@ -1,24 +1,41 @@
-"""The reward and continuation heads, which all of our learned models have."""
+"""What all of our learned models have: reward and continuation heads, and the running scales of their data."""
+
+from functools import partial
 
 import jax
 from jax import Array
 
 from environments.task import Task
 from worldmodel.config.options.models import LearnedModelOptions
+from worldmodel.config.options.networks import NetworkOptions
 from worldmodel.maths.distributions import bernoulli_nll
 from worldmodel.maths.pytrees import Metrics, Params, State
-from worldmodel.models.contract import TrainedModel
+from worldmodel.maths.scales import Scale, in_own_units, magnitude, no_scale, standardised
+from worldmodel.models.contract import STATISTICS, TrainedModel, with_rows
 from worldmodel.networks.heads import scalar_head
 from worldmodel.networks.layers import MLP
+from worldmodel.networks.observations import Decoder, flatten
 from worldmodel.networks.one_hot import Features
 from worldmodel.replay.ring import Transition
 
 
 class ModelWithHeads(TrainedModel):
-    def __init__(self, options: LearnedModelOptions, task: Task) -> None:
+    def __init__(self, options: LearnedModelOptions, task: Task, network: NetworkOptions | None = None) -> None:
         super().__init__(options, task)
-        self.reward_head = scalar_head(options.network, options.reward_head)
-        self.head = MLP(options.network, 1)  # of the continuation's logit
+        self.reward_head = scalar_head(network or options.network, options.reward_head)
+        self.head = MLP(network or options.network, 1)  # of the continuation's logit
+        self.normalizes = getattr(options, "normalize_data", False)
+
+    def init_scales(self) -> dict[str, Scale]:
+        """Entries for the model's statistics."""
+        return {"obs": no_scale(self.obs_size), "reward": no_scale(1)} if self.normalizes else {}
+
+    def on_rows(self, params: Params, rows: Transition) -> Params:
+        return params | {STATISTICS: with_rows(params[STATISTICS], rows)} if self.normalizes else params
+
+    def scaled_obs(self, params: Params, obs: Array) -> Array:
+        """Flat observations [..., O] as the networks take them."""
+        return standardised(params[STATISTICS]["obs"], obs) if self.normalizes else obs
 
     def head_inputs(self, states: State, actions: Array, next_states: State) -> tuple[Features, ...]:
         return states, self.action_input(actions)
@@ -32,16 +49,43 @@ class ModelWithHeads(TrainedModel):
         }
 
     def outcomes(self, params: Params, states: State, actions: Array, next_states: State) -> tuple[Array, Array]:
-        reward, logit = self._heads(params, self.head_inputs(states, actions, next_states))
-        return self.reward_head.mean(reward), jax.nn.sigmoid(logit)
+        reward, logit = self._heads(params, states, actions, next_states)
+        return self.reward_head.mean(reward) * self.reward_unit(params), jax.nn.sigmoid(logit)
 
     def head_losses(self, params: Params, states: State, rows: Transition, next_states: State = None) -> Metrics:
         """−log p(r) and −log p(c) of each row, [B]. A time limit is no termination, so it is never learned as one."""
-        reward, logit = self._heads(params, self.head_inputs(states, rows.action, next_states))
+        reward, logit = self._heads(params, states, rows.action, next_states)
         return {
-            "reward_loss": self.reward_head.loss(reward, rows.reward),
+            "reward_loss": self.reward_head.loss(reward, rows.reward / self.reward_unit(params)),
             "continuation_loss": bernoulli_nll(logit, 1.0 - rows.terminated),
         }
 
-    def _heads(self, params: Params, inputs: tuple[Features, ...]) -> tuple[Array, Array]:
+    def reward_unit(self, params: Params) -> Array | float:
+        return magnitude(params[STATISTICS]["reward"]) if self.normalizes else 1.0
+
+    def _heads(self, params: Params, states: State, actions: Array, next_states: State) -> tuple[Array, Array]:
+        if self.features_are_observations:
+            states, next_states = jax.tree.map(partial(self.scaled_obs, params), (states, next_states))
+        inputs = self.head_inputs(states, actions, next_states)
         return self.reward_head(params["reward"], *inputs), self.head(params["continuation"], *inputs)[..., 0]
+
+
+class ModelWithDecoder(ModelWithHeads):
+    """One whose features are latents, from which it reconstructs observations."""
+
+    decoder: Decoder
+
+    def init_statistics(self) -> dict[str, Params]:
+        return {STATISTICS: self.init_scales()} if self.normalizes else {}
+
+    def prepared_obs(self, params: Params, obs: Array) -> Array:
+        """Observations [B, ...] as the encoder takes them, and the decoder scores them: [B, O]."""
+        return self.decoder.prepare(self.scaled_obs(params, flatten(obs)) if self._standardises else obs)
+
+    def decode(self, params: Params, features: Features) -> Array:
+        mean = self.decoder.mean(params["decoder"], features)
+        return in_own_units(params[STATISTICS]["obs"], mean) if self._standardises else mean
+
+    @property
+    def _standardises(self) -> bool:
+        return self.normalizes and self.decoder.likelihood != "bernoulli"

@@ -11,7 +11,7 @@ from environments.task import Task
 from worldmodel.config.options.models import LatentModelOptions
 from worldmodel.errors import InputError
 from worldmodel.maths.pytrees import Distribution, Hyper, Metrics, Params
-from worldmodel.models.heads import ModelWithHeads
+from worldmodel.models.heads import ModelWithDecoder
 from worldmodel.models.latent_variables import make_latents
 from worldmodel.networks.layers import MLP
 from worldmodel.networks.observations import Decoder, encoder
@@ -19,7 +19,7 @@ from worldmodel.networks.one_hot import Features
 from worldmodel.replay.ring import Transition
 
 
-class LatentModel(ModelWithHeads):
+class LatentModel(ModelWithDecoder):
     """Its state, and the learner's features, are a sampled latent z [B, Z]."""
 
     Options = LatentModelOptions
@@ -42,6 +42,7 @@ class LatentModel(ModelWithHeads):
             "prior": self.to_latent.init(prior_key, z, self.action_input(self.no_action())),
             "decoder": self.decoder.init(decoder_key, z),
             **self.init_heads(heads_key, z),
+            **self.init_statistics(),
         }
 
     def encode(self, params: Params, obs: Array, key: Array) -> Features:
@@ -49,9 +50,6 @@ class LatentModel(ModelWithHeads):
 
     def step(self, params: Params, state: Features, action: Array, key: Array) -> Features:
         return self.latents.sample(key, self._prior(params, state, action))
-
-    def decode(self, params: Params, features: Features) -> Array:
-        return self.decoder.mean(params["decoder"], features)
 
     def loss(self, params: Params, hyper: Hyper, rows: Transition, key: Array) -> tuple[Array, Metrics]:
         """The loss of Young et al. (2022), as a mean over rows (o, a, r, o′, c) [B, ...], with z ~ q(z | o):
@@ -65,7 +63,7 @@ class LatentModel(ModelWithHeads):
 
         c is 0 where the row terminated, and sg stops the gradient. `terminal_mask` can move the factor c to the KLs.
         """
-        kl, obs = self.latents.kl, self.decoder.prepare(rows.obs)
+        kl, obs = self.latents.kl, self.prepared_obs(params, rows.obs)
         posterior, next_posterior = self._both_posteriors(params, rows)
         z = self.latents.sample_with_gradient(key, posterior)
         prior = self._prior(params, z, rows.action)
@@ -101,11 +99,11 @@ class LatentModel(ModelWithHeads):
         return self._posterior(params, rows.next_obs), prior
 
     def _posterior(self, params: Params, obs: Array) -> Distribution:
-        return self.latents.posterior(self.encoder(params["encoder"], self.decoder.prepare(obs)))
+        return self.latents.posterior(self.encoder(params["encoder"], self.prepared_obs(params, obs)))
 
     def _both_posteriors(self, params: Params, rows: Transition) -> tuple[Distribution, Distribution]:
         """q(z | o) and q(z′ | o′), encoded as one batch."""
-        both = jnp.stack([self.decoder.prepare(rows.obs), self.decoder.prepare(rows.next_obs)])
+        both = jnp.stack([self.prepared_obs(params, rows.obs), self.prepared_obs(params, rows.next_obs)])
         encoded = self.encoder(params["encoder"], both)
         return self.latents.posterior(encoded[0]), self.latents.posterior(encoded[1])
 

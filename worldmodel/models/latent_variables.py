@@ -154,5 +154,7 @@ class LatentVariableModel(Protocol):
     latents: Latents
     decoder: Decoder
 
+    def prepared_obs(self, params: Params, obs: Array) -> Array: ...
+
     def beliefs(self, params: Params, rows: Transition, key: Array) -> tuple[Distribution, Distribution]:
         """The posterior and the prior of the latent that each observed row [B, ...] leads to."""

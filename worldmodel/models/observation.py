@@ -36,14 +36,15 @@ class ObservationModel(ModelWithHeads):
         dynamics_key, heads_key = jax.random.split(key)
         obs = jnp.zeros((1, self.obs_size))
         params = {"next_obs": self.dynamics.init(dynamics_key, obs, self.action_input(self.no_action()))}
-        statistics = {} if self.binary else {STATISTICS: no_moments(self.obs_size)}
-        return params | self.init_heads(heads_key, obs) | statistics
+        statistics = self.init_scales() | ({} if self.binary else no_moments(self.obs_size))
+        return params | self.init_heads(heads_key, obs) | ({STATISTICS: statistics} if statistics else {})
 
     def on_rows(self, params: Params, rows: Transition) -> Params:
+        params = super().on_rows(params, rows)
         if self.binary:
             return params
         change = flatten(rows.next_obs) - flatten(rows.obs)
-        return params | {STATISTICS: update_moments(params[STATISTICS], change, ~rows.terminated)}
+        return params | {STATISTICS: params[STATISTICS] | update_moments(params[STATISTICS], change, ~rows.terminated)}
 
     def loss(self, params: Params, hyper: Hyper, rows: Transition, key: Array) -> tuple[Array, Metrics]:
         """The loss of Young et al. (2022), as a mean over rows (o, a, r, o′, c) [B, ...]:
@@ -55,7 +56,7 @@ class ObservationModel(ModelWithHeads):
         c is 0 where the row terminated.
         """
         obs, next_obs = flatten(rows.obs), flatten(rows.next_obs)
-        prediction = self.dynamics(params["next_obs"], obs, self.action_input(rows.action))
+        prediction = self._predict(params, obs, rows.action)
         if self.binary:
             nll = bernoulli_nll(prediction, next_obs)
         else:
@@ -71,7 +72,7 @@ class ObservationModel(ModelWithHeads):
         return loss, terms
 
     def step(self, params: Params, state: Array, action: Array, key: Array) -> Array:
-        prediction = self.dynamics(params["next_obs"], state, self.action_input(action))
+        prediction = self._predict(params, state, action)
         if self.binary:
             ones = jax.random.bernoulli(key, jax.nn.sigmoid(prediction)) if self.samples else prediction > 0
             return ones.astype(jnp.float32)
@@ -85,9 +86,13 @@ class ObservationModel(ModelWithHeads):
         obs = flatten(rows.obs)
         if not self.binary:
             return obs, flatten(rows.next_obs), self.step(params, obs, rows.action, key)
-        logits = self.dynamics(params["next_obs"], obs, self.action_input(rows.action))
+        logits = self._predict(params, obs, rows.action)
         return obs, flatten(rows.next_obs), jax.nn.sigmoid(logits)
+
+    def _predict(self, params: Params, obs: Array, action: Array) -> Array:
+        return self.dynamics(params["next_obs"], self.scaled_obs(params, obs), self.action_input(action))
 
     def _change_scale(self, params: Params) -> tuple[Array, Array]:
         """Each [1, O]."""
-        return params[STATISTICS]["mean"][None], standard_deviation(params[STATISTICS])[None]
+        moments = params[STATISTICS]
+        return moments["mean"][None], standard_deviation(moments, 1e-20 if self.normalizes else 1e-4)[None]

@@ -20,7 +20,7 @@ from worldmodel.config.options.models import RSSMOptions
 from worldmodel.config.options.networks import NetworkOptions
 from worldmodel.maths.pytrees import Distribution, Hyper, Metrics, Params
 from worldmodel.models.contract import TimeStep
-from worldmodel.models.heads import ModelWithHeads
+from worldmodel.models.heads import ModelWithDecoder
 from worldmodel.models.latent_variables import make_latents
 from worldmodel.networks.layers import (
     MLP,
@@ -49,7 +49,7 @@ class RowStates(NamedTuple):
     after: Belief  # s′, which has seen the next observation, even a terminal one
 
 
-class RSSM(ModelWithHeads):
+class RSSM(ModelWithDecoder):
     """Its state, and the learner's features, are concat(h, z): [B, D + Z]."""
 
     Options = RSSMOptions
@@ -80,6 +80,7 @@ class RSSM(ModelWithHeads):
             "posterior": self.posterior.init(next(keys), h, self.encoder(encoder_params, obs)),
             "decoder": self.decoder.init(next(keys), state),
             **self.init_heads(next(keys), state),
+            **self.init_statistics(),
         }
 
     def initial_carry(self, num_envs: int) -> Array:
@@ -138,7 +139,7 @@ class RSSM(ModelWithHeads):
         def losses_of(belief: Belief, obs: Array) -> Metrics:
             state, posterior = belief
             prior = self._prior(params, self._split(state)[0])
-            prediction = self.decoder.loss(params["decoder"], state, self.decoder.prepare(obs))
+            prediction = self.decoder.loss(params["decoder"], state, self.prepared_obs(params, obs))
             dynamics = jnp.maximum(kl(stop_gradient(posterior), prior), hyper["free_nats"])
             representation = jnp.maximum(kl(posterior, stop_gradient(prior)), hyper["free_nats"])
             return {
@@ -161,9 +162,6 @@ class RSSM(ModelWithHeads):
         )
         return loss, terms | {"kl": of_next["kl"].mean()}
 
-    def decode(self, params: Params, features: Features) -> Array:
-        return self.decoder.mean(params["decoder"], features)
-
     def starts(self, params: Params, rows: Transition, key: Array) -> Array:
         return rows.extras.before.state
 
@@ -181,7 +179,7 @@ class RSSM(ModelWithHeads):
         return after.posterior, self._prior(params, self._split(after.state)[0])
 
     def _embed(self, params: Params, obs: Array) -> Array:
-        return self.encoder(params["encoder"], self.decoder.prepare(obs))
+        return self.encoder(params["encoder"], self.prepared_obs(params, obs))
 
     def _advance(self, params: Params, state: Array, action: Features) -> Array:
         return self.core(params["core"], *self._split(state), action)

@@ -20,7 +20,7 @@ from worldmodel.config.trees import Tree
 from worldmodel.results.record import run_options, variant_options
 
 # These say only which runs there are, and how they are stored.
-BOOKKEEPING = ("seed", "num_seeds", "checkpoint", "log")
+BOOKKEEPING = ("seed", "num_seeds", "checkpoint", "log", "report")
 CHECKSUMS = {"dataset.checksum": "dataset.path", "init_from.checksum": "init_from.run"}
 
 _PAPERS_EPISODIC = ("ProcMaze", "OpenGrid")

@@ -53,6 +53,8 @@ class _Meta(BaseModel, strict=True, arbitrary_types_allowed=True):
     checkpointed: list[int] = []
     env_failures: list[str] = []
     warnings: list[str] = []
+    findings: list[str] = []
+    auto: dict[str, dict] = {}
 
 
 def load(path: str | os.PathLike[str]) -> Results:

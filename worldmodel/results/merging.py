@@ -10,6 +10,7 @@ from worldmodel.config import trees
 from worldmodel.config.loading.editions import FIRST_EDITION
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError
+from worldmodel.results.diagnosis import findings
 from worldmodel.results.identity import BOOKKEEPING, CHECKSUMS, Identities, changes, set_ups
 from worldmodel.results.record import FORMAT, NOTES, Results, padded
 
@@ -42,7 +43,9 @@ def merge_results(named: list[tuple[str, Results]]) -> tuple[Results, list[tuple
     largest = max(sources, key=lambda results: results["config"].get("num_seeds", 0))
     config = largest["config"]
     meta = _merged_meta(sources) | {"edition": largest["meta"].get("edition", FIRST_EDITION)}
-    return {"format": FORMAT, "config": config, "meta": meta, "runs": runs, "metrics": metrics}, order
+    merged = {"format": FORMAT, "config": config, "meta": meta, "runs": runs, "metrics": metrics}
+    meta["findings"] = findings(merged) if meta["finished"] else []  # they name runs by their ids, which have changed
+    return merged, order
 
 
 def _check_one_experiment(named: list[tuple[str, Results]]) -> None:

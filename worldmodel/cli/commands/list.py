@@ -1,4 +1,4 @@
-"""Show the presets, environments, agents, models, learners and planners."""
+"""Show the presets, suites, environments, agents, models, learners and planners."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -6,7 +6,7 @@ import worldmodel
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    topics = ("presets", "environments", "agents", "models", "learners", "planners")
+    topics = ("presets", "suites", "environments", "agents", "models", "learners", "planners")
     parser.add_argument("topic", nargs="?", choices=topics, help="show only these")
 
 

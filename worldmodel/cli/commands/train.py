@@ -23,23 +23,22 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> int:
     config, overrides = experiment_of(options)
     with catching_stop_signals() as stop:
-        from worldmodel.config.loading.sources import find
+        from worldmodel.config.loading.plan import name_of
         from worldmodel.experiment.experiment import Experiment
-        from worldmodel.experiment.training import Training, edition_for
+        from worldmodel.experiment.training import Training, as_begun
         from worldmodel.results.folder import RunFolder
         from worldmodel.runtime.hosts import is_leader, join_hosts
 
         if options.distributed or options.coordinator or options.process:
             join_hosts(options.coordinator, options.process, options.devices)
-        folder = RunFolder(options.output or Path("runs") / find(config).name)
+        folder = RunFolder(options.output or Path("runs") / name_of(config, overrides))
         if options.shard and not options.output:
             folder = folder.shard(*options.shard)
-        edition = edition_for(folder, options.resume, config, overrides)
-        how: dict[str, Any] = {"trace_cache": not options.dry_run, "edition": edition}
+        how = {"trace_cache": not options.dry_run} | as_begun(folder, options.resume, config, overrides)
         with impatiently():
             experiment = Experiment(config, overrides, options.only, options.shard, options.devices, **how)
         if options.dry_run:
-            print(experiment.describe(), file=sys.stderr)
+            print(*experiment.auto.lines, experiment.describe(), sep="\n", file=sys.stderr)
             print(json.dumps(experiment.plan.resolved, indent=2))
             return 0
         training = Training(experiment, folder, stop)

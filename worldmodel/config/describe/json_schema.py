@@ -6,6 +6,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from environments.registry import environment_names
 from worldmodel.config.loading.presets import presets
+from worldmodel.config.loading.suites import built_in_suites
 from worldmodel.config.options.networks import NetworkOptions
 from worldmodel.config.options.schema import Config, EnvOptions
 from worldmodel.config.options.section import PlugIn, PlugInOptions, section_classes
@@ -41,6 +42,11 @@ def config_schema() -> Tree:
     top["properties"] |= {
         "$schema": {"type": "string"},
         "extends": {"description": "A preset, or a file relative to this one.", **_text_such_as(list(presets()))},
+        "suite": {
+            "description": "In place of `env`: a suite's name or file, or a list of environments and configs.",
+            "anyOf": [*_text_such_as(list(built_in_suites()))["anyOf"], {"type": "array"}],
+        },
+        "tasks": {"description": "Only these of the suite's tasks.", "type": ["array", "string"]},
         "sweep": {"description": "Dotted options, each with a list of values. All are crossed.", "type": "object"},
         "variants": {
             "description": "Set-ups by their labels, each with its own changes to this config.",

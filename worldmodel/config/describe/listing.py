@@ -5,13 +5,14 @@ from worldmodel.config import trees
 from worldmodel.config.loading.layers import flattened
 from worldmodel.config.loading.presets import presets
 from worldmodel.config.loading.sources import find
+from worldmodel.config.loading.suites import built_in_suites
 from worldmodel.config.options.agents import ModelBasedOptions
 from worldmodel.config.options.schema import Config
 from worldmodel.config.options.section import kinds_of
 
 
 def list_names() -> dict[str, dict[str, str]]:
-    """Presets, environments, agents, models, learners and planners, each with a line about it where there is one."""
+    """Presets, suites, environments, agents, models, learners and planners, most with a line about them."""
     fields = {
         "agents": Config.model_fields["agent"],
         "models": ModelBasedOptions.model_fields["model"],
@@ -20,6 +21,7 @@ def list_names() -> dict[str, dict[str, str]]:
     }
     return {
         "presets": {name: _about(name) for name in presets()},
+        "suites": {name: ", ".join(suite.tasks) for name, suite in built_in_suites().items()},
         "environments": dict.fromkeys(environment_names(), "")
         | {
             "playground/NAME": "MuJoCo Playground's control suite, such as CartpoleSwingup",

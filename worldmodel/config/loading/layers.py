@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
+from environments.names import match_name
 from environments.registry import BUILT_IN_OPTIONS, canonical_name
 from worldmodel.config import trees
 from worldmodel.config.options.parsing import idle_paths, parse
@@ -12,7 +13,16 @@ from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError, brief
 
 _OPTIONS_OF_ANY_TASK = ("max_episode_steps", "action_repeat", "sticky_actions")
-_UNSWEEPABLE = ("seed", "num_seeds", "extends", "sweep", "variants", "checkpoint", "log")
+_UNSWEEPABLE = ("seed", "num_seeds", "extends", "sweep", "variants", "checkpoint", "log", "report", "suite", "tasks")
+_OF_A_SUITES_TASK = (
+    "env",
+    "steps",
+    "eval.every",
+    "eval.episodes",
+    "eval.max_steps",
+    "eval.reference_scores",
+    "eval.env",
+)
 MAX_POINTS = 10_000
 
 
@@ -84,8 +94,23 @@ def _parent_and_own(written: Tree) -> tuple[Tree, Tree]:
     return flattened(trees.get(written, "extends")), own
 
 
+def is_auto(raw: Tree) -> bool:
+    return isinstance(trees.get(raw, "agent", {}), dict) and bool(
+        match_name(trees.get(raw, "agent.kind", "auto"), ["auto"])
+    )
+
+
 def overlay(base: Tree, changes: Tree) -> Tree:
-    """A deep merge, except that another environment inherits only the options that it is known to take."""
+    """A deep merge, except that another environment inherits only the options that it is known to take.
+
+    A suite and an environment replace each other, and `auto` inherits nothing from another kind of agent.
+    """
+    if trees.get(changes, "suite") is not None:
+        base = trees.without(base, "tasks", *(_OF_A_SUITES_TASK if trees.has(base, "env.name") else ()))
+    elif trees.has(changes, "env.name"):
+        base = trees.without(base, "suite", "tasks")
+    if trees.has(changes, "agent.kind") and is_auto(changes) and not is_auto(base):
+        base = trees.without(base, "agent")
     for section in ("env", "eval.env"):
         old, new = trees.get(base, f"{section}.name"), trees.get(changes, f"{section}.name")
         if None in (old, new) or str(old).lower() == str(new).lower() or str(old).startswith(OBJECT_PREFIX):

@@ -1,22 +1,26 @@
 """What a config asks for: its set-ups and their runs.
 
-A config is read (`sources`), layered (`layers`), expanded (`sweeps`) and checked (`checking`), in that order.
+A config is read (`sources`), layered (`layers`), put on its tasks (`suites`), given its agent (`auto`), expanded
+(`sweeps`) and checked (`checking`), in that order.
 """
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
 from worldmodel.config import trees
+from worldmodel.config.loading.auto import Auto, without_a_task
 from worldmodel.config.loading.checking import Point, checked
 from worldmodel.config.loading.editions import EDITION
 from worldmodel.config.loading.flat import AGENT_TYPES, clean_flat, in_flat_terms, is_flat, model_kind, to_nested
 from worldmodel.config.loading.layers import layered
 from worldmodel.config.loading.reading import WHAT_A_CONFIG_NEEDS, plain
 from worldmodel.config.loading.sources import ConfigLike, find
-from worldmodel.config.loading.sweeps import expanded
+from worldmodel.config.loading.suites import on_every_task
+from worldmodel.config.loading.sweeps import check_size, expanded
 from worldmodel.config.options.plug_ins import ANY_CODE, NO_CODE, Trust, plug_ins_in, stored_name
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError
@@ -75,13 +79,15 @@ def make_plan(
     check: Callable[[list[Point]], list[str]] | None = None,
     trust: Trust = ANY_CODE,
     edition: int = EDITION,
+    auto: Auto | None = None,
 ) -> Plan:
     """Resolve a config under dotted `overrides`. What `check` finds is reported with the config's own problems.
 
     A config that comes from a stored run needs a narrower `trust`, and the `edition` that the run began with.
+    Choosing an agent needs its environment, so only training gives an `auto`.
     """
     with trust.applied():
-        return _make_plan(config, overrides, check, edition)
+        return _make_plan(config, overrides, check, edition, auto or Auto(without_a_task))
 
 
 def _make_plan(
@@ -89,6 +95,7 @@ def _make_plan(
     overrides: Mapping[str, Any] | None,
     check: Callable[[list[Point]], list[str]] | None,
     edition: int,
+    auto: Auto,
 ) -> Plan:
     source = find(config)
     changes: Tree = reduce(trees.merge, (trees.nest(*item) for item in plain(overrides or {}).items()), {})
@@ -99,6 +106,11 @@ def _make_plan(
         flat, problems = clean_flat(trees.merge(source.raw, changes))
         flat |= {"agent_type": AGENT_TYPES[model_kind(flat)], "seed": flat.get("seed", 0)}
     variants = layered(to_nested(flat), {}) if flat else layered(source.with_parents(), changes)
+    variants = [each for variant in variants for each in on_every_task(variant)]
+    check_size(variants)
+    variants = [each for variant in variants for each in auto.resolved(variant)]
+    if len(labels := [variant.label for variant in variants]) > len(set(labels)):
+        raise InputError(f"variants: two set-ups would be called {max(labels, key=labels.count)!r}; rename one")
     points, resolved, found = checked(expanded(variants), edition)
     if sum(point.config.num_seeds for point in points) > MAX_RUNS:
         found.append(f"num_seeds: more than {MAX_RUNS} runs in all, the limit; use several configs")
@@ -107,7 +119,16 @@ def _make_plan(
     if problems:
         raise InputError(*problems)
     overruled = tuple(dict.fromkeys(_overruled_by_search(points, trees.merge(source.raw, changes))))
-    return Plan(source.name, storable(resolved), points, storable(flat), overruled, edition)
+    return Plan(name_of(config, overrides), storable(resolved), points, storable(flat), overruled, edition)
+
+
+def name_of(config: ConfigLike, overrides: Mapping[str, Any] | None) -> str:
+    """That of the default run folder: the config's, or without one, its suite's or its environment's."""
+    given = {key.lower(): value for key, value in (overrides or {}).items()}
+    subject = given.get("suite") or given.get("env.name")
+    if config != {} or not isinstance(subject, str):
+        return find(config).name
+    return re.sub(r"[^\w.-]", "-", re.split("[/:]", subject)[-1].removesuffix(".json")).strip(".") or "run"
 
 
 def _overruled_by_search(points: list[Point], written: Tree) -> Iterator[str]:

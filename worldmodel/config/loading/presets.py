@@ -9,7 +9,7 @@ from worldmodel.config.loading.reading import read_config_file
 from worldmodel.config.trees import Tree
 
 
-def _folder() -> Path:
+def presets_folder() -> Path:
     """A wheel has the presets inside the package, a checkout beside it."""
     package = Path(__file__).resolve().parents[2]
     return package / "presets" if (package / "presets").is_dir() else package.parent / "configs"
@@ -17,7 +17,7 @@ def _folder() -> Path:
 
 @cache
 def presets() -> dict[str, Tree]:
-    files = {path.stem: read_config_file(path) for path in sorted(_folder().glob("*.json"))}
+    files = {path.stem: read_config_file(path) for path in sorted(presets_folder().glob("*.json"))}
     return (
         files
         | {"finding-tuning": _finding_tuning(files["finding"])}
@@ -29,7 +29,7 @@ def presets() -> dict[str, Tree]:
 
 def _paper_presets() -> dict[str, Tree]:
     """Task × model × data regime, each with its tuned step size and temperature."""
-    table = read_config_file(_folder() / "paper" / "tuned.json")
+    table = read_config_file(presets_folder() / "paper" / "tuned.json")
     made = {}
     for task, model, regime in product(table["tasks"], table["models"], table["regimes"]):
         lr, temperature = table["tuned"][task][model][regime]
@@ -41,7 +41,7 @@ def _paper_presets() -> dict[str, Tree]:
 
 def _rebrac_presets() -> dict[str, Tree]:
     """One for each of D4RL's datasets, with its two tuned penalties."""
-    table, made = read_config_file(_folder() / "rebrac" / "tuned.json"), {}
+    table, made = read_config_file(presets_folder() / "rebrac" / "tuned.json"), {}
     for task, entry in table["tasks"].items():
         for dataset, (actor, critic) in entry["tuned"].items():
             tuned = {"agent": {"actor_bc_coef": actor, "critic_bc_coef": critic}}
@@ -54,7 +54,7 @@ def _rebrac_presets() -> dict[str, Tree]:
 
 def _whole_paper() -> dict[str, Tree]:
     """The paper's main figure in each regime: every task at every size, with every model."""
-    table = read_config_file(_folder() / "paper" / "tuned.json")
+    table = read_config_file(presets_folder() / "paper" / "tuned.json")
     return {
         f"paper-figure-{regime}": {
             "steps": table["regimes"][regime]["steps"],

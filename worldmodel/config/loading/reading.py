@@ -11,7 +11,7 @@ from worldmodel.errors import InputError, brief
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
-WHAT_A_CONFIG_NEEDS = 'a config names an env and an agent, or a preset to start from, as in {"extends": "quickstart"}'
+WHAT_A_CONFIG_NEEDS = 'a config names an env, or a preset to start from, as in {"extends": "quickstart"}'
 
 # Strings are matched too, so that what looks like a comment or a comma inside one is left alone.
 _STRING = r'"(?:\\.|[^"\\\n])*+"?'

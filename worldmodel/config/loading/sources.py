@@ -64,3 +64,8 @@ def find(config: ConfigLike, child: Source | None = None) -> Source:
     if source.trail[-1] in trail or len(trail) >= MAX_DEPTH:
         raise InputError(f"extends: never ends: {' -> '.join(source.trail)}")
     return source
+
+
+def replacing_environment(config: ConfigLike, env: Any) -> dict[str, Any]:
+    """The overrides that put `env` in the place of the config's."""
+    return {"environment": env, "env_config": None} if is_flat(find(config).raw) else {"env.name": env}

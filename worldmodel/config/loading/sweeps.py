@@ -18,9 +18,12 @@ class Draft(NamedTuple):
     raw: Tree
 
 
-def expanded(variants: list[Variant]) -> list[Draft]:
+def check_size(variants: list[Variant]) -> None:
     if sum(math.prod(map(len, variant.sweep.values())) for variant in variants) > MAX_POINTS:
         raise InputError(f"sweep: more than {MAX_POINTS} points, the limit; split it into several configs")
+
+
+def expanded(variants: list[Variant]) -> list[Draft]:
     settings = (
         (each, dict(zip(each.sweep, x, strict=True))) for each in variants for x in product(*each.sweep.values())
     )

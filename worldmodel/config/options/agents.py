@@ -6,8 +6,15 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from worldmodel.config.options.capabilities import AgentOptions, Problems
-from worldmodel.config.options.learners import ActorCriticOptions, DQNOptions, MCTSOptions, MPPIOptions
+from worldmodel.config.options.learners import (
+    ActorCriticOptions,
+    DQNOptions,
+    MCTSOptions,
+    MPPIOptions,
+    SACLearnerOptions,
+)
 from worldmodel.config.options.models import (
+    EnsembleOptions,
     LatentModelOptions,
     ObservationModelOptions,
     PerfectModelOptions,
@@ -19,13 +26,18 @@ from worldmodel.config.options.networks import OptimiserOptions as OptimiserOpti
 from worldmodel.config.options.replay import HindsightOptions
 from worldmodel.config.options.section import ANY_PLUG_IN, Component, OnlyIf, PlugInOptions, Size
 
-IF_IMAGINING = OnlyIf("model.kind", ("perfect", "observation", "latent", "rssm", ANY_PLUG_IN))
-IF_LEARNED = OnlyIf("model.kind", ("observation", "latent", "rssm", ANY_PLUG_IN))
-IF_ONE_STEP_LEARNED = OnlyIf("model.kind", ("observation", "latent"))
+IF_IMAGINING = OnlyIf("model.kind", ("perfect", "observation", "latent", "rssm", "ensemble", ANY_PLUG_IN))
+IF_LEARNED = OnlyIf("model.kind", ("observation", "latent", "rssm", "ensemble", ANY_PLUG_IN))
+IF_ONE_STEP_LEARNED = OnlyIf("model.kind", ("observation", "latent", "ensemble"))
+IF_IMAGINE = OnlyIf("imagine", (True,))
 
 
 def _kind(options: dict[str, Any], part: str) -> str:
     return options[part].value_at("kind") if part in options else ""
+
+
+def _n_step(learner: Any) -> int:
+    return getattr(learner, "real_n_step", None) or 1
 
 
 class ModelBasedOptions(Component, AgentOptions):
@@ -33,52 +45,70 @@ class ModelBasedOptions(Component, AgentOptions):
 
     implementation = "worldmodel.agents.model_based:ModelBasedAgent"
     splits_over_devices = loads_parts = True
-    batch_options = ("batch_size", "rollout_batch_size", "learner_batch_size")
+    batch_options = ("batch_size", "rollout_batch_size", "learner_batch_size", "real_batch_size")
 
     kind: Literal["model_based"] = "model_based"
-    model: (
+    imagine: bool = Field(True, description="False is the control: the same learner and updates, on real rows alone.")
+    model: Annotated[
         ReplayModelOptions
         | PerfectModelOptions
         | ObservationModelOptions
         | LatentModelOptions
         | RSSMOptions
-        | PlugInOptions
-    ) = LatentModelOptions()
-    learner: DQNOptions | ActorCriticOptions | PlugInOptions = DQNOptions()
-    planner: MCTSOptions | MPPIOptions | PlugInOptions | None = None
+        | EnsembleOptions
+        | PlugInOptions,
+        IF_IMAGINE,
+    ] = LatentModelOptions()
+    learner: DQNOptions | ActorCriticOptions | SACLearnerOptions | PlugInOptions = DQNOptions()
+    planner: Annotated[MCTSOptions | MPPIOptions | PlugInOptions | None, IF_IMAGINE] = None
     # Replay has no rollouts, so it takes as many rows as the others imagine.
     batch_size: Size = Field(
         default_factory=lambda options: {"replay": 320, "rssm": 16}.get(_kind(options, "model"), 32),
         description="Windows of real rows per update: 32, or 320 for `replay` and 16 for `rssm`.",
     )
     window_length: Size = Field(
-        default_factory=lambda options: 16 if _kind(options, "model") == "rssm" else 1,
-        description="Consecutive rows in each window: 1, or 16 for `rssm`.",
+        default_factory=lambda options: max(
+            16 if _kind(options, "model") == "rssm" else 1, _n_step(options.get("learner"))
+        ),
+        description="Consecutive rows in each window: 1, or 16 for `rssm`, and at least the learner's `real_n_step`.",
     )
     window_starts: Annotated[Size | None, IF_IMAGINING] = Field(
         None, description="Rollouts start from this many rows at the end of each window. Null: from all."
     )
-    horizon: Annotated[Size, IF_IMAGINING] = Field(
+    horizon: Annotated[Size, IF_IMAGINING, IF_IMAGINE] = Field(
         default_factory=lambda options: 15 if _kind(options, "learner") == "actor_critic" else 10,
         description="Steps in each rollout: 10, or 15 for `actor_critic`.",
     )
     rollout_batch_size: Annotated[Size | None, IF_ONE_STEP_LEARNED] = Field(
         None, description="Start rollouts from a fresh batch of this size. Null: from the model's batch."
     )
-    model_updates: Annotated[Size, IF_LEARNED] = Field(
+    model_updates: Annotated[Size, IF_LEARNED, IF_IMAGINE] = Field(
         1, description="Gradient steps of the model in each update, each on a batch of its own."
     )
     learner_updates: Size = Field(1, description="Gradient steps of the learner on each update's rollouts.")
     learner_batch_size: Size | None = Field(
         None, description="Windows that each of those steps draws, with their rollouts. Null: it takes all."
     )
+    real_batch_size: Size | None = Field(
+        None,
+        description="Fresh windows of real rows for each of those steps. Null: those that its rollouts start from.",
+    )
     her: Annotated[HindsightOptions | None, OnlyIf("model.kind", ("replay",))] = None
 
+    @property
+    def used_model(self) -> Any:
+        return self.model if self.imagine else ReplayModelOptions()
+
     def conflicts(self) -> Iterator[tuple[str, str]]:
-        model = self.value_at("model.kind")
-        if model == "replay" and self.planner:
+        model, learner = self.value_at("used_model.kind"), self.value_at("learner.kind")
+        rows = "window_starts" if self.in_effect("window_starts") and not self.real_batch_size else "window_length"
+        if learner in ("dqn", "sac") and _n_step(self.learner) > getattr(self, rows):
+            yield "learner.real_n_step", f"must be at most agent.{rows} ({getattr(self, rows)})"
+        if self.real_batch_size and learner != ANY_PLUG_IN and not getattr(self.learner, "real_n_step", None):
+            yield "real_batch_size", "has no effect, as only a learner with a real_n_step learns from those rows"
+        if model == "replay" and self.in_effect("planner"):
             yield "planner", "needs a model that imagines, and `replay` does not; the simulator is model.kind perfect"
-        if (model, self.value_at("learner.kind")) == ("replay", "actor_critic"):
+        if (model, learner) == ("replay", "actor_critic"):
             reason = "it learns from rollouts of its own policy, and `replay` holds only the actions of older ones"
             yield "learner.kind", f"actor_critic needs a model that imagines: {reason}"
         if getattr(self.learner, "encoder", None) == "conv" and model in ("latent", "rssm"):
@@ -91,7 +121,21 @@ class ModelBasedOptions(Component, AgentOptions):
     def conflicts_with(self, config: Any) -> Problems:
         if config.loop.devices_per_run > 1 and self.value_at("learner.kind") == ANY_PLUG_IN:
             yield "loop.devices_per_run", "must be 1, as only our learners and their subclasses share their gradients"
-        if self.model.kind == "perfect" and self.planner and config.eval.env:
+        if self.used_model.kind == "perfect" and self.planner and config.eval.env:
             yield "eval.env", "cannot be searched with the perfect model, which simulates `env`"
-        if self.model.kind == "perfect" and config.dataset:
+        if self.used_model.kind == "perfect" and config.dataset:
             yield "agent.model.kind", "perfect starts from the simulator's states, which a dataset does not hold"
+
+
+class AutoOptions(ModelBasedOptions):
+    """The recommended agent: a `model_based` one, chosen for the task. Any option of that kind overrules the choice."""
+
+    kind: Literal["auto"] = "auto"  # type: ignore[assignment]
+    memory: bool = Field(False, description="For tasks whose observation is not their whole state.")
+
+    def idle_options(self) -> Iterator[tuple[str, OnlyIf]]:
+        """Which options apply is known only once the choice has been made, and then the kind is `model_based`."""
+        return iter(())
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        return iter(())

@@ -7,17 +7,52 @@ from pydantic import Field
 
 from worldmodel.config.options.networks import (
     ActorCriticNetworkOptions,
+    DecayedAdamOptions,
     DreamerOptimiserOptions,
     Encoder,
     HeadOptions,
     NetworkOptions,
+    NormalisedNetworkOptions,
     OptimiserOptions,
     TwoHotOptions,
 )
-from worldmodel.config.options.section import Component, OnlyIf, Positive, Probability, Section, Size, Weight, Whole
+from worldmodel.config.options.section import (
+    Component,
+    Number,
+    OnlyIf,
+    Positive,
+    Probability,
+    Section,
+    Size,
+    Weight,
+    Whole,
+    with_defaults,
+)
 
 
-class DQNOptions(Component):
+class OffPolicyOptions(Component):
+    """What the learners that can mix real rows with imagined ones have in common."""
+
+    kind: str
+    normalize_data: bool = Field(
+        False, description="Standardise observations, and divide rewards by their running root mean square."
+    )
+    reward_size: Annotated[float, OnlyIf("normalize_data", (True,))] = Field(
+        0.2, ge=1e-6, le=1e6, description="The root mean square that rewards are scaled to."
+    )
+    real_n_step: Size | None = Field(
+        None, description="Learn from real rows too, by returns of this many steps. Null: from rollouts alone."
+    )
+    rollout_lambda: float = Field(0.0, ge=0, le=1, description="The λ of the returns along rollouts. 0 is one step.")
+    eval_averaging: float | None = Field(
+        None,
+        gt=0,
+        le=1,
+        description="Evaluate an average of the policy's weights, which moves this far in each update. Null: the last.",
+    )
+
+
+class DQNOptions(OffPolicyOptions):
     """Q-learning, for discrete actions."""
 
     implementation = "worldmodel.learners.dqn:DQN"
@@ -36,9 +71,36 @@ class DQNOptions(Component):
     double: bool = Field(False, description="Double DQN: the online network chooses the next action.")
     use_target: bool = Field(True, description="Bootstrap from a copy of Q instead of Q itself.")
     target_period: Annotated[Size, OnlyIf("use_target", (True,))] = Field(100, description="Updates between copies.")
+    target_tau: Annotated[float, OnlyIf("use_target", (True,))] = Field(
+        1.0, gt=0, le=1, description="How far the copy then moves towards Q."
+    )
+    action_gap: float = Field(
+        0.0, ge=0, lt=1, description="Advantage learning: each target loses this share of its action's disadvantage."
+    )
     encoder: Encoder = Field("mlp", description="`conv` puts convolutions before the MLP, if Q sees a grid.")
     network: NetworkOptions = NetworkOptions()
     optimiser: OptimiserOptions = OptimiserOptions()
+
+
+_SoftDefaults = with_defaults(OffPolicyOptions, normalize_data=True, real_n_step=3, rollout_lambda=0.9)
+
+
+class SACLearnerOptions(_SoftDefaults):  # type: ignore[valid-type, misc]
+    """Soft actor-critic, for continuous actions, on real and imagined rows."""
+
+    implementation = "worldmodel.learners.sac:SAC"
+    kind: Literal["sac"] = "sac"
+    actor_lr: Weight = Field(1e-3, description="The actor's step size.")
+    critic_lr: Weight = Field(1e-3, description="The critics' step size.")
+    alpha_lr: Weight = Field(3e-3, description="The step size of log α, which starts at log 0.01.")
+    gamma: Probability = Field(0.99, description="The discount.")
+    tau: Probability = Field(0.05, description="How far the target critics move towards the critics in each update.")
+    target_entropy: Number = Field(-0.5, description="For each dimension of the actions.")
+    num_critics: Whole = Field(2, ge=1, le=64, description="The mean of their values is used.")
+    pessimism: Probability = Field(0.0, description="Moves that value from the critics' mean to their smallest.")
+    actor_stride: Size = Field(2, description="The actor learns on one in this many of the critics' rows.")
+    network: NetworkOptions = NormalisedNetworkOptions()
+    optimiser: OptimiserOptions = DecayedAdamOptions()
 
 
 class ActorCriticOptions(Component):

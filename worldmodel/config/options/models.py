@@ -8,6 +8,7 @@ from pydantic import ConfigDict, Field
 from worldmodel.config.options.networks import (
     DreamerOptimiserOptions,
     Encoder,
+    EnsembleNetworkOptions,
     HeadOptions,
     Layers,
     NetworkOptions,
@@ -15,7 +16,7 @@ from worldmodel.config.options.networks import (
     RSSMNetworkOptions,
     TwoHotOptions,
 )
-from worldmodel.config.options.section import Component, OnlyIf, Section, Size, Weight, with_defaults
+from worldmodel.config.options.section import Component, OnlyIf, Positive, Section, Size, Weight, Whole, with_defaults
 
 IF_GAUSSIAN = OnlyIf("latent", ("gaussian", "tanh_gaussian"))
 IF_CATEGORICAL = OnlyIf("latent", ("categorical",))
@@ -66,7 +67,40 @@ class LearnedModelOptions(Component, TrainedModelOptions):
             yield "network.norm", "spectral is for the networks of learners and model-free agents"
 
 
-class ObservationModelOptions(LearnedModelOptions):
+_EnsembleDefaults = with_defaults(
+    LearnedModelOptions,
+    lr=2e-3,
+    network=EnsembleNetworkOptions(),
+    optimiser=with_defaults(OptimiserOptions, eps=1e-8, weight_decay=2e-5)(),
+    reward_head=with_defaults(TwoHotOptions, bins=31, limit=6.0)(),
+)
+
+
+class EnsembleOptions(_EnsembleDefaults):  # type: ignore[valid-type, misc]
+    """Several probabilistic models of the next observation, in any units. Where they disagree, it is not trusted."""
+
+    implementation = "worldmodel.models.ensemble:Ensemble"
+    kind: Literal["ensemble"] = "ensemble"
+    members: Whole = Field(3, ge=2, le=64, description="Networks, which differ in their initial weights.")
+    head_units: Size = Field(64, description="Units in each hidden layer of the reward and continuation heads.")
+    noise: Weight = Field(1.0, description="Multiplies the predicted deviations of real-valued entries, in rollouts.")
+    max_disagreement: Weight = Field(
+        5.0, description="A rollout is trusted until the members disagree this many times as much as on real rows."
+    )
+    bonus: Weight = Field(
+        0.0, description="Imagined reward for each unit of disagreement above the usual, in typical rewards."
+    )
+    bonus_steps: Positive = Field(10_000.0, description="Real rows over which the bonus falls to 0.")
+    penalty: Weight = Field(0.0, description="As `bonus`, but subtracted, and for good: for learning from a dataset.")
+
+
+class ScalableModelOptions(LearnedModelOptions):
+    normalize_data: bool = Field(
+        False, description="Learn observations and rewards in units of their running size, not in their own."
+    )
+
+
+class ObservationModelOptions(ScalableModelOptions):
     """A learned model of the next observation."""
 
     implementation = "worldmodel.models.observation:ObservationModel"
@@ -79,7 +113,7 @@ class ObservationModelOptions(LearnedModelOptions):
     )
 
 
-class LatentVariableOptions(LearnedModelOptions):
+class LatentVariableOptions(ScalableModelOptions):
     """What the one-step latent model and the RSSM have in common."""
 
     obs_loss: Literal["bernoulli", "gaussian", "symlog"] | None = Field(

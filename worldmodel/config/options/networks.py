@@ -72,6 +72,13 @@ DreamerOptimiserOptions = with_defaults(OptimiserOptions, method="laprop", warm_
 TwoHotOptions = with_defaults(HeadOptions, loss="twohot")
 AdamOptions = with_defaults(OptimiserOptions, b2=0.999, eps=1e-8, weight_decay=0.0)
 SACNetworkOptions = with_defaults(NetworkOptions, hidden_layers=2, hidden_units=256, activation="relu", init="lecun")
+NormalisedNetworkOptions = with_defaults(
+    NetworkOptions, hidden_layers=2, hidden_units=128, activation="relu", norm="rms", init="lecun_normal"
+)
+EnsembleNetworkOptions = with_defaults(
+    NetworkOptions, hidden_layers=2, hidden_units=128, activation="silu", init="lecun_normal"
+)
+DecayedAdamOptions = with_defaults(AdamOptions, weight_decay=1e-5)
 _CRLLayers = with_defaults(NetworkOptions, hidden_layers=2, hidden_units=256, activation="silu", init="torch")
 
 

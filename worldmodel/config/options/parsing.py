@@ -68,7 +68,7 @@ def _section(cls: type[Section], raw: dict[str, Any], prefix: str, parsed: Parse
         if name is None and issubclass(cls, EnvOptions | Unloaded):
             values[typed] = value
         elif name is None:
-            known = [*cls.model_fields, *(("extends", "sweep", "variants") if cls is Config else ())]
+            known = [*cls.model_fields, *(("extends", "sweep", "variants", "suite", "tasks") if cls is Config else ())]
             parsed.invalid[prefix + typed] = f"unknown option; {suggest(typed, known)}"
             parsed.unknown.add(prefix + typed)
         elif name in values:

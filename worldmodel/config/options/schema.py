@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator
 
-from worldmodel.config.options.agents import ModelBasedOptions
+from worldmodel.config.options.agents import AutoOptions, ModelBasedOptions
 from worldmodel.config.options.capabilities import AgentOptions
 from worldmodel.config.options.conflicts import conflicts_between_sections
 from worldmodel.config.options.model_free import (
@@ -51,6 +51,7 @@ class LoopOptions(Section):
     )
     learning_starts: Steps = Field(1000, description="Steps before the first iteration with updates.")
     random_steps: Steps = Field(0, description="Steps at the start that take uniform actions.")
+    random_hold: float = Field(1.0, ge=1, le=1e6, description="For how many steps each of those is kept, on average.")
     buffer_size: Size = Field(100_000, description="Rows of replay.")
     devices_per_run: Size = Field(
         1, description="Split each run's environments, replay and batch over this many devices."
@@ -104,9 +105,19 @@ class LogOptions(Section):
     wandb: WandbOptions | None = None
 
 
+class ReportOptions(Section):
+    """How plots and reports name this set-up. A suite fills it in."""
+
+    method: str | None = Field(None, description="In place of the variant's label. Null: none.")
+    task: str | None = Field(None, description="In place of the environment's name. Null: that name.")
+    suite: str | None = Field(None, description="The suite whose floors and published scores are shown.")
+
+
 class Config(Section):
     env: EnvOptions | None = None
-    agent: ModelBasedOptions | SACOptions | CRLOptions | TD3Options | ReBRACOptions | AnyAgentPlugIn
+    agent: ModelBasedOptions | AutoOptions | SACOptions | CRLOptions | TD3Options | ReBRACOptions | AnyAgentPlugIn = (
+        AutoOptions()
+    )
     steps: Steps = Field(20_000, description="Environment steps of each run, over all its environments and members.")
     offline_updates: Steps = Field(0, description="Updates on the `dataset` alone, before any step.")
     seed: Whole = Field(0, ge=0, lt=2**32, description="With its number, this fixes every draw of a run.")
@@ -121,6 +132,7 @@ class Config(Section):
     eval: EvalOptions = EvalOptions()
     checkpoint: CheckpointOptions = CheckpointOptions()
     log: LogOptions = LogOptions()
+    report: ReportOptions | None = None
 
     @field_validator("loop")
     @classmethod

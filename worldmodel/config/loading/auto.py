@@ -1,0 +1,183 @@
+"""`auto`: from what can be known of a task without its name, to the options of a `model_based` agent.
+
+The settings themselves are in configs/auto/settings.json.
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cache, reduce
+from itertools import product
+from typing import Any, NamedTuple
+
+from worldmodel.config import trees
+from worldmodel.config.loading.layers import Variant, is_auto
+from worldmodel.config.loading.presets import presets_folder
+from worldmodel.config.loading.reading import read_config_file
+from worldmodel.config.loading.sweeps import at_sweep_point
+from worldmodel.config.options.parsing import idle_paths, parse
+from worldmodel.config.options.plug_ins import stored_name
+from worldmodel.config.options.schema import Config
+from worldmodel.config.trees import Tree
+from worldmodel.errors import InputError
+
+# The options that a choice depends on, besides `steps`.
+_READ = (
+    *("env", "dataset", "offline_updates", "agent.memory", "agent.model.kind", "agent.learner.kind"),
+    *("loop.num_envs", "loop.steps_per_iter", "loop.learning_starts"),
+)
+STEPS_PER_UPDATE = 5
+EVALUATIONS = 20
+LONGEST_WARM_UP, LONGEST_BONUS, LARGEST_REPLAY = 500, 20_000, 1_000_000
+OFFLINE_UPDATES = 4000
+
+
+class TaskFacts(NamedTuple):
+    discrete_actions: bool
+    episode_steps: int | None  # decisions, where there is a limit
+
+
+@dataclass
+class Auto:
+    """Makes the choices of one plan. Each is {"options": ..., "why": ...}, under a text that names what it read."""
+
+    facts_of: Callable[[Config], TaskFacts]
+    earlier: dict[str, Tree] = field(default_factory=dict)  # a resumed run keeps its own, whatever its steps are now
+    choices: dict[str, Tree] = field(default_factory=dict)
+    lines: list[str] = field(default_factory=list)  # for the user
+
+    def resolved(self, variant: Variant) -> list[Variant]:
+        """The variant with its agent written out. Points of its sweep that get different agents become variants."""
+        if not is_auto(variant.raw) or any(key in variant.sweep for key in ("agent", "agent.kind")):
+            return self._by_kind(variant)
+        deciding = {key: values for key, values in variant.sweep.items() if _is_read(key)}
+        settings = [dict(zip(deciding, values, strict=True)) for values in product(*deciding.values())]
+        choices = [self._choice(variant, setting) for setting in settings]
+        if "agent.memory" not in deciding and all(each["options"] == choices[0]["options"] for each in choices):
+            return [self._written_out(variant, choices[0])]
+        return [self._written_out(_at(variant, x), choice) for x, choice in zip(settings, choices, strict=True)]
+
+    def _by_kind(self, variant: Variant) -> list[Variant]:
+        """A sweep over kinds of agent is left alone, unless `auto` is among them."""
+        for key in filter(variant.sweep.__contains__, ("agent", "agent.kind")):
+            if any(is_auto(at_sweep_point(variant.raw, {key: value})) for value in variant.sweep[key]):
+                return [each for value in variant.sweep[key] for each in self.resolved(_at(variant, {key: value}))]
+        return [variant]
+
+    def _choice(self, variant: Variant, setting: Tree) -> Tree:
+        raw = at_sweep_point(variant.raw, setting)
+        read = {path: trees.get(raw, path) for path in (*_READ, "agent.imagine")}
+        key = json.dumps([variant.label, setting, read], default=stored_name, sort_keys=True)
+        self.choices[key] = self.earlier.get(key) or _choose(_config_of(raw), raw, self.facts_of)
+        return self.choices[key]
+
+    def _written_out(self, variant: Variant, choice: Tree) -> Variant:
+        self.lines.append("auto" + f" ({variant.label})" * bool(variant.label) + f": {choice['why']}")
+        own = trees.without(variant.raw, "agent.kind", "agent.memory")
+        raw = trees.merge(choice["options"], own)
+        return replace(variant, raw=trees.without(raw, *(path for path in idle_paths(raw) if not trees.has(own, path))))
+
+
+def _is_read(key: str) -> bool:
+    return any(f"{key}.".startswith(f"{path}.") or path.startswith(f"{key}.") for path in (*_READ, "steps"))
+
+
+def _at(variant: Variant, setting: Tree) -> Variant:
+    """One point of some of the sweep's keys, as a variant. Reports still tell its method from its task."""
+    parts = {
+        key: f"{key.rpartition('.')[2]}={x if isinstance(x, str) else json.dumps(x, default=stored_name)}"
+        for key, x in setting.items()
+    }
+    raw, sweep = at_sweep_point(variant.raw, setting), {k: x for k, x in variant.sweep.items() if k not in setting}
+    method = [
+        trees.get(raw, "report.method", variant.label),
+        *(x for k, x in parts.items() if k.split(".")[0] != "env"),
+    ]
+    report = {"method": ", ".join(filter(None, method)) or None}
+    if of_task := [part for key, part in parts.items() if key.split(".")[0] == "env"]:
+        report["task"] = ", ".join(filter(None, [trees.get(raw, "report.task"), *of_task]))
+    label = ", ".join(filter(None, [variant.label, *parts.values()]))
+    return Variant(label, trees.merge(raw, {"report": report}), variant.own, sweep)
+
+
+def _config_of(raw: Tree) -> Config:
+    """What the choice reads, checked. The rest is checked once the choice has been made."""
+    read = [trees.nest(path, trees.get(raw, path)) for path in (*_READ, "steps") if trees.has(raw, path)]
+    if trees.get(raw, "dataset") is not None:
+        read = [{"offline_updates": OFFLINE_UPDATES} | ({} if trees.get(raw, "env") else {"steps": 0}), *read]
+    parsed = parse(trees.without(reduce(trees.merge, read, {}), "loop.learning_starts"))
+    if parsed.invalid:
+        raise InputError(*parsed.problems())
+    return parsed.config
+
+
+@cache
+def _settings() -> Tree:
+    return read_config_file(presets_folder() / "auto" / "settings.json")
+
+
+def _choose(config: Config, raw: Tree, facts_of: Callable[[Config], TaskFacts]) -> Tree:
+    facts, settings, agent = facts_of(config), _settings(), config.agent
+    memory, asked = (
+        agent.value_at("memory"),
+        {part: trees.has(raw, f"agent.{part}.kind") for part in ("model", "learner")},
+    )
+    model = agent.value_at("model.kind") if asked["model"] else "rssm" if memory else "ensemble"
+    learner = agent.value_at("learner.kind") if asked["learner"] else "dqn" if facts.discrete_actions else "sac"
+    gamma = round(min(max(1 - 5 / facts.episode_steps, 0.95), 0.995), 4) if facts.episode_steps else 0.99
+
+    parts = [settings["shared"], settings["actions"]["discrete" if facts.discrete_actions else "continuous"]]
+    parts += [settings["learners"].get(learner, {}), settings["models"].get(model, {})]
+    parts.append(settings["pairs"].get(f"{model} with {learner}", {}))
+    if learner in settings["learners"]:
+        parts.append({"agent": {"learner": {"gamma": gamma}}})
+    if model == "ensemble":
+        parts.append({"agent": {"model": {"bonus_steps": max(min(0.8 * config.steps, LONGEST_BONUS), 1)}}})
+        parts += [settings["offline"]] * bool(config.dataset)
+    options = reduce(trees.merge, parts)
+    options = trees.merge(options, _schedule(config, raw, trees.get(options, "agent.window_length", 3)))
+
+    reasons = [
+        (
+            f"the {model} model",
+            asked["model"],
+            "memory is asked for" if memory else "each observation is taken as the whole state",
+        ),
+        (learner, asked["learner"], f"actions are {'discrete' if facts.discrete_actions else 'continuous'}"),
+        (
+            f"a discount of {gamma:g}",
+            False,
+            f"episodes last up to {facts.episode_steps:,} steps" if facts.episode_steps else "there is no time limit",
+        ),
+    ]
+    if trees.get(raw, "agent.imagine") is False:
+        reasons[0] = "no model", False, "imagine is false"
+    why = "; ".join(f"{what}, as {'given' if given else reason}" for what, given, reason in reasons)
+    return {"options": options, "why": why}
+
+
+def _schedule(config: Config, raw: Tree, window: int) -> Tree:
+    """The same updates for each real step, however many environments take them."""
+    loop, steps = config.loop, config.steps
+    each = loop.steps_per_iter if trees.has(raw, "loop.steps_per_iter") else -(-STEPS_PER_UPDATE // loop.num_envs)
+    iteration = each * loop.num_envs
+    warm_up = trees.get(raw, "loop.learning_starts")
+    if type(warm_up) not in (int, float):
+        warm_up = max(min(steps // 10, LONGEST_WARM_UP), window * loop.num_envs)
+    return {
+        "steps": steps,
+        "offline_updates": config.offline_updates,
+        "loop": {
+            "steps_per_iter": each,
+            "updates_per_iter": max(round(iteration / STEPS_PER_UPDATE), 1),
+            "learning_starts": warm_up,
+            "random_steps": 0 if config.dataset else warm_up,
+            "buffer_size": min(max(steps, loop.buffer_size), LARGEST_REPLAY),
+        },
+        "eval": {"every": max(steps // EVALUATIONS, iteration)}
+        | ({"every_updates": -(-config.offline_updates // EVALUATIONS)} if config.offline_updates else {}),
+    }
+
+
+def without_a_task(_: Any) -> TaskFacts:
+    raise InputError("agent.kind: auto chooses when training starts; a run's config.json holds what it chose")

@@ -1,0 +1,81 @@
+"""What DQN and SAC share: their own units, real rows beside imagined ones, and averaged weights to evaluate."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from environments.task import Task
+from worldmodel.config.options.learners import OffPolicyOptions
+from worldmodel.maths.pytrees import Hyper, Params, indexed
+from worldmodel.maths.scales import magnitude, no_scale, standardised
+from worldmodel.models.contract import STATISTICS, Rollout, with_rows
+from worldmodel.networks.one_hot import Features, dense, width
+from worldmodel.replay.ring import Transition
+from worldmodel.replay.samplers import as_rows, n_step_rows
+
+AVERAGED = "averaged"
+
+
+class OffPolicyLearner:
+    """Besides its networks, its parameters may hold `statistics`, and an `averaged` copy of the one that acts."""
+
+    acting_network: str
+
+    def __init__(self, options: OffPolicyOptions, task: Task) -> None:
+        self.options: Any = options
+
+    def with_own_parts(self, networks: dict[str, Params], features: Features) -> Params:
+        """The parameters, given freshly initialised networks."""
+        scales = {"obs": no_scale(width(features)), "reward": no_scale(1)} if self.options.normalize_data else None
+        averaged = jax.tree.map(jnp.copy, networks[self.acting_network]) if self.options.eval_averaging else None
+        return networks | {name: part for name, part in ((STATISTICS, scales), (AVERAGED, averaged)) if part}
+
+    def on_rows(self, params: Params, rows: Transition) -> Params:
+        return params | {STATISTICS: with_rows(params[STATISTICS], rows)} if self.options.normalize_data else params
+
+    def scaled_inputs(self, params: Params, features: Features) -> Features:
+        return standardised(params[STATISTICS]["obs"], dense(features)) if self.options.normalize_data else features
+
+    def value_unit(self, params: Params) -> Array | float:
+        """The return that a network's value of 1 stands for."""
+        normalize_data = self.options.normalize_data
+        return magnitude(params[STATISTICS]["reward"]) / self.options.reward_size if normalize_data else 1.0
+
+    def scaled_batches(
+        self, params: Params, hyper: Hyper, rollout: Rollout, replay: Transition | None
+    ) -> list[Rollout]:
+        """The rollout, and with `real_n_step` the real windows' rows as another, both in the networks' units."""
+        batches = [rollout]
+        if self.options.real_n_step and replay is not None:
+            batches.append(n_step_rollout(replay, self.options.real_n_step, hyper["gamma"]))
+        if not self.options.normalize_data:
+            return batches
+        unit = self.value_unit(params)
+        return [x._replace(features=self.scaled_inputs(params, x.features), rewards=x.rewards / unit) for x in batches]
+
+    def acting_params(self, params: Params, explore: bool) -> Params:
+        return params[AVERAGED if self.options.eval_averaging and not explore else self.acting_network]
+
+    def with_average(self, params: Params, updates: Array) -> Params:
+        if not self.options.eval_averaging:
+            return params
+        rate = jnp.maximum(self.options.eval_averaging, 10 / (updates + 10.0))  # so that it soon forgets its start
+        return params | {AVERAGED: optax.incremental_update(params[self.acting_network], params[AVERAGED], rate)}
+
+
+def networks_of(params: Params) -> dict[str, Params]:
+    """The parameters that gradients train."""
+    return {name: part for name, part in params.items() if name not in (STATISTICS, AVERAGED)}
+
+
+def n_step_rollout(windows: Transition, steps: int, gamma: Array) -> Rollout:
+    """Every run of n rows in windows [B, L, ...], as one step whose continuation holds the other n − 1 discounts."""
+    firsts = np.arange(windows.reward.shape[1] - steps + 1)
+    runs = as_rows(indexed(windows, np.s_[:, firsts[:, None] + np.arange(steps)[None]])) if len(firsts) > 1 else windows
+    gamma = jnp.maximum(gamma, 1e-30)
+    rows, discounts = n_step_rows(runs, gamma)
+    return Rollout.of(rows)._replace(continuations=discounts[None] / gamma)

@@ -1,0 +1,141 @@
+"""Soft actor-critic (Haarnoja et al., 2018) on real and imagined rows, as in MBPO (Janner et al., 2019).
+
+Every imagined step has a λ-return along the rest of its rollout as its target (Feinberg et al., 2018).
+"""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from environments.task import Task
+from worldmodel.config.options.learners import SACLearnerOptions
+from worldmodel.learners.contract import RealSteps
+from worldmodel.learners.off_policy import OffPolicyLearner, networks_of
+from worldmodel.maths.pytrees import Hyper, Metrics, Params, indexed
+from worldmodel.maths.returns import lambda_returns, survival_weights
+from worldmodel.models.contract import Rollout
+from worldmodel.networks.actions import ActionScale, continuous_actions
+from worldmodel.networks.actor_and_critics import Critics, SquashedActor
+from worldmodel.networks.one_hot import Features, dense
+from worldmodel.networks.optimiser import init_optimiser, optimiser_step
+from worldmodel.replay.ring import Transition
+
+FIRST_ALPHA = 0.01
+
+
+class SACState(NamedTuple):
+    target: Params  # of the critics
+    optimisers: dict[str, optax.OptState]
+
+
+class Rows(NamedTuple):
+    """What the critics learn from, each [N, ...]."""
+
+    inputs: Array
+    actions: Array  # in [−1, 1]
+    targets: Array
+    weights: Array
+
+
+class SAC(OffPolicyLearner):
+    Options = SACLearnerOptions
+    acting_network = "actor"
+
+    def __init__(self, options: SACLearnerOptions, task: Task) -> None:
+        super().__init__(options, task)
+        self.actions = ActionScale(continuous_actions(task.action_space, "agent.learner: sac", instead="dqn"))
+        self.actor = SquashedActor(options.network, self.actions.size, output_scale=0.01)
+        self.critics = Critics(options.network, options.num_critics, output_scale=0.1)
+
+    def init(self, key: Array, features: Features) -> tuple[Params, SACState]:
+        actor_key, critic_key = jax.random.split(key)
+        networks = {
+            "actor": self.actor.init(actor_key, dense(features)),
+            "critic": self.critics.init(critic_key, dense(features), jnp.zeros((1, self.actions.size))),
+            "alpha": {"log": jnp.full((), math.log(FIRST_ALPHA), jnp.float32)},
+        }
+        params = self.with_own_parts(networks, features)
+        return params, self.initial_state(params)
+
+    def initial_state(self, params: Params) -> SACState:
+        optimisers = {name: init_optimiser(part, self.options.optimiser) for name, part in networks_of(params).items()}
+        return SACState(jax.tree.map(jnp.copy, params["critic"]), optimisers)
+
+    def act(self, params: Params, hyper: Hyper, features: Features, key: Array, explore: bool) -> Array:
+        inputs = dense(self.scaled_inputs(params, features))
+        return self.actions.from_unit(self.actor.sample(self.acting_params(params, explore), inputs, key, explore)[0])
+
+    def value(self, params: Params, features: Features) -> Array:
+        inputs = dense(self.scaled_inputs(params, features))
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        mode, _ = self.actor.sample(params["actor"], rows, jax.random.key(0), noisy=False)
+        return self.critics(params["critic"], rows, mode).mean(axis=0).reshape(inputs.shape[:-1]) * self.value_unit(
+            params
+        )
+
+    def update(
+        self,
+        params: Params,
+        state: SACState,
+        hyper: Hyper,
+        rollout: Rollout,
+        updates: Array,
+        real: RealSteps,
+        key: Array,
+        replay: Transition | None = None,
+    ) -> tuple[Params, SACState, Metrics]:
+        """A step for the critics, then for the actor against the new critics, then for α."""
+        batches, optimisers, metrics = self.scaled_batches(params, hyper, rollout, replay), dict(state.optimisers), {}
+        actor_key, *keys = jax.random.split(key, len(batches) + 1)
+        parts = [self.rows_of(params, state.target, hyper, *pair) for pair in zip(batches, keys, strict=True)]
+        rows = jax.tree.map(lambda *each: jnp.concatenate(each), *parts)
+        params = dict(params)
+
+        def descend(name: str, loss: partial[tuple[Array, Metrics]]) -> None:
+            gradients, found = jax.grad(loss, has_aux=True)(params[name])
+            params[name], optimisers[name] = optimiser_step(
+                params[name], optimisers[name], gradients, hyper | {"lr": hyper[f"{name}_lr"]}, self.options.optimiser
+            )
+            metrics.update(found)
+
+        descend("critic", partial(self.critic_loss, rows=rows))
+        inputs, _, _, weights = indexed(rows, np.s_[:: self.options.actor_stride])
+        value, alpha = partial(self._q, params["critic"], hyper, inputs), jnp.exp(params["alpha"]["log"])
+        descend("actor", partial(self.actor.loss, alpha=alpha, obs=inputs, value=value, key=actor_key, weights=weights))
+        entropy = metrics["actor_entropy"]
+        descend("alpha", partial(self.actor.temperature_loss, entropy=entropy, target=hyper["target_entropy"]))
+
+        metrics["q_mean"] *= self.value_unit(params)
+        target = optax.incremental_update(params["critic"], state.target, hyper["tau"])
+        return self.with_average(params, updates), SACState(target, optimisers), metrics
+
+    def rows_of(self, params: Params, target: Params, hyper: Hyper, rollout: Rollout, key: Array) -> Rows:
+        """All H × B steps, with the targets Rₜ = rₜ + γcₜ · (hₜ₊₁ + (1 − λ) · Q_target(sₜ₊₁, a) + λ · Rₜ₊₁).
+
+        a is drawn afresh, and h = −α · (log π(a | s) + target entropy). That is 0 on average, so values stay
+        returns, and entropy is no reason to keep an episode going or to end it.
+        """
+        features, discounts = dense(rollout.features), hyper["gamma"] * rollout.continuations
+        inputs, next_inputs = (jax.lax.collapse(x, 0, 2) for x in (features[:-1], features[1:]))
+        action, log_probability = self.actor.sample(params["actor"], next_inputs, key)
+        surprise = -log_probability.reshape(discounts.shape) - hyper["target_entropy"] * self.actions.size
+        rewards = rollout.rewards + discounts * jnp.exp(params["alpha"]["log"]) * surprise
+        next_values = self._q(target, hyper, next_inputs, action).reshape(discounts.shape)
+        returns = lambda_returns(rewards, discounts, next_values, rollout.lambdas(self.options.rollout_lambda))
+        taken = jnp.clip(self.actions.to_unit(rollout.actions), -1, 1).reshape(action.shape)
+        return Rows(inputs, taken, returns.ravel(), rollout.weighted(survival_weights(rollout.continuations)).ravel())
+
+    def critic_loss(self, critic: Params, rows: Rows) -> tuple[Array, Metrics]:
+        q = self.critics(critic, rows.inputs, rows.actions)
+        loss = 0.5 * jnp.mean(rows.weights[None] * jnp.square(q - rows.targets[None]))
+        return loss, {"critic_loss": loss, "q_mean": q.mean()}
+
+    def _q(self, critic: Params, hyper: Hyper, inputs: Array, action: Array) -> Array:
+        q = self.critics(critic, inputs, action)
+        return (1 - hyper["pessimism"]) * q.mean(axis=0) + hyper["pessimism"] * q.min(axis=0)

@@ -1,0 +1,157 @@
+"""An ensemble of probabilistic models of the next observation (Chua et al., 2018, PETS).
+
+The members' disagreement ends rollouts (Kidambi et al., 2020, MOReL), and is a bonus to explore by
+(Sekar et al., 2020, Plan2Explore) or a penalty offline (Yu et al., 2020, MOPO).
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.lax import stop_gradient
+
+from environments.task import Task
+from worldmodel.config.options.models import EnsembleOptions
+from worldmodel.maths.distributions import bernoulli_nll, gaussian_nll
+from worldmodel.maths.kernels import inverse_cdf
+from worldmodel.maths.moments import no_moments, update_moments
+from worldmodel.maths.pytrees import Hyper, Metrics, Params
+from worldmodel.maths.scales import along, deviation
+from worldmodel.models.contract import STATISTICS, TRUSTED, ImaginedStep
+from worldmodel.models.heads import ModelWithHeads
+from worldmodel.networks.layers import MLP
+from worldmodel.networks.observations import flatten
+from worldmodel.networks.one_hot import Features
+from worldmodel.replay.ring import Transition
+
+SMALLEST_LOG_STD = -4.5
+STD_WEIGHT = 0.1  # small, so that the shared layers serve the mean
+FIRST_DISAGREEMENT = 0.1
+LARGEST_DISAGREEMENT = 10.0  # that a bonus or a penalty counts
+
+
+class Prediction(NamedTuple):
+    """Each [..., O]. An entry that has only ever had two values has a logit; any other, a mean and a deviation."""
+
+    mean: Array  # of the change, in deviations from the mean change
+    std: Array
+    logit: Array  # of taking the higher value
+
+
+class Ensemble(ModelWithHeads):
+    """Its state is the flat observation [B, O], in its own units. M counts the members."""
+
+    Options = EnsembleOptions
+
+    def __init__(self, options: EnsembleOptions, task: Task) -> None:
+        super().__init__(options, task, options.network.model_copy(update={"hidden_units": options.head_units}))
+        self.normalizes = True
+        self.member = MLP(options.network, 2 * self.obs_size, output_scale=0.1)
+
+    def init(self, key: Array) -> dict[str, Params]:
+        heads_key, *keys = jax.random.split(key, self.options.members + 1)
+        obs, action = jnp.zeros((1, self.obs_size)), self.action_input(self.no_action())
+        return {
+            "members": {str(number): self.member.init(key, obs, action) for number, key in enumerate(keys)},
+            "usual_disagreement": {"log": jnp.zeros(())},
+            **self.init_heads(heads_key, obs),
+            STATISTICS: self.init_scales() | {"change": no_moments(self.obs_size)},
+        }
+
+    def on_rows(self, params: Params, rows: Transition) -> Params:
+        statistics, change = super().on_rows(params, rows)[STATISTICS], flatten(rows.next_obs) - flatten(rows.obs)
+        moments = update_moments(statistics["change"], change, jnp.ones(len(change), bool))
+        return params | {STATISTICS: statistics | {"change": moments}}
+
+    def head_inputs(self, states: Array, actions: Array, next_states: Array) -> tuple[Features, ...]:
+        return states, self.action_input(actions), next_states
+
+    def loss(self, params: Params, hyper: Hyper, rows: Transition, key: Array) -> tuple[Array, Metrics]:
+        """The mean over rows (o, a, r, o′, c) [B, ...] of
+
+            obs_weight · Σ over members and entries of
+                Huber(μ − Δ) − 0.1 · log N(Δ; sg μ, σ)       where Δ is the standardised change, or
+                − log Bernoulli(o′ is the higher value)      for an entry with only two values
+            − reward_weight · log p(r | o, a, o′) − continuation_weight · log p(c | o, a, o′)
+            + d / u + log u
+
+        sg stops the gradient, so that a member cannot excuse its error as noise. The last term makes u, the usual
+        disagreement, the mean of the disagreement d on real rows.
+        """
+        obs, next_obs = flatten(rows.obs), flatten(rows.next_obs)
+        scale, change = params[STATISTICS]["obs"], params[STATISTICS]["change"]
+        predictions, unit = self.predict(params, obs, rows.action), deviation(change)
+        target = ((next_obs - obs - change["mean"][None]) / jnp.where(unit > 0, unit, 1)[None])[None]
+        mean, std, logit = predictions
+        real = optax.huber_loss(mean - target) + STD_WEIGHT * gaussian_nll(stop_gradient(mean), std, target)
+        flag = bernoulli_nll(logit, 1.0 * (next_obs > scale["low"][None])[None])
+        entries = jnp.where(along(real, scale["two_valued"]), flag, real)
+
+        terms = self.head_losses(params, obs, rows, next_obs) | {"obs_loss": entries.sum(axis=(0, 2))}
+        terms = jax.tree.map(jnp.mean, terms)
+        disagreement, usual = stop_gradient(self._spread(params, predictions)).mean(), self._usual(params)
+        loss = (
+            hyper["obs_weight"] * terms["obs_loss"]
+            + hyper["reward_weight"] * terms["reward_loss"]
+            + hyper["continuation_weight"] * terms["continuation_loss"]
+        )
+        tracking = disagreement / usual + jnp.log(usual)
+        return loss + tracking - stop_gradient(tracking), terms | {"disagreement": disagreement}
+
+    def predict(self, params: Params, obs: Array, action: Array) -> Prediction:
+        """Every member's, each [M, B, O]."""
+        inputs = self.scaled_obs(params, obs), self.action_input(action)
+        outputs = [self.member(params["members"][str(number)], *inputs) for number in range(self.options.members)]
+        first, second = jnp.split(jnp.stack(outputs), 2, axis=-1)
+        std = jnp.exp(SMALLEST_LOG_STD + jax.nn.softplus(second - SMALLEST_LOG_STD))
+        # The second term lets a flag keep its value without the hidden layers having to copy it.
+        sign = jnp.where(obs > params[STATISTICS]["obs"]["low"][None], 1, -1)
+        return Prediction(first, std, first + (second + 1) * sign[None])
+
+    def disagreement(self, params: Params, obs: Array, action: Array) -> Array:
+        """[B], where 1 is what is usual on real rows."""
+        return self._spread(params, self.predict(params, obs, action)) / self._usual(params)
+
+    def step(self, params: Params, state: Array, action: Array, key: Array) -> Array:
+        return self._sample(params, state, self.predict(params, state, action), 1.0, key)
+
+    def imagine_step(self, params: Params, hyper: Hyper, state: Array, action: Array, key: Array) -> ImaginedStep:
+        """The reward gains (bonus · fading · (d − 1) − penalty · max(d − 1, 0)) typical rewards, at disagreement d."""
+        predictions = self.predict(params, state, action)
+        next_state = self._sample(params, state, predictions, hyper["noise"], key)
+        reward, continuation = self.outcomes(params, state, action, next_state)
+        disagreement = self._spread(params, predictions) / self._usual(params)
+        excess = jnp.minimum(disagreement, LARGEST_DISAGREEMENT) - 1
+        fading = jnp.maximum(1 - params[STATISTICS]["reward"]["count"] / hyper["bonus_steps"], 0)
+        shaping = hyper["bonus"] * fading * excess - hyper["penalty"] * jnp.maximum(excess, 0)
+        extras = {"disagreement": disagreement, TRUSTED: 1.0 * (disagreement <= hyper["max_disagreement"])}
+        return ImaginedStep(next_state, reward + shaping * self.reward_unit(params), continuation, extras)
+
+    def _sample(self, params: Params, obs: Array, predictions: Prediction, noise: Array | float, key: Array) -> Array:
+        """From a member drawn for each row. Entries stay within the range that they have really had."""
+        scale, change = params[STATISTICS]["obs"], params[STATISTICS]["change"]
+        draws = jax.random.uniform(key, (len(obs), self.obs_size + 1), minval=1e-6, maxval=1 - 1e-6)
+        member, uniform = (draws[:, :1] * self.options.members).astype(jnp.int32), draws[:, 1:]
+        chosen = member[None] == jnp.arange(self.options.members)[:, None, None]
+        mean, std, logit = (jnp.where(chosen, x, 0).sum(axis=0) for x in predictions)
+
+        scaled_change = mean + noise * std * jnp.sqrt(2) * jax.lax.erf_inv(2 * uniform - 1)
+        low, high = scale["low"][None], scale["high"][None]
+        real = jnp.clip(obs + change["mean"][None] + deviation(change)[None] * scaled_change, low, high)
+        is_set = uniform < jax.nn.sigmoid(logit)
+        for place in self.task.one_hot_places:  # exactly one of these is set
+            logits = jnp.where((high > low)[:, place], jax.nn.log_sigmoid(logit[:, place]), -1e9)
+            drawn = inverse_cdf(logits, uniform[:, place.start])
+            is_set = is_set.at[:, place].set(jax.nn.one_hot(drawn, logits.shape[1], dtype=bool))
+        return jnp.where(scale["two_valued"][None], jnp.where(is_set, high, low), real)
+
+    def _spread(self, params: Params, predictions: Prediction) -> Array:
+        """[B]: the root mean square over entries of the deviation among the members' expectations."""
+        two_valued = along(predictions.mean, params[STATISTICS]["obs"]["two_valued"])
+        expected = jnp.where(two_valued, 2 * jax.nn.sigmoid(predictions.logit), predictions.mean)
+        return jnp.sqrt(expected.var(axis=0).mean(axis=-1) + 1e-8)
+
+    def _usual(self, params: Params) -> Array:
+        return FIRST_DISAGREEMENT * jnp.exp(params["usual_disagreement"]["log"])

@@ -1,0 +1,137 @@
+"""Why a run failed, as far as its metrics show: what happened, and what to try. A healthy run gives nothing."""
+
+import json
+from collections.abc import Callable
+
+import numpy as np
+
+from worldmodel.config import trees
+from worldmodel.config.trees import Tree
+from worldmodel.results.record import Results, run_options
+
+LATE = 3  # evaluations that stand for a run's end
+FEWEST_UPDATES = 100  # before which no model is expected to know anything
+MOST_NAMED = 8
+
+
+class _Run:
+    def __init__(self, results: Results, run_id: int) -> None:
+        self.options: Tree = run_options(results["config"], results["runs"][run_id])
+        self._metrics = {name: values[:, run_id] for name, values in results["metrics"].items() if values.ndim == 2}
+        self.losses = [name for name in self._metrics if name.endswith("_loss")]
+
+    def curve(self, *names: str) -> np.ndarray:
+        """The finite values of the first of these metrics that has any."""
+        curves = (self._metrics[name][np.isfinite(self._metrics[name])] for name in names if name in self._metrics)
+        return next((curve.astype(float) for curve in curves if len(curve)), np.zeros(0))
+
+    def late(self, name: str) -> float:
+        return float(curve[-LATE:].mean()) if len(curve := self.curve(name)) else np.nan
+
+    def number(self, *paths: str, default: float = np.nan) -> float:
+        return next((x for path in paths if type(x := trees.get(self.options, path)) in (int, float)), default)
+
+    @property
+    def largest_reward(self) -> float:
+        seen = np.concatenate([self.curve("replay_lowest_reward"), self.curve("replay_highest_reward")])
+        return float(np.abs(seen).max()) if len(seen) else np.nan
+
+    @property
+    def has_learned(self) -> bool:
+        return self.curve("updates").max(initial=0) >= FEWEST_UPDATES
+
+
+def findings(results: Results) -> list[str]:
+    """A line for each fault of each set-up, which names the runs that have it and gives the first one's figures."""
+    found: dict[tuple[str, str], tuple[list[int], str]] = {}
+    for run_id, description in enumerate(results["runs"]):
+        run = _Run(results, run_id)
+        swept = [f"{key}={json.dumps(value, default=str)}" for key, value in description["sweep"].items()]
+        set_up = ", ".join(filter(None, [description["variant"], *swept]))
+        for check in _CHECKS:
+            if message := check(run):
+                found.setdefault((set_up, check.__name__), ([], message))[0].append(run_id)
+    return [_sentence(set_up, run_ids, message) for (set_up, _), (run_ids, message) in found.items()]
+
+
+def _sentence(set_up: str, run_ids: list[int], message: str) -> str:
+    named = ", ".join(map(str, run_ids[:MOST_NAMED])) + f" and {len(run_ids) - MOST_NAMED} more" * (
+        len(run_ids) > MOST_NAMED
+    )
+    return f"Run{'s' * (len(run_ids) > 1)} {named}" + f" ({set_up})" * bool(set_up) + f": {message}"
+
+
+def _explosion(run: _Run) -> str | None:
+    advice = "Lower the step sizes. If observations or rewards are large, set normalize_data, or use the auto agent."
+    values, gamma = np.abs(run.curve("q_mean", "value_mean")), run.number("agent.learner.gamma", "agent.gamma")
+    if len(values) and gamma < 1:
+        reward = run.largest_reward * abs(run.number("agent.reward_scale", default=1))
+        reward += abs(run.number("agent.reward_shift", default=0))
+        # Untrained networks and entropy bonuses give values of about 1, however small the rewards are.
+        bound = max(reward, 1) / (1 - gamma) if np.isfinite(reward) else np.nan
+        if values[-1] > 10 * bound or values.max() > 1000 * bound:
+            return f"the values exploded, to {values.max():.3g}, where no return can exceed {bound:.3g}. {advice}"
+    for name in run.losses:
+        sizes = np.abs(run.curve(name))
+        # Against its start, not its lowest: a loss is near 0 until the first reward has been seen.
+        if len(sizes) > 1 and sizes[-1] > 1e6 * max(sizes[0], 1, np.nan_to_num(run.largest_reward) ** 2):
+            return f"{name} exploded, from {sizes[0]:.3g} to {sizes[-1]:.3g}. {advice}"
+    return None
+
+
+def _collapse(run: _Run) -> str | None:
+    """It lost over half of what it had gained, and more than the evaluations' noise explains."""
+    scores = run.curve("score")
+    if len(scores) <= 2 * LATE:
+        return None
+    means = np.convolve(scores, np.ones(LATE) / LATE, "valid")
+    best, start = means.max(), scores[: means.argmax() + 1].min()
+    if len(spreads := run.curve("return_std")) and not len(run.curve("final_distance")):
+        noise = spreads.mean() / np.sqrt(run.number("eval.episodes", default=1))
+    else:  # the score is no mean of returns
+        noise = np.median(np.abs(np.diff(scores)))
+    if best - means[-1] > max((best - start) / 2, 4 * noise) and best - start > 4 * noise:
+        return (
+            f"the score collapsed, from {best:.4g} at its best to {means[-1]:.4g} at the end. "
+            "Lower the learner's step size, or train for fewer steps; eval.keep_params stores the best policy too."
+        )
+    return None
+
+
+def _no_reward(run: _Run) -> str | None:
+    seen = np.concatenate([run.curve("replay_lowest_reward"), run.curve("replay_highest_reward")])
+    means = run.curve("train_reward")  # of rows that replay may have dropped between two evaluations
+    if not len(seen) or np.ptp(seen) > 0 or not np.allclose(means, seen[0], rtol=1e-4, atol=0):
+        return None
+    if seen[0] and run.curve("replay_terminations").any():  # then the episodes' lengths are the signal
+        return None
+    what = f"every step paid {seen[0]:g} and no episode terminated" if seen[0] else "no reward was ever seen"
+    return (
+        f"{what}, so there was nothing to learn from. Explore further, with more steps or a larger loop.random_steps "
+        "and loop.random_hold; or reward progress towards the goal."
+    )
+
+
+def _poor_model(run: _Run) -> str | None:
+    pairs = [(run.late(f"{span}_obs_error"), run.late(f"{span}_repeat_error")) for span in ("open_loop", "one_step")]
+    if run.has_learned and all(error >= repeat > 0 for error, repeat in pairs):
+        return (
+            f"the model predicts no better than repeating the last observation (a squared error of {pairs[0][0]:.3g}, "
+            f"against {pairs[0][1]:.3g}). Try agent.model.kind ensemble, or agent.model.normalize_data; "
+            "if the observation hides part of the state, agent.memory."
+        )
+    return None
+
+
+def _wishful_policy(run: _Run) -> str | None:
+    imagined, real = run.late("policy_reward_imagined"), run.late("policy_reward_real")
+    if run.has_learned and imagined - real > 0.25 * run.largest_reward > 0:
+        return (
+            f"the policy earns far more in imagination than in reality ({imagined:.3g} a step, against {real:.3g}), "
+            "so it exploits the model's errors. Shorten agent.horizon, or use the ensemble model, with a penalty "
+            "if it learns from a dataset."
+        )
+    return None
+
+
+_CHECKS: tuple[Callable[[_Run], str | None], ...] = (_explosion, _collapse, _no_reward, _poor_model, _wishful_policy)
