@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from environments.contract import WINDOW_STEPS
 from environments.inventory import LOT
 from environments.task import Task
 from worldmodel.config.loading.suites import built_in_suites
@@ -19,7 +20,7 @@ from worldmodel.loop.build import build_task
 
 def score(task: Task, episodes: int, policy: Callable[[Array], Array] | None, key: Array) -> Array:
     """As an evaluation scores it. Without a policy, actions are uniform."""
-    envs, steps = task.batch(episodes), task.decisions_per_episode or task.window
+    envs, steps = task.batch(episodes), task.decisions_per_episode or task.window or WINDOW_STEPS
 
     def step(now: tuple, keys: Array) -> tuple[tuple, Array]:
         state, obs, running = now
@@ -28,9 +29,8 @@ def score(task: Task, episodes: int, policy: Callable[[Array], Array] | None, ke
         return (outcome.state, outcome.obs, running & ~ended), jnp.where(running, outcome.reward, 0).mean()
 
     reset_key, key = jax.random.split(key)
-    rewards = jax.lax.scan(step, (*envs.reset(reset_key), jnp.ones(episodes, bool)), jax.random.split(key, (steps, 2)))[
-        1
-    ]
+    start = *envs.reset(reset_key), jnp.ones(episodes, bool)
+    _, rewards = jax.lax.scan(step, start, jax.random.split(key, (steps, 2)))
     return rewards.sum() if task.episodic else rewards.mean()
 
 

@@ -8,7 +8,9 @@ from worldmodel.config.options.section import Section as Options
 from worldmodel.learners.actor_critic import ActorCritic
 from worldmodel.learners.contract import RealSteps
 from worldmodel.learners.dqn import DQN
+from worldmodel.learners.sac import SAC
 from worldmodel.models.contract import ImaginedStep, ImaginingModel, Rollout, TimeStep, TrainedModel
+from worldmodel.models.ensemble import Ensemble
 from worldmodel.models.extra_losses import ExtraLoss, ModelBatch
 from worldmodel.models.latent import LatentModel
 from worldmodel.models.observation import ObservationModel
@@ -24,10 +26,12 @@ __all__ = [
     "DQN",
     "MLP",
     "RSSM",
+    "SAC",
     "ActorCritic",
     "Agent",
     "AgentState",
     "Decision",
+    "Ensemble",
     "ExtraLoss",
     "Imagination",
     "ImaginedStep",

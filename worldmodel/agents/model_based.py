@@ -35,7 +35,7 @@ class ModelBasedAgent(Agent):
         super().__init__(options, task)
         self.model = options.used_model.build(task)
         self.learner: Learner = options.learner.build(task)
-        self.planner: Planner | None = options.planner.build(task) if options.in_effect("planner") else None
+        self.planner: Planner | None = planner.build(task) if (planner := options.in_effect("planner")) else None
         self.extra_losses = ExtraLosses(getattr(options.used_model, EXTRA, None), self.model, task)
         self.trains_model = isinstance(self.model, TrainedModel)
         self._optimiser = getattr(options.used_model, "optimiser", ADAMW)
@@ -194,7 +194,7 @@ class ModelBasedAgent(Agent):
         model = self._frozen_model.restored(self.model.on_rows(before, rows), before)
         learner = state.params["learner"]
         if hasattr(self.learner, "on_rows"):
-            seen = rows if self.model.features_are_observations else rows._replace(obs=None, next_obs=None)
+            seen = rows if self.model.features_are_observations else rows._replace(obs=None, next_obs=None)  # type: ignore[arg-type]
             learner = self._frozen_learner.restored(self.learner.on_rows(learner, seen), learner)
         return state._replace(params=state.params | {"model": model, "learner": learner})
 

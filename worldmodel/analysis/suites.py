@@ -40,7 +40,7 @@ def scores_table(comparison: Comparison, suite: Suite, named: Mapping[str, Resul
         for row, task in enumerate(tasks)
     ]
     if len(tasks) > 1 and len({high for _, high in ranges}) == 1:
-        rows.append(["Mean", *(_number(np.mean(column)) for column in columns.values())])
+        rows.append(["Mean", *(_number(float(np.mean(column))) for column in columns.values())])
     return [["Task", *columns], *rows]
 
 

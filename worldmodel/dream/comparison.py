@@ -9,8 +9,10 @@ from jax import Array
 
 from worldmodel.agents.contract import AgentState
 from worldmodel.loop.build import Setup
-from worldmodel.loop.open_loop import open_loop, record_windows
+from worldmodel.loop.open_loop import OpenLoop, open_loop, record_windows
 from worldmodel.loop.playback import Script
+from worldmodel.maths.pytrees import Params
+from worldmodel.models.ensemble import Ensemble
 from worldmodel.models.latent_variables import LatentVariableModel
 from worldmodel.replay.samplers import as_rows
 
@@ -26,6 +28,7 @@ class Episode(NamedTuple):
     imagined: np.ndarray  # [S, T, *obs_shape]; reconstructions while it observes
     rewards: np.ndarray  # [T]
     imagined_rewards: np.ndarray  # [S, T − observed]
+    disagreement: np.ndarray | None = None  # [S, T − observed], of an ensemble's members
 
 
 def compare(
@@ -59,9 +62,13 @@ def compare(
             target = model.prepared_obs(params, truth.reshape(horizon * episodes, -1)).reshape(truth.shape)[:, None]
             loss = model.decoder.loss(params["decoder"], seen.imagined.features, target).mean(axis=1)
             errors["decoder_loss"] = jnp.where(seen.predictable, loss, jnp.nan)
-        return windows._replace(extras=None), reconstructed, seen, errors
+        disagreement = _disagreement(model, params, seen) if isinstance(model, Ensemble) else None
+        if disagreement is not None:
+            errors["spread"] = jnp.where(seen.predictable, seen.decoded.var(axis=1, ddof=1).mean(axis=-1), jnp.nan)
+            errors["disagreement"] = jnp.where(seen.running, disagreement.mean(axis=1), jnp.nan)
+        return windows._replace(extras=None), reconstructed, seen, errors, disagreement
 
-    windows, reconstructed, seen, errors = jax.device_get(jax.jit(run)(agent, key))
+    windows, reconstructed, seen, errors, disagreement = jax.device_get(jax.jit(run)(agent, key))
     reached = int(seen.running.any(axis=1).sum())
     running, predictable = seen.running[:reached], seen.predictable[:reached]
     table = {"horizon": list(range(1, reached + 1)), "count": running.sum(axis=1).tolist()}
@@ -84,7 +91,16 @@ def compare(
         imagined=imagined.reshape(SAMPLES, end - start, *setup.task.obs_spec.shape),
         rewards=windows.reward[chosen, start:end],
         imagined_rewards=seen.imagined.rewards[:reached, :, chosen].T,
+        disagreement=None if disagreement is None else disagreement[:reached, :, chosen].T,
     )
+
+
+def _disagreement(model: Ensemble, params: Params, seen: OpenLoop) -> Array:
+    """[H, S, E], about each imagined step."""
+    first = jnp.broadcast_to(seen.real.obs[0], seen.decoded.shape[1:])
+    before = jnp.concatenate([first[None], seen.decoded[:-1]])
+    obs, actions = (jax.lax.collapse(x, 0, 3) for x in (before, seen.imagined.actions))
+    return model.disagreement(params, obs, actions).reshape(before.shape[:3])
 
 
 def _set_cells(imagined: np.ndarray, real: np.ndarray, running: np.ndarray) -> dict[str, list]:

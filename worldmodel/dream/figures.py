@@ -13,6 +13,7 @@ from worldmodel.dream.comparison import Episode
 
 MAX_CURVES = 23
 LABEL_SHARE = np.array([0.13, 0.06])  # of a panel's width and height
+DISAGREEMENT = "members' disagreement (1 is usual)"
 ERROR_PANELS = {
     "observation: squared error": {
         "obs_error": "imagined",
@@ -22,6 +23,8 @@ ERROR_PANELS = {
     "reward: absolute error": {"reward_error": "imagined"},
     "continuation: Brier score": {"continuation_error": "imagined"},
     "set cells": {"precision": "precision", "recall": "recall"},
+    "the dreams' spread, as a variance": {"spread": "among the dreams", "ensemble_error": "error of their mean"},
+    DISAGREEMENT: {"disagreement": "imagined"},
 }
 
 
@@ -40,12 +43,15 @@ def errors_figure(table: dict[str, list]) -> Figure:
 
 
 def curves_figure(episode: Episode) -> Figure:
-    """Each entry of a vector observation, and the reward, with every imagined sample."""
+    """Each entry of a vector observation, and the reward, with every imagined sample; and an ensemble's doubt."""
     entries = min(episode.real.shape[1], MAX_CURVES)
-    figure, all_axes = _panels([*(f"observation[{i}]" for i in range(entries)), "reward"], columns=3, height=2.3)
+    curves = {f"observation[{i}]": (episode.real[:, i], episode.imagined[..., i]) for i in range(entries)}
+    curves["reward"] = episode.rewards, episode.imagined_rewards
+    if episode.disagreement is not None:
+        curves[DISAGREEMENT] = np.full(len(episode.real), np.nan), episode.disagreement
+    figure, all_axes = _panels(list(curves), columns=3, height=2.3)
     steps = np.arange(len(episode.real)) + 1 - episode.observed
-    curves = [(episode.real[:, i], episode.imagined[..., i]) for i in range(entries)]
-    for axes, (real, imagined) in zip(all_axes, [*curves, (episode.rewards, episode.imagined_rewards)], strict=True):
+    for axes, (real, imagined) in zip(all_axes, curves.values(), strict=True):
         samples = axes.plot(steps[-imagined.shape[1] :], imagined.T, color=COLOURS[0], alpha=0.4, linewidth=1)
         truth = axes.plot(steps, real, ".-", color="black")
         marker = axes.axvline(0.5, color=COLOURS[1])

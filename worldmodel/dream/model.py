@@ -29,7 +29,9 @@ class WorldModel:
     def __init__(self, policy: Policy) -> None:
         agent = policy.setup.agent
         if not isinstance(agent.model, TrainedModel):
-            raise InputError("this run has no learned model; train with agent.model.kind observation, latent or rssm")
+            raise InputError(
+                "this run has no learned model; train with agent.model.kind ensemble, observation, latent or rssm"
+            )
         self.params = policy.params["model"]
         self._model, self._task, self._calls = agent.model, policy.setup.task, 0
         self._observe = jax.jit(lambda *arguments: dense(agent.model.observe(*arguments)[1]))

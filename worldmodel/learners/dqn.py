@@ -49,11 +49,8 @@ class DQN(OffPolicyLearner):
     def act(self, params: Params, hyper: Hyper, features: Features, key: Array, explore: bool) -> Array:
         if explore:
             return sample_categorical(key, self.logits(params, hyper, features))
-        return (
-            self.q(self.acting_params(params, explore), self.scaled_inputs(params, features))
-            .argmax(axis=-1)
-            .astype(jnp.int32)
-        )
+        q = self.q(self.acting_params(params, explore), self.scaled_inputs(params, features))
+        return q.argmax(axis=-1).astype(jnp.int32)
 
     def logits(self, params: Params, hyper: Hyper, features: Features) -> Array:
         q = self.q(params["q"], self.scaled_inputs(params, features))
@@ -75,11 +72,9 @@ class DQN(OffPolicyLearner):
         real: RealSteps | None = None,
         replay: Transition | None = None,
     ) -> tuple[Params, DQNState, Metrics]:
-        networks, target, batches = (
-            networks_of(params),
-            state.target,
-            self.scaled_batches(params, hyper, rollout, replay or (real and real.windows)),
-        )
+        networks, target = networks_of(params), state.target
+        batches = self.scaled_batches(params, hyper, rollout, replay or (real and real.windows))
+        shares = np.array([batch.rewards.size for batch in batches]) / sum(batch.rewards.size for batch in batches)
         if target is not None:
             tau = self.options.target_tau
             moved = networks if tau == 1 else optax.incremental_update(networks, target, tau)
@@ -87,13 +82,8 @@ class DQN(OffPolicyLearner):
 
         def mean_loss(trained: Params) -> tuple[Array, Metrics]:
             """Every row counts the same, real or imagined."""
-            losses, sizes = (
-                [self.loss(trained, target or networks, hyper, x) for x in batches],
-                [x.rewards.size for x in batches],
-            )
-            return jax.tree.map(
-                lambda *terms: sum(x * (size / sum(sizes)) for x, size in zip(terms, sizes, strict=True)), *losses
-            )
+            losses = [self.loss(trained, target or networks, hyper, batch) for batch in batches]
+            return jax.tree.map(lambda *terms: sum(map(jnp.multiply, terms, shares.tolist())), *losses)
 
         gradients, metrics = jax.grad(mean_loss, has_aux=True)(networks)
         networks, optimiser = optimiser_step(networks, state.optimiser, gradients, hyper, self.options.optimiser)

@@ -75,9 +75,8 @@ class SAC(OffPolicyLearner):
         inputs = dense(self.scaled_inputs(params, features))
         rows = inputs.reshape(-1, inputs.shape[-1])
         mode, _ = self.actor.sample(params["actor"], rows, jax.random.key(0), noisy=False)
-        return self.critics(params["critic"], rows, mode).mean(axis=0).reshape(inputs.shape[:-1]) * self.value_unit(
-            params
-        )
+        values = self.critics(params["critic"], rows, mode).mean(axis=0)
+        return values.reshape(inputs.shape[:-1]) * self.value_unit(params)
 
     def update(
         self,

@@ -108,7 +108,7 @@ class Tasks:
             self._datasets.append(dataset_of(config, None))
             return TaskFacts(
                 isinstance(self._datasets[-1].spaces.actions, Discrete),
-                config.dataset and config.dataset.max_episode_steps,
+                config.dataset.max_episode_steps if config.dataset else None,
             )
         task = self._made[self._key(config.env)] = self.take(config.env)
         return TaskFacts(isinstance(task.action_space, Discrete), task.decisions_per_episode or task.window)

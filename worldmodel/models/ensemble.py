@@ -26,7 +26,7 @@ from worldmodel.networks.observations import flatten
 from worldmodel.networks.one_hot import Features
 from worldmodel.replay.ring import Transition
 
-SMALLEST_LOG_STD = -4.5
+SMALLEST_STD = 0.01
 STD_WEIGHT = 0.1  # small, so that the shared layers serve the mean
 FIRST_DISAGREEMENT = 0.1
 LARGEST_DISAGREEMENT = 10.0  # that a bonus or a penalty counts
@@ -105,7 +105,7 @@ class Ensemble(ModelWithHeads):
         inputs = self.scaled_obs(params, obs), self.action_input(action)
         outputs = [self.member(params["members"][str(number)], *inputs) for number in range(self.options.members)]
         first, second = jnp.split(jnp.stack(outputs), 2, axis=-1)
-        std = jnp.exp(SMALLEST_LOG_STD + jax.nn.softplus(second - SMALLEST_LOG_STD))
+        std = SMALLEST_STD + jax.nn.softplus(second)  # an exponential would overflow where this is a flag's logit
         # The second term lets a flag keep its value without the hidden layers having to copy it.
         sign = jnp.where(obs > params[STATISTICS]["obs"]["low"][None], 1, -1)
         return Prediction(first, std, first + (second + 1) * sign[None])
@@ -137,9 +137,11 @@ class Ensemble(ModelWithHeads):
         chosen = member[None] == jnp.arange(self.options.members)[:, None, None]
         mean, std, logit = (jnp.where(chosen, x, 0).sum(axis=0) for x in predictions)
 
-        scaled_change = mean + noise * std * jnp.sqrt(2) * jax.lax.erf_inv(2 * uniform - 1)
-        low, high = scale["low"][None], scale["high"][None]
-        real = jnp.clip(obs + change["mean"][None] + deviation(change)[None] * scaled_change, low, high)
+        low, high, unit = scale["low"][None], scale["high"][None], deviation(change)[None]
+        margin = self.options.margin * (high - low)
+        expected = jnp.clip(obs + change["mean"][None] + unit * mean, low - margin, high + margin)
+        real = expected + noise * unit * std * jnp.sqrt(2) * jax.lax.erf_inv(2 * uniform - 1)
+        real = jnp.clip(real, jnp.minimum(low, expected), jnp.maximum(high, expected))
         is_set = uniform < jax.nn.sigmoid(logit)
         for place in self.task.one_hot_places:  # exactly one of these is set
             logits = jnp.where((high > low)[:, place], jax.nn.log_sigmoid(logit[:, place]), -1e9)
@@ -154,4 +156,4 @@ class Ensemble(ModelWithHeads):
         return jnp.sqrt(expected.var(axis=0).mean(axis=-1) + 1e-8)
 
     def _usual(self, params: Params) -> Array:
-        return FIRST_DISAGREEMENT * jnp.exp(params["usual_disagreement"]["log"])
+        return self.options.floor + FIRST_DISAGREEMENT * jnp.exp(params["usual_disagreement"]["log"])

@@ -55,9 +55,8 @@ def findings(results: Results) -> list[str]:
 
 
 def _sentence(set_up: str, run_ids: list[int], message: str) -> str:
-    named = ", ".join(map(str, run_ids[:MOST_NAMED])) + f" and {len(run_ids) - MOST_NAMED} more" * (
-        len(run_ids) > MOST_NAMED
-    )
+    others = len(run_ids) - MOST_NAMED
+    named = ", ".join(map(str, run_ids[:MOST_NAMED])) + f" and {others} more" * (others > 0)
     return f"Run{'s' * (len(run_ids) > 1)} {named}" + f" ({set_up})" * bool(set_up) + f": {message}"
 
 
