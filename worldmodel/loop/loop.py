@@ -8,17 +8,16 @@ import numpy as np
 from jax import Array
 
 from environments.host import HostBatch
-from environments.task import select
 from worldmodel.agents.building import hyper_of
 from worldmodel.agents.contract import AgentState, Stage
 from worldmodel.loop.acting import Episodes, begin_episodes, choose_actions, fault_in, take_step
 from worldmodel.loop.build import Setup
+from worldmodel.loop.exploration import RandomActions
 from worldmodel.loop.keys import Stream, run_key, stream_key
 from worldmodel.loop.schedule import Clock, Phase
 from worldmodel.loop.tally import Means, Successes, Tally
 from worldmodel.maths.pytrees import Hyper, Metrics
 from worldmodel.maths.replicas import from_all_replicas, key_of_replica
-from worldmodel.models.contract import TimeStep
 from worldmodel.replay.episodes import EpisodeIndex
 from worldmodel.replay.offline import Offline, mixed
 from worldmodel.replay.ring import Cursor, Transition, empty_ring, write
@@ -37,6 +36,7 @@ class RunState(NamedTuple):
     episode_index: EpisodeIndex | None  # only if the sampler needs it
     successes: Successes | None  # only on tasks that can succeed
     fault: Any = None  # the first of `acting.FAULTS` that the environment has shown, or 0
+    held: Array | None = None  # see `RandomActions`
 
 
 class Replay(NamedTuple):
@@ -52,6 +52,7 @@ class Loop:
         self.setup = setup
         self.agent = setup.agent
         self.envs = setup.task.batch(setup.schedule.num_envs // setup.config.loop.devices_per_run)
+        self.random_actions = RandomActions(setup.config.loop, self.envs)
         # An argument of the programs, not a constant in them; None without a dataset.
         self.offline = setup.dataset and setup.dataset.offline(setup.config, self.agent.sampler.needs_episodes)
         # Jitted so that each is traced only once, though it is asked for its shapes as well.
@@ -82,7 +83,8 @@ class Loop:
         tally = Tally(Means.of(["train_reward"]), Means.of(["train_return"]), Means.of(list(losses), members), descent)
         successes = Successes.none(self.envs.size) if self.setup.counts_successes(self.setup.task) else None
         returns = jnp.zeros(self.envs.size)
-        return RunState(jax.random.key_data(key), agent, episodes, returns, ring, tally, index, successes, jnp.int32(0))
+        parts = agent, episodes, returns, ring, tally, index, successes
+        return RunState(jax.random.key_data(key), *parts, jnp.int32(0), self.random_actions.none_held())
 
     def reopen(self, state: RunState, clock: Clock) -> RunState:
         """A checkpoint cannot hold environments on the host, so the episodes under way are cut off, and begin anew."""
@@ -112,7 +114,7 @@ class Loop:
         state = state._replace(agent=self.agent.on_stage(state.agent, self._stage(clock, phase)))
 
         def act(step: Array, now: tuple[RunState, Cursor]) -> tuple[RunState, Cursor]:
-            return self._act(*now, phase, jax.random.fold_in(acting_key, step))
+            return self._act(*now, phase, self._steps(clock), jax.random.fold_in(acting_key, step))
 
         steps = self.setup.config.loop.steps_per_iter * (phase.online if offline else 1)
         state, cursor = jax.lax.fori_loop(0, steps, act, (state, clock.cursor))
@@ -127,17 +129,20 @@ class Loop:
         state = state._replace(agent=agent, tally=state.tally._replace(updates=losses))
         return state, Clock(clock.iteration + 1, clock.updates + phase.updates, cursor)
 
+    def _steps(self, clock: Clock) -> Array:
+        return (clock.iteration - self.setup.schedule.offline) * float(self.setup.schedule.iteration_steps)
+
     def _stage(self, clock: Clock, phase: Phase) -> Stage:
         schedule = self.setup.schedule
-        steps = (clock.iteration - schedule.offline) * float(schedule.iteration_steps)
-        progress = (steps - float(self.setup.config.loop.learning_starts)) / phase.length
+        progress = (self._steps(clock) - float(self.setup.config.loop.learning_starts)) / phase.length
         return Stage(phase.online, clock.iteration == schedule.offline, progress)
 
-    def _act(self, state: RunState, cursor: Cursor, phase: Phase, key: Array) -> tuple[RunState, Cursor]:
+    def _act(self, state: RunState, cursor: Cursor, phase: Phase, steps: Array, key: Array) -> tuple[RunState, Cursor]:
         action_key, random_key, step_key = jax.random.split(key, 3)
         episodes, action = choose_actions(self.agent, state.agent, state.episodes, action_key, explore=True)
-        if self.setup.config.loop.random_steps:
-            action = jnp.where(phase.random_actions, self._random_actions(episodes.timestep, random_key), action)
+        action, held = self.random_actions.replace(
+            action, state.held, episodes.timestep, phase.random_actions, steps, random_key
+        )
         following, row, outcome = take_step(self.envs, episodes, action, step_key)
         index = state.episode_index and state.episode_index.written(cursor, episodes.timestep.first)
         ring, cursor = write(state.ring, cursor, row)
@@ -151,15 +156,7 @@ class Loop:
         successes = state.successes and state.successes.after(outcome, self.setup.rewards_success(self.setup.task))
         fault = jnp.where(state.fault, state.fault, fault_in(row, episodes.timestep.first))
         returns = jnp.where(done, 0, returns)
-        return RunState(state.key, agent, following, returns, ring, tally, index, successes, fault), cursor
-
-    def _random_actions(self, timestep: TimeStep, key: Array) -> Array:
-        """Held actions get further from the start than fresh ones, which cancel out."""
-        fresh, hold = self.envs.random_actions(key), self.setup.config.loop.random_hold
-        if hold == 1:
-            return fresh
-        kept = jax.random.bernoulli(jax.random.fold_in(key, self.envs.size), 1 - 1 / hold, timestep.first.shape)
-        return select(kept & ~timestep.first, timestep.last_action, fresh)
+        return RunState(state.key, agent, following, returns, ring, tally, index, successes, fault, held), cursor
 
     def _sample_and_update(
         self, agent: AgentState, replay: Replay, clock: Clock, phase: Phase, key: Array

@@ -138,8 +138,7 @@ class Ensemble(ModelWithHeads):
         mean, std, logit = (jnp.where(chosen, x, 0).sum(axis=0) for x in predictions)
 
         low, high, unit = scale["low"][None], scale["high"][None], deviation(change)[None]
-        margin = self.options.margin * (high - low)
-        expected = jnp.clip(obs + change["mean"][None] + unit * mean, low - margin, high + margin)
+        expected = jnp.clip(obs + change["mean"][None] + unit * mean, low, high)
         real = expected + noise * unit * std * jnp.sqrt(2) * jax.lax.erf_inv(2 * uniform - 1)
         real = jnp.clip(real, jnp.minimum(low, expected), jnp.maximum(high, expected))
         is_set = uniform < jax.nn.sigmoid(logit)
