@@ -39,6 +39,15 @@ FAMILIES: dict[str, dict[str, Any]] = {
             **{"learner": {"network": NETWORK}, "planner": {"kind": "mcts", "simulations": 2}},
         },
     },
+    "ensemble-sac": {
+        "env": POINT,
+        "agent": {
+            **{"kind": "model_based", "batch_size": 2, "horizon": 2, "real_batch_size": 2},
+            "model": {"kind": "ensemble", "members": 2, "head_units": 4, "network": NETWORK, "bonus": 0.5, **STEADY},
+            "learner": {"kind": "sac", "eval_averaging": 0.1, "network": NETWORK, **STEADY},
+        },
+        "loop": SHARED["loop"] | {"random_share": 0.5, "random_hold": 2},
+    },
     "sac-hindsight": {"env": POINT, "agent": {"kind": "sac", "her": {}, **TWO_NETWORKS}},
     "crl": {"env": POINT, "agent": {"kind": "crl", "batch_size": 4, "repr_dim": 2, "network": NETWORK, **STEADY}},
     "td3-population": {

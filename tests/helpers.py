@@ -25,6 +25,7 @@ MODELS = {
     "categorical": {"kind": "latent", "num_latents": 3, "num_classes": 4, "network": NETWORK},
     "gaussian": {"kind": "latent", "latent": "gaussian", "num_latents": 3, "network": NETWORK},
     "tanh_gaussian": {"kind": "latent", "latent": "tanh_gaussian", "num_latents": 3, "network": NETWORK},
+    "ensemble": {"kind": "ensemble", "members": 2, "head_units": 16, "network": NETWORK},
 }
 RSSM = {
     "kind": "rssm",

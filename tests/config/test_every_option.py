@@ -57,7 +57,9 @@ HOMES = {
     "agent.model=observation": tiny("observation", COUNTER),
     "agent.model=latent": tiny("categorical", COUNTER),
     "agent.model=rssm": tiny("rssm", COUNTER),
+    "agent.model=ensemble": tiny("ensemble", COUNTER),
     "agent.learner=dqn": tiny(env=COUNTER),
+    "agent.learner=sac": tiny("perfect", DIAL, agent__learner__kind="sac"),
     "agent.learner=actor_critic": changed(tiny("perfect", COUNTER), ACTOR_CRITIC),
     "agent.planner=mcts": tiny("perfect", COUNTER, agent__planner={"kind": "mcts"}),
     "agent.planner=mppi": changed(tiny("perfect", DIAL, agent__planner={"kind": "mppi"}), ACTOR_CRITIC),
@@ -85,6 +87,11 @@ NEEDS = {
     "failure_reward": FAILING,
     "sparse_reward": FAILING,
     "dataset.max_episode_steps": {"dataset.path": "unmarked.npz"},
+    "real_batch_size": {"agent.learner.real_n_step": 1},
+    "rollout_lambda": {"agent.model.kind": "perfect"},
+    "random_hold": {"loop.random_steps": 5},
+    "random_extremes": tiny_soft("td3", {"name": Line}, loop__random_steps=5),
+    "random_fade": {"loop.random_share": 0.5},
     "checkpoint.keep": {"checkpoint.every": 10},
 }
 # Where the next number, or the other choice, will not do.
@@ -95,7 +102,7 @@ VALUES = {
     **{"model.blocks": 2, "block_layers": 3, "pbt.fraction": 0.5, "pbt.every": 8, "checkpoint.every": 10},
     **{"project": "other", "entity": "team", "video_every": 60, "population.size": 6, "prior_layers": 2},
     **{"init_from.run": "second", "parts": ["learner.q.linear"], "freeze": ["learner"], "variant": "b"},
-    **{"extra_losses": {"x": {"kind": "plugged:Consistency"}}, "random_steps": 3},
+    **{"extra_losses": {"x": {"kind": "plugged:Consistency"}}, "random_steps": 3, "random_hold": 4},
 }
 ON_THE_HOST = ("seed", "num_seeds", "checkpoint", "log", "eval.video_every", "eval.keep_params", "init_from")
 
@@ -110,8 +117,8 @@ def options(cls, prefix="", home=HOMES[""]):
                 config = switched.points[0].config.as_dict()
         if kinds := kinds_of(field):
             for kind, section in kinds.items():
-                # ReBRAC is TD3 with other defaults, and these models have no options.
-                if kind not in ("rebrac", "replay", "perfect"):
+                # ReBRAC is TD3 with other defaults, `auto` is written out as model_based, and the rest have no options.
+                if kind not in ("rebrac", "auto", "replay", "perfect"):
                     below = options(section, f"{path}.", HOMES[f"{path}={kind}"])
                     yield from ((label or kind, *rest) for label, *rest in below)
         elif (sections := section_classes(field)) and sections[0].model_fields:
@@ -119,7 +126,7 @@ def options(cls, prefix="", home=HOMES[""]):
                 config = tiny(env={"name": Hopping})
             config = HOMES.get(path) or (changed(config, {path: {}}) if field.default is None else config)
             yield from options(sections[0], f"{path}.", config)
-        elif name != "kind":
+        elif name != "kind" and prefix != "report.":  # which only labels; see test_suites.py
             yield "", path, field, config
 
 
@@ -280,7 +287,7 @@ ALL = list(options(Config))
 def test_an_option_has_an_effect(path, field, config, folder, monkeypatch):
     monkeypatch.chdir(folder)
     needs = by_ending(NEEDS, path)
-    config = config if needs is ... else needs if needs is OFFLINE else changed(config, needs)
+    config = config if needs is ... else needs if "agent" in needs else changed(config, needs)
     config = changed(config, {"loop.num_envs": 2}) if path == "loop.devices_per_run" else config
     text = json.dumps(config, default=_remember)
     if TRACED in field.metadata:

@@ -85,6 +85,17 @@ def test_a_recurrent_model_dreams_and_leaves_no_picture_of_an_earlier_dream(recu
     assert (Path("curves.png").exists(), Path("latents.png").exists()) == (False, True)
 
 
+def test_an_ensembles_dream_shows_its_spread(tmp_path_factory):
+    folder = trained(tmp_path_factory, tiny("ensemble", {"name": "gymnax/CartPole-v1"}, agent__horizon=2))
+    table = worldmodel.dream_run(folder, ".", episodes=4, horizon=3, context=1)["open_loop"]
+    assert 0 < table["spread"][0] < table["spread"][2] and min(table["disagreement"]) > 0
+    # A sample's error is that of the samples' mean, and their variance around it.
+    np.testing.assert_allclose(
+        np.subtract(table["obs_error"], table["ensemble_error"]) * 8 / 7, table["spread"], rtol=1e-3
+    )
+    assert Path("curves.png").exists()
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

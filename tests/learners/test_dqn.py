@@ -81,3 +81,27 @@ def test_how_often_the_better_action_is_taken(options, explore, expected):
     learner, hyper = dqn(**options)
     actions = learner.act(table([[0, 1]]), hyper, jnp.ones((20_000, 1)), jax.random.key(0), explore)
     assert actions.mean() == pytest.approx(expected, abs=0.01 * (expected < 1))
+
+
+@pytest.mark.parametrize(("next_action", "first_target"), [(0, 1 + 0.5 * (0.5 * 4 + 0.5 * 5)), (1, 1 + 0.5 * 4)])
+def test_a_lambda_return_follows_the_rollout_while_it_is_greedy(next_action, first_target):
+    learner, hyper = dqn(gamma=0.5, rollout_lambda=0.5)
+    q, actions = table([[0, 0], [4, 3], [6, 0]]), jnp.array([[0], [next_action]])
+    rollout = Rollout(jnp.eye(3)[:, None], actions, jnp.array([[1.0], [2]]), jnp.ones((2, 1)))
+    expected = (first_target**2 + (5 - [4, 3][next_action]) ** 2) / 2
+    assert learner.loss(q, q, hyper, rollout)[0] == pytest.approx(expected)
+
+
+def test_the_target_and_the_evaluated_weights_trail_q():
+    learner, hyper = dqn(target_period=1, target_tau=0.25, eval_averaging=0.5, lr=0.1)
+    params, state = learner.init(jax.random.key(0), jnp.eye(4))
+    weights = []
+    for update in (1000, 1001):
+        weights.append(params["q"]["linear"]["w"])
+        params, state, _ = jax.jit(learner.update)(params, state, hyper, ROLLOUT, update)
+    (first, second), last = weights, params["q"]["linear"]["w"]
+    np.testing.assert_allclose(state.target["q"]["linear"]["w"], 0.75 * first + 0.25 * second, atol=1e-6)
+    np.testing.assert_allclose(params["averaged"]["linear"]["w"], (first + second) / 4 + last / 2, atol=1e-6)
+
+    params |= {"q": table([[0, 1]])["q"], "averaged": table([[1, 0]])["q"]}
+    assert learner.act(params, hyper, jnp.ones((1, 1)), jax.random.key(0), False) == 0

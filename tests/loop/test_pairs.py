@@ -1,16 +1,20 @@
-"""Every allowed pair of model and learner, with the kinds of latent, core and action spread among them."""
+"""Pairs of model and learner, with the kinds of latent, core and action spread among them."""
 
 import shutil
 from itertools import product
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from helpers import assert_same_run, tiny
 
 import worldmodel
+from worldmodel.config.loading.plan import make_plan
 from worldmodel.experiment.experiment import Experiment
 from worldmodel.experiment.training import Training
+from worldmodel.loop.build import build
+from worldmodel.loop.loop import Loop
 from worldmodel.results.folder import RunFolder
 from worldmodel.runtime.signals import StopRequest
 
@@ -25,6 +29,16 @@ PAIRS = [
     ("categorical", "actor_critic", CART_POLE, {"rollout_batch_size": 5}),
     ("rssm", "dqn", CART_POLE, {"model": {"core": "gru", "head_input": "departure"}}),
     ("rssm", "actor_critic", PENDULUM, {"model": {"blocks": 2}, "window_starts": 3}),
+    ("replay", "sac", PENDULUM, {}),
+    ("ensemble", "dqn", CART_POLE, {"learner": {"normalize_data": True, "real_n_step": 2}, "real_batch_size": 4}),
+    ("ensemble", "sac", PENDULUM, {"learner": {"eval_averaging": 0.1}, "learner_updates": 2, "horizon": 2}),
+]
+
+
+# These add no state to the pairs above, so they are only traced.
+TRACED = [
+    ("ensemble", "actor_critic", PENDULUM, {}),
+    *((model, "sac", PENDULUM, {}) for model in ("perfect", "observation", "gaussian", "rssm")),
 ]
 
 
@@ -55,7 +69,13 @@ def test_a_pair_trains_sweeps_and_resumes_exactly(pair):
     assert_same_run("run", "whole")
 
 
+@pytest.mark.parametrize("pair", TRACED, ids=lambda pair: "-".join(pair[:2]))
+def test_a_pair_fits_together(pair):
+    loop = Loop(build(make_plan(config_of(*pair)).points[0].config))
+    assert {"actor_loss", "critic_loss"} <= set(jax.eval_shape(lambda tally: tally.read(), loop.state_spec.tally))
+
+
 def test_those_are_all_the_allowed_pairs():
     names = worldmodel.list_names()
-    tested = {(config_of(*pair)["agent"]["model"]["kind"], pair[1]) for pair in PAIRS}
+    tested = {(config_of(*pair)["agent"]["model"]["kind"], pair[1]) for pair in PAIRS + TRACED}
     assert set(product(names["models"], names["learners"])) - tested == {("replay", "actor_critic")}

@@ -76,7 +76,7 @@ def test_weights_do_not_depend_on_the_rewards_units():
     np.testing.assert_allclose(weights[:, 1], [1 / (1 + np.exp(-1))] * 2 + [0.5], rtol=1e-5)
 
 
-@pytest.mark.parametrize("model", ["observation", "categorical", "gaussian", "rssm"])
+@pytest.mark.parametrize("model", ["observation", "categorical", "gaussian", "rssm", "ensemble"])
 @pytest.mark.parametrize("planner", [MCTS, MPPI], ids=["mcts", "mppi"])
 def test_every_model_can_be_searched_under_vmap(model, planner):
     config = tiny(model, DIAL if planner is MPPI else None, agent__planner=planner, agent__learner__kind="actor_critic")

@@ -13,7 +13,7 @@ from worldmodel.config.options.learners import DQNOptions
 from worldmodel.learners.contract import RealSteps
 from worldmodel.learners.off_policy import OffPolicyLearner, networks_of
 from worldmodel.maths.distributions import sample_categorical
-from worldmodel.maths.pytrees import Hyper, Metrics, Params, indexed, without_first, without_last
+from worldmodel.maths.pytrees import Hyper, Metrics, Params, without_first, without_last
 from worldmodel.maths.returns import lambda_returns, survival_weights, value_of
 from worldmodel.models.contract import Rollout
 from worldmodel.networks.actions import discrete_actions
@@ -96,7 +96,6 @@ class DQN(OffPolicyLearner):
 
         On an episodic task, wₜ = c₀ ⋯ cₜ₋₁ is the chance that the episode still runs. Otherwise it is 1.
         With `rollout_lambda`, Rₜ is Watkins's λ-return, which follows the rollout while its actions are greedy.
-        `action_gap` takes that share of maxₐ Q_target(sₜ, a) − Q_target(sₜ, aₜ) off it (Bellemare et al., 2016).
         """
         options, discounts = self.options, hyper["gamma"] * rollout.continuations
         next_features = without_first(rollout.features)
@@ -107,9 +106,6 @@ class DQN(OffPolicyLearner):
             greedy = (next_q if choosing_q is None else choosing_q).argmax(axis=-1)
             lambdas = rollout.lambdas(options.rollout_lambda) * (greedy == jnp.roll(rollout.actions, -1, axis=0))
             targets = lambda_returns(rollout.rewards, discounts, value_of(next_q, greedy), lambdas)
-        if options.action_gap:
-            own_q = jnp.concatenate([self.q(target["q"], indexed(rollout.features, np.s_[:1])), next_q[:-1]])
-            targets -= options.action_gap * (own_q.max(axis=-1) - value_of(own_q, rollout.actions))
         chosen = value_of(self.q(params["q"], without_last(rollout.features)), rollout.actions)
         weights = rollout.weighted(survival_weights(rollout.continuations) if self.episodic else jnp.ones_like(chosen))
         loss = jnp.mean(weights * jnp.square(chosen - jax.lax.stop_gradient(targets)))

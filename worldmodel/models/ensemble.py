@@ -29,6 +29,7 @@ from worldmodel.replay.ring import Transition
 SMALLEST_STD = 0.01
 STD_WEIGHT = 0.1  # small, so that the shared layers serve the mean
 FIRST_DISAGREEMENT = 0.1
+LEAST_USUAL = 0.01  # or, where the members all but agree, trifles would end rollouts and earn a bonus
 LARGEST_DISAGREEMENT = 10.0  # that a bonus or a penalty counts
 
 
@@ -155,4 +156,4 @@ class Ensemble(ModelWithHeads):
         return jnp.sqrt(expected.var(axis=0).mean(axis=-1) + 1e-8)
 
     def _usual(self, params: Params) -> Array:
-        return self.options.floor + FIRST_DISAGREEMENT * jnp.exp(params["usual_disagreement"]["log"])
+        return LEAST_USUAL + FIRST_DISAGREEMENT * jnp.exp(params["usual_disagreement"]["log"])

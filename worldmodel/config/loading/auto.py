@@ -26,9 +26,10 @@ _READ = (
     *("env", "dataset", "offline_updates", "agent.memory", "agent.model.kind", "agent.learner.kind"),
     *("loop.num_envs", "loop.steps_per_iter", "loop.learning_starts"),
 )
+LEARNERS = {"discrete": "dqn", "continuous": "sac"}
 STEPS_PER_UPDATE = 5
 EVALUATIONS = 20
-LONGEST_WARM_UP, LONGEST_BONUS, LARGEST_REPLAY = 500, 20_000, 1_000_000
+LONGEST_WARM_UP, LONGEST_EXPLORATION, LARGEST_REPLAY = 500, 20_000, 1_000_000
 OFFLINE_UPDATES = 4000
 
 
@@ -117,43 +118,40 @@ def _settings() -> Tree:
 
 
 def _choose(config: Config, raw: Tree, facts_of: Callable[[Config], TaskFacts]) -> Tree:
-    facts, settings, agent = facts_of(config), _settings(), config.agent
-    memory, asked = (
-        agent.value_at("memory"),
-        {part: trees.has(raw, f"agent.{part}.kind") for part in ("model", "learner")},
+    facts, settings, memory = facts_of(config), _settings(), config.agent.value_at("memory")
+    actions, length = "discrete" if facts.discrete_actions else "continuous", facts.episode_steps
+    model, learner = (
+        config.agent.value_at(f"{part}.kind") if trees.has(raw, f"agent.{part}.kind") else usual
+        for part, usual in (("model", "rssm" if memory else "ensemble"), ("learner", LEARNERS[actions]))
     )
-    model = agent.value_at("model.kind") if asked["model"] else "rssm" if memory else "ensemble"
-    learner = agent.value_at("learner.kind") if asked["learner"] else "dqn" if facts.discrete_actions else "sac"
-    gamma = round(min(max(1 - 5 / facts.episode_steps, 0.95), 0.995), 4) if facts.episode_steps else 0.99
+    gamma = round(min(max(1 - 5 / length, 0.95), 0.995), 4) if length else 0.99
+    exploring = max(min(4 * config.steps // 5, LONGEST_EXPLORATION), 1)
 
-    parts = [settings["shared"], settings["actions"]["discrete" if facts.discrete_actions else "continuous"]]
+    parts = [settings["shared"], settings["actions"][actions], {"loop": {"random_fade": exploring}}]
     parts += [settings["learners"].get(learner, {}), settings["models"].get(model, {})]
-    parts.append(settings["pairs"].get(f"{model} with {learner}", {}))
     if learner in settings["learners"]:
         parts.append({"agent": {"learner": {"gamma": gamma}}})
     if model == "ensemble":
-        parts.append({"agent": {"model": {"bonus_steps": max(min(0.8 * config.steps, LONGEST_BONUS), 1)}}})
-        parts += [settings["offline"]] * bool(config.dataset)
+        parts.append({"agent": {"model": {"bonus_steps": exploring}}})
+    if config.dataset:
+        parts.append(settings["offline"] if model == "ensemble" else trees.without(settings["offline"], "agent.model"))
     options = reduce(trees.merge, parts)
     options = trees.merge(options, _schedule(config, raw, trees.get(options, "agent.window_length", 3)))
 
-    reasons = [
-        (
-            f"the {model} model",
-            asked["model"],
-            "memory is asked for" if memory else "each observation is taken as the whole state",
-        ),
-        (learner, asked["learner"], f"actions are {'discrete' if facts.discrete_actions else 'continuous'}"),
-        (
-            f"a discount of {gamma:g}",
-            False,
-            f"episodes last up to {facts.episode_steps:,} steps" if facts.episode_steps else "there is no time limit",
-        ),
+    def reason(path: str, ours: str) -> str:
+        return "given" if trees.has(raw, f"agent.{path}") else ours
+
+    state = "memory is asked for" if memory else "each observation is taken as the whole state"
+    limit = f"episodes last up to {length:,} steps" if length else "there is no time limit"
+    why = [
+        f"the {model} model, as {reason('model.kind', state)}",
+        f"{learner}, as {reason('learner.kind', f'actions are {actions}')}",
     ]
     if trees.get(raw, "agent.imagine") is False:
-        reasons[0] = "no model", False, "imagine is false"
-    why = "; ".join(f"{what}, as {'given' if given else reason}" for what, given, reason in reasons)
-    return {"options": options, "why": why}
+        why[0] = "no model, as imagine is false"
+    if not trees.has(raw, "agent.learner.gamma"):
+        why.append(f"a discount of {gamma:g}, as {limit}")
+    return {"options": options, "why": "; ".join(why)}
 
 
 def _schedule(config: Config, raw: Tree, window: int) -> Tree:

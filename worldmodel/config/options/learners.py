@@ -74,9 +74,6 @@ class DQNOptions(OffPolicyOptions):
     target_tau: Annotated[float, OnlyIf("use_target", (True,))] = Field(
         1.0, gt=0, le=1, description="How far the copy then moves towards Q."
     )
-    action_gap: float = Field(
-        0.0, ge=0, lt=1, description="Advantage learning: each target loses this share of its action's disadvantage."
-    )
     encoder: Encoder = Field("mlp", description="`conv` puts convolutions before the MLP, if Q sees a grid.")
     network: NetworkOptions = NetworkOptions()
     optimiser: OptimiserOptions = OptimiserOptions()

@@ -87,7 +87,6 @@ class EnsembleOptions(_EnsembleDefaults):  # type: ignore[valid-type, misc]
     max_disagreement: Weight = Field(
         5.0, description="A rollout is trusted until the members disagree this many times as much as on real rows."
     )
-    floor: float = 0.01
     bonus: Weight = Field(
         0.0, description="Imagined reward for each unit of disagreement above the usual, in typical rewards."
     )

@@ -1,0 +1,119 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import NETWORK, changed, line_data, stopping_at
+from probes import Counter, Dial
+
+import worldmodel
+from environments import Step
+from worldmodel import InputError
+from worldmodel.config import trees
+from worldmodel.config.loading import auto
+from worldmodel.config.loading.plan import make_plan
+from worldmodel.loop.build import Tasks
+
+PENDULUM, CART_POLE = ({"env": {"name": f"gymnax/{name}-v1"}} for name in ("Pendulum", "CartPole"))
+SMALL = {"agent.model.network": NETWORK, "agent.learner.network": NETWORK, "agent.model.head_units": 16}
+SMALL |= {"agent.batch_size": 16, "agent.rollout_batch_size": 8, "agent.horizon": 2, "agent.real_batch_size": 16}
+SMALL |= {"agent.learner_batch_size": 8, "num_seeds": 1, "eval.episodes": 2}
+
+
+def planned(config, **changes):
+    chooser = auto.Auto(Tasks().facts_of)
+    return make_plan(changed(config, changes), auto=chooser), chooser.lines
+
+
+def chosen(config, **changes):
+    return planned(config, **changes)[0].points[0].config.as_dict()
+
+
+@pytest.mark.parametrize(
+    ("config", "changes", "expected"),
+    [
+        (PENDULUM, {}, ("ensemble", "sac", 0.975)),
+        (PENDULUM, {"env__action_repeat": 4}, ("ensemble", "sac", 0.95)),
+        (CART_POLE, {"env__max_episode_steps": 5000}, ("ensemble", "dqn", 0.995)),
+        (CART_POLE, {"agent__memory": True}, ("rssm", "dqn", 0.99)),
+        (CART_POLE, {"agent__model__kind": "latent", "agent__learner__gamma": 0.5}, ("latent", "dqn", 0.5)),
+        (PENDULUM, {"agent__learner__kind": "actor_critic"}, ("ensemble", "actor_critic", 0.975)),
+        ({"env": {"name": Counter}}, {}, ("ensemble", "dqn", 0.99)),
+    ],
+)
+def test_what_it_chooses_and_says(config, changes, expected):
+    plan, (line,) = planned(config, **changes)
+    agent = plan.points[0].config.agent
+    assert (agent.kind, agent.model.kind, agent.learner.kind, agent.learner.gamma) == ("model_based", *expected)
+    assert all(word in line for word in expected[:2])
+    assert ("discount" not in line) if "agent__learner__gamma" in changes else f"discount of {expected[2]}," in line
+
+
+def test_the_name_of_a_task_does_not_matter():
+    first, second = (
+        chosen({"env": {"name": name, "max_episode_steps": 99}}) for name in (Counter, "gymnax/Acrobot-v1")
+    )
+    assert trees.without(first, "env") == trees.without(second, "env")
+
+
+@pytest.mark.parametrize("task", [PENDULUM, CART_POLE])
+def test_the_control_has_the_same_learner_updates_and_real_rows(task):
+    method, control = chosen(task), chosen(task, agent__imagine=False)
+    assert control["agent"].pop("imagine") is False
+    assert control == method | {"agent": {name: method["agent"][name] for name in control["agent"]}}
+    assert {"learner", "learner_updates", "real_batch_size"} <= set(control["agent"])
+
+
+@pytest.mark.parametrize("envs", [1, 5, 20])
+def test_more_environments_get_the_same_updates_for_each_step(envs):
+    loop = chosen(PENDULUM, loop__num_envs=envs)["loop"]
+    assert loop["steps_per_iter"] * envs / loop["updates_per_iter"] == 5
+
+
+@pytest.mark.filterwarnings("ignore:.*with no environment")
+def test_with_a_dataset_disagreement_is_a_penalty():
+    np.savez("data.npz", **line_data())
+    config = chosen({"dataset": {"path": "data.npz"}})
+    model = config["agent"]["model"]
+    assert (model["bonus"], config["steps"]) == (0, 0) and model["penalty"] > 0 < config["offline_updates"]
+
+
+def test_each_point_of_a_sweep_gets_its_own_choice():
+    plan, _ = planned({"sweep": {"env.name": ["gymnax/Pendulum-v1", "gymnax/CartPole-v1"]}} | PENDULUM)
+    assert [point.config.agent.learner.kind for point in plan.points] == ["sac", "dqn"]
+    plan, _ = planned(CART_POLE | {"sweep": {"agent.memory": [False, True], "agent.learner.lr": [0.1, 0.2]}})
+    found = [(point.config.agent.model.kind, point.config.agent.learner.lr) for point in plan.points]
+    assert found == [("ensemble", 0.1), ("ensemble", 0.2), ("rssm", 0.1), ("rssm", 0.2)]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"agent__learner__epsilon": 0.1}, "agent.learner.epsilon"),
+        ({"agent__memory": "perhaps"}, "agent.memory"),
+        ({"agent__horizn": 3}, "horizon"),
+        ({"steps": -1}, "steps"),
+    ],
+)
+def test_a_bad_option_is_named(changes, message):
+    with pytest.raises(InputError, match=message):
+        planned(PENDULUM, **changes)
+
+
+class Priced(Dial):
+    def step(self, key, state, action):
+        return Step((), np.ones(1, bool), 5000 + 1000 * super().step(key, state, action).reward, True)
+
+
+def test_it_learns_in_any_units_and_a_run_outlives_a_change_of_its_settings(monkeypatch):
+    policies, options = [], SMALL | {"steps": 600, "eval.every": 200}
+    worldmodel.train(output="run", env=Priced, overrides=options, on_eval=stopping_at(200), progress=False)
+    assert json.loads(Path("run/config.json").read_text())["agent"]["kind"] == "model_based"
+
+    monkeypatch.setattr(auto, "_choose", lambda *_: pytest.fail("it chose anew"))
+    results = worldmodel.train(
+        output="run", env=Priced, overrides=options, resume=True, on_eval=lambda *x: policies.append(x[2])
+    )
+    assert policies[-1](np.ones(1, bool))[0] == pytest.approx(3, abs=0.25)
+    assert results["metrics"]["q_mean"][-1, 0] == pytest.approx(4000, rel=0.35)  # with the random actions' rows
+    assert results["meta"]["finished"] and results["meta"]["findings"] == []

@@ -1,0 +1,46 @@
+from functools import reduce
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from worldmodel.maths.scales import in_own_units, magnitude, no_scale, standardised, update_scale
+
+# A real entry, a flag that is rarely set, and a constant.
+ROWS = np.array([[1, 0, 7], [3, 0, 7], [5, 0, 7], [7, 2, 7]], np.float32)
+
+
+def scale_of(*batches):
+    return reduce(update_scale, map(jnp.asarray, batches), no_scale(batches[0].shape[1]))
+
+
+def test_worked_example():
+    scale = scale_of(ROWS[:1], ROWS[1:3], ROWS[3:])
+    assert [scale[name].tolist() for name in ("low", "high", "two_valued")] == [[1, 0, 7], [7, 2, 7], [0, 1, 1]]
+    np.testing.assert_allclose(standardised(scale, ROWS[3]), [3 / 5**0.5, 1.5, 0], rtol=1e-6)
+    assert standardised(scale, jnp.array([1e6, -1e6, 8])).tolist() == [10, -10, 1]
+    np.testing.assert_allclose(in_own_units(scale, standardised(scale, ROWS)), ROWS, atol=1e-6)
+
+
+def test_an_entry_with_a_third_value_is_never_a_flag_again():
+    assert scale_of(*np.array([0, 1, 2, 0, 2], np.float32).reshape(5, 1, 1))["two_valued"] == 0
+
+
+def test_before_any_row_values_stay_as_they_are():
+    np.testing.assert_array_equal(standardised(no_scale(3), 100 * ROWS), 100 * ROWS)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "expected"), [([0, 0], 1), ([-1, -1], 1), ([3, -4], 12.5**0.5), ([1e-6] * 2, 1e-6)]
+)
+def test_the_size_of_rewards_is_their_root_mean_square(rewards, expected):
+    assert magnitude(scale_of(np.array(rewards, np.float32)[:, None])) == pytest.approx(expected, rel=1e-5)
+
+
+@given(st.sampled_from([1e-3, 1, 1e3]), st.integers(-500, 500), st.integers(1, 3))
+def test_units_do_not_matter(factor, shift, split):
+    other = (factor * (ROWS + shift)).astype(np.float32)
+    expected = standardised(scale_of(ROWS), ROWS)
+    np.testing.assert_allclose(standardised(scale_of(other[:split], other[split:]), other), expected, atol=1e-3)

@@ -1,0 +1,122 @@
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import agent_of, play, tiny
+
+from environments import Box, Discrete, Step
+from worldmodel.models.contract import STATISTICS, TRUSTED, Rollout
+from worldmodel.models.ensemble import FIRST_DISAGREEMENT, LEAST_USUAL
+
+KEY = jax.random.key(0)
+
+
+class Tank:
+    """A level moves by its action, ± 1, with noise of 0.5. Of three lamps, a random one of the first two is lit."""
+
+    observation_space = Box(-1e6, 1e6, (4,))
+    action_space = Discrete(2)
+    one_hot_places = (slice(1, 4),)
+    time_limit = 5
+
+    def reset(self, key):
+        return 0.0, jnp.array([0.0, 0, 0, 1])
+
+    def step(self, key, state, action):
+        level = state + 2 * action - 1 + 0.5 * jax.random.normal(key)
+        lamp = jax.random.bernoulli(jax.random.fold_in(key, 1), 0.25).astype(int)
+        return Step(level, jnp.append(level, jax.nn.one_hot(lamp, 3)), 10.0 * action, False)
+
+
+@cache
+def fresh(kind="ensemble"):
+    options = {} if kind == "ensemble" else {"normalize_data": True}
+    agent, state = agent_of(tiny(kind, {"name": Tank}, agent__model=options))
+    return agent.model, state.params["model"], state.hyper["model"], jax.tree.map(jnp.asarray, play(agent.task, 512))
+
+
+@cache
+def fitted():
+    (model, params, hyper, rows), adam = fresh(), optax.adam(0.02)
+    params = model.on_rows(params, rows)
+    statistics = {STATISTICS: params.pop(STATISTICS)}
+
+    def step(_, now):
+        gradients = jax.grad(lambda trained: model.loss(trained | statistics, hyper, rows, KEY)[0])(now[0])
+        change, state = adam.update(gradients, now[1])
+        return optax.apply_updates(now[0], change), state
+
+    return model, jax.lax.fori_loop(0, 250, step, (params, adam.init(params)))[0] | statistics, hyper, rows
+
+
+def with_outputs(params, *outputs):
+    """Each member gives these numbers, whatever it is asked."""
+    members = {}
+    for (name, member), output in zip(params["members"].items(), outputs, strict=True):
+        members[name] = jax.tree.map(jnp.zeros_like, member)
+        members[name]["linear_1"]["b"] = jnp.array(output, jnp.float32)
+    return params | {"members": members}
+
+
+def test_it_learns_means_noise_chances_and_rewards():
+    model, params, hyper, _ = fitted()
+    obs, action = jnp.tile(jnp.array([[0.0, 1, 0, 0]]), (4000, 1)), jnp.ones(4000, int)
+    step = jax.jit(model.imagine_step)(params, hyper, obs, action, KEY)
+    level, lamps = step.state[:, 0], step.state[:, 1:]
+    assert (level.mean(), level.std()) == pytest.approx((1, 0.5), abs=0.15)
+    assert set(np.unique(lamps)) == {0, 1} and (lamps.sum(axis=1) == 1).all()
+    np.testing.assert_allclose(lamps.mean(axis=0), [0.75, 0.25, 0], atol=0.1)
+    assert step.reward.mean() == pytest.approx(10, abs=0.2) and step.continuation.min() > 0.99
+
+
+def test_members_disagree_far_from_the_data():
+    model, params, _, rows = fitted()
+    near, far = (model.disagreement(params, rows.obs.at[:, 0].add(shift), rows.action).mean() for shift in (0, 50))
+    assert near == pytest.approx(1, abs=0.3) and far > 5
+
+
+@pytest.mark.parametrize(("gap", "shaping", "trusted"), [(0.5, -0.5 * 0.5, 1), (3, 0.5 * 2 - 3 * 2, 1), (6, -12.5, 0)])
+def test_disagreement_gives_a_fading_bonus_a_penalty_and_trust(gap, shaping, trusted):
+    model, params, hyper, rows = fresh()
+    # One entry in four differs, so the spread is half the members' deviation in it.
+    deviation = 2 * gap * (FIRST_DISAGREEMENT + LEAST_USUAL)
+    params = with_outputs(model.on_rows(params, rows), [deviation] + [0] * 7, [-deviation] + [0] * 7)
+    shaped = hyper | {"bonus": 1.0, "bonus_steps": 1024.0, "penalty": 3.0}  # half of those steps have been taken
+    plain, step = (model.imagine_step(params, x, rows.obs[:1], rows.action[:1], KEY) for x in (hyper, shaped))
+    assert step.extras["disagreement"][0] == pytest.approx(gap, rel=1e-4) and step.extras[TRUSTED][0] == trusted
+    assert (step.reward - plain.reward)[0] == pytest.approx(shaping * float(jnp.mean(rows.reward**2)) ** 0.5, rel=1e-4)
+
+
+def test_nothing_is_learned_from_the_first_untrusted_step_on():
+    rollout = Rollout(*[None] * 4, extras={TRUSTED: jnp.array([[1.0], [1], [0], [1]])})
+    assert rollout.weighted(jnp.full((4, 1), 0.5)).ravel().tolist() == [0.5, 0.5, 0, 0]
+    assert rollout.lambdas(0.5).ravel().tolist()[:2] == [0.5, 0]
+
+
+def test_a_flag_that_is_very_sure_leaves_the_gradients_finite():
+    model, params, hyper, rows = fresh()
+    params = with_outputs(model.on_rows(params, rows), *[[0] * 5 + [500] * 3] * 2)
+    gradients = jax.jit(jax.grad(lambda params: model.loss(params, hyper, rows, KEY)[0]))(params)
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(gradients["members"]))
+
+
+@pytest.mark.parametrize("kind", ["ensemble", "observation", "gaussian", "rssm"])
+def test_a_model_with_scales_does_the_same_in_other_units(kind):
+    model, params, hyper, rows = fresh(kind)
+    other = rows._replace(obs=1000 * rows.obs + 500, next_obs=1000 * rows.next_obs + 500, reward=rows.reward / 1000)
+
+    @jax.jit
+    def seen(rows):
+        scaled, windows = model.on_rows(params, rows), jax.tree.map(lambda x: x[:8].reshape(2, 4, *x.shape[1:]), rows)
+        loss, (_, observed) = model.window_loss(scaled, hyper, windows, KEY)
+        starts = model.starts(scaled, jax.tree.map(lambda x: x[:, -1], observed), KEY)
+        rollout = model.imagine(scaled, starts, jnp.ones((2, 2), int), KEY)
+        return loss, model.decode(scaled, rollout.features), rollout.rewards
+
+    (loss, obs, rewards), (other_loss, other_obs, other_rewards) = seen(rows), seen(other)
+    assert other_loss == pytest.approx(float(loss), rel=1e-3)
+    np.testing.assert_allclose((other_obs - 500) / 1000, obs, atol=1e-3)
+    np.testing.assert_allclose(1000 * other_rewards, rewards, atol=1e-2)

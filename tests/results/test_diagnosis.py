@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+from helpers import made_up_results, tiny
+from probes import Drift
+
+import worldmodel
+from worldmodel.results.diagnosis import findings
+
+RISING = np.linspace(0, 100, 10)
+HEALTHY = {
+    **{"score": RISING, "return_std": 5, "q_mean": RISING / 10, "q_loss": 0.1, "train_reward": 0.5},
+    **{"replay_lowest_reward": 0, "replay_highest_reward": 1, "replay_terminations": 0},
+    **{"open_loop_obs_error": 0.1, "open_loop_repeat_error": 1, "one_step_obs_error": 0.01},
+    **{"one_step_repeat_error": 0.1, "policy_reward_imagined": 0.6, "policy_reward_real": 0.5},
+}
+FALLING = [0, 50, 100, 100, 100, 80, 40, 20, 20, 20]
+CONSTANT = dict.fromkeys(("replay_lowest_reward", "replay_highest_reward", "train_reward"), -1)
+
+
+def results_with(changes):
+    """Run 1 of 2 has the changes."""
+    results = made_up_results(tiny(steps=1000), lambda *_: 0, 10)
+    for name, values in HEALTHY.items():
+        curves = np.broadcast_to(values, 10), np.broadcast_to(changes.get(name, values), 10)
+        results["metrics"][name] = np.stack(curves, axis=1).astype(float)
+    return results
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"q_mean": 10 * RISING}, "the values exploded, to 1e+03, where no return can exceed 10"),
+        ({"q_loss": np.logspace(-1, 8, 10)}, "q_loss exploded, from 0.1 to 1e+08"),
+        ({"score": FALLING}, "the score collapsed, from 100 at its best to 20"),
+        ({"replay_highest_reward": 0, "train_reward": 0}, "no reward was ever seen"),
+        (CONSTANT, "every step paid -1 and no episode terminated"),
+        ({"open_loop_obs_error": 2, "one_step_obs_error": 0.2}, "no better than repeating the last observation"),
+        ({"policy_reward_imagined": 0.9}, "far more in imagination than in reality (0.9 a step, against 0.5)"),
+    ],
+)
+def test_a_fault_is_named_with_its_run_in_the_results_and_the_report(changes, expected):
+    (finding,) = findings(results := results_with(changes))
+    assert finding.startswith("Run 1: ") and expected in finding
+    assert expected in " ".join(worldmodel.report(results).split())
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"score": FALLING, "return_std": 200},  # within the evaluations' noise
+        {"score": [0, 50, 100, 100, 0, 0, 0, 100, 100, 100]},
+        {"q_loss": [1e-9] * 5 + [0.5] * 5},  # the first reward came late
+        CONSTANT | {"replay_terminations": 3},
+        {"open_loop_obs_error": 2},  # chaos
+    ],
+)
+def test_a_healthy_run_says_nothing(changes):
+    assert findings(results_with(changes)) == []
+
+
+@pytest.mark.filterwarnings("ignore:evaluation cut")
+def test_training_ends_by_saying_what_went_wrong(capsys):
+    (finding,) = worldmodel.train(tiny(env={"name": Drift}), "run")["meta"]["findings"]
+    assert finding.startswith("Runs 0, 1: no reward was ever seen") and finding in capsys.readouterr().err
+    assert worldmodel.load("run")["meta"]["findings"] == [finding]
