@@ -92,7 +92,8 @@ def test_each_point_of_a_sweep_gets_its_own_choice():
         ({"agent__learner__epsilon": 0.1}, "agent.learner.epsilon"),
         ({"agent__memory": "perhaps"}, "agent.memory"),
         ({"agent__horizn": 3}, "horizon"),
-        ({"steps": -1}, "steps"),
+        ({"steps": -1, "agent__learner__actor_lr": 0.1}, "^steps: [^\n]*$"),
+        ({"sweep": {"agent.model.kind": ["latent", "latnt"]}}, "agent.model.kind"),
     ],
 )
 def test_a_bad_option_is_named(changes, message):

@@ -116,9 +116,9 @@ def test_bad_options_are_refused(assignment, message):
 
 def test_all_problems_are_reported_at_once():
     with pytest.raises(InputError) as refusal:
-        make_plan({"agent": {"learner": {"lr": "x"}}, "Steps": 1, "STEPS": 2, "evl": {}})
+        make_plan({"agent": {"learner": {"kind": "dqn", "lr": "x"}}, "Steps": 1, "STEPS": 2, "evl": {}})
     paths = {problem.split(":")[0] for problem in refusal.value.problems}
-    assert paths == {"env", "agent.kind", "agent.learner.lr", "steps", "evl"}
+    assert paths == {"env", "agent.learner.lr", "steps", "evl"}
 
 
 def test_values_from_numpy_are_taken():

@@ -102,7 +102,12 @@ VALUES = {
     **{"model.blocks": 2, "block_layers": 3, "pbt.fraction": 0.5, "pbt.every": 8, "checkpoint.every": 10},
     **{"project": "other", "entity": "team", "video_every": 60, "population.size": 6, "prior_layers": 2},
     **{"init_from.run": "second", "parts": ["learner.q.linear"], "freeze": ["learner"], "variant": "b"},
-    **{"extra_losses": {"x": {"kind": "plugged:Consistency"}}, "random_steps": 3, "random_hold": 4},
+    **{
+        "extra_losses": {"x": {"kind": "plugged:Consistency"}},
+        "random_steps": 3,
+        "random_hold": 4,
+        "eval_averaging": 0.5,
+    },
 }
 ON_THE_HOST = ("seed", "num_seeds", "checkpoint", "log", "eval.video_every", "eval.keep_params", "init_from")
 

@@ -64,13 +64,13 @@ def test_published_scores_are_those_of_the_reference():
 def test_the_report_has_published_scores_the_cost_and_the_steps_saved():
     variants = {"model": {}, "control": {"agent": {"imagine": False}}}
     config = AGENT | {"suite": "control", "tasks": "CheetahRun,WalkerWalk", "variants": variants}
-    # The control ends at 400, which the model passes a quarter of the way.
+    # The control ends at 380, which the model passes a quarter of the way.
     results = made_up_results(config, lambda run, x: 400 * x if "control" in run["variant"] else 800 * x**0.5, 21)
     results["metrics"]["seconds"] *= 8  # 10 ms a step, for eight runs that took turns
     lines = [" ".join(line.replace("|", " ").split()) for line in worldmodel.report(results).splitlines()]
     (row,) = (line for line in lines if line.startswith("CheetahRun † "))
     assert row == "CheetahRun † 0 1000 780 800 10 380 400 10 373 455 310 212 228"
-    assert any(line.startswith("WalkerWalk model 400 6,250 25,000 0.25 +0.4") for line in lines)
+    assert "WalkerWalk model 380 6,250 23,750 0.26 +0.40" in lines
 
 
 def test_a_suite_trains_from_the_command_line(cli):

@@ -15,7 +15,7 @@ from worldmodel.config.loading.layers import Variant, is_auto
 from worldmodel.config.loading.presets import presets_folder
 from worldmodel.config.loading.reading import read_config_file
 from worldmodel.config.loading.sweeps import at_sweep_point
-from worldmodel.config.options.parsing import idle_paths, parse
+from worldmodel.config.options.parsing import Parsed, idle_paths, parse
 from worldmodel.config.options.plug_ins import stored_name
 from worldmodel.config.options.schema import Config
 from worldmodel.config.trees import Tree
@@ -53,6 +53,8 @@ class Auto:
             return self._by_kind(variant)
         deciding = {key: values for key, values in variant.sweep.items() if _is_read(key)}
         settings = [dict(zip(deciding, values, strict=True)) for values in product(*deciding.values())]
+        if any(_parsed(at_sweep_point(variant.raw, setting)).invalid for setting in settings):
+            return [_unchosen(variant)]
         choices = [self._choice(variant, setting) for setting in settings]
         if "agent.memory" not in deciding and all(each["options"] == choices[0]["options"] for each in choices):
             return [self._written_out(variant, choices[0])]
@@ -69,7 +71,7 @@ class Auto:
         raw = at_sweep_point(variant.raw, setting)
         read = {path: trees.get(raw, path) for path in (*_READ, "agent.imagine")}
         key = json.dumps([variant.label, setting, read], default=stored_name, sort_keys=True)
-        self.choices[key] = self.earlier.get(key) or _choose(_config_of(raw), raw, self.facts_of)
+        self.choices[key] = self.earlier.get(key) or _choose(_parsed(raw).config, raw, self.facts_of)
         return self.choices[key]
 
     def _written_out(self, variant: Variant, choice: Tree) -> Variant:
@@ -101,15 +103,24 @@ def _at(variant: Variant, setting: Tree) -> Variant:
     return Variant(label, trees.merge(raw, {"report": report}), variant.own, sweep)
 
 
-def _config_of(raw: Tree) -> Config:
+def _parsed(raw: Tree) -> Parsed:
     """What the choice reads, checked. The rest is checked once the choice has been made."""
     read = [trees.nest(path, trees.get(raw, path)) for path in (*_READ, "steps") if trees.has(raw, path)]
-    if trees.get(raw, "dataset") is not None:
-        read = [{"offline_updates": OFFLINE_UPDATES} | ({} if trees.get(raw, "env") else {"steps": 0}), *read]
-    parsed = parse(trees.without(reduce(trees.merge, read, {}), "loop.learning_starts"))
-    if parsed.invalid:
-        raise InputError(*parsed.problems())
-    return parsed.config
+    return parse(trees.without(reduce(trees.merge, read, _lengths(raw)), "loop.learning_starts"))
+
+
+def _lengths(raw: Tree) -> Tree:
+    if trees.get(raw, "dataset") is None:
+        return {}
+    return {"offline_updates": OFFLINE_UPDATES} | ({} if trees.get(raw, "env") else {"steps": 0})
+
+
+def _unchosen(variant: Variant) -> Variant:
+    """It will be refused, with all its problems but those of the parts whose kind was still to be chosen."""
+    parts = [part for part in ("agent.model", "agent.learner") if not trees.has(variant.raw, f"{part}.kind")]
+    sweep = {key: x for key, x in variant.sweep.items() if _is_read(key) or not key.startswith(tuple(parts))}
+    base = _lengths(variant.raw) | {"agent": {"kind": "auto"}}
+    return replace(variant, raw=trees.merge(base, trees.without(variant.raw, *parts)), sweep=sweep)
 
 
 @cache
