@@ -19,6 +19,7 @@ CONFIGS: dict[str, ConfigLike] = {
     **{f"paper-procmaze-{model}-high": f"paper-procmaze-{model}-high" for model in ("categorical", "gaussian")},
     **{name: name for name in ("cartpole-observation", "minatar", "minatar-replay", "dreamer-control")},
     **{name: name for name in ("search-procmaze", "search-pendulum", "her-pointmaze", "crl-ant", "pbt-pendulum")},
+    **{f"auto on {name}": {"env": {"name": f"gymnax/{name}"}} for name in ("CartPole-v1", "Pendulum-v1")},
     "bfloat16": {"extends": "quickstart", "precision": "bfloat16"},
 }
 

@@ -46,7 +46,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
             "model": {"kind": "ensemble", "members": 2, "head_units": 4, "network": NETWORK, "bonus": 0.5, **STEADY},
             "learner": {"kind": "sac", "eval_averaging": 0.1, "network": NETWORK, **STEADY},
         },
-        "loop": SHARED["loop"] | {"random_share": 0.5, "random_hold": 2},
+        "loop": SHARED["loop"] | {"bursts": {"length": 2}},
     },
     "sac-hindsight": {"env": POINT, "agent": {"kind": "sac", "her": {}, **TWO_NETWORKS}},
     "crl": {"env": POINT, "agent": {"kind": "crl", "batch_size": 4, "repr_dim": 2, "network": NETWORK, **STEADY}},

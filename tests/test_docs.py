@@ -10,9 +10,11 @@ import pytest
 import worldmodel
 from worldmodel.cli.main import _parser
 from worldmodel.config.describe.reference import options_page
+from worldmodel.config.loading.auto import Auto
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.config.loading.reading import parse_json
 from worldmodel.experiment import experiment
+from worldmodel.loop.build import Tasks
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -29,8 +31,12 @@ def commands(text):
     return [words[words.index("worldmodel") + 1 :] for words in lines if "worldmodel" in words and ">" not in words]
 
 
+def planned(config, overrides=None):
+    return make_plan(config, overrides, auto=Auto(Tasks().facts_of))
+
+
 def brief_plan(config, overrides, check, **options):
-    offline = {"offline_updates": 8} if make_plan(config, overrides).resolved.get("offline_updates") else {}
+    offline = {"offline_updates": 8} if planned(config, overrides).resolved.get("offline_updates") else {}
     return make_plan(config, dict(overrides or {}) | BRIEFLY | offline, check, **options)
 
 
@@ -51,7 +57,7 @@ def test_a_page_works_from_top_to_bottom(page, quickstart, cli, monkeypatch):
         if file := re.match(r"(?://|#) (\w+\.(?:json|py))\n", text):
             Path(file[1]).write_text(text)
         if language == "json":
-            assert make_plan(parse_json(text)).points
+            assert planned(parse_json(text)).points
         elif language == "python":
             exec(text, names)
         for arguments in commands(text) if language == "bash" else ():

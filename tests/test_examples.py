@@ -57,7 +57,9 @@ def test_the_auxiliary_loss_is_short_swept_at_once_and_harmless_at_weight_0(run_
 def test_the_notebook_runs_twice_in_one_kernel():
     notebook = nbformat.read(EXAMPLES / "analysis.ipynb", 4)
     cells = [
-        cell.source.replace('"steps": 1500', '"steps": 400') for cell in notebook.cells if cell.cell_type == "code"
+        cell.source.replace('"steps": 500', '"steps": 20, "eval": {"model_errors": False}')
+        for cell in notebook.cells
+        if cell.cell_type == "code"
     ]
     notebook.cells = [nbformat.v4.new_code_cell(source) for source in 2 * cells]
     nbclient.NotebookClient(notebook, timeout=600).execute()

@@ -118,3 +118,7 @@ def test_it_learns_in_any_units_and_a_run_outlives_a_change_of_its_settings(monk
     assert policies[-1](np.ones(1, bool))[0] == pytest.approx(3, abs=0.25)
     assert results["metrics"]["q_mean"][-1, 0] == pytest.approx(4000, rel=0.35)  # with the random actions' rows
     assert results["meta"]["finished"] and results["meta"]["findings"] == []
+
+
+def test_random_play_is_collected_from_a_config_with_no_agent():
+    assert worldmodel.collect({"env": {"name": Counter}}, 3, random=True)["rewards"].tolist() == [1, 2, 3]

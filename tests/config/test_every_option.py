@@ -90,8 +90,6 @@ NEEDS = {
     "real_batch_size": {"agent.learner.real_n_step": 1},
     "rollout_lambda": {"agent.model.kind": "perfect"},
     "random_hold": {"loop.random_steps": 5},
-    "random_extremes": tiny_soft("td3", {"name": Line}, loop__random_steps=5),
-    "random_fade": {"loop.random_share": 0.5},
     "checkpoint.keep": {"checkpoint.every": 10},
 }
 # Where the next number, or the other choice, will not do.

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from worldmodel.config import trees
+from worldmodel.config.loading.auto import Auto, without_a_task
 from worldmodel.config.loading.editions import EDITION, FIRST_EDITION
 from worldmodel.config.loading.plan import Plan, make_plan
 from worldmodel.config.loading.sources import ConfigLike
@@ -42,7 +43,8 @@ def edition_to_resume(folder: RunFolder, config: ConfigLike, overrides: Mapping[
     own, new = edition_of(folder), edition_of(folder.replacement)
     if own != new and folder.replacement.config.exists():
         with contextlib.suppress(InputError):
-            check_same_experiment(folder.replacement, make_plan(config, overrides, edition=new))
+            as_chosen = Auto(without_a_task, choices_to_resume(folder))
+            check_same_experiment(folder.replacement, make_plan(config, overrides, edition=new, auto=as_chosen))
             return new
     return own
 

@@ -1,8 +1,9 @@
-"""Random actions in the place of the agent's. Held ones get further than fresh ones, which cancel out.
+"""Random actions in the place of the agent's: in the warm-up, and in later bursts.
 
-Time is cut into stretches of `random_hold` steps on average. In the warm-up each of them repeats one random action;
-later a fading share of them does (Dabney et al., 2021, temporally-extended ε-greedy).
+Held ones get further than fresh ones, which cancel out (Dabney et al., 2021, temporally-extended ε-greedy).
 """
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,46 +11,44 @@ from jax import Array
 
 from environments import Box
 from environments.task import TaskBatch, select
-from worldmodel.config.options.schema import LoopOptions
+from worldmodel.config.options.schema import BurstOptions
 from worldmodel.models.contract import TimeStep
 from worldmodel.networks.actions import ActionScale
 
 
-class RandomActions:
-    def __init__(self, options: LoopOptions, envs: TaskBatch) -> None:
-        self.options, self.envs = options, envs
+def held_random_actions(envs: TaskBatch, timestep: TimeStep, hold: float, key: Array) -> Array:
+    """Uniform actions [E, ...], each kept for `hold` steps on average."""
+    fresh = envs.random_actions(key)
+    return fresh if hold == 1 else select(_goes_on(timestep, hold, key), timestep.last_action, fresh)
 
-    def none_held(self) -> Array | None:
-        """Whether each environment is in a random stretch [E], where that has to be remembered."""
-        return jnp.zeros(self.envs.size, bool) if self.options.random_share else None
+
+class Bursts(NamedTuple):
+    """Time is cut into stretches of random length, and a share of those repeat one random action."""
+
+    active: Array  # [E]
+    rewards: Array  # how many steps have paid a positive reward
+
+    @staticmethod
+    def none(num_envs: int) -> "Bursts":
+        return Bursts(jnp.zeros(num_envs, bool), jnp.zeros(()))
 
     def replace(
-        self, action: Array, held: Array | None, timestep: TimeStep, warm_up: Array, steps: Array, key: Array
-    ) -> tuple[Array, Array | None]:
-        """The actions to take [E, ...], and the next `held`."""
-        options, size = self.options, self.envs.size
-        if not options.random_steps and held is None:
-            return action, None
-        random, goes_on = self._fresh(key), jnp.zeros(size, bool)
-        if options.random_hold > 1:
-            goes_on = jax.random.bernoulli(jax.random.fold_in(key, size), 1 - 1 / options.random_hold, (size,))
-            goes_on &= ~timestep.first
-            random = select(goes_on, timestep.last_action, random)
-        if held is None:
-            return jnp.where(warm_up, random, action), None
-        share = options.random_share * (1 - steps / options.random_fade)
-        held = warm_up | jnp.where(
-            goes_on, held, jax.random.uniform(jax.random.fold_in(key, size + 1), (size,)) < share
-        )
-        return select(held, random, action), held
+        self, options: BurstOptions, envs: TaskBatch, timestep: TimeStep, action: Array, steps: Array, key: Array
+    ) -> tuple["Bursts", Array]:
+        """The state for this step, and the actions [E, ...] to take in it."""
+        action_key, length_key, share_key = jax.random.split(key, 3)
+        fresh, goes_on = envs.random_actions(action_key), _goes_on(timestep, options.length, length_key)
+        if isinstance(space := envs.task.action_space, Box):
+            scale = ActionScale(space)
+            fresh = scale.from_unit(jnp.where(scale.to_unit(fresh) > 0, 1.0, -1.0)).astype(fresh.dtype)
+        share = options.share * (1 - jnp.maximum(steps / options.fade_steps, self.rewards / options.fade_rewards))
+        active = jnp.where(goes_on, self.active, jax.random.uniform(share_key, goes_on.shape) < share)
+        return self._replace(active=active), select(active, select(goes_on, timestep.last_action, fresh), action)
 
-    def _fresh(self, key: Array) -> Array:
-        action, space, extremes = (
-            self.envs.random_actions(key),
-            self.envs.task.action_space,
-            self.options.random_extremes,
-        )
-        if not extremes or not isinstance(space, Box):
-            return action
-        scale = ActionScale(space)
-        return scale.from_unit(jnp.clip(scale.to_unit(action) / max(1 - extremes, 1e-6), -1, 1)).astype(action.dtype)
+    def after(self, rewards: Array) -> "Bursts":
+        return self._replace(rewards=self.rewards + (rewards > 0).sum())
+
+
+def _goes_on(timestep: TimeStep, length: float, key: Array) -> Array:
+    size = len(timestep.first)
+    return jax.random.bernoulli(jax.random.fold_in(key, size), 1 - 1 / length, (size,)) & ~timestep.first

@@ -12,7 +12,7 @@ from worldmodel.agents.building import hyper_of
 from worldmodel.agents.contract import AgentState, Stage
 from worldmodel.loop.acting import Episodes, begin_episodes, choose_actions, fault_in, take_step
 from worldmodel.loop.build import Setup
-from worldmodel.loop.exploration import RandomActions
+from worldmodel.loop.exploration import Bursts, held_random_actions
 from worldmodel.loop.keys import Stream, run_key, stream_key
 from worldmodel.loop.schedule import Clock, Phase
 from worldmodel.loop.tally import Means, Successes, Tally
@@ -36,7 +36,7 @@ class RunState(NamedTuple):
     episode_index: EpisodeIndex | None  # only if the sampler needs it
     successes: Successes | None  # only on tasks that can succeed
     fault: Any = None  # the first of `acting.FAULTS` that the environment has shown, or 0
-    held: Array | None = None  # see `RandomActions`
+    bursts: Bursts | None = None
 
 
 class Replay(NamedTuple):
@@ -52,7 +52,6 @@ class Loop:
         self.setup = setup
         self.agent = setup.agent
         self.envs = setup.task.batch(setup.schedule.num_envs // setup.config.loop.devices_per_run)
-        self.random_actions = RandomActions(setup.config.loop, self.envs)
         # An argument of the programs, not a constant in them; None without a dataset.
         self.offline = setup.dataset and setup.dataset.offline(setup.config, self.agent.sampler.needs_episodes)
         # Jitted so that each is traced only once, though it is asked for its shapes as well.
@@ -83,8 +82,9 @@ class Loop:
         tally = Tally(Means.of(["train_reward"]), Means.of(["train_return"]), Means.of(list(losses), members), descent)
         successes = Successes.none(self.envs.size) if self.setup.counts_successes(self.setup.task) else None
         returns = jnp.zeros(self.envs.size)
+        bursts = self.setup.config.loop.bursts and Bursts.none(self.envs.size)
         parts = agent, episodes, returns, ring, tally, index, successes
-        return RunState(jax.random.key_data(key), *parts, jnp.int32(0), self.random_actions.none_held())
+        return RunState(jax.random.key_data(key), *parts, jnp.int32(0), bursts)
 
     def reopen(self, state: RunState, clock: Clock) -> RunState:
         """A checkpoint cannot hold environments on the host, so the episodes under way are cut off, and begin anew."""
@@ -140,9 +140,13 @@ class Loop:
     def _act(self, state: RunState, cursor: Cursor, phase: Phase, steps: Array, key: Array) -> tuple[RunState, Cursor]:
         action_key, random_key, step_key = jax.random.split(key, 3)
         episodes, action = choose_actions(self.agent, state.agent, state.episodes, action_key, explore=True)
-        action, held = self.random_actions.replace(
-            action, state.held, episodes.timestep, phase.random_actions, steps, random_key
-        )
+        options, timestep, bursts = self.setup.config.loop, episodes.timestep, state.bursts
+        if bursts and options.bursts:
+            burst_key = jax.random.fold_in(key, 3)
+            bursts, action = bursts.replace(options.bursts, self.envs, timestep, action, steps, burst_key)
+        if options.random_steps:
+            random = held_random_actions(self.envs, timestep, options.random_hold, random_key)
+            action = jnp.where(phase.random_actions, random, action)
         following, row, outcome = take_step(self.envs, episodes, action, step_key)
         index = state.episode_index and state.episode_index.written(cursor, episodes.timestep.first)
         ring, cursor = write(state.ring, cursor, row)
@@ -152,11 +156,12 @@ class Loop:
             steps=state.tally.steps.add({"train_reward": row.reward.mean()}),
             episodes=state.tally.episodes.add({"train_return": jnp.where(done, returns, 0).sum()}, done.sum()),
         )
-        agent = self.agent.on_rows(state.agent, from_all_replicas(row._replace(extras=None)))
+        rows = from_all_replicas(row._replace(extras=None))
+        agent, bursts = self.agent.on_rows(state.agent, rows), bursts and bursts.after(rows.reward)
         successes = state.successes and state.successes.after(outcome, self.setup.rewards_success(self.setup.task))
         fault = jnp.where(state.fault, state.fault, fault_in(row, episodes.timestep.first))
         returns = jnp.where(done, 0, returns)
-        return RunState(state.key, agent, following, returns, ring, tally, index, successes, fault, held), cursor
+        return RunState(state.key, agent, following, returns, ring, tally, index, successes, fault, bursts), cursor
 
     def _sample_and_update(
         self, agent: AgentState, replay: Replay, clock: Clock, phase: Phase, key: Array

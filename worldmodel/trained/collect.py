@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from worldmodel.config.loading.auto import Auto
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.config.loading.sources import ConfigLike
 from worldmodel.errors import InputError
 from worldmodel.host_memory import free_host_memory, in_words
-from worldmodel.loop.build import build_task
+from worldmodel.loop.build import Tasks
 from worldmodel.loop.playback import BLOCK_STEPS, Player
 from worldmodel.results.files import check_output_file, replacing
 from worldmodel.results.folder import RunFolder
@@ -83,12 +84,13 @@ def collect(
 
 
 def _random_player(config: ConfigLike, overrides: Mapping[str, Any] | None, random: bool) -> Player:
-    points = make_plan(config, overrides).points
+    set_up_devices()
+    tasks = Tasks()
+    points = make_plan(config, overrides, auto=Auto(tasks.facts_of)).points
     if not random:
         raise InputError("a config has no trained policy; pass --random, or give a run folder")
     if any(point.config.env != points[0].config.env for point in points):
         raise InputError("the config has several environments; pick one with --set")
     if points[0].config.env is None:
         raise InputError("env: required, to record from it")
-    set_up_devices()
-    return Player(None, build_task(points[0].config.env))
+    return Player(None, tasks.take(points[0].config.env))

@@ -138,12 +138,14 @@ def _choose(config: Config, raw: Tree, facts_of: Callable[[Config], TaskFacts]) 
     gamma = round(min(max(1 - 5 / length, 0.95), 0.995), 4) if length else 0.99
     exploring = max(min(4 * config.steps // 5, LONGEST_EXPLORATION), 1)
 
-    parts = [settings["shared"], settings["actions"][actions], {"loop": {"random_fade": exploring}}]
+    parts = [settings["shared"], settings["actions"][actions]]
     parts += [settings["learners"].get(learner, {}), settings["models"].get(model, {})]
     if learner in settings["learners"]:
         parts.append({"agent": {"learner": {"gamma": gamma}}})
     if model == "ensemble":
         parts.append({"agent": {"model": {"bonus_steps": exploring}}})
+    if trees.get(parts[1], "loop.bursts") is not None:
+        parts.append({"loop": {"bursts": {"fade_steps": exploring}}})
     if config.dataset:
         parts.append(settings["offline"] if model == "ensemble" else trees.without(settings["offline"], "agent.model"))
     options = reduce(trees.merge, parts)

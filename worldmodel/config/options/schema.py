@@ -42,6 +42,15 @@ class EnvOptions(Section):
     )
 
 
+class BurstOptions(Section):
+    """Stretches in which one random action is repeated, until the task starts to pay. Continuous ones lie at bounds."""
+
+    share: float = Field(0.2, ge=0, le=1, description="The share of steps that are in a burst, at first.")
+    length: float = Field(10.0, ge=1, le=1e6, description="Steps in a burst, on average.")
+    fade_steps: Size = Field(10_000, description="The share falls to 0 over this many steps,")
+    fade_rewards: Size = Field(10, description="or over this many steps with a positive reward, if that is sooner.")
+
+
 class LoopOptions(Section):
     num_envs: Size = Field(1, description="Environments stepped together in each run, or by each member.")
     steps_per_iter: Size = Field(1, description="Steps in each environment per iteration.")
@@ -52,11 +61,7 @@ class LoopOptions(Section):
     learning_starts: Steps = Field(1000, description="Steps before the first iteration with updates.")
     random_steps: Steps = Field(0, description="Steps at the start that take uniform actions.")
     random_hold: float = Field(1.0, ge=1, le=1e6, description="For how many steps each of those is kept, on average.")
-    random_extremes: float = Field(
-        0.0, ge=0, le=1, description="The share of random continuous actions that lie at a bound. The rest are uniform."
-    )
-    random_share: float = Field(0.0, ge=0, le=1, description="The share of later steps that take random actions too.")
-    random_fade: Size = Field(10_000, description="The step by which that share has fallen to 0.")
+    bursts: BurstOptions | None = None
     buffer_size: Size = Field(100_000, description="Rows of replay.")
     devices_per_run: Size = Field(
         1, description="Split each run's environments, replay and batch over this many devices."
