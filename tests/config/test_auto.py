@@ -122,3 +122,45 @@ def test_it_learns_in_any_units_and_a_run_outlives_a_change_of_its_settings(monk
 
 def test_random_play_is_collected_from_a_config_with_no_agent():
     assert worldmodel.collect({"env": {"name": Counter}}, 3, random=True)["rewards"].tolist() == [1, 2, 3]
+
+
+def test_a_sweep_over_imagine_overrules_the_value_beside_it():
+    plan, _ = planned(CART_POLE | {"sweep": {"agent.imagine": [True, False]}}, agent__imagine=False)
+    assert plan.points[0].config.as_dict() == chosen(CART_POLE) and plan.points[1].config.agent.imagine is False
+
+
+@pytest.mark.parametrize("switch", [{"agent.imagine": False}, {"agent.model.kind": "latent"}])
+def test_a_switch_drops_the_options_that_it_leaves_without_effect(switch):
+    config = CART_POLE | {"agent": {"model": {"bonus": 2}}}
+    found = make_plan(config, switch, auto=auto.Auto(Tasks().facts_of)).points[0].config.as_dict()
+    assert found == chosen(CART_POLE, **switch)
+
+
+def test_the_control_of_any_agent_keeps_its_models_batch():
+    config = CART_POLE | {"agent": {"kind": "model_based", "model": {"kind": "rssm"}}}
+    agent = make_plan(config, {"agent.imagine": False}).points[0].config.agent
+    assert (agent.batch_size, agent.window_length) == (16, 16)
+
+
+@pytest.mark.parametrize("changes", [{"agent__imagine": False}, {"agent__model__kind": "ensemble"}])
+def test_it_says_when_memory_is_asked_for_in_vain(changes):
+    assert "there is no memory" in planned(CART_POLE, agent__memory=True, **changes)[1][0]
+
+
+@pytest.mark.parametrize(
+    ("changes", "path", "expected"),
+    [
+        ({"agent__learner__real_n_step": None}, "agent.real_batch_size", None),
+        ({"agent__learner__real_n_step": 5}, "agent.window_length", 5),
+        ({"agent__window_length": 1}, "agent.learner.real_n_step", 1),
+        ({"agent__memory": True, "agent__window_length": 4}, "agent.window_starts", 4),
+        ({"agent__window_length": 32, "loop__num_envs": 8, "steps": 2000}, "loop.learning_starts", 256),
+    ],
+)
+def test_its_own_values_give_way_to_the_users(changes, path, expected):
+    assert trees.get(chosen(PENDULUM, **changes), path) == expected
+
+
+@pytest.mark.parametrize(("name", "flag"), [("gymnax/CartPole-v1", "--env"), ("quick", "--suite")])
+def test_a_name_in_the_place_of_a_config_points_to_its_flag(name, flag, cli):
+    assert f"use {flag} {name}" in cli("train", name)[2]

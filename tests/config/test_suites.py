@@ -47,10 +47,13 @@ def test_a_suite_of_ones_own(in_file):
         ({"tasks": "a", "env": {"name": "PanFlute"}}, "there is no suite"),
         ({"suite": ["PanFlute", "PanFlute"]}, "two tasks are called PanFlute"),
         ({"suite": [{"steps": 5}]}, "each task needs"),
+        ({"suite": [{"env": {"name": "PanFlute"}, "extends": "quickstart"}]}, "cannot have its own `extends`"),
+        ({"suite": "config.json"}, "also sets steps, so it is a config"),
         ({"suite": []}, "suite: must be"),
     ],
 )
 def test_a_bad_suite_is_explained(config, message):
+    saved({"suite": ["PanFlute"], "steps": 5})
     with pytest.raises(InputError, match=message):
         make_plan(AGENT | config)
 

@@ -18,6 +18,7 @@ class _Run:
     def __init__(self, results: Results, run_id: int) -> None:
         self.options: Tree = run_options(results["config"], results["runs"][run_id])
         self._metrics = {name: values[:, run_id] for name, values in results["metrics"].items() if values.ndim == 2}
+        self.model = trees.get(self.options, "agent.model.kind")
         self.losses = [name for name in self._metrics if name.endswith("_loss")]
 
     def curve(self, *names: str) -> np.ndarray:
@@ -61,7 +62,9 @@ def _sentence(set_up: str, run_ids: list[int], message: str) -> str:
 
 
 def _explosion(run: _Run) -> str | None:
-    advice = "Lower the step sizes. If observations or rewards are large, set normalize_data, or use the auto agent."
+    advice = "Lower the step sizes."
+    if not trees.get(run.options, "agent.learner.normalize_data"):
+        advice += " If observations or rewards are large, use the auto agent, which scales them."
     values, gamma = np.abs(run.curve("q_mean", "value_mean")), run.number("agent.learner.gamma", "agent.gamma")
     if len(values) and gamma < 1:
         reward = run.largest_reward * abs(run.number("agent.reward_scale", default=1))
@@ -106,18 +109,22 @@ def _no_reward(run: _Run) -> str | None:
         return None
     what = f"every step paid {seen[0]:g} and no episode terminated" if seen[0] else "no reward was ever seen"
     return (
-        f"{what}, so there was nothing to learn from. Explore further, with more steps or a larger loop.random_steps "
-        "and loop.random_hold; or reward progress towards the goal."
+        f"{what}, so there was nothing to learn from. Explore further, with more steps, loop.bursts, or a larger "
+        "loop.random_steps and loop.random_hold; or reward progress towards the goal."
     )
 
 
 def _poor_model(run: _Run) -> str | None:
     pairs = [(run.late(f"{span}_obs_error"), run.late(f"{span}_repeat_error")) for span in ("open_loop", "one_step")]
     if run.has_learned and all(error >= repeat > 0 for error, repeat in pairs):
+        advice = "Give it more steps, a larger network, or another step size."
+        if trees.get(run.options, "agent.model.normalize_data") is False:
+            advice = "Set agent.model.normalize_data, or use the auto agent."
+        if run.model != "rssm":
+            advice += " If the observation hides part of the state, use the auto agent with agent.memory."
         return (
             f"the model predicts no better than repeating the last observation (a squared error of {pairs[0][0]:.3g}, "
-            f"against {pairs[0][1]:.3g}). Try agent.model.kind ensemble, or agent.model.normalize_data; "
-            "if the observation hides part of the state, agent.memory."
+            f"against {pairs[0][1]:.3g}). {advice}"
         )
     return None
 
@@ -125,10 +132,10 @@ def _poor_model(run: _Run) -> str | None:
 def _wishful_policy(run: _Run) -> str | None:
     imagined, real = run.late("policy_reward_imagined"), run.late("policy_reward_real")
     if run.has_learned and imagined - real > 0.25 * run.largest_reward > 0:
+        advice = "raise agent.model.penalty" if run.model == "ensemble" else "use the ensemble model"
         return (
             f"the policy earns far more in imagination than in reality ({imagined:.3g} a step, against {real:.3g}), "
-            "so it exploits the model's errors. Shorten agent.horizon, or use the ensemble model, with a penalty "
-            "if it learns from a dataset."
+            f"so it exploits the model's errors. Shorten agent.horizon, or {advice}."
         )
     return None
 

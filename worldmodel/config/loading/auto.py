@@ -24,10 +24,17 @@ from worldmodel.errors import InputError
 # The options that a choice depends on, besides `steps`.
 _READ = (
     *("env", "dataset", "offline_updates", "agent.memory", "agent.model.kind", "agent.learner.kind"),
-    *("loop.num_envs", "loop.steps_per_iter", "loop.learning_starts"),
+    *(
+        "agent.window_length",
+        "agent.learner.real_n_step",
+        "loop.num_envs",
+        "loop.steps_per_iter",
+        "loop.learning_starts",
+    ),
 )
+WITHOUT_MEMORY = ("replay", "perfect", "observation", "ensemble", "latent")
 LEARNERS = {"discrete": "dqn", "continuous": "sac"}
-STEPS_PER_UPDATE = 5
+STEPS_PER_UPDATE, REAL_N_STEP = 5, 3
 EVALUATIONS = 20
 LONGEST_WARM_UP, LONGEST_EXPLORATION, LARGEST_REPLAY = 500, 20_000, 1_000_000
 OFFLINE_UPDATES = 4000
@@ -68,7 +75,7 @@ class Auto:
         return [variant]
 
     def _choice(self, variant: Variant, setting: Tree) -> Tree:
-        raw = at_sweep_point(variant.raw, setting)
+        raw = at_sweep_point(trees.without(variant.raw, *_swept_switch(variant)), setting)
         read = {path: trees.get(raw, path) for path in (*_READ, "agent.imagine")}
         key = json.dumps([variant.label, setting, read], default=stored_name, sort_keys=True)
         self.choices[key] = self.earlier.get(key) or _choose(_parsed(raw).config, raw, self.facts_of)
@@ -76,9 +83,14 @@ class Auto:
 
     def _written_out(self, variant: Variant, choice: Tree) -> Variant:
         self.lines.append("auto" + f" ({variant.label})" * bool(variant.label) + f": {choice['why']}")
-        own = trees.without(variant.raw, "agent.kind", "agent.memory")
+        own = trees.without(variant.raw, "agent.kind", "agent.memory", *_swept_switch(variant))
         raw = trees.merge(choice["options"], own)
         return replace(variant, raw=trees.without(raw, *(path for path in idle_paths(raw) if not trees.has(own, path))))
+
+
+def _swept_switch(variant: Variant) -> list[str]:
+    """A sweep overrules `imagine`, so the value beside it must not take the model away from every point."""
+    return ["agent.imagine"] * ("agent.imagine" in variant.sweep)
 
 
 def _is_read(key: str) -> bool:
@@ -149,7 +161,8 @@ def _choose(config: Config, raw: Tree, facts_of: Callable[[Config], TaskFacts]) 
     if config.dataset:
         parts.append(settings["offline"] if model == "ensemble" else trees.without(settings["offline"], "agent.model"))
     options = reduce(trees.merge, parts)
-    options = trees.merge(options, _schedule(config, raw, trees.get(options, "agent.window_length", 3)))
+    options = _with_windows(options, config, raw)
+    options = trees.merge(options, _schedule(config, raw, options["agent"]["window_length"]))
 
     def reason(path: str, ours: str) -> str:
         return "given" if trees.has(raw, f"agent.{path}") else ours
@@ -162,13 +175,29 @@ def _choose(config: Config, raw: Tree, facts_of: Callable[[Config], TaskFacts]) 
     ]
     if trees.get(raw, "agent.imagine") is False:
         why[0] = "no model, as imagine is false"
+    if memory and (model in WITHOUT_MEMORY or trees.get(raw, "agent.imagine") is False):
+        why[0] += ", so there is no memory"
     if not trees.has(raw, "agent.learner.gamma"):
         why.append(f"a discount of {gamma:g}, as {limit}")
     return {"options": options, "why": "; ".join(why)}
 
 
+def _with_windows(options: Tree, config: Config, raw: Tree) -> Tree:
+    """The options, fitted to any length of windows or of real returns that the user has given."""
+    agent, n_step = dict(options["agent"]), REAL_N_STEP
+    if trees.has(raw, "agent.learner.real_n_step"):
+        n_step = getattr(config.agent.value_at("learner"), "real_n_step", None) or 0
+    agent["window_length"] = max(agent.get("window_length", REAL_N_STEP), n_step)
+    if trees.has(raw, "agent.window_length"):
+        agent["window_length"] = config.agent.value_at("window_length")
+        if "real_n_step" in agent.get("learner", {}):
+            agent["learner"] = agent["learner"] | {"real_n_step": min(REAL_N_STEP, agent["window_length"])}
+    agent["window_starts"] = min(agent["window_starts"], agent["window_length"])
+    return options | {"agent": agent if n_step else trees.without(agent, "real_batch_size")}
+
+
 def _schedule(config: Config, raw: Tree, window: int) -> Tree:
-    """The same updates for each real step, however many environments take them."""
+    """The same updates for each real step, however many environments take them; but one an iteration at least."""
     loop, steps = config.loop, config.steps
     each = loop.steps_per_iter if trees.has(raw, "loop.steps_per_iter") else -(-STEPS_PER_UPDATE // loop.num_envs)
     iteration = each * loop.num_envs

@@ -130,4 +130,12 @@ def inherit(base: Tree, changes: Tree) -> Tree:
         if path.lower().endswith(".kind") and is_users(kind) and trees.get(merged, path) != kind
     )
     stale = (set(parsed.idle) - idle_paths(base)) | {path for path in parsed.unknown if path.startswith(replaced)}
+    if "agent.model" in stale and not is_auto(merged):
+        merged = trees.merge(_real_rows(base), merged)
     return trees.without(merged, *(path for path in stale if not trees.has(changes, path)))
+
+
+def _real_rows(raw: Tree) -> Tree:
+    """These defaults follow the kind of model, and a control without that model must keep them."""
+    agent = getattr(parse(raw).config, "agent", None)
+    return {"agent": {name: getattr(agent, name) for name in ("batch_size", "window_length") if hasattr(agent, name)}}

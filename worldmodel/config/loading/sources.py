@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from environments.names import match_name, suggest
+from environments.registry import environment_names
 from worldmodel.config import trees
 from worldmodel.config.loading.flat import clean_flat, is_flat, to_nested
-from worldmodel.config.loading.presets import presets
+from worldmodel.config.loading.presets import presets, presets_folder
 from worldmodel.config.loading.reading import MAX_DEPTH, plain, read_config_file
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError, brief
@@ -58,6 +59,10 @@ def find(config: ConfigLike, child: Source | None = None) -> Source:
         raise InputError(f"{path} is a folder; give a config file, such as {path / 'config.json'}")
     else:
         hint = suggest(config, presets(), "`worldmodel list` shows the presets")
+        if not child and match_name(str(config), environment_names()):
+            hint = f"to learn that environment, use --env {config}"
+        elif not child and match_name(str(config), [x.stem for x in presets_folder().glob("suites/*.json")]):
+            hint = f"to train on that suite, use --suite {config}"
         if os.path.isfile(f"{path}.json"):  # noqa: PTH113
             hint = f"did you mean {f'{config}.json'!r}?"
         raise InputError(f"{'extends: ' if child else ''}there is no file or preset {str(path)!r}; {hint}")

@@ -73,7 +73,10 @@ def _suite(named: Any) -> Suite:
             raise InputError(
                 f"suite: there is no file or suite {brief(str(named))}; {suggest(named, built_in_suites())}"
             )
-        named = trees.get(read_config_file(path), "suite")
+        file = read_config_file(path)
+        if others := ", ".join(trees.without(file, "suite", "$schema")) * trees.has(file, "suite"):
+            raise InputError(f"suite: {path} also sets {others}, so it is a config: `worldmodel train {path}`")
+        named = trees.get(file, "suite")
     if not isinstance(named, list) or not named:
         raise InputError(f"suite: must be {_FORM}, not {brief(named)}")
     tasks: dict[str, Tree] = {}
@@ -81,6 +84,9 @@ def _suite(named: Any) -> Suite:
         options = entry if isinstance(entry, dict) else {"env": {"name": entry}}
         if trees.get(options, "env.name") is None:
             raise InputError(f'suite: each task needs {{"env": {{"name": ...}}}}, and {brief(entry)} has none')
+        for key in ("extends", "sweep", "variants", "suite", "tasks"):
+            if trees.has(options, key):
+                raise InputError(f"suite: a task cannot have its own `{key}`; put it in the config")
         name = str(trees.get(options, "report.task") or shown_name(stored_name(trees.get(options, "env.name"))))
         if name in tasks:
             raise InputError(f'suite: two tasks are called {name}; give each a name, as "report": {{"task": ...}}')

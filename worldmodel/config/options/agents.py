@@ -30,6 +30,8 @@ IF_IMAGINING = OnlyIf("model.kind", ("perfect", "observation", "latent", "rssm",
 IF_LEARNED = OnlyIf("model.kind", ("observation", "latent", "rssm", "ensemble", ANY_PLUG_IN))
 IF_ONE_STEP_LEARNED = OnlyIf("model.kind", ("observation", "latent", "ensemble"))
 IF_IMAGINE = OnlyIf("imagine", (True,))
+LearnedModel = ObservationModelOptions | LatentModelOptions | RSSMOptions | EnsembleOptions
+AnyModel = ReplayModelOptions | PerfectModelOptions | LearnedModel | PlugInOptions
 
 
 def _kind(options: dict[str, Any], part: str) -> str:
@@ -49,16 +51,7 @@ class ModelBasedOptions(Component, AgentOptions):
 
     kind: Literal["model_based"] = "model_based"
     imagine: bool = Field(True, description="False is the control: the same learner and updates, on real rows alone.")
-    model: Annotated[
-        ReplayModelOptions
-        | PerfectModelOptions
-        | ObservationModelOptions
-        | LatentModelOptions
-        | RSSMOptions
-        | EnsembleOptions
-        | PlugInOptions,
-        IF_IMAGINE,
-    ] = LatentModelOptions()
+    model: Annotated[AnyModel, IF_IMAGINE] = LatentModelOptions()
     learner: DQNOptions | ActorCriticOptions | SACLearnerOptions | PlugInOptions = DQNOptions()
     planner: Annotated[MCTSOptions | MPPIOptions | PlugInOptions | None, IF_IMAGINE] = None
     # Replay has no rollouts, so it takes as many rows as the others imagine.
@@ -131,11 +124,12 @@ class AutoOptions(ModelBasedOptions):
     """The recommended agent: a `model_based` one, chosen for the task. Any option of that kind overrules the choice."""
 
     kind: Literal["auto"] = "auto"  # type: ignore[assignment]
+    model: Annotated[AnyModel, IF_IMAGINE] = EnsembleOptions()
     memory: bool = Field(False, description="For tasks whose observation is not their whole state.")
 
     def idle_options(self) -> Iterator[tuple[str, OnlyIf]]:
-        """Which options apply is known only once the choice has been made, and then the kind is `model_based`."""
-        return iter(())
+        """Which others apply is known only once the choice has been made, and then the kind is `model_based`."""
+        return ((name, mark) for name, mark in super().idle_options() if mark is IF_IMAGINE)
 
     def conflicts(self) -> Iterator[tuple[str, str]]:
         return iter(())

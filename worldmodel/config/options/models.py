@@ -90,7 +90,7 @@ class EnsembleOptions(_EnsembleDefaults):  # type: ignore[valid-type, misc]
     bonus: Weight = Field(
         0.0, description="Imagined reward for each unit of disagreement above the usual, in typical rewards."
     )
-    bonus_steps: Positive = Field(10_000.0, description="Real rows over which the bonus falls to 0.")
+    bonus_steps: Positive = Field(10_000.0, description="The bonus falls to 0 as the model sees this many real rows.")
     penalty: Weight = Field(0.0, description="As `bonus`, but subtracted, and for good: for learning from a dataset.")
 
 
