@@ -45,10 +45,23 @@ def test_the_archive_is_as_it_was_released():
 
 
 def takes_every_call(now, then):
-    """The same arguments in the same places, and any new ones optional."""
+    """The same arguments in the same places, and any new ones optional. One that was required may have become optional."""
+    required = {x[0] for x in then if x[2] is None}
+    now = [[name, kind, None if name in required else default] for name, kind, default in now]
     ordered = [x for x in then if x[1] != "KEYWORD_ONLY"]
     added = [x for x in now if x not in then]
     return now[: len(ordered)] == ordered and all(x in now for x in then) and all(x[2] or "VAR" in x[1] for x in added)
+
+
+@pytest.mark.parametrize(
+    ("defaults", "is_safe"), [(["0", "1"], True), ([None, "1", "2"], True), ([None, None], False), ([None, "2"], False)]
+)
+def test_only_a_change_that_breaks_no_call_passes(defaults, is_safe):
+    now, then = (
+        [[name, "POSITIONAL_OR_KEYWORD", x] for name, x in zip("abc", xs, strict=False)]
+        for xs in (defaults, [None, "1"])
+    )
+    assert takes_every_call(now, then) == is_safe
 
 
 def test_every_name_method_argument_and_flag_is_still_there_and_overrides_are_still_called(monkeypatch):
