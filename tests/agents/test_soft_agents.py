@@ -43,7 +43,7 @@ def test_sac_worked_example(monkeypatch):
         return jnp.where((action[0, 0] == 9) & (obs[0, 0] == 0), jnp.array([[3.0], [3.5]]), critic)
 
     monkeypatch.setattr(agent, "q", q)
-    monkeypatch.setattr(agent, "sample", lambda *_: (jnp.full((3, 2), 9.0), jnp.full(3, LOG_PI)))
+    monkeypatch.setattr(agent.actor, "sample", lambda *_: (jnp.full((3, 2), 9.0), jnp.full(3, LOG_PI)))
     state = state._replace(params=params, training=training)
     monkeypatch.setattr(agent, "descend", lambda state, losses: (state, losses))
     batch = batch_of(np.zeros((3, 6)), [1.0, 0, 1], [False, False, True], [False, True, False])

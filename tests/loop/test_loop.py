@@ -1,5 +1,7 @@
 """The wiring of the loop, on environments whose values are known."""
 
+from types import SimpleNamespace
+
 import gymnax
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,8 @@ from worldmodel import InputError
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.experiment.experiment import Experiment
 from worldmodel.experiment.wave import Wave
+from worldmodel.loop import evaluation
+from worldmodel.loop.build import build
 from worldmodel.loop.schedule import Schedule
 
 
@@ -116,3 +120,11 @@ def test_training_updates_the_state_in_place():
     ring = sum(x.nbytes for x in jax.tree.leaves(advance(wave, 1).ring))
     assert ring == 10**6 * (9 + 9 + 4 + 4 + 1 + 1)
     assert wave.program.scratch_bytes() < ring / 100
+
+
+@pytest.mark.parametrize(("steps", "expected"), [(0, [np.nan, np.nan, 0]), (5, [1, 5, 2]), (99, [1, 10, 4])])
+def test_the_rewards_seen_are_those_of_the_rows_written(steps, expected, monkeypatch):
+    monkeypatch.setattr(evaluation, "SLOTS_AT_ONCE", 4)
+    setup, slots = build(make_plan(tiny()).points[0].config), jnp.arange(10)[:, None]
+    state = SimpleNamespace(ring=SimpleNamespace(reward=1.0 + slots, terminated=slots % 3 == 0))
+    np.testing.assert_array_equal(list(evaluation.rewards_seen(setup, state, jnp.int32(steps)).values()), expected)

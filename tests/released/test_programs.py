@@ -45,7 +45,7 @@ def test_the_archive_is_as_it_was_released():
 
 
 def takes_every_call(now, then):
-    """The same arguments in the same places, and any new ones optional. One that was required may have become optional."""
+    """The same arguments in the same places, and any new ones optional. A required one may have become optional."""
     required = {x[0] for x in then if x[2] is None}
     now = [[name, kind, None if name in required else default] for name, kind, default in now]
     ordered = [x for x in then if x[1] != "KEYWORD_ONLY"]

@@ -22,6 +22,7 @@ from worldmodel.models.contract import TrainedModel
 from worldmodel.runtime.memory import copy_bytes, free_device_memory, tree_bytes
 
 BYTES_PER_EPISODE = 64  # its sums, flags and random keys
+SLOTS_AT_ONCE = 1024
 
 
 class _Play(NamedTuple):
@@ -174,12 +175,21 @@ def measure(setup: Setup, state: RunState, iteration: Array) -> tuple[Metrics, T
 
 def rewards_seen(setup: Setup, state: RunState, iteration: Array) -> Metrics:
     """The range of the rewards in replay and in any dataset, and how many of their rows terminated."""
-    ring, schedule = state.ring, setup.schedule
-    slots = (iteration - schedule.offline) * float(setup.config.loop.steps_per_iter)
-    rewards = jnp.where(jnp.arange(len(ring.reward))[:, None] < slots, ring.reward, jnp.nan)
-    low, high, ends = from_all_replicas(
-        jnp.stack([jnp.nanmin(rewards), jnp.nanmax(rewards), ring.terminated.sum()])[None]
-    ).T
+    ring, size = state.ring, min(len(state.ring.reward), SLOTS_AT_ONCE)
+    slots = (iteration - setup.schedule.offline) * float(setup.config.loop.steps_per_iter)
+    filled = jnp.clip(slots, 0, len(ring.reward)).astype(jnp.int32)
+
+    def take_in(piece: Array, found: Array) -> Array:
+        """A piece at a time, or the whole of replay would be copied. The last may overlap the one before."""
+        start = jnp.minimum(piece * size, len(ring.reward) - size)
+        reward, terminated = (jax.lax.dynamic_slice_in_dim(x, start, size) for x in (ring.reward, ring.terminated))
+        places = start + jnp.arange(size)[:, None]
+        new = (places >= piece * size) & (places < filled)
+        reward, ends = jnp.where(new, reward, jnp.nan), found[2] + (terminated & new).sum()
+        return jnp.stack([jnp.fmin(found[0], jnp.nanmin(reward)), jnp.fmax(found[1], jnp.nanmax(reward)), ends])
+
+    found = jax.lax.fori_loop(0, -(-filled // size), take_in, jnp.array([jnp.nan, jnp.nan, 0]))
+    low, high, ends = from_all_replicas(found[None]).T
     low, high, ends = low.min(), high.max(), ends.sum()
     if setup.dataset:
         rows = setup.dataset.rows
