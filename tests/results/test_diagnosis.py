@@ -8,7 +8,7 @@ from worldmodel.results.diagnosis import findings
 
 RISING = np.linspace(0, 100, 10)
 HEALTHY = {
-    **{"score": RISING, "return_std": 5, "q_mean": RISING / 10, "q_loss": 0.1, "train_reward": 0.5},
+    **{"score": RISING, "return_std": 5, "q_mean": RISING / 10, "q_loss": 0.1, "model_loss": 1, "train_reward": 0.5},
     **{"replay_lowest_reward": 0, "replay_highest_reward": 1, "replay_terminations": 0},
     **{"open_loop_obs_error": 0.1, "open_loop_repeat_error": 1, "one_step_obs_error": 0.01},
     **{"one_step_repeat_error": 0.1, "policy_reward_imagined": 0.6, "policy_reward_real": 0.5},
@@ -30,7 +30,8 @@ def results_with(changes):
     ("changes", "expected"),
     [
         ({"q_mean": 10 * RISING}, "the values exploded, to 1e+03, where no return can exceed 10"),
-        ({"q_loss": np.logspace(-1, 8, 10)}, "q_loss exploded, from 0.1 to 1e+08"),
+        ({"q_loss": 1e18}, "the values' errors exploded, to 1e+09"),
+        ({"model_loss": np.logspace(-1, 8, 10)}, "model_loss exploded, from 0.1 to 1e+08"),
         ({"score": FALLING}, "the score collapsed, from 100 at its best to 20"),
         ({"replay_highest_reward": 0, "train_reward": 0}, "no reward was ever seen"),
         (CONSTANT, "every step paid -1 and no episode terminated"),

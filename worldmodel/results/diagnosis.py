@@ -73,6 +73,9 @@ def _explosion(run: _Run) -> str | None:
         bound = max(reward, 1) / (1 - gamma) if np.isfinite(reward) else np.nan
         if values[-1] > 10 * bound or values.max() > 1000 * bound:
             return f"the values exploded, to {values.max():.3g}, where no return can exceed {bound:.3g}. {advice}"
+        # It may have been vast from the first evaluation on, so this is not measured against its start.
+        if len(errors := np.sqrt(np.abs(run.curve("q_loss", "critic_loss")))) and errors[-1] > 10 * bound:
+            return f"the values' errors exploded, to {errors[-1]:.3g}, where no return can exceed {bound:.3g}. {advice}"
     for name in run.losses:
         sizes = np.abs(run.curve(name))
         # Against its start, not its lowest: a loss is near 0 until the first reward has been seen.
