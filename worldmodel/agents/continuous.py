@@ -71,6 +71,6 @@ class Normaliser:
         obs, goal, moments = flatten(rows.obs), self._goal, state.params[STATISTICS]
         if goal:  # hindsight will ask the networks for achieved goals as well
             obs = jnp.concatenate([obs, goal.replaced(obs, goal.achieved(flatten(rows.next_obs)))])
-        counted = jnp.full(len(obs), moments["frozen"] == 0)
+        counted = moments["frozen"] == 0
         moments = update_moments(moments, obs, counted) | {"frozen": jnp.maximum(moments["frozen"], freeze)}
         return state._replace(params=state.params | {STATISTICS: moments})

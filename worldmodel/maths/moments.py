@@ -10,12 +10,13 @@ def no_moments(size: int) -> Moments:
     return {"count": jnp.zeros(()), "mean": jnp.zeros(size), "variance": jnp.zeros(size)}
 
 
-def update_moments(moments: Moments, values: Array, counted: Array) -> Moments:
-    """Add the rows of `values` [N, D] where `counted` [N] holds."""
+def update_moments(moments: Moments, values: Array, counted: Array | bool = True) -> Moments:
+    """Add the rows of `values` [N, D] where `counted` holds, which is [N], or one flag for all."""
+    first = values[jnp.argmax(counted)]  # before it is broadcast: XLA takes a minute to fold a dataset's worth
+    counted = jnp.broadcast_to(counted, len(values))
     count = moments["count"] + counted.sum()
     share = counted[:, None] / jnp.maximum(count, 1)
     # An entry that starts out constant gets exactly its value, or rounding would pass for a variance.
-    first = values[counted.argmax()]
     constant = (moments["count"] == 0) & counted.any() & ((values == first[None]) | ~counted[:, None]).all(axis=0)
     so_far = jnp.where(constant, first, moments["mean"])
     before = values - so_far[None]

@@ -20,7 +20,7 @@ def update_scale(scale: Scale, values: Array) -> Scale:
     seen = jnp.concatenate([earlier, values])
     low, high = seen.min(axis=0), seen.max(axis=0)
     two_valued = scale["two_valued"] * ((seen == low[None]) | (seen == high[None])).all(axis=0)
-    moments = update_moments(scale, values, jnp.ones(len(values), bool))
+    moments = update_moments(scale, values)
     return moments | {"low": low, "high": high, "two_valued": two_valued}
 
 

@@ -63,7 +63,7 @@ class Ensemble(ModelWithHeads):
 
     def on_rows(self, params: Params, rows: Transition) -> Params:
         statistics, change = super().on_rows(params, rows)[STATISTICS], flatten(rows.next_obs) - flatten(rows.obs)
-        moments = update_moments(statistics["change"], change, jnp.ones(len(change), bool))
+        moments = update_moments(statistics["change"], change)
         return params | {STATISTICS: statistics | {"change": moments}}
 
     def head_inputs(self, states: Array, actions: Array, next_states: Array) -> tuple[Features, ...]:
