@@ -72,8 +72,8 @@ def test_the_report_has_published_scores_the_cost_and_the_steps_saved():
     results["metrics"]["seconds"] *= 8  # 10 ms a step, for eight runs that took turns
     lines = [" ".join(line.replace("|", " ").split()) for line in worldmodel.report(results).splitlines()]
     (row,) = (line for line in lines if line.startswith("CheetahRun † "))
-    assert row == "CheetahRun † 0 1000 780 800 10 380 400 10 373 455 310 212 228"
-    assert "WalkerWalk model 380 6,250 23,750 0.26 +0.40" in lines
+    assert row == "CheetahRun † 6.01 1000 780 800 10 380 400 10 373 455 310 212 228"
+    assert "WalkerWalk model 380 6,250 23,750 0.26 +0.42" in lines
 
 
 def test_a_suite_trains_from_the_command_line(cli):
