@@ -19,7 +19,8 @@ TASKS, FACTORS, TOLERANCE = ("Pendulum-v1", "Acrobot-v1", "Inventory"), (1000, 0
 
 class Rescaled:
     def __init__(self, task: str = "Inventory", factor: float = 1.0) -> None:
-        self.env, self.factor = make(task), factor
+        self.env: Any = make(task)
+        self.factor = factor
         self.action_space, self.time_limit = self.env.action_space, self.env.time_limit
         self.observation_space = Box(-np.inf, np.inf, self.env.observation_space.shape)
 
@@ -34,7 +35,7 @@ class Rescaled:
 
 def normalised_scores(task: str, factor: float | None, runs: int, folder: Path) -> np.ndarray:
     """Of each run's last three evaluations. With no factor, the task is as the suite has it."""
-    config = built_in_suites()["quick"].tasks[task] | {"num_seeds": runs}
+    config: dict[str, Any] = built_in_suites()["quick"].tasks[task] | {"num_seeds": runs}
     low, high = config["eval"]["reference_scores"]
     if factor:
         env = {"name": Rescaled, "task": config["env"]["name"], "factor": factor}

@@ -15,7 +15,7 @@ NETWORK = {"hidden_layers": 1, "hidden_units": 4}
 STEADY = {"optimiser": {"eps": 1e-3}}  # so that another processor's rounding is not amplified
 GRID, POINT = {"name": "OpenGrid", "grid_size": 3}, {"name": "Reacher", "max_episode_steps": 7}
 TWO_NETWORKS = {"batch_size": 4, "actor_network": NETWORK, "critic_network": NETWORK, **STEADY}
-SHARED = {
+SHARED: dict[str, Any] = {
     "steps": 60,
     "num_seeds": 1,
     "loop": {"learning_starts": 10, "buffer_size": 20},

@@ -82,7 +82,7 @@ class Loop:
         tally = Tally(Means.of(["train_reward"]), Means.of(["train_return"]), Means.of(list(losses), members), descent)
         successes = Successes.none(self.envs.size) if self.setup.counts_successes(self.setup.task) else None
         returns = jnp.zeros(self.envs.size)
-        bursts = self.setup.config.loop.bursts and Bursts.none(self.envs.size)
+        bursts = Bursts.none(self.envs.size) if self.setup.config.loop.bursts else None
         parts = agent, episodes, returns, ring, tally, index, successes
         return RunState(jax.random.key_data(key), *parts, jnp.int32(0), bursts)
 

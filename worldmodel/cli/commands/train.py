@@ -34,7 +34,8 @@ def run(options: Namespace) -> int:
         folder = RunFolder(options.output or Path("runs") / name_of(config, overrides))
         if options.shard and not options.output:
             folder = folder.shard(*options.shard)
-        how = as_begun(folder, options.resume, config, overrides) | {"trace_cache": not options.dry_run}
+        how = as_begun(folder, options.resume, config, overrides)
+        how["trace_cache"] = not options.dry_run
         with impatiently():
             experiment = Experiment(config, overrides, options.only, options.shard, options.devices, **how)
         if options.dry_run:
