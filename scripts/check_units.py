@@ -19,10 +19,10 @@ TASKS, FACTORS, TOLERANCE = ("Pendulum-v1", "Acrobot-v1", "Inventory"), (1000, 0
 
 class Rescaled:
     def __init__(self, task: str = "Inventory", factor: float = 1.0) -> None:
-        self.env: Any = make(task)
-        self.factor = factor
-        self.action_space, self.time_limit = self.env.action_space, self.env.time_limit
-        self.observation_space = Box(-np.inf, np.inf, self.env.observation_space.shape)
+        env: Any = make(task)
+        self.env, self.factor = env, factor
+        self.action_space, self.time_limit = env.action_space, env.time_limit
+        self.observation_space = Box(-np.inf, np.inf, env.observation_space.shape)
 
     def reset(self, key: Array) -> tuple[Any, Array]:
         state, obs = self.env.reset(key)
