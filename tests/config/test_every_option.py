@@ -290,7 +290,7 @@ ALL = list(options(Config))
 def test_an_option_has_an_effect(path, field, config, folder, monkeypatch):
     monkeypatch.chdir(folder)
     needs = by_ending(NEEDS, path)
-    config = config if needs is ... else needs if "agent" in needs else changed(config, needs)
+    config = config if needs is ... else needs if needs is OFFLINE else changed(config, needs)
     config = changed(config, {"loop.num_envs": 2}) if path == "loop.devices_per_run" else config
     text = json.dumps(config, default=_remember)
     if TRACED in field.metadata:

@@ -141,7 +141,7 @@ class Ensemble(ModelWithHeads):
         low, high, unit = scale["low"][None], scale["high"][None], deviation(change)[None]
         expected = jnp.clip(obs + change["mean"][None] + unit * mean, low, high)
         real = expected + noise * unit * std * jnp.sqrt(2) * jax.lax.erf_inv(2 * uniform - 1)
-        real = jnp.clip(real, jnp.minimum(low, expected), jnp.maximum(high, expected))
+        real = jnp.clip(real, low, high)
         is_set = uniform < jax.nn.sigmoid(logit)
         for place in self.task.one_hot_places:  # exactly one of these is set
             logits = jnp.where((high > low)[:, place], jax.nn.log_sigmoid(logit[:, place]), -1e9)

@@ -24,13 +24,8 @@ from worldmodel.errors import InputError
 # The options that a choice depends on, besides `steps`.
 _READ = (
     *("env", "dataset", "offline_updates", "agent.memory", "agent.model.kind", "agent.learner.kind"),
-    *(
-        "agent.window_length",
-        "agent.learner.real_n_step",
-        "loop.num_envs",
-        "loop.steps_per_iter",
-        "loop.learning_starts",
-    ),
+    *("agent.window_length", "agent.learner.real_n_step"),
+    *("loop.num_envs", "loop.steps_per_iter", "loop.learning_starts"),
 )
 WITHOUT_MEMORY = ("replay", "perfect", "observation", "ensemble", "latent")
 LEARNERS = {"discrete": "dqn", "continuous": "sac"}
@@ -156,7 +151,7 @@ def _choose(config: Config, raw: Tree, facts_of: Callable[[Config], TaskFacts]) 
         parts.append({"agent": {"learner": {"gamma": gamma}}})
     if model == "ensemble":
         parts.append({"agent": {"model": {"bonus_steps": exploring}}})
-    if trees.get(parts[1], "loop.bursts") is not None:
+    if trees.get(settings["actions"][actions], "loop.bursts") is not None:
         parts.append({"loop": {"bursts": {"fade_steps": exploring}}})
     if config.dataset:
         parts.append(settings["offline"] if model == "ensemble" else trees.without(settings["offline"], "agent.model"))
@@ -173,9 +168,9 @@ def _choose(config: Config, raw: Tree, facts_of: Callable[[Config], TaskFacts]) 
         f"the {model} model, as {reason('model.kind', state)}",
         f"{learner}, as {reason('learner.kind', f'actions are {actions}')}",
     ]
-    if trees.get(raw, "agent.imagine") is False:
+    if is_control := trees.get(raw, "agent.imagine") is False:
         why[0] = "no model, as imagine is false"
-    if memory and (model in WITHOUT_MEMORY or trees.get(raw, "agent.imagine") is False):
+    if memory and (model in WITHOUT_MEMORY or is_control):
         why[0] += ", so there is no memory"
     if not trees.has(raw, "agent.learner.gamma"):
         why.append(f"a discount of {gamma:g}, as {limit}")
