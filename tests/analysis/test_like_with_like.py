@@ -80,3 +80,14 @@ def test_few_runs_are_drawn_and_more_get_a_band(x):
     assert span == [0, 500]
     assert x or len(next(each for each in axes.collections if isinstance(each, LineCollection)).get_paths()) == 2
     assert limits(6)[1][1] == pytest.approx(250 + 2.5706 * 273.861 / 6**0.5, rel=1e-4)
+
+
+def test_a_method_in_several_folders_keeps_its_own_name():
+    comparison = comparison_of(
+        **{
+            f"{name}-{size}": tiny(env__grid_size=size, report={"method": name}, agent__learner__lr=lr)
+            for name, lr in (("slow", 0.1), ("fast", 0.2))
+            for size in (3, 4)
+        }
+    )
+    assert set(comparison.on_all_tasks()) == {"slow", "fast"}

@@ -92,6 +92,7 @@ def test_each_point_of_a_sweep_gets_its_own_choice():
         ({"agent__learner__epsilon": 0.1}, "agent.learner.epsilon"),
         ({"agent__memory": "perhaps"}, "agent.memory"),
         ({"agent__horizn": 3}, "horizon"),
+        ({"agent__memroy": True}, "did you mean 'memory'"),
         ({"steps": -1, "agent__learner__actor_lr": 0.1}, "^steps: [^\n]*$"),
         ({"sweep": {"agent.model.kind": ["latent", "latnt"]}}, "agent.model.kind"),
     ],
@@ -155,6 +156,7 @@ def test_it_says_when_memory_is_asked_for_in_vain(changes):
         ({"agent__window_length": 1}, "agent.learner.real_n_step", 1),
         ({"agent__memory": True, "agent__window_length": 4}, "agent.window_starts", 4),
         ({"agent__window_length": 32, "loop__num_envs": 8, "steps": 2000}, "loop.learning_starts", 256),
+        ({"agent__memory": True, "loop__num_envs": 2, "loop__devices_per_run": 2}, "agent.learner_batch_size", 4),
     ],
 )
 def test_its_own_values_give_way_to_the_users(changes, path, expected):

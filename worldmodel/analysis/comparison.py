@@ -143,13 +143,24 @@ class Comparison:
                 method[2].extend(runs)
             else:
                 methods.append((signature, [name], runs))
-        return {" + ".join(dict.fromkeys(names)): runs for _, names, runs in methods}
+        shared = [_shared_name(runs, keys) for *_, runs in methods]
+        return {
+            name if name and len(set(names)) > 1 and shared.count(name) == 1 else " + ".join(dict.fromkeys(names)): runs
+            for name, (_, names, runs) in zip(shared, methods, strict=True)
+        }
 
     def _cell(self, method: str, task: str, curves: list[Curve], score_range: tuple[float, float]) -> Cell:
         choice = choose_best(curves, self.tuned, self.final)
         finals = np.array([curve.final(self.final) for curve in choice.curves])
         areas = np.array([statistics.area_under_curve(curve.steps, curve.values) for curve in choice.curves])
         return Cell(method, task, describe(choice.curves[0], self.tuned), choice, curves, finals, areas, score_range)
+
+
+def _shared_name(runs: list[Curve], keys: list[str]) -> str | None:
+    """What these runs are called in every one of their folders, if they have such a name."""
+    own = ["variant", *(key for key in keys if key not in ("source", "variant"))]
+    names = {describe(curve, own) if curve.labels["variant"] else None for curve in runs}
+    return names.pop() if len(names) == 1 else None
 
 
 def _task_names(curves: list[Curve]) -> dict[str, str]:

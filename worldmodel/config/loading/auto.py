@@ -10,11 +10,13 @@ from functools import cache, reduce
 from itertools import product
 from typing import Any, NamedTuple
 
+from environments.names import match_name
 from worldmodel.config import trees
 from worldmodel.config.loading.layers import Variant, is_auto
 from worldmodel.config.loading.presets import presets_folder
 from worldmodel.config.loading.reading import read_config_file
 from worldmodel.config.loading.sweeps import at_sweep_point
+from worldmodel.config.options.agents import AutoOptions
 from worldmodel.config.options.parsing import Parsed, idle_paths, parse
 from worldmodel.config.options.plug_ins import stored_name
 from worldmodel.config.options.schema import Config
@@ -25,7 +27,7 @@ from worldmodel.errors import InputError
 _READ = (
     *("env", "dataset", "offline_updates", "agent.memory", "agent.model.kind", "agent.learner.kind"),
     *("agent.window_length", "agent.learner.real_n_step"),
-    *("loop.num_envs", "loop.steps_per_iter", "loop.learning_starts"),
+    *("loop.num_envs", "loop.steps_per_iter", "loop.learning_starts", "loop.devices_per_run"),
 )
 WITHOUT_MEMORY = ("replay", "perfect", "observation", "ensemble", "latent")
 LEARNERS = {"discrete": "dqn", "continuous": "sac"}
@@ -38,6 +40,14 @@ OFFLINE_UPDATES = 4000
 class TaskFacts(NamedTuple):
     discrete_actions: bool
     episode_steps: int | None  # decisions, where there is a limit
+
+    @property
+    def actions(self) -> str:
+        return "discrete" if self.discrete_actions else "continuous"
+
+    @property
+    def discount(self) -> float:
+        return round(min(max(1 - 5 / self.episode_steps, 0.95), 0.995), 4) if self.episode_steps else 0.99
 
 
 @dataclass
@@ -112,7 +122,9 @@ def _at(variant: Variant, setting: Tree) -> Variant:
 
 def _parsed(raw: Tree) -> Parsed:
     """What the choice reads, checked. The rest is checked once the choice has been made."""
-    read = [trees.nest(path, trees.get(raw, path)) for path in (*_READ, "steps") if trees.has(raw, path)]
+    typed = trees.get(raw, "agent")
+    misspelt = [f"agent.{key}" for key in typed or () if not match_name(key, AutoOptions.model_fields)]
+    read = [trees.nest(path, trees.get(raw, path)) for path in (*_READ, "steps", *misspelt) if trees.has(raw, path)]
     return parse(trees.without(reduce(trees.merge, read, _lengths(raw)), "loop.learning_starts"))
 
 
@@ -136,45 +148,55 @@ def _settings() -> Tree:
 
 
 def _choose(config: Config, raw: Tree, facts_of: Callable[[Config], TaskFacts]) -> Tree:
-    facts, settings, memory = facts_of(config), _settings(), config.agent.value_at("memory")
-    actions, length = "discrete" if facts.discrete_actions else "continuous", facts.episode_steps
+    facts, memory = facts_of(config), config.agent.value_at("memory")
     model, learner = (
         config.agent.value_at(f"{part}.kind") if trees.has(raw, f"agent.{part}.kind") else usual
-        for part, usual in (("model", "rssm" if memory else "ensemble"), ("learner", LEARNERS[actions]))
+        for part, usual in (("model", "rssm" if memory else "ensemble"), ("learner", LEARNERS[facts.actions]))
     )
-    gamma = round(min(max(1 - 5 / length, 0.95), 0.995), 4) if length else 0.99
-    exploring = max(min(4 * config.steps // 5, LONGEST_EXPLORATION), 1)
+    options = _with_windows(_settings_for(config, facts, model, learner), config, raw)
+    options = trees.merge(options, _schedule(config, raw, options["agent"]["window_length"]))
+    return {"options": _in_equal_shares(options, config), "why": _reasons(raw, facts, model, learner, memory)}
 
-    parts = [settings["shared"], settings["actions"][actions]]
+
+def _settings_for(config: Config, facts: TaskFacts, model: str, learner: str) -> Tree:
+    settings, exploring = _settings(), max(min(4 * config.steps // 5, LONGEST_EXPLORATION), 1)
+    parts = [settings["shared"], settings["actions"][facts.actions]]
     parts += [settings["learners"].get(learner, {}), settings["models"].get(model, {})]
     if learner in settings["learners"]:
-        parts.append({"agent": {"learner": {"gamma": gamma}}})
+        parts.append({"agent": {"learner": {"gamma": facts.discount}}})
     if model == "ensemble":
         parts.append({"agent": {"model": {"bonus_steps": exploring}}})
-    if trees.get(settings["actions"][actions], "loop.bursts") is not None:
+    if trees.get(settings["actions"][facts.actions], "loop.bursts") is not None:
         parts.append({"loop": {"bursts": {"fade_steps": exploring}}})
     if config.dataset:
         parts.append(settings["offline"] if model == "ensemble" else trees.without(settings["offline"], "agent.model"))
-    options = reduce(trees.merge, parts)
-    options = _with_windows(options, config, raw)
-    options = trees.merge(options, _schedule(config, raw, options["agent"]["window_length"]))
+    return reduce(trees.merge, parts)
 
+
+def _reasons(raw: Tree, facts: TaskFacts, model: str, learner: str, memory: bool) -> str:
     def reason(path: str, ours: str) -> str:
         return "given" if trees.has(raw, f"agent.{path}") else ours
 
     state = "memory is asked for" if memory else "each observation is taken as the whole state"
-    limit = f"episodes last up to {length:,} steps" if length else "there is no time limit"
+    limit = f"episodes last up to {facts.episode_steps:,} steps" if facts.episode_steps else "there is no time limit"
     why = [
         f"the {model} model, as {reason('model.kind', state)}",
-        f"{learner}, as {reason('learner.kind', f'actions are {actions}')}",
+        f"{learner}, as {reason('learner.kind', f'actions are {facts.actions}')}",
     ]
     if is_control := trees.get(raw, "agent.imagine") is False:
         why[0] = "no model, as imagine is false"
     if memory and (model in WITHOUT_MEMORY or is_control):
         why[0] += ", so there is no memory"
     if not trees.has(raw, "agent.learner.gamma"):
-        why.append(f"a discount of {gamma:g}, as {limit}")
-    return {"options": options, "why": "; ".join(why)}
+        why.append(f"a discount of {facts.discount:g}, as {limit}")
+    return "; ".join(why)
+
+
+def _in_equal_shares(options: Tree, config: Config) -> Tree:
+    """Batches are rounded up to what the devices of a run can divide."""
+    agent, devices = options["agent"], config.loop.devices_per_run
+    sizes = {name: -(-agent[name] // devices) * devices for name in AutoOptions.batch_options if agent.get(name)}
+    return options | {"agent": agent | sizes}
 
 
 def _with_windows(options: Tree, config: Config, raw: Tree) -> Tree:
