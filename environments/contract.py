@@ -62,6 +62,7 @@ class Environment(Protocol):
         continuing: True if episodes never end, so that the score is the reward per step.
         evaluation_steps: if there is no time limit, the score is of this many steps, not of a whole episode.
         one_hot_places: slices of the flat observation in each of which exactly one entry is set.
+        grid_shape: (rows, columns, channels), if the observation is such a grid kept flat, in that order.
         goal: a `Goal`, if observations end in one.
         is_truncated(state): a further reason to cut an episode short.
         render(state), render_observation(obs): a uint8 picture [height, width, 3].

@@ -104,6 +104,12 @@ class Task:
         space = as_space(self.env.observation_space)
         return [slice(0, space.n)] if isinstance(space, Discrete) else list(getattr(self.env, "one_hot_places", []))
 
+    @property
+    def grid_shape(self) -> tuple[int, int, int] | None:
+        """[rows, columns, channels], if the observation has such axes, or stands for them."""
+        shape = tuple(getattr(self.env, "grid_shape", None) or self.obs_spec.shape)
+        return (shape[0], shape[1], math.prod(shape[2:])) if len(shape) in (2, 3) else None
+
     def entries(self, obs: Array) -> dict[str, Array]:
         """Observations [B, ...] by name, each entry [B, *its shape]. Without names, there is one: "observation"."""
         flat = obs.reshape(len(obs), -1)

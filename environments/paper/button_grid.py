@@ -48,6 +48,7 @@ class ButtonGrid:
         self.luck = 1 / (10 * grid_size**2) if spontaneous_reset else 0.0
         self.activate_on_reset = activate_on_reset
         self.observation_space = grid_observations(grid_size, 3)
+        self.grid_shape = (grid_size, grid_size, 3)
 
     def reset(self, key: Array) -> tuple[Layout, Array]:
         layout = self._fresh_layout(key)

@@ -29,6 +29,7 @@ class OpenGrid:
         self.luck = 0.1 / grid_size if spontaneous_termination else 0.0
         self.teleport = teleport_on_termination
         self.observation_space = grid_observations(grid_size, 1)
+        self.grid_shape = (grid_size, grid_size, 1)
 
     def reset(self, key: Array) -> tuple[Array, Array]:
         player = jax.random.randint(key, (), 0, self.size**2)

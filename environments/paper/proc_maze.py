@@ -46,6 +46,7 @@ class ProcMaze:
         self.luck = 0.1 / longest_path if spontaneous_termination else 0.0
         self.teleport = teleport_on_termination
         self.observation_space = grid_observations(grid_size, 4)
+        self.grid_shape = (grid_size, grid_size, 4)
 
     def reset(self, key: Array) -> tuple[Maze, Array]:
         draws = jax.random.uniform(key, (self.size**2 + 2,))

@@ -18,6 +18,7 @@ from worldmodel.config.options.section import PlugInOptions
 from worldmodel.maths.pytrees import Carry, Extras, Hyper, Metrics, Params, PyTree
 from worldmodel.models.contract import TimeStep
 from worldmodel.networks.actions import within_bounds
+from worldmodel.replay.priorities import Drawn, PrioritisedWindows
 from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import Sampler, UniformWindows
 
@@ -61,6 +62,7 @@ class Agent(ABC):
     model: Any = None  # a world model, for dreams and `eval.model_errors`; its parameters are params["model"]
     learner: Any = None  # whose values a dream calibrates; its parameters are params["learner"]
     member: "Agent | None" = None  # in a population, the agent that each member is
+    prioritised: PrioritisedWindows | None = None  # for `update_by_priority`, which then precedes each `update`
 
     def __init__(self, options: Any, task: Task) -> None:
         self.options = options
@@ -77,6 +79,10 @@ class Agent(ABC):
     @abstractmethod
     def update(self, state: AgentState, batch: Transition, updates: Array, key: Array) -> tuple[AgentState, Metrics]:
         """Learn from the sampler's windows [B, L, ...], after `updates` earlier updates."""
+
+    def update_by_priority(self, state: AgentState, drawn: Drawn, key: Array) -> tuple[AgentState, Metrics, Array]:
+        """Learn from the windows that `prioritised` drew, and also give their losses [B]."""
+        raise NotImplementedError
 
     def initial_carry(self, num_envs: int) -> Carry:
         """What the agent remembers between steps. It is for `act` to forget it where `timestep.first`."""

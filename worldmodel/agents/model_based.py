@@ -12,11 +12,12 @@ from environments.task import Task, TaskState, select
 from worldmodel.agents.contract import Agent, AgentState, Decision
 from worldmodel.compatibility import offering
 from worldmodel.config.options.agents import ModelBasedOptions
+from worldmodel.config.options.models import GridModelOptions
 from worldmodel.config.options.reuse import InitFromOptions
 from worldmodel.errors import InputError
 from worldmodel.learners.contract import Learner, RealSteps
 from worldmodel.maths.pytrees import Carry, Extras, Hyper, Metrics, Params, PyTree, indexed
-from worldmodel.models.contract import STATISTICS, TRUSTED, Rollout, TimeStep, TrainedModel
+from worldmodel.models.contract import ROW_LOSSES, STATISTICS, TRUSTED, Rollout, TimeStep, TrainedModel
 from worldmodel.models.extra_losses import EXTRA, ExtraLosses
 from worldmodel.networks.actions import within_bounds
 from worldmodel.networks.frozen import Frozen
@@ -24,6 +25,7 @@ from worldmodel.networks.one_hot import Features
 from worldmodel.networks.optimiser import ADAMW, gradient_norm, init_optimiser, optimiser_step
 from worldmodel.planners.contract import Imagination, Planner
 from worldmodel.replay.goals import uniform_or_hindsight
+from worldmodel.replay.priorities import Drawn, PrioritisedWindows
 from worldmodel.replay.ring import Transition, blank_rows
 from worldmodel.replay.samplers import as_rows, as_windows
 
@@ -50,17 +52,21 @@ class ModelBasedAgent(Agent):
         self._model_updates = options.in_effect("model_updates") or 1
         self._fresh_windows = options.in_effect("rollout_batch_size") or 0
         self._starts = options.in_effect("window_starts") or options.window_length
-        windows = self._model_updates * options.batch_size + self._fresh_windows
+        self._model_windows = self._model_updates * options.batch_size
+        if isinstance(model := options.used_model, GridModelOptions):
+            self.prioritised = PrioritisedWindows(self._model_windows, options.window_length, model.priority_share)
+            self._model_windows, self._fresh_windows = 0, self._fresh_windows or options.batch_size
+        windows = self._model_windows + self._fresh_windows
         windows += options.learner_updates * (options.real_batch_size or 0)
         self.sampler = uniform_or_hindsight(task, windows, options.in_effect("her"), options.window_length)
 
     def update(self, state: AgentState, batch: Transition, updates: Array, key: Array) -> tuple[AgentState, Metrics]:
         (model_key, starts_key, rollout_key), learner_key = jax.random.split(key, 3), jax.random.fold_in(key, 3)
-        size = self._model_updates * self.options.batch_size
-
-        batches = as_windows(indexed(batch, np.s_[:size]), self._model_updates)
-        state, model_metrics, observed = _steps(self.train_model, state, batches, model_key)
-        windows = as_rows(observed)
+        model_metrics: Metrics = {}
+        if size := self._model_windows:
+            batches = as_windows(indexed(batch, np.s_[:size]), self._model_updates)
+            state, model_metrics, observed = _steps(self.train_model, state, batches, model_key)
+            windows = as_rows(observed)
         fresh, replayed = (
             indexed(batch, part)
             for part in (np.s_[size : size + self._fresh_windows], np.s_[size + self._fresh_windows :])
@@ -80,7 +86,18 @@ class ModelBasedAgent(Agent):
         trust = {"trusted_share": rollout.weighted(jnp.ones(())).mean()} if TRUSTED in (rollout.extras or {}) else {}
         return state, model_metrics | learner_metrics | trust
 
-    def train_model(self, state: AgentState, windows: Transition, key: Array) -> tuple[AgentState, Metrics, Transition]:
+    def update_by_priority(self, state: AgentState, drawn: Drawn, key: Array) -> tuple[AgentState, Metrics, Array]:
+        def step(state: AgentState, given: tuple[Transition, Array], key: Array) -> tuple[AgentState, Metrics, Array]:
+            state, metrics, _ = self.train_model(state, given[0], key, weights=given[1])
+            return state, metrics, metrics.pop(ROW_LOSSES)
+
+        batches = as_windows(drawn.windows, self._model_updates), drawn.weights.reshape(self._model_updates, -1)
+        state, metrics, losses = _steps(step, state, batches, key)
+        return state, metrics, losses.ravel()
+
+    def train_model(
+        self, state: AgentState, windows: Transition, key: Array, **weights: Array
+    ) -> tuple[AgentState, Metrics, Transition]:
         """One gradient step. It also gives the windows with the model's state at each row, where rollouts start."""
         (params, hyper, training), before = state, state.params["model"]
         if not self.trains_model:
@@ -88,7 +105,7 @@ class ModelBasedAgent(Agent):
 
         def loss_of(trainable: dict[str, Params]) -> tuple[Array, tuple[Metrics, Transition]]:
             model = self._frozen_model.without_gradient(before | trainable["model"])
-            loss, (terms, observed) = self.model.window_loss(model, hyper["model"], windows, key)
+            loss, (terms, observed) = self.model.window_loss(model, hyper["model"], windows, key, **weights)
             terms = {"model_loss": loss, **terms}
             if self.extra_losses.losses:
                 own = trainable.get(EXTRA, params[EXTRA])

@@ -39,7 +39,7 @@ class DQN(OffPolicyLearner):
         self.q = encoder("agent.learner.encoder", options.encoder, options.network, task, self.num_actions)
 
     def init(self, key: Array, features: Features) -> tuple[Params, DQNState]:
-        params = self.with_own_parts({"q": self.q.init(key, features)}, features)
+        params = self.with_own_parts({"q": self.q.init(key, self.blank_inputs(features))}, features)
         return params, self.initial_state(params)
 
     def initial_state(self, params: Params) -> DQNState:

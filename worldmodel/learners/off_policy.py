@@ -13,6 +13,8 @@ from worldmodel.config.options.learners import OffPolicyOptions
 from worldmodel.maths.pytrees import Hyper, Params, indexed
 from worldmodel.maths.scales import magnitude, no_scale, standardised
 from worldmodel.models.contract import STATISTICS, Rollout, with_rows
+from worldmodel.networks.anchors import Anchors
+from worldmodel.networks.observations import cells_of
 from worldmodel.networks.one_hot import Features, dense, width
 from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import as_rows, n_step_rows
@@ -27,17 +29,29 @@ class OffPolicyLearner:
 
     def __init__(self, options: OffPolicyOptions, task: Task) -> None:
         self.options: Any = options
+        self.anchors = Anchors(cells_of(task, "agent.learner.anchors"), options.anchors) if options.anchors else None
+
+    def blank_inputs(self, features: Features) -> Features:
+        """For initialising the networks."""
+        return self.anchors.with_views(self.anchors.init(), dense(features)) if self.anchors else features
 
     def with_own_parts(self, networks: dict[str, Params], features: Features) -> Params:
         """The parameters, given freshly initialised networks."""
-        scales = {"obs": no_scale(width(features)), "reward": no_scale(1)} if self.options.normalize_data else None
+        scales = {"obs": no_scale(width(features)), "reward": no_scale(1)} if self.options.normalize_data else {}
+        if self.anchors:  # a grid's zeros and ones need no scaling
+            scales = {"anchors": self.anchors.init()} | ({"reward": scales["reward"]} if scales else {})
         averaged = jax.tree.map(jnp.copy, networks[self.acting_network]) if self.options.eval_averaging else None
         return networks | {name: part for name, part in ((STATISTICS, scales), (AVERAGED, averaged)) if part}
 
     def on_rows(self, params: Params, rows: Transition) -> Params:
+        if self.anchors:
+            seen = self.anchors.on_rows(params[STATISTICS]["anchors"], rows.obs)
+            params, rows = params | {STATISTICS: params[STATISTICS] | {"anchors": seen}}, rows._replace(obs=None)  # type: ignore[arg-type]
         return params | {STATISTICS: with_rows(params[STATISTICS], rows)} if self.options.normalize_data else params
 
     def scaled_inputs(self, params: Params, features: Features) -> Features:
+        if self.anchors:
+            return self.anchors.with_views(params[STATISTICS]["anchors"], dense(features))
         return standardised(params[STATISTICS]["obs"], dense(features)) if self.options.normalize_data else features
 
     def value_unit(self, params: Params) -> Array | float:
@@ -52,7 +66,7 @@ class OffPolicyLearner:
         batches = [rollout]
         if self.options.real_n_step and replay is not None:
             batches.append(n_step_rollout(replay, self.options.real_n_step, hyper["gamma"]))
-        if not self.options.normalize_data:
+        if not (self.options.normalize_data or self.anchors):
             return batches
         unit = self.value_unit(params)
         return [x._replace(features=self.scaled_inputs(params, x.features), rewards=x.rewards / unit) for x in batches]

@@ -55,9 +55,10 @@ class SAC(OffPolicyLearner):
 
     def init(self, key: Array, features: Features) -> tuple[Params, SACState]:
         actor_key, critic_key = jax.random.split(key)
+        inputs = dense(self.blank_inputs(features))
         networks = {
-            "actor": self.actor.init(actor_key, dense(features)),
-            "critic": self.critics.init(critic_key, dense(features), jnp.zeros((1, self.actions.size))),
+            "actor": self.actor.init(actor_key, inputs),
+            "critic": self.critics.init(critic_key, inputs, jnp.zeros((1, self.actions.size))),
             "alpha": {"log": jnp.full((), math.log(FIRST_ALPHA), jnp.float32)},
         }
         params = self.with_own_parts(networks, features)

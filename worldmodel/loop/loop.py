@@ -20,6 +20,7 @@ from worldmodel.maths.pytrees import Hyper, Metrics
 from worldmodel.maths.replicas import from_all_replicas, key_of_replica
 from worldmodel.replay.episodes import EpisodeIndex
 from worldmodel.replay.offline import Offline, mixed
+from worldmodel.replay.priorities import PRIORITIES
 from worldmodel.replay.ring import Cursor, Transition, empty_ring, write
 from worldmodel.replay.samplers import as_rows
 
@@ -75,6 +76,8 @@ class Loop:
         ring = empty_ring(row._replace(extras=self.agent.extras(episodes.simulator)), self.setup.schedule.slots)
         index = EpisodeIndex.empty(*ring.reward.shape) if self.agent.sampler.needs_episodes else None
         schedule, population = self.setup.schedule, self.setup.config.population
+        if self.agent.prioritised:
+            agent = _with_priorities(agent, self.agent.prioritised.init(ring, offline))
         replay = Replay(ring, index, offline)
         _, losses = jax.eval_shape(self.learn, agent, replay, schedule.clock_at(0), schedule.phase_at(0)[0], key)
         members = (population.size,) if population else ()
@@ -149,6 +152,9 @@ class Loop:
             action = jnp.where(phase.random_actions, random, action)
         following, row, outcome = take_step(self.envs, episodes, action, step_key)
         index = state.episode_index and state.episode_index.written(cursor, episodes.timestep.first)
+        if self.agent.prioritised:
+            priorities = self.agent.prioritised.written(state.agent.training[PRIORITIES], state.ring, cursor)
+            state = state._replace(agent=_with_priorities(state.agent, priorities))
         ring, cursor = write(state.ring, cursor, row)
 
         done, returns = following.timestep.first, state.returns + row.reward
@@ -173,4 +179,20 @@ class Loop:
         if dataset and replay.offline:
             share = phase.online * dataset.mixing_ratio
             batch = mixed(sampler, offline_key, batch, replay.offline, share, agent.hyper)
-        return self.agent.update(agent, batch, clock.updates, update_key)
+        agent, earlier = self._update_by_priority(agent, replay, clock.cursor, jax.random.fold_in(key, 2))
+        agent, metrics = self.agent.update(agent, batch, clock.updates, update_key)
+        return agent, earlier | metrics
+
+    def _update_by_priority(
+        self, agent: AgentState, replay: Replay, cursor: Cursor, key: Array
+    ) -> tuple[AgentState, Metrics]:
+        if not (prioritised := self.agent.prioritised):
+            return agent, {}
+        (draw_key, update_key), priorities = jax.random.split(key), agent.training[PRIORITIES]
+        drawn = prioritised.draw(draw_key, priorities, replay.ring, cursor, replay.offline)
+        agent, metrics, losses = self.agent.update_by_priority(agent, drawn, update_key)
+        return _with_priorities(agent, prioritised.updated(priorities, drawn, losses)), metrics
+
+
+def _with_priorities(agent: AgentState, priorities: Array) -> AgentState:
+    return agent._replace(training=agent.training | {PRIORITIES: priorities})

@@ -18,6 +18,7 @@ MIN_CLASSES_TO_GATHER = 16
 MAX_VARIABLES_TO_GATHER = 64
 LARGE_TENSOR = 4096
 ROW = 64
+DIRECTIONS = [(down, across) for down in (-1, 0, 1) for across in (-1, 0, 1) if down or across]
 
 
 def on_cpu() -> bool:
@@ -115,6 +116,32 @@ def patches(x: Array, side: int) -> Array:
     height, width = x.shape[1] - side + 1, x.shape[2] - side + 1
     shifted = [x[:, row : row + height, column : column + width] for row in range(side) for column in range(side)]
     return jnp.concatenate(shifted, axis=-1)
+
+
+def neighbourhoods(x: Array) -> Array:
+    """Each cell's 3 × 3 patch, with zeros beyond the edges: [C, H, W, B] to [9 × C, H, W, B]."""
+    return jnp.concatenate([_shifted(x, down, across) for down, across in ((0, 0), *DIRECTIONS)])
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(1,))
+def shifted_groups(x: Array, distance: int = 1) -> Array:
+    """[8 × N, H, W, B], with each eighth of the features moved to one neighbour (Wu et al., 2018, Shift).
+
+    Between two products it does a convolution's work, without the ninefold copy.
+    """
+    groups = zip(jnp.split(x, len(DIRECTIONS)), DIRECTIONS, strict=True)
+    return jnp.concatenate([_shifted(group, distance * down, distance * across) for group, (down, across) in groups])
+
+
+shifted_groups.defvjp(
+    lambda x, distance: (shifted_groups(x, distance), None),
+    lambda distance, _, cotangent: (shifted_groups(cotangent, -distance),),
+)
+
+
+def _shifted(x: Array, down: int, across: int) -> Array:
+    moved = jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), (down, -down, 0), (across, -across, 0), (0, 0, 0)])
+    return jax.lax.optimization_barrier(moved)  # fused with a concatenation, it would not be vectorised
 
 
 def global_norm(tree: PyTree) -> Array:

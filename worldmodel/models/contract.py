@@ -30,6 +30,8 @@ Policy = Callable[[Array, Features], Array]  # (key, features [B, F]) to actions
 STATISTICS = "statistics"
 # The extra of an imagined step [B] that is 0 where the model is too unsure for the step to be learned from.
 TRUSTED = "trusted"
+# The term [B] of a weighted loss that holds each window's own, unweighted. It becomes that window's priority.
+ROW_LOSSES = "row_losses"
 
 
 class TimeStep(NamedTuple):

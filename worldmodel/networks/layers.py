@@ -63,9 +63,26 @@ class Network:
         return self._apply(params, *inputs)
 
     def _on_any_axes(self, params: Params, *inputs: Features) -> Array:
-        with jax.default_matmul_precision("BF16_BF16_F32") if self._in_bfloat16 else nullcontext():
-            output = self._forward.apply(params, *_as_matrices(inputs))
+        output = self._in_precision(params, *_as_matrices(inputs))
         return output.reshape(*jax.tree.leaves(inputs)[0].shape[:-1], output.shape[-1])
+
+    def _in_precision(self, params: Params, *inputs: Any) -> Any:
+        with jax.default_matmul_precision("BF16_BF16_F32") if self._in_bfloat16 else nullcontext():
+            return self._forward.apply(params, *inputs)
+
+
+class ShapedNetwork(Network):
+    """One whose inputs and outputs are any arrays, taken in the shapes that they have."""
+
+    def __init__(self, forward: Callable[..., Any]) -> None:
+        super().__init__(forward)
+        self._apply = jax.jit(self._in_precision)
+
+    def init(self, key: Array, *inputs: Any) -> Params:
+        return self._forward.init(key, *inputs)
+
+    def __call__(self, params: Params, *inputs: Any) -> Any:
+        return self._apply(params, *inputs)
 
 
 def _as_matrices(inputs: tuple[Features, ...]) -> tuple[Features, ...]:

@@ -103,6 +103,15 @@ def grid_of(obs_shape: tuple[int, ...], option: str) -> Grid:
     return obs_shape[0], obs_shape[1], obs_shape[2] if len(obs_shape) == 3 else 1
 
 
+def cells_of(task: Task, who: str) -> Grid:
+    if task.grid_shape is None:
+        raise InputError(
+            f"{who} needs observations [rows, columns] or [rows, columns, channels], and these are "
+            f"{list(task.obs_spec.shape)}. An environment that keeps its grid flat can give that shape as grid_shape."
+        )
+    return task.grid_shape
+
+
 def convolve(options: NetworkOptions, grid: Grid, obs: Array) -> Array:
     """Unpadded convolutions, flattened: [B, height × width × channels] to [B, (height − 6) × (width − 6) × 64]."""
     x = obs.reshape(-1, *grid)

@@ -24,9 +24,11 @@ def optimiser_step(
     lr, traced, gradients = hyper["lr"], hyper["optimiser"], mean_over_replicas(gradients)
     if options.clip_norm:
         gradients, _ = optax.clip_by_global_norm(options.clip_norm).update(gradients, optax.EmptyState())
+    updates = (state[-1] if options.method == "laprop" else state).count
     if options.warm_up:
-        updates = (state[-1] if options.method == "laprop" else state).count
         lr *= jnp.minimum(updates / options.warm_up, 1)
+    if options.halving:
+        lr /= 1 + updates / options.halving
     lr = once_known(gradients, lr)
     direction, state = _direction(options, traced).update(gradients, state, params)
     change = optax.tree.add_scale(optax.tree.scale(-lr, direction), -traced["weight_decay"], params)

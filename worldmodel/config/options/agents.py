@@ -15,6 +15,7 @@ from worldmodel.config.options.learners import (
 )
 from worldmodel.config.options.models import (
     EnsembleOptions,
+    GridModelOptions,
     LatentModelOptions,
     ObservationModelOptions,
     PerfectModelOptions,
@@ -26,11 +27,11 @@ from worldmodel.config.options.networks import OptimiserOptions as OptimiserOpti
 from worldmodel.config.options.replay import HindsightOptions
 from worldmodel.config.options.section import ANY_PLUG_IN, Component, OnlyIf, PlugInOptions, Size
 
-IF_IMAGINING = OnlyIf("model.kind", ("perfect", "observation", "latent", "rssm", "ensemble", ANY_PLUG_IN))
-IF_LEARNED = OnlyIf("model.kind", ("observation", "latent", "rssm", "ensemble", ANY_PLUG_IN))
-IF_ONE_STEP_LEARNED = OnlyIf("model.kind", ("observation", "latent", "ensemble"))
+IF_IMAGINING = OnlyIf("model.kind", ("perfect", "observation", "latent", "rssm", "ensemble", "grid", ANY_PLUG_IN))
+IF_LEARNED = OnlyIf("model.kind", ("observation", "latent", "rssm", "ensemble", "grid", ANY_PLUG_IN))
+IF_ONE_STEP_LEARNED = OnlyIf("model.kind", ("observation", "latent", "ensemble", "grid"))
 IF_IMAGINE = OnlyIf("imagine", (True,))
-LearnedModel = ObservationModelOptions | LatentModelOptions | RSSMOptions | EnsembleOptions
+LearnedModel = ObservationModelOptions | LatentModelOptions | RSSMOptions | EnsembleOptions | GridModelOptions
 AnyModel = ReplayModelOptions | PerfectModelOptions | LearnedModel | PlugInOptions
 
 
@@ -40,6 +41,10 @@ def _kind(options: dict[str, Any], part: str) -> str:
 
 def _n_step(learner: Any) -> int:
     return getattr(learner, "real_n_step", None) or 1
+
+
+def _history(model: Any) -> int:
+    return model.history if isinstance(model, GridModelOptions) else 1
 
 
 class ModelBasedOptions(Component, AgentOptions):
@@ -61,12 +66,14 @@ class ModelBasedOptions(Component, AgentOptions):
     )
     window_length: Size = Field(
         default_factory=lambda options: max(
-            16 if _kind(options, "model") == "rssm" else 1, _n_step(options.get("learner"))
+            16 if _kind(options, "model") == "rssm" else _history(options.get("model")), _n_step(options.get("learner"))
         ),
-        description="Consecutive rows in each window: 1, or 16 for `rssm`, and at least the learner's `real_n_step`.",
+        description="Consecutive rows in each window: 1, 16 for `rssm`, or the `history` of `grid`; "
+        "and at least the learner's `real_n_step`.",
     )
     window_starts: Annotated[Size | None, IF_IMAGINING] = Field(
-        None, description="Rollouts start from this many rows at the end of each window. Null: from all."
+        default_factory=lambda options: 1 if _kind(options, "model") == "grid" else None,
+        description="Rollouts start from this many rows at the end of each window: null, for all, or 1 for `grid`.",
     )
     horizon: Annotated[Size, IF_IMAGINING, IF_IMAGINE] = Field(
         default_factory=lambda options: 15 if _kind(options, "learner") == "actor_critic" else 10,
@@ -106,6 +113,12 @@ class ModelBasedOptions(Component, AgentOptions):
             yield "learner.kind", f"actor_critic needs a model that imagines: {reason}"
         if getattr(self.learner, "encoder", None) == "conv" and model in ("latent", "rssm"):
             yield "learner.encoder", "Q sees latents here, not a grid; set agent.model.encoder instead"
+        if self.window_length < (history := _history(self.used_model)):
+            yield "window_length", f"must be at least agent.model.history ({history}), not {self.window_length}"
+        if getattr(self.learner, "anchors", 0) and model in ("latent", "rssm"):
+            yield "learner.anchors", "the learner sees latents here, not a grid"
+        if getattr(self.learner, "anchors", 0) and getattr(self.learner, "encoder", None) == "conv":
+            yield "learner.encoder", "must be mlp with agent.learner.anchors"
         if self.in_effect("her") and self.window_length > 1:
             yield "window_length", "must be 1 with hindsight replay, which relabels single rows"
         if (self.in_effect("window_starts") or 0) > self.window_length:

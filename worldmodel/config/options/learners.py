@@ -40,6 +40,9 @@ class OffPolicyOptions(Component):
     reward_size: Annotated[float, OnlyIf("normalize_data", (True,))] = Field(
         0.2, ge=1e-6, le=1e6, description="The root mean square that rewards are scaled to."
     )
+    anchors: Whole = Field(
+        0, ge=0, le=64, description="Also read a grid as it looks from this many single objects, such as the player."
+    )
     real_n_step: Size | None = Field(
         None, description="Learn from real rows too, by returns of this many steps. Null: from rollouts alone."
     )

@@ -94,6 +94,37 @@ class EnsembleOptions(_EnsembleDefaults):  # type: ignore[valid-type, misc]
     penalty: Weight = Field(0.0, description="As `bonus`, but subtracted, and for good: for learning from a dataset.")
 
 
+_GridDefaults = with_defaults(
+    LearnedModelOptions,
+    lr=4e-3,
+    network=with_defaults(NetworkOptions, hidden_layers=1, hidden_units=64, activation="relu", init="lecun_normal")(),
+    optimiser=with_defaults(OptimiserOptions, eps=1e-8, weight_decay=1e-5, clip_norm=5.0, warm_up=100, halving=3000)(),
+    reward_head=with_defaults(TwoHotOptions, bins=11, limit=0.7)(),
+)
+
+
+class GridModelOptions(_GridDefaults):  # type: ignore[valid-type, misc]
+    """For grids of zeros and ones: one small network at every cell. `network` is that of the two heads."""
+
+    implementation = "worldmodel.models.grid:GridModel"
+    kind: Literal["grid"] = "grid"
+    history: Whole = Field(24, ge=2, le=24, description="Frames that each cell remembers, with the present one.")
+    cell_units: Whole = Field(32, ge=8, le=4096, multiple_of=8, description="Features of each cell.")
+    summary_units: Size = Field(64, description="Features of the whole grid, which every cell hears.")
+    blocks: Layers = Field(1, description="Each lets a cell see one cell further, beyond its 3 × 3 patch.")
+    priority_share: float = Field(
+        0.5, ge=0, le=0.99, description="The share of its rows that are drawn by their last loss, not uniformly."
+    )
+    least_chance: float = Field(0.02, ge=0, le=0.5, description="What is less likely is never imagined.")
+    max_doubt: Weight = Field(
+        3.0, description="A rollout is trusted up to a frame that was drawn with more nats than this, beyond its event."
+    )
+    bonus: Weight = Field(
+        0.0, description="Imagined reward for an entry that was never set before, in largest rewards."
+    )
+    bonus_steps: Positive = Field(10_000.0, description="The bonus falls to 0 as the model sees this many real rows.")
+
+
 class ScalableModelOptions(LearnedModelOptions):
     normalize_data: bool = Field(
         False, description="Learn observations and rewards in units of their running size, not in their own."

@@ -51,6 +51,7 @@ class OptimiserOptions(Section):
     )
     clip_norm: float | None = Field(None, gt=0, le=1e30, description="The largest norm of the whole gradient.")
     warm_up: Whole = Field(0, ge=0, le=10**9, description="Updates over which the step size rises from 0.")
+    halving: Size | None = Field(None, description="After n updates, the step size is divided by 1 + n / halving.")
 
 
 class HeadOptions(Section):
