@@ -99,7 +99,7 @@ _GridDefaults = with_defaults(
     lr=4e-3,
     network=with_defaults(NetworkOptions, hidden_layers=1, hidden_units=64, activation="relu", init="lecun_normal")(),
     optimiser=with_defaults(OptimiserOptions, eps=1e-8, weight_decay=1e-5, clip_norm=5.0, warm_up=100, halving=3000)(),
-    reward_head=with_defaults(TwoHotOptions, bins=11, limit=0.7)(),
+    reward_head=with_defaults(TwoHotOptions, bins=11, limit=0.69315)(),
 )
 
 
