@@ -74,8 +74,9 @@ def compare(
     table = {"horizon": list(range(1, reached + 1)), "count": running.sum(axis=1).tolist()}
     table["obs_count"] = predictable.sum(axis=1).tolist()
     table |= {name: np.ma.masked_invalid(error[:reached]).mean(axis=1).tolist() for name, error in errors.items()}
-    if setup.task.obs_spec.dtype == bool:
-        table |= _set_cells(seen.decoded[:reached] > 0.5, seen.real.next_obs[:reached, None] > 0.5, predictable)
+    if np.isin(windows.next_obs, (0, 1)).all():
+        imagined, real = seen.decoded[:reached] > 0.5, seen.real.next_obs[:reached, None] > 0.5
+        table |= _set_cells(imagined, real, predictable) | _exact_frames(imagined, real, predictable)
 
     chosen, end = running.sum(axis=0).argmax(), context + reached
     earlier_ends = np.flatnonzero((windows.terminated | windows.truncated)[chosen, :context])
@@ -113,4 +114,14 @@ def _set_cells(imagined: np.ndarray, real: np.ndarray, running: np.ndarray) -> d
     return {
         name: [hit / count if count else None for hit, count in zip(hits.tolist(), total(cells).tolist(), strict=True)]
         for name, cells in (("precision", imagined), ("recall", real))
+    }
+
+
+def _exact_frames(imagined: np.ndarray, real: np.ndarray, running: np.ndarray) -> dict[str, list]:
+    """The shares of frames that are right in every entry, and of dreams whose every frame so far was."""
+    right, counted = (imagined == real).all(axis=-1), running[:, None]
+    so_far = np.logical_and.accumulate(right | ~counted)
+    return {
+        name: np.ma.masked_array(share.mean(axis=1), ~running).mean(axis=1).tolist()
+        for name, share in (("exact_frames", right), ("exact_dreams", so_far))
     }

@@ -68,7 +68,7 @@ def dream_run(
     if not isinstance(setup.agent.model, ImaginingModel):
         raise InputError(
             f"run {run} has no model that imagines; "
-            "a model_based agent has one with model.kind ensemble, latent, rssm or observation"
+            "a model_based agent has one with model.kind ensemble, grid, latent, rssm or observation"
         )
     require_environment(setup)
     if not all(np.isfinite(x).all() for x in jax.tree.leaves(agent.params)):

@@ -23,6 +23,7 @@ ERROR_PANELS = {
     "reward: absolute error": {"reward_error": "imagined"},
     "continuation: Brier score": {"continuation_error": "imagined"},
     "set cells": {"precision": "precision", "recall": "recall"},
+    "share right in every cell": {"exact_frames": "frames", "exact_dreams": "dreams so far"},
     "the dreams' spread, as a variance": {"spread": "among the dreams", "ensemble_error": "error of their mean"},
     DISAGREEMENT: {"disagreement": "imagined"},
 }

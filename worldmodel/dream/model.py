@@ -10,6 +10,7 @@ from jax import Array
 from worldmodel.dream.actions import checked_actions
 from worldmodel.errors import InputError
 from worldmodel.models.contract import TimeStep, TrainedModel
+from worldmodel.models.grid import GridModel
 from worldmodel.networks.one_hot import dense
 from worldmodel.trained.policy import Policy, batch_of
 from worldmodel.trained.stored import PathLike, load_policy
@@ -30,13 +31,13 @@ class WorldModel:
         agent = policy.setup.agent
         if not isinstance(agent.model, TrainedModel):
             raise InputError(
-                "this run has no learned model; train with agent.model.kind ensemble, observation, latent or rssm"
+                "this run has no learned model; train with agent.model.kind ensemble, grid, observation, latent or rssm"
             )
         self.params = policy.params["model"]
         self._model, self._task, self._calls = agent.model, policy.setup.task, 0
-        self._observe = jax.jit(lambda *arguments: dense(agent.model.observe(*arguments)[1]))
+        self._observe = jax.jit(self._state_after)
         self._step = jax.jit(self._imagine_one_step)
-        self._decode = jax.jit(agent.model.decode)
+        self._decode = jax.jit(lambda params, states: self._model.decode(params, self._features(states)))
         self.state_size: int = self.encode(np.zeros(self._task.obs_spec.shape), key=jax.random.key(0)).size
 
     def encode(self, obs: Any, previous: Any = None, action: Any = None, *, key: Array | None = None) -> np.ndarray:
@@ -81,6 +82,14 @@ class WorldModel:
         if states.shape[-1:] != (self.state_size,):
             raise InputError(f"the model takes states of shape [..., {self.state_size}], not {list(states.shape)}")
         return np.asarray(self._decode(self.params, states)).reshape(states.shape[:-1] + self._task.obs_spec.shape)
+
+    def _state_after(self, params: Any, carry: Any, timestep: TimeStep, key: Array) -> Array:
+        """A model's features, unless its state is one vector that holds more than they do."""
+        carry, features = self._model.observe(params, carry, timestep, key)
+        return carry if isinstance(self._model, GridModel) else dense(features)
+
+    def _features(self, states: Array) -> Any:
+        return self._model.features(states) if isinstance(self._model, GridModel) else states
 
     def _imagine_one_step(self, params: Any, state: Array, action: Array, key: Array) -> tuple[Array, ...]:
         """Only a single step is compiled, so that a new horizon needs no new compilation."""

@@ -1,7 +1,6 @@
 """Why a run failed, as far as its metrics show: what happened, and what to try. A healthy run gives nothing."""
 
 import json
-from collections.abc import Callable
 
 import numpy as np
 
@@ -123,7 +122,7 @@ def _poor_model(run: _Run) -> str | None:
         advice = "Give it more steps, a larger network, or another step size."
         if trees.get(run.options, "agent.model.normalize_data") is False:
             advice = "Set agent.model.normalize_data, or use the auto agent."
-        if run.model != "rssm":
+        if run.model not in ("rssm", "grid"):
             advice += " If the observation hides part of the state, use the auto agent with agent.memory."
         return (
             f"the model predicts no better than repeating the last observation (a squared error of {pairs[0][0]:.3g}, "
@@ -136,6 +135,7 @@ def _wishful_policy(run: _Run) -> str | None:
     imagined, real = run.late("policy_reward_imagined"), run.late("policy_reward_real")
     if run.has_learned and imagined - real > 0.25 * run.largest_reward > 0:
         advice = "raise agent.model.penalty" if run.model == "ensemble" else "use the ensemble model"
+        advice = "raise agent.model_updates" if run.model == "grid" else advice
         return (
             f"the policy earns far more in imagination than in reality ({imagined:.3g} a step, against {real:.3g}), "
             f"so it exploits the model's errors. Shorten agent.horizon, or {advice}."
@@ -143,4 +143,13 @@ def _wishful_policy(run: _Run) -> str | None:
     return None
 
 
-_CHECKS: tuple[Callable[[_Run], str | None], ...] = (_explosion, _collapse, _no_reward, _poor_model, _wishful_policy)
+def _not_a_grid(run: _Run) -> str | None:
+    if (shares := run.curve("not_binary")).any():
+        return (
+            f"{shares.mean():.1%} of the observations held numbers other than 0 and 1, which the grid model rounds. "
+            "If they matter, set agent.model.kind to ensemble."
+        )
+    return None
+
+
+_CHECKS = (_explosion, _collapse, _no_reward, _poor_model, _wishful_policy, _not_a_grid)

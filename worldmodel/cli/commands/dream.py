@@ -14,6 +14,7 @@ COLUMNS = {
     "repeat_error": "repeated",
     "reconstruction_error": "reconstructed",
     "reward_error": "reward",
+    "exact_frames": "exact frames",
 }
 
 
@@ -49,7 +50,8 @@ def run(options: Namespace) -> None:
     ]
     print(f"run {report['run']}: {', '.join(filter(None, labels))}")
     print("squared error of observations: imagined, the last one repeated, reconstructed; absolute error of the reward")
-    print(*(f"{title:>13}" for title in COLUMNS.values()))
-    for row in zip(*(report["open_loop"][name] for name in COLUMNS), strict=True):
+    columns = {title: report["open_loop"][name] for name, title in COLUMNS.items() if name in report["open_loop"]}
+    print(*(f"{title:>13}" for title in columns))
+    for row in zip(*columns.values(), strict=True):
         print(*(f"{'-':>13}" if value is None else f"{value:>13.5g}" for value in row))
     print(f"pictures and dream.json: {options.output}")
