@@ -35,7 +35,7 @@ o = dict(
     al=1.0,
     side=3,
     share=0.5,
-    prof=0,
+    prof=0, lines=0, ray=0, place=0,
     mix="shift",
 )
 for a_ in sys.argv[1:]:
@@ -106,6 +106,9 @@ def context(x, g):
     rows, cols = x.max(2), x.max(1)
     g = g + lin(G, relu(lin(G, cat([relu(g), rows.max(1)]), 2.0)))
     eye = jnp.broadcast_to(jnp.eye(10)[..., None], (10, 10, x.shape[-1])) * pos
+    if lines:
+        wide = lambda y: cat([jnp.pad(y, [(0, 0), (lines, lines), (0, 0)])[:, i:i + 10] for i in range(2 * lines + 1)])
+        rows, cols = wide(rows), wide(cols)
     r, c = (lin(D, relu(lin(D, cat([y, eye]), 2.0) + lin(D, relu(g))[:, None]), 0.3) for y in (rows, cols))
     return r[:, :, None] + c[:, None], g
 
@@ -124,6 +127,9 @@ def trunk(h, ah):
         G, cat([jnp.log1p(count), 1 / (1 + count), 2 * act])
     )
     x = lin(D, around(cat([frame, jnp.full_like(frame[:1], 0.3)]), side), 8.0, None)
+    if ray:
+        U = np.triu(np.ones((10, 10), "f"), 1)
+        x += lin(D, jnp.minimum(cat([jnp.einsum(e, m, frame) for e in ("ij,cjkb->cikb", "ij,ckjb->ckib") for m in (U, U.T)]), 1), 1.0, None)
     if kc:
         x += lin(D, bits(ch, kc), 0.5, None)
     x = relu(nrm(x + lin(D, act, 0.5)[:, None, None]))

@@ -1,6 +1,6 @@
 """DQN (Mnih et al., 2015) on the transitions of a rollout, real or imagined, as Young et al. (2022) train it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from worldmodel.maths.pytrees import Hyper, Metrics, Params, without_first, with
 from worldmodel.maths.returns import lambda_returns, survival_weights, value_of
 from worldmodel.models.contract import Rollout
 from worldmodel.networks.actions import discrete_actions
+from worldmodel.networks.layers import Network
 from worldmodel.networks.observations import encoder
 from worldmodel.networks.one_hot import Features
 from worldmodel.networks.optimiser import init_optimiser, optimiser_step
@@ -28,6 +29,17 @@ class DQNState(NamedTuple):
     optimiser: optax.OptState
 
 
+class Dueling:
+    """Q = V + A − mean A (Wang et al., 2016), from a network whose first output is V."""
+
+    def __init__(self, network: Network) -> None:
+        self._network, self.init = network, network.init
+
+    def __call__(self, params: Params, features: Features) -> Array:
+        value, advantages = jnp.split(self._network(params, features), [1], axis=-1)
+        return value + advantages - advantages.mean(axis=-1, keepdims=True)
+
+
 class DQN(OffPolicyLearner):
     Options = DQNOptions
     acting_network = "q"
@@ -36,7 +48,9 @@ class DQN(OffPolicyLearner):
         super().__init__(options, task)
         self.episodic = task.episodic
         self.num_actions = discrete_actions(task.action_space, "agent.learner: dqn", instead="sac or actor_critic").n
-        self.q = encoder("agent.learner.encoder", options.encoder, options.network, task, self.num_actions)
+        outputs = self.num_actions + options.dueling
+        network = encoder("agent.learner.encoder", options.encoder, options.network, task, outputs)
+        self.q: Any = Dueling(network) if options.dueling else network
 
     def init(self, key: Array, features: Features) -> tuple[Params, DQNState]:
         params = self.with_own_parts({"q": self.q.init(key, self.blank_inputs(features))}, features)

@@ -72,6 +72,7 @@ class DQNOptions(OffPolicyOptions):
         0.1, description="The chance of a uniform action."
     )
     double: bool = Field(False, description="Double DQN: the online network chooses the next action.")
+    dueling: bool = Field(False, description="Q is a value of the state, plus advantages whose mean is 0.")
     use_target: bool = Field(True, description="Bootstrap from a copy of Q instead of Q itself.")
     target_period: Annotated[Size, OnlyIf("use_target", (True,))] = Field(100, description="Updates between copies.")
     target_tau: Annotated[float, OnlyIf("use_target", (True,))] = Field(
