@@ -35,6 +35,7 @@ RSSM = {
     "encoder_layers": 1,
     "network": NETWORK,
 }
+GRID_MODEL = {"kind": "grid", "history": 5, "cell_units": 8, "summary_units": 8, "network": NETWORK}
 
 
 def tiny(model="replay", env=None, **changes):
@@ -44,7 +45,7 @@ def tiny(model="replay", env=None, **changes):
         "agent": {
             "kind": "model_based",
             "batch_size": 8,
-            "model": (MODELS | {"rssm": RSSM})[model],
+            "model": (MODELS | {"rssm": RSSM, "grid": GRID_MODEL})[model],
             "learner": {"network": NETWORK},
         },
         "steps": 60,

@@ -73,6 +73,27 @@ class Drift:
         return Step(position, position, 0.0, False)
 
 
+class Rain:
+    """Every fourth step, a drop and its shine appear in one random column, and fall. Catching them pays 10."""
+
+    observation_space = Box(0, 1, (3, 3, 3), bool)
+    action_space = Discrete(3)
+    time_limit = 30
+
+    def reset(self, key):
+        return self._shown(jnp.array([0, 1, 0]))
+
+    def step(self, key, state, action):
+        time, bucket = state[0] + 1, jnp.clip(state[1] + action - 1, 0, 2)
+        column = jnp.where(time % 4 == 1, jax.random.randint(key, (), 0, 3), state[2])
+        return Step(*self._shown(jnp.array([time, bucket, column])), 10.0 * (time % 4 == 3) * (bucket == column), False)
+
+    def _shown(self, state):
+        time, bucket, column = state
+        drop = (jnp.arange(3)[:, None] == time % 4 - 1) & (jnp.arange(3)[None] == column)
+        return state, jnp.stack([jnp.zeros((3, 3), bool).at[2, bucket].set(True), drop, drop], axis=-1)
+
+
 class Bandit:
     """One step, which pays 1 for action 1."""
 

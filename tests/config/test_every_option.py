@@ -58,6 +58,7 @@ HOMES = {
     "agent.model=latent": tiny("categorical", COUNTER),
     "agent.model=rssm": tiny("rssm", COUNTER),
     "agent.model=ensemble": tiny("ensemble", COUNTER),
+    "agent.model=grid": tiny("grid", agent__window_length=6),
     "agent.learner=dqn": tiny(env=COUNTER),
     "agent.learner=sac": tiny("perfect", DIAL, agent__learner__kind="sac"),
     "agent.learner=actor_critic": changed(tiny("perfect", COUNTER), ACTOR_CRITIC),
@@ -75,6 +76,7 @@ HOMES = {
 NEEDS = {
     "model.encoder": {"env": GRID},
     "learner.encoder": {"env": GRID},
+    "anchors": {"env.name": "probes:Rain"},
     "block_layers": {"agent.network.blocks": 1},
     "step_cap": {"eval.max_steps": None},
     "window_starts": {"agent.window_length": 3},
@@ -98,6 +100,7 @@ VALUES = {
     **{"episodic": False, "obs_key": "position", "obs_loss": "bernoulli", "reference_scores": [0, 1]},
     **{"dataset.path": "failing.npz", "search": {"tau": [0.1, 0.2]}, "clip_norm": 0.5, "learner.unimix": 0.5},
     **{"model.blocks": 2, "block_layers": 3, "pbt.fraction": 0.5, "pbt.every": 8, "checkpoint.every": 10},
+    **{"cell_units": 16, "carry_over": 0.5},
     **{"project": "other", "entity": "team", "video_every": 60, "population.size": 6, "prior_layers": 2},
     **{"init_from.run": "second", "parts": ["learner.q.linear"], "freeze": ["learner"], "variant": "b"},
     **{

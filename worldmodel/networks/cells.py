@@ -10,6 +10,7 @@ from typing import NamedTuple
 import haiku as hk
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.nn import one_hot, relu
 
@@ -18,7 +19,7 @@ from worldmodel.maths.kernels import neighbourhoods, shifted_groups
 from worldmodel.networks.layers import TRUNCATED_NORMAL_STD
 
 RECENT = 8  # steps of its own past that a cell reads; older ones reach it through the grid's summary
-REACH = 2  # cells further than this from an event know only on which side it is
+REACH = 2  # rows or columns further apart than this are not told how far
 FIRST_FLIP_LOGIT, FIRST_EVENT_LOGIT = -5.0, -9.0  # most entries keep their value
 
 
@@ -63,7 +64,7 @@ def forecast(options: GridModelOptions, history: Array, past_actions: Array, act
 
     inside = jnp.full_like(frame[:1], 0.3)  # which tells an empty neighbour from the edge
     x = Mix()(neighbourhoods(jnp.concatenate([frame, inside])), units, 8.0, None)
-    x += Mix()(_bits(changes, min(RECENT, steps)), units, 0.5, None)
+    x += Mix()(_bits(changes, min(RECENT, steps)), units, 0.5, None) + Mix()(_in_sight(frame), units, 1.0, None)
     x = relu(x + Mix()(action, units, 0.5)[:, None, None])
     for _ in range(options.blocks):
         distant, summary = _from_afar(x, summary)
@@ -104,10 +105,21 @@ def _from_afar(x: Array, summary: Array) -> tuple[Array, Array]:
     def to_lines(lines: Array) -> Array:
         _, count, size = lines.shape
         places = jnp.broadcast_to(jnp.eye(count)[..., None], (count, count, size))
-        hidden = Mix()(jnp.concatenate([lines, places]), units, 2.0) + Mix()(relu(summary), units)[:, None]
+        padded = jnp.pad(lines, [(0, 0), (REACH, REACH), (0, 0)])
+        nearby = [padded[:, start : start + count] for start in range(2 * REACH + 1)]
+        hidden = Mix()(jnp.concatenate([*nearby, places]), units, 2.0) + Mix()(relu(summary), units)[:, None]
         return Mix()(relu(hidden), units, 0.3)
 
     return to_lines(rows)[:, :, None] + to_lines(columns)[:, None], summary
+
+
+def _in_sight(frame: Array) -> Array:
+    """Whether each channel is set anywhere below, above, right and left of a cell: [4 × C, R, K, B]."""
+    counts = []
+    for side, formula in zip(frame.shape[1:3], ("rs,cskb->crkb", "kl,crlb->crkb"), strict=True):
+        beyond = np.triu(np.ones((side, side), np.float32), 1)
+        counts += [jnp.einsum(formula, direction, frame) for direction in (beyond, beyond.T)]
+    return jnp.minimum(jnp.concatenate(counts), 1)
 
 
 def _bits(registers: Array, count: int) -> Array:
