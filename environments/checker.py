@@ -1,5 +1,6 @@
 """Checking an environment against the contract: by tracing it, and by playing it."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -43,6 +44,11 @@ def check_structure(env: Any) -> None:
     if limit is not None and not (isinstance(limit, int | np.integer) and limit > 0):
         raise EnvError(f"env: time_limit must be None or a positive integer, not {limit!r}")
 
+    grid = getattr(env, "grid_shape", None)
+    entries = observations.n if isinstance(observations, Discrete) else math.prod(observations.shape)
+    if grid is not None and not _is_grid_of(grid, entries):
+        raise EnvError(f"env: grid_shape must be (rows, columns, channels) with {entries} entries, not {grid!r}")
+
     if isinstance(goal := getattr(env, "goal", None), Goal):
         _refuse(goal.problems(getattr(observations, "shape", ())))
 
@@ -54,6 +60,13 @@ def check_structure(env: Any) -> None:
     if not isinstance(step, tuple) or len(step) not in (4, 5):
         raise EnvError("env: step must return Step(state, obs, reward, terminated, metrics)")
     _refuse(_step_problems(start, Step(*step), observations))
+
+
+def _is_grid_of(grid: Any, entries: int) -> bool:
+    sides = (
+        isinstance(grid, tuple | list) and len(grid) in (2, 3) and all(isinstance(x, int | np.integer) for x in grid)
+    )
+    return sides and min(grid) > 0 and math.prod(grid) == entries
 
 
 def impurity(env: Any) -> str | None:

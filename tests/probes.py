@@ -77,14 +77,16 @@ class Rain:
     """Every fourth step, a drop and its shine appear in one random column, and fall. Catching them pays 10."""
 
     observation_space = Box(0, 1, (3, 3, 3), bool)
-    action_space = Discrete(3)
     time_limit = 30
+
+    def __init__(self, continuous: bool = False):
+        self.action_space = Box(0, 2, (1,)) if continuous else Discrete(3)
 
     def reset(self, key):
         return self._shown(jnp.array([0, 1, 0]))
 
     def step(self, key, state, action):
-        time, bucket = state[0] + 1, jnp.clip(state[1] + action - 1, 0, 2)
+        time, bucket = state[0] + 1, jnp.clip(state[1] + jnp.rint(action).astype(int).sum() - 1, 0, 2)
         column = jnp.where(time % 4 == 1, jax.random.randint(key, (), 0, 3), state[2])
         return Step(*self._shown(jnp.array([time, bucket, column])), 10.0 * (time % 4 == 3) * (bucket == column), False)
 

@@ -1,13 +1,15 @@
 import json
 from pathlib import Path
 
+import gymnasium
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import NETWORK, changed, line_data, stopping_at
-from probes import Counter, Dial
+from probes import Counter, Dial, Rain
 
 import worldmodel
-from environments import Step
+from environments import Box, Discrete, Step
 from worldmodel import InputError
 from worldmodel.config import trees
 from worldmodel.config.loading import auto
@@ -18,6 +20,32 @@ PENDULUM, CART_POLE = ({"env": {"name": f"gymnax/{name}-v1"}} for name in ("Pend
 SMALL = {"agent.model.network": NETWORK, "agent.learner.network": NETWORK, "agent.model.head_units": 16}
 SMALL |= {"agent.batch_size": 16, "agent.rollout_batch_size": 8, "agent.horizon": 2, "agent.real_batch_size": 16}
 SMALL |= {"agent.learner_batch_size": 8, "num_seeds": 1, "eval.episodes": 2}
+
+
+class Fog:
+    observation_space, action_space = Box(0, 1, (3, 4)), Discrete(2)
+
+    def __init__(self, later: float = 1.0):
+        self.later = later
+
+    def reset(self, key):
+        return 0, jnp.eye(3, 4)
+
+    def step(self, key, state, action):
+        return Step(state + 1, jnp.eye(3, 4) * jnp.where(state > 9, self.later, 1), 0.0, False)
+
+
+class Board(gymnasium.Env):
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, high: int = 1):
+        self.observation_space = gymnasium.spaces.Box(0, high, (3, 3))
+
+    def reset(self, seed=None, options=None):
+        return np.eye(3, dtype=np.float32), {}
+
+    def step(self, action):
+        return np.full((3, 3), 0.5, np.float32), 0.0, False, False, {}  # unseen, as choosing must cost no real steps
 
 
 def planned(config, **changes):
@@ -39,6 +67,13 @@ def chosen(config, **changes):
         (CART_POLE, {"agent__model__kind": "latent", "agent__learner__gamma": 0.5}, ("latent", "dqn", 0.5)),
         (PENDULUM, {"agent__learner__kind": "actor_critic"}, ("ensemble", "actor_critic", 0.975)),
         ({"env": {"name": Counter}}, {}, ("ensemble", "dqn", 0.99)),
+        ({"env": {"name": "ProcMaze"}}, {}, ("grid", "dqn", 0.95)),
+        ({"env": {"name": "ProcMaze", "grid_size": 33}}, {}, ("ensemble", "dqn", 0.95)),
+        ({"env": {"name": Fog}}, {}, ("grid", "dqn", 0.99)),
+        ({"env": {"name": Fog, "later": 0.5}}, {}, ("ensemble", "dqn", 0.99)),
+        ({"env": {"name": Board}}, {}, ("grid", "dqn", 0.99)),
+        ({"env": {"name": Board, "high": 2}}, {}, ("ensemble", "dqn", 0.99)),
+        ({"env": {"name": Rain, "continuous": True}}, {}, ("grid", "sac", 0.95)),
     ],
 )
 def test_what_it_chooses_and_says(config, changes, expected):

@@ -59,8 +59,8 @@ HOMES = {
     "agent.model=rssm": tiny("rssm", COUNTER),
     "agent.model=ensemble": tiny("ensemble", COUNTER),
     "agent.model=grid": tiny("grid", agent__window_length=6),
-    "agent.learner=dqn": tiny(env=COUNTER),
-    "agent.learner=sac": tiny("perfect", DIAL, agent__learner__kind="sac"),
+    "agent.learner=dqn": tiny(env={"name": "probes:Rain"}),
+    "agent.learner=sac": tiny("perfect", {"name": "probes:Rain", "continuous": True}, agent__learner__kind="sac"),
     "agent.learner=actor_critic": changed(tiny("perfect", COUNTER), ACTOR_CRITIC),
     "agent.planner=mcts": tiny("perfect", COUNTER, agent__planner={"kind": "mcts"}),
     "agent.planner=mppi": changed(tiny("perfect", DIAL, agent__planner={"kind": "mppi"}), ACTOR_CRITIC),
@@ -76,7 +76,6 @@ HOMES = {
 NEEDS = {
     "model.encoder": {"env": GRID},
     "learner.encoder": {"env": GRID},
-    "anchors": {"env.name": "probes:Rain"},
     "block_layers": {"agent.network.blocks": 1},
     "step_cap": {"eval.max_steps": None},
     "window_starts": {"agent.window_length": 3},

@@ -1,6 +1,7 @@
 """Pairs of model and learner, with the kinds of latent, core and action spread among them."""
 
 import shutil
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 from helpers import assert_same_run, tiny
+from probes import Rain
 
 import worldmodel
 from worldmodel.config.loading.plan import make_plan
@@ -32,6 +34,7 @@ PAIRS = [
     ("replay", "sac", PENDULUM, {}),
     ("ensemble", "dqn", CART_POLE, {"learner": {"normalize_data": True, "real_n_step": 2}, "real_batch_size": 4}),
     ("ensemble", "sac", PENDULUM, {"learner": {"eval_averaging": 0.1}, "learner_updates": 2, "horizon": 2}),
+    ("grid", "dqn", "probes:Rain", {"learner": {"anchors": 1, "dueling": True}, "carry_over": 0.5, "horizon": 2}),
 ]
 
 
@@ -39,6 +42,8 @@ PAIRS = [
 TRACED = [
     ("ensemble", "actor_critic", PENDULUM, {}),
     *((model, "sac", PENDULUM, {}) for model in ("perfect", "observation", "gaussian", "rssm")),
+    ("grid", "actor_critic", "probes:Rain", {}),
+    ("grid", "sac", partial(Rain, continuous=True), {"learner": {"anchors": 1}}),
 ]
 
 

@@ -146,7 +146,8 @@ class ModelBasedAgent(Agent):
     ) -> tuple[AgentState, Rollout, RealSteps]:
         """As `imagine`, but some rollouts go on from where the last update's ended, and so get beyond replay."""
         (params, hyper, training), (rollout_key, draw_key) = state, jax.random.split(rollout_key)
-        starts = select(*training[UNDER_WAY], self.model.starts(params["model"], as_rows(windows), starts_key))
+        goes_on, earlier = training[UNDER_WAY]
+        starts = select(goes_on, earlier, self.model.starts(params["model"], as_rows(windows), starts_key))
         rollout, ends = self.model.rollout_and_end(
             params["model"], starts, self._policy(state), self.options.horizon, rollout_key, hyper["model"]
         )

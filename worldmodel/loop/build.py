@@ -28,6 +28,7 @@ from worldmodel.config.options.plug_ins import (
 from worldmodel.config.options.schema import Config, EnvOptions
 from worldmodel.errors import InputError
 from worldmodel.loop.data import Dataset, NoEnvironment, dataset_of, described, spaces_of, spaces_of_task
+from worldmodel.loop.grids import is_binary, is_small_grid, shows_binary
 from worldmodel.loop.reuse import chosen_parts
 from worldmodel.loop.schedule import Schedule
 from worldmodel.runtime.cache import NO_TRACE_CACHE, TraceCache
@@ -105,13 +106,15 @@ class Tasks:
 
     def facts_of(self, config: Config) -> TaskFacts:
         if config.env is None:
-            self._datasets.append(dataset_of(config, None))
+            self._datasets.append(data := dataset_of(config, None))
             return TaskFacts(
-                isinstance(self._datasets[-1].spaces.actions, Discrete),
+                isinstance(data.spaces.actions, Discrete),
                 config.dataset.max_episode_steps if config.dataset else None,
+                is_small_grid(Task(NoEnvironment(data.spaces))) and is_binary(data.rows.next_obs),
             )
         task = self._made[self._key(config.env)] = self.take(config.env)
-        return TaskFacts(isinstance(task.action_space, Discrete), task.decisions_per_episode or task.window)
+        is_grid = is_small_grid(task) and shows_binary(task)
+        return TaskFacts(isinstance(task.action_space, Discrete), task.decisions_per_episode or task.window, is_grid)
 
     def take(self, options: EnvOptions) -> Task:
         return self._made.pop(self._key(options), None) or build_task(options)

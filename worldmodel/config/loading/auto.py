@@ -31,7 +31,7 @@ _READ = (
 )
 WITHOUT_MEMORY = ("replay", "perfect", "observation", "ensemble", "latent")
 LEARNERS = {"discrete": "dqn", "continuous": "sac"}
-STEPS_PER_UPDATE, REAL_N_STEP = 5, 3
+REAL_N_STEP = 3
 EVALUATIONS = 20
 LONGEST_WARM_UP, LONGEST_EXPLORATION, LARGEST_REPLAY = 500, 20_000, 1_000_000
 OFFLINE_UPDATES = 4000
@@ -40,6 +40,7 @@ OFFLINE_UPDATES = 4000
 class TaskFacts(NamedTuple):
     discrete_actions: bool
     episode_steps: int | None  # decisions, where there is a limit
+    is_grid: bool = False  # of zeros and ones, and small enough for a network at every cell
 
     @property
     def actions(self) -> str:
@@ -149,43 +150,54 @@ def _settings() -> Tree:
 
 def _choose(config: Config, raw: Tree, facts_of: Callable[[Config], TaskFacts]) -> Tree:
     facts, memory = facts_of(config), config.agent.value_at("memory")
+    usual_model = "rssm" if memory else "grid" if facts.is_grid else "ensemble"
     model, learner = (
         config.agent.value_at(f"{part}.kind") if trees.has(raw, f"agent.{part}.kind") else usual
-        for part, usual in (("model", "rssm" if memory else "ensemble"), ("learner", LEARNERS[facts.actions]))
+        for part, usual in (("model", usual_model), ("learner", LEARNERS[facts.actions]))
     )
-    options = _with_windows(_settings_for(config, facts, model, learner), config, raw)
-    options = trees.merge(options, _schedule(config, raw, options["agent"]["window_length"]))
+    options = _with_windows(_settings_for(config, raw, facts, model, learner), config, raw)
+    options = trees.merge(options, _schedule(config, raw, options))
     return {"options": _in_equal_shares(options, config), "why": _reasons(raw, facts, model, learner, memory)}
 
 
-def _settings_for(config: Config, facts: TaskFacts, model: str, learner: str) -> Tree:
+def _settings_for(config: Config, raw: Tree, facts: TaskFacts, model: str, learner: str) -> Tree:
     settings, exploring = _settings(), max(min(4 * config.steps // 5, LONGEST_EXPLORATION), 1)
     parts = [settings["shared"], settings["actions"][facts.actions]]
     parts += [settings["learners"].get(learner, {}), settings["models"].get(model, {})]
+    if model == "grid":
+        control = settings["grids"]["no model"] if _is_control(raw) else {}
+        parts += [settings["grids"].get(learner, {}), control]
     if learner in settings["learners"]:
         parts.append({"agent": {"learner": {"gamma": facts.discount}}})
-    if model == "ensemble":
+    if model in ("ensemble", "grid"):
         parts.append({"agent": {"model": {"bonus_steps": exploring}}})
     if trees.get(settings["actions"][facts.actions], "loop.bursts") is not None:
         parts.append({"loop": {"bursts": {"fade_steps": exploring}}})
     if config.dataset:
-        parts.append(settings["offline"] if model == "ensemble" else trees.without(settings["offline"], "agent.model"))
+        parts += [settings["offline"]["shared"], settings["offline"].get(model, {})]
     return reduce(trees.merge, parts)
+
+
+def _is_control(raw: Tree) -> bool:
+    return trees.get(raw, "agent.imagine") is False
 
 
 def _reasons(raw: Tree, facts: TaskFacts, model: str, learner: str, memory: bool) -> str:
     def reason(path: str, ours: str) -> str:
         return "given" if trees.has(raw, f"agent.{path}") else ours
 
-    state = "memory is asked for" if memory else "each observation is taken as the whole state"
+    state = (
+        "observations are grids of zeros and ones" if facts.is_grid else "each observation is taken as the whole state"
+    )
+    state = "memory is asked for" if memory else state
     limit = f"episodes last up to {facts.episode_steps:,} steps" if facts.episode_steps else "there is no time limit"
     why = [
         f"the {model} model, as {reason('model.kind', state)}",
         f"{learner}, as {reason('learner.kind', f'actions are {facts.actions}')}",
     ]
-    if is_control := trees.get(raw, "agent.imagine") is False:
+    if _is_control(raw):
         why[0] = "no model, as imagine is false"
-    if memory and (model in WITHOUT_MEMORY or is_control):
+    if memory and (model in WITHOUT_MEMORY or _is_control(raw)):
         why[0] += ", so there is no memory"
     if not trees.has(raw, "agent.learner.gamma"):
         why.append(f"a discount of {facts.discount:g}, as {limit}")
@@ -213,10 +225,11 @@ def _with_windows(options: Tree, config: Config, raw: Tree) -> Tree:
     return options | {"agent": agent if n_step else trees.without(agent, "real_batch_size")}
 
 
-def _schedule(config: Config, raw: Tree, window: int) -> Tree:
+def _schedule(config: Config, raw: Tree, options: Tree) -> Tree:
     """The same updates for each real step, however many environments take them; but one an iteration at least."""
     loop, steps = config.loop, config.steps
-    each = loop.steps_per_iter if trees.has(raw, "loop.steps_per_iter") else -(-STEPS_PER_UPDATE // loop.num_envs)
+    window, per_update = options["agent"]["window_length"], options["loop"]["steps_per_iter"]
+    each = loop.steps_per_iter if trees.has(raw, "loop.steps_per_iter") else -(-per_update // loop.num_envs)
     iteration = each * loop.num_envs
     warm_up = trees.get(raw, "loop.learning_starts")
     if type(warm_up) not in (int, float):
@@ -226,7 +239,7 @@ def _schedule(config: Config, raw: Tree, window: int) -> Tree:
         "offline_updates": config.offline_updates,
         "loop": {
             "steps_per_iter": each,
-            "updates_per_iter": max(round(iteration / STEPS_PER_UPDATE), 1),
+            "updates_per_iter": max(round(iteration / per_update), 1),
             "learning_starts": warm_up,
             "random_steps": 0 if config.dataset else warm_up,
             "buffer_size": min(max(steps, loop.buffer_size), LARGEST_REPLAY),

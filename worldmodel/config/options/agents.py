@@ -72,8 +72,9 @@ class ModelBasedOptions(Component, AgentOptions):
         "and at least the learner's `real_n_step`.",
     )
     window_starts: Annotated[Size | None, IF_IMAGINING] = Field(
-        default_factory=lambda options: 1 if _kind(options, "model") == "grid" else None,
-        description="Rollouts start from this many rows at the end of each window: null, for all, or 1 for `grid`.",
+        default_factory=lambda options: _n_step(options.get("learner")) if _kind(options, "model") == "grid" else None,
+        description="Rollouts start from this many rows at the end of each window: null, for all. "
+        "For `grid` it is 1, or the learner's `real_n_step`.",
     )
     horizon: Annotated[Size, IF_IMAGINING, IF_IMAGINE] = Field(
         default_factory=lambda options: 15 if _kind(options, "learner") == "actor_critic" else 10,

@@ -1,0 +1,45 @@
+"""Whether observations are grids of zeros and ones, whatever type they are declared as."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from environments.task import Task
+from worldmodel.loop.acting import Episodes, begin_episodes, take_step
+from worldmodel.runtime.failures import guarded
+
+MOST_CELLS, MOST_ENTRIES = 1024, 16_384  # beyond which the grid model is too slow to be chosen unasked
+COPIES, STEPS = 8, 32
+
+
+def is_small_grid(task: Task) -> bool:
+    rows, columns, channels = task.grid_shape or (0, 0, 0)
+    return min(rows, columns) > 1 and rows * columns <= MOST_CELLS and rows * columns * channels <= MOST_ENTRIES
+
+
+def is_binary(obs: Any) -> bool:
+    return bool(((obs == 0) | (obs == 1)).all())
+
+
+def shows_binary(task: Task) -> bool:
+    """By a little random play. A Python environment's steps may be dear, so it must declare bounds of 0 and 1."""
+    if task.obs_spec.dtype == bool:
+        return True
+    envs, space = task.batch(1 if task.on_host else COPIES), task.env.observation_space
+    if task.on_host and (np.any(space.low != 0) or np.any(space.high != 1)):
+        return False
+
+    def step(episodes: Episodes, keys: Array) -> tuple[Episodes, Array]:
+        episodes, row, _ = take_step(envs, episodes, envs.random_actions(keys[0]), keys[1])
+        return episodes, row.next_obs
+
+    def play(key: Array) -> tuple[Array, Array]:
+        first = begin_episodes(None, envs, key)
+        last, later = jax.lax.scan(step, first, jax.random.split(key, (0 if task.on_host else STEPS, 2)))
+        envs.release(last.simulator)
+        return first.timestep.obs, later
+
+    seen = guarded(lambda: jax.device_get(jax.jit(play)(jax.random.key(0))), task)
+    return all(map(is_binary, seen)) and any(x.any() for x in seen)
