@@ -99,7 +99,7 @@ VALUES = {
     **{"episodic": False, "obs_key": "position", "obs_loss": "bernoulli", "reference_scores": [0, 1]},
     **{"dataset.path": "failing.npz", "search": {"tau": [0.1, 0.2]}, "clip_norm": 0.5, "learner.unimix": 0.5},
     **{"model.blocks": 2, "block_layers": 3, "pbt.fraction": 0.5, "pbt.every": 8, "checkpoint.every": 10},
-    **{"cell_units": 16, "carry_over": 0.5},
+    **{"cell_units": 16},
     **{"project": "other", "entity": "team", "video_every": 60, "population.size": 6, "prior_layers": 2},
     **{"init_from.run": "second", "parts": ["learner.q.linear"], "freeze": ["learner"], "variant": "b"},
     **{

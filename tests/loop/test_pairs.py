@@ -34,7 +34,7 @@ PAIRS = [
     ("replay", "sac", PENDULUM, {}),
     ("ensemble", "dqn", CART_POLE, {"learner": {"normalize_data": True, "real_n_step": 2}, "real_batch_size": 4}),
     ("ensemble", "sac", PENDULUM, {"learner": {"eval_averaging": 0.1}, "learner_updates": 2, "horizon": 2}),
-    ("grid", "dqn", "probes:Rain", {"learner": {"anchors": 1, "dueling": True}, "carry_over": 0.5, "horizon": 2}),
+    ("grid", "dqn", "probes:Rain", {"learner": {"anchors": 1, "dueling": True}, "horizon": 2}),
 ]
 
 

@@ -132,7 +132,6 @@ def test_the_kernels_shift_cells_and_send_gradients_back():
     [
         ({"env": {"name": "gymnax/CartPole-v1"}}, r"grid needs observations \[rows, columns\].*these are \[4\]"),
         ({"agent__window_length": 2}, r"window_length: must be at least agent.model.history \(5\)"),
-        ({"agent__carry_over": 0.5, "agent__learner": {"kind": "actor_critic"}}, "carry_over: needs the learner dqn"),
     ],
 )
 def test_what_cannot_work_is_refused(changes, message):
@@ -141,8 +140,9 @@ def test_what_cannot_work_is_refused(changes, message):
 
 
 def test_a_stored_model_dreams_and_goes_on_from_a_state(tmp_path):
-    config = tiny("grid", {"name": "ProcMaze", "grid_size": 3}, agent__learner__anchors=2, agent__carry_over=0.5)
+    config = tiny("grid", {"name": "ProcMaze", "grid_size": 3}, agent__learner__anchors=2)
     worldmodel.train(config | {"num_seeds": 1}, tmp_path)
+    assert not worldmodel.load_policy(tmp_path).recurrent
     model, obs = worldmodel.load_model(tmp_path), np.arange(36) % 5 == 0
     state = model.encode(~obs, model.encode(obs), 3)
     np.testing.assert_array_equal(state[:36], 2 * obs + ~obs)

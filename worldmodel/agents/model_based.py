@@ -16,8 +16,8 @@ from worldmodel.config.options.models import GridModelOptions
 from worldmodel.config.options.reuse import InitFromOptions
 from worldmodel.errors import InputError
 from worldmodel.learners.contract import Learner, RealSteps
-from worldmodel.maths.pytrees import Carry, Extras, Hyper, Metrics, Params, PyTree, State, indexed
-from worldmodel.models.contract import ROW_LOSSES, STATISTICS, TRUSTED, Policy, Rollout, TimeStep, TrainedModel
+from worldmodel.maths.pytrees import Carry, Extras, Hyper, Metrics, Params, PyTree, indexed
+from worldmodel.models.contract import ROW_LOSSES, STATISTICS, TRUSTED, Rollout, TimeStep, TrainedModel
 from worldmodel.models.extra_losses import EXTRA, ExtraLosses
 from worldmodel.networks.actions import within_bounds
 from worldmodel.networks.frozen import Frozen
@@ -28,8 +28,6 @@ from worldmodel.replay.goals import uniform_or_hindsight
 from worldmodel.replay.priorities import Drawn, PrioritisedWindows
 from worldmodel.replay.ring import Transition, blank_rows
 from worldmodel.replay.samplers import as_rows, as_windows
-
-UNDER_WAY = "under_way"  # in the training state: which of the last rollouts go on [B], and where all of them ended
 
 
 class ModelBasedAgent(Agent):
@@ -42,6 +40,7 @@ class ModelBasedAgent(Agent):
         self.planner: Planner | None = planner.build(task) if (planner := options.in_effect("planner")) else None
         self.extra_losses = ExtraLosses(getattr(options.used_model, EXTRA, None), self.model, task)
         self.trains_model = isinstance(self.model, TrainedModel)
+        self._needs_state = bool(self.planner) or not self.model.features_are_observations  # to act
         self._optimiser = getattr(options.used_model, "optimiser", ADAMW)
 
         loaded, frozen = (init_from.parts, init_from.freeze) if init_from else ([], [])
@@ -53,7 +52,6 @@ class ModelBasedAgent(Agent):
         # rollouts, and the learner's real batches.
         self._model_updates = options.in_effect("model_updates") or 1
         self._fresh_windows = options.in_effect("rollout_batch_size") or 0
-        self._carry_over = options.in_effect("carry_over") or 0.0
         self._starts = options.in_effect("window_starts") or options.window_length
         self._model_windows = self._model_updates * options.batch_size
         if isinstance(model := options.used_model, GridModelOptions):
@@ -78,10 +76,7 @@ class ModelBasedAgent(Agent):
             windows = self.model.observe_windows(state.params["model"], fresh, model_key)
 
         starts = indexed(windows, np.s_[:, -self._starts :])  # the earlier rows only supply history
-        if self._carry_over:
-            state, rollout, real = self.imagine_on(state, starts, starts_key, rollout_key)
-        else:
-            rollout, real = self.imagine(state, starts, starts_key, rollout_key)
+        rollout, real = self.imagine(state, starts, starts_key, rollout_key)
 
         count, replay, replay_key = self.options.learner_updates, None, jax.random.fold_in(key, 4)
         if self.options.real_batch_size:
@@ -134,32 +129,16 @@ class ModelBasedAgent(Agent):
     ) -> tuple[Rollout, RealSteps]:
         """A rollout of the exploring policy from every observed row [B, K, ...], and what really followed."""
         (params, hyper, _), model, rows = state, self.model, as_rows(windows)
+
+        def policy(key: Array, features: Features) -> Array:
+            return self.learner.act(params["learner"], hyper["learner"], features, key, True)
+
         starts, roll_out = (
             model.starts(params["model"], rows, starts_key),
             offering(model.rollout, hyper=hyper["model"]),
         )
-        rollout = roll_out(params["model"], starts, self._policy(state), self.options.horizon, rollout_key)
+        rollout = roll_out(params["model"], starts, policy, self.options.horizon, rollout_key)
         return rollout, RealSteps.of(self.in_features(state, windows, starts_key))
-
-    def imagine_on(
-        self, state: AgentState, windows: Transition, starts_key: Array, rollout_key: Array
-    ) -> tuple[AgentState, Rollout, RealSteps]:
-        """As `imagine`, but some rollouts go on from where the last update's ended, and so get beyond replay."""
-        (params, hyper, training), (rollout_key, draw_key) = state, jax.random.split(rollout_key)
-        goes_on, earlier = training[UNDER_WAY]
-        starts = select(goes_on, earlier, self.model.starts(params["model"], as_rows(windows), starts_key))
-        rollout, ends = self.model.rollout_and_end(
-            params["model"], starts, self._policy(state), self.options.horizon, rollout_key, hyper["model"]
-        )
-        chance = self._carry_over * rollout.weighted(rollout.continuations).prod(axis=0)
-        state = state._replace(training=training | {UNDER_WAY: (jax.random.bernoulli(draw_key, chance), ends)})
-        return state, rollout, RealSteps.of(self.in_features(state, windows, starts_key))
-
-    def _policy(self, state: AgentState) -> Policy:
-        def policy(key: Array, features: Features) -> Array:
-            return self.learner.act(state.params["learner"], state.hyper["learner"], features, key, True)
-
-        return policy
 
     def in_features(self, state: AgentState, windows: Transition, key: Array) -> Transition:
         """Observed windows [B, K, ...], with features in place of observations."""
@@ -193,7 +172,10 @@ class ModelBasedAgent(Agent):
     def act(self, state: AgentState, carry: Carry, timestep: TimeStep, key: Array, explore: bool) -> Decision:
         observe_key, action_key = jax.random.split(key)
         (params, hyper, _), (carry, memory) = state, carry if self.planner else (carry, None)
-        carry, features = self.model.observe(params["model"], carry, timestep, observe_key)
+        if self._needs_state:
+            carry, features = self.model.observe(params["model"], carry, timestep, observe_key)
+        else:
+            features = self.model.encode(params["model"], timestep.obs, observe_key)
         if self.planner and (self.options.planner.in_training or not explore):
             world = Imagination(self.model, self.learner, params, hyper["learner"], hyper["model"])
             memory = select(timestep.first, self.planner.initial_memory(len(timestep.obs)), memory)
@@ -213,14 +195,7 @@ class ModelBasedAgent(Agent):
         timestep = TimeStep.at_start(blank_rows(self.task, 1).obs, self.task.action_space)
         _, features = self.model.observe(params["model"], self.model.initial_carry(1), timestep, key)
         params["learner"], training["learner"] = self.learner.init(learner_key, features)
-        if self._carry_over:
-            training[UNDER_WAY] = self._none_under_way(params["model"], key)
         return AgentState(params, hyper, training)
-
-    def _none_under_way(self, params: Params, key: Array) -> tuple[Array, State]:
-        count = (self._fresh_windows or self._model_windows) * self._starts
-        rows = as_rows(self.model.observe_windows(params, blank_rows(self.task, count, 1), key))
-        return jnp.zeros(count, bool), self.model.starts(params, rows, key)
 
     def starting_from(self, state: AgentState, stored: dict[str, Params]) -> AgentState:
         """Optimisers start anew, and targets as copies."""
@@ -229,7 +204,7 @@ class ModelBasedAgent(Agent):
         return state._replace(training=state.training | fresh)
 
     def initial_carry(self, num_envs: int) -> Carry:
-        carry = self.model.initial_carry(num_envs)
+        carry = self.model.initial_carry(num_envs) if self._needs_state else None
         return (carry, self.planner.initial_memory(num_envs)) if self.planner else carry
 
     def extras(self, simulator: TaskState) -> Extras:

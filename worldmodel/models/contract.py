@@ -171,17 +171,11 @@ class ImaginingModel(Model, ABC):
         self, params: Params, starts: State, policy: Policy, horizon: int, key: Array, hyper: Hyper | None = None
     ) -> Rollout:
         """H steps under the policy. Without `hyper` they are plain `step` and `outcomes`, as dreams want them."""
-        return self.rollout_and_end(params, starts, policy, horizon, key, hyper)[0]
-
-    def rollout_and_end(
-        self, params: Params, starts: State, policy: Policy, horizon: int, key: Array, hyper: Hyper | None = None
-    ) -> tuple[Rollout, State]:
-        """With the states in which it ends, for a later one to go on from."""
         return self._unroll(params, hyper, starts, lambda _, key, features: policy(key, features), horizon, key)
 
     def imagine(self, params: Params, starts: State, actions: Array, key: Array, hyper: Hyper | None = None) -> Rollout:
         """A rollout under given actions [H, B, ...]."""
-        return self._unroll(params, hyper, starts, lambda step, *_: actions[step], len(actions), key)[0]
+        return self._unroll(params, hyper, starts, lambda step, *_: actions[step], len(actions), key)
 
     def action_input(self, action: Array) -> Features:
         return action_input(self.task.action_space, action)
@@ -192,7 +186,7 @@ class ImaginingModel(Model, ABC):
 
     def _unroll(
         self, params: Params, hyper: Hyper | None, starts: State, choose: Callable[..., Array], horizon: int, key: Array
-    ) -> tuple[Rollout, State]:
+    ) -> Rollout:
         """With an `imagine_step` of the model's own, only the features are kept, so its state may be large.
 
         Otherwise the states are kept, so that `outcomes` runs once on all H × B rows, which is faster.
@@ -210,12 +204,12 @@ class ImaginingModel(Model, ABC):
             return next_state, (action, next_state, None)
 
         inputs = jnp.arange(horizon), jax.random.split(key, (horizon, 2))
-        end, (actions, kept, outcome) = jax.lax.scan(advance, starts, inputs)
+        _, (actions, kept, outcome) = jax.lax.scan(advance, starts, inputs)
         if stepwise:
-            return Rollout(_prepended(self.features(starts), kept), actions, *outcome[:2], extras=outcome[2]), end
+            return Rollout(_prepended(self.features(starts), kept), actions, *outcome[:2], extras=outcome[2])
         states = _prepended(starts, kept)
         rewards, continuations = self.outcomes(params, without_last(states), actions, kept)
-        return Rollout(self.features(states), actions, rewards, continuations), end
+        return Rollout(self.features(states), actions, rewards, continuations)
 
 
 class TrainedModel(ImaginingModel):

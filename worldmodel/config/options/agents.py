@@ -80,9 +80,6 @@ class ModelBasedOptions(Component, AgentOptions):
         default_factory=lambda options: 15 if _kind(options, "learner") == "actor_critic" else 10,
         description="Steps in each rollout: 10, or 15 for `actor_critic`.",
     )
-    carry_over: Annotated[float, IF_LEARNED, IF_IMAGINE] = Field(
-        0.0, ge=0, lt=1, description="The chance that a rollout which has not ended goes on in the next update."
-    )
     rollout_batch_size: Annotated[Size | None, IF_ONE_STEP_LEARNED] = Field(
         None, description="Start rollouts from a fresh batch of this size. Null: from the model's batch."
     )
@@ -123,8 +120,6 @@ class ModelBasedOptions(Component, AgentOptions):
             yield "learner.anchors", "the learner sees latents here, not a grid"
         if getattr(self.learner, "anchors", 0) and getattr(self.learner, "encoder", None) == "conv":
             yield "learner.encoder", "must be mlp with agent.learner.anchors"
-        if self.in_effect("carry_over") and learner not in ("dqn", "sac"):
-            yield "carry_over", "needs the learner dqn or sac; others may pair a rollout with the real row it starts at"
         if self.in_effect("her") and self.window_length > 1:
             yield "window_length", "must be 1 with hindsight replay, which relabels single rows"
         if (self.in_effect("window_starts") or 0) > self.window_length:
