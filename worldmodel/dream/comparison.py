@@ -9,6 +9,7 @@ from jax import Array
 
 from worldmodel.agents.contract import AgentState
 from worldmodel.loop.build import Setup
+from worldmodel.loop.grids import is_binary
 from worldmodel.loop.open_loop import OpenLoop, open_loop, record_windows
 from worldmodel.loop.playback import Script
 from worldmodel.maths.pytrees import Params
@@ -74,7 +75,7 @@ def compare(
     table = {"horizon": list(range(1, reached + 1)), "count": running.sum(axis=1).tolist()}
     table["obs_count"] = predictable.sum(axis=1).tolist()
     table |= {name: np.ma.masked_invalid(error[:reached]).mean(axis=1).tolist() for name, error in errors.items()}
-    if np.isin(windows.next_obs, (0, 1)).all():
+    if is_binary(windows.next_obs):
         imagined, real = seen.decoded[:reached] > 0.5, seen.real.next_obs[:reached, None] > 0.5
         table |= _set_cells(imagined, real, predictable) | _exact_frames(imagined, real, predictable)
 

@@ -39,7 +39,8 @@ class OffPolicyLearner:
         """The parameters, given freshly initialised networks."""
         scales = {"obs": no_scale(width(features)), "reward": no_scale(1)} if self.options.normalize_data else {}
         if self.anchors:  # a grid's zeros and ones need no scaling
-            scales = {"anchors": self.anchors.init()} | ({"reward": scales["reward"]} if scales else {})
+            scales.pop("obs", None)
+            scales["anchors"] = self.anchors.init()
         averaged = jax.tree.map(jnp.copy, networks[self.acting_network]) if self.options.eval_averaging else None
         return networks | {name: part for name, part in ((STATISTICS, scales), (AVERAGED, averaged)) if part}
 

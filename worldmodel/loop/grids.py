@@ -7,7 +7,8 @@ import numpy as np
 from jax import Array
 
 from environments.task import Task
-from worldmodel.loop.acting import Episodes, begin_episodes, take_step
+from worldmodel.loop.acting import begin_episodes
+from worldmodel.loop.playback import play
 from worldmodel.runtime.failures import guarded
 
 MOST_CELLS, MOST_ENTRIES = 1024, 16_384  # beyond which the grid model is too slow to be chosen unasked
@@ -31,15 +32,11 @@ def shows_binary(task: Task) -> bool:
     if task.on_host and (np.any(space.low != 0) or np.any(space.high != 1)):
         return False
 
-    def step(episodes: Episodes, keys: Array) -> tuple[Episodes, Array]:
-        episodes, row, _ = take_step(envs, episodes, envs.random_actions(keys[0]), keys[1])
-        return episodes, row.next_obs
-
-    def play(key: Array) -> tuple[Array, Array]:
+    def observations(key: Array) -> tuple[Array, Array]:
         first = begin_episodes(None, envs, key)
-        last, later = jax.lax.scan(step, first, jax.random.split(key, (0 if task.on_host else STEPS, 2)))
+        last, (rows, _, _) = play(None, None, envs, first, key, 0 if task.on_host else STEPS)
         envs.release(last.simulator)
-        return first.timestep.obs, later
+        return first.timestep.obs, rows.next_obs
 
-    seen = guarded(lambda: jax.device_get(jax.jit(play)(jax.random.key(0))), task)
+    seen = guarded(lambda: jax.device_get(jax.jit(observations)(jax.random.key(0))), task)
     return all(map(is_binary, seen)) and any(x.any() for x in seen)

@@ -248,5 +248,10 @@ def with_rows(statistics: Params, rows: Transition) -> Params:
     return statistics | found
 
 
+def fading(statistics: Params, hyper: Hyper) -> Array:
+    """The share of a bonus that is left: it falls from 1 to 0 over the first `bonus_steps` real rows."""
+    return jnp.maximum(1 - statistics["reward"]["count"] / hyper["bonus_steps"], 0)
+
+
 def _prepended(first: PyTree, rest: PyTree) -> PyTree:
     return jax.tree.map(lambda x, xs: jnp.concatenate([x[None], xs]), first, rest)

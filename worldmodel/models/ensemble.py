@@ -19,7 +19,7 @@ from worldmodel.maths.kernels import inverse_cdf
 from worldmodel.maths.moments import no_moments, update_moments
 from worldmodel.maths.pytrees import Hyper, Metrics, Params
 from worldmodel.maths.scales import along, deviation
-from worldmodel.models.contract import STATISTICS, TRUSTED, ImaginedStep
+from worldmodel.models.contract import STATISTICS, TRUSTED, ImaginedStep, fading
 from worldmodel.models.heads import ModelWithHeads
 from worldmodel.networks.layers import MLP
 from worldmodel.networks.observations import flatten
@@ -125,8 +125,8 @@ class Ensemble(ModelWithHeads):
         reward, continuation = self.outcomes(params, state, action, next_state)
         disagreement = self._spread(params, predictions) / self._usual(params)
         excess = jnp.minimum(disagreement, LARGEST_DISAGREEMENT) - 1
-        fading = jnp.maximum(1 - params[STATISTICS]["reward"]["count"] / hyper["bonus_steps"], 0)
-        shaping = hyper["bonus"] * fading * excess - hyper["penalty"] * jnp.maximum(excess, 0)
+        bonus = hyper["bonus"] * fading(params[STATISTICS], hyper)
+        shaping = bonus * excess - hyper["penalty"] * jnp.maximum(excess, 0)
         extras = {"disagreement": disagreement, TRUSTED: 1.0 * (disagreement <= hyper["max_disagreement"])}
         return ImaginedStep(next_state, reward + shaping * self.reward_unit(params), continuation, extras)
 

@@ -13,6 +13,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
@@ -23,7 +24,7 @@ from worldmodel.maths.distributions import bernoulli_nll
 from worldmodel.maths.kernels import inverse_cdf
 from worldmodel.maths.pytrees import Hyper, Metrics, Params, indexed
 from worldmodel.maths.scales import no_scale, update_scale
-from worldmodel.models.contract import ROW_LOSSES, STATISTICS, TRUSTED, ImaginedStep, TimeStep, TrainedModel
+from worldmodel.models.contract import ROW_LOSSES, STATISTICS, TRUSTED, ImaginedStep, TimeStep, TrainedModel, fading
 from worldmodel.networks.cells import Event, Forecast, forecast, settle
 from worldmodel.networks.heads import scalar_head
 from worldmodel.networks.layers import MLP, ShapedNetwork
@@ -111,7 +112,7 @@ class GridModel(TrainedModel):
         self, params: Params, hyper: Hyper, windows: Transition, key: Array, weights: Array | None = None
     ) -> tuple[Array, tuple[Metrics, Transition]]:
         """Of each window's last row, since the earlier ones lack a full history."""
-        last = indexed(self.observe_windows(params, windows, key), (slice(None), slice(-1, None)))
+        last = indexed(self.observe_windows(params, windows, key), np.s_[:, -1:])
         loss, terms = self.loss(params, hyper, as_rows(last), key, weights)
         return loss, (terms, last)
 
@@ -164,8 +165,7 @@ class GridModel(TrainedModel):
         next_state, pooled = self._sample(params, state, action, key)
         (reward, continuation), statistics = self._expected(params, pooled), params[STATISTICS]
         novelty = jnp.minimum(self.features(next_state) @ (1 / (1 + statistics["times_set"])), 1)
-        fading = jnp.maximum(1 - statistics["reward"]["count"] / hyper["bonus_steps"], 0)
-        reward += hyper["bonus"] * fading * novelty * self.reward_unit(params)
+        reward += hyper["bonus"] * fading(statistics, hyper) * novelty * self.reward_unit(params)
         return ImaginedStep(next_state, reward, continuation, {TRUSTED: 1.0 * (state[:, -1] <= hyper["max_doubt"])})
 
     def reward_unit(self, params: Params) -> Array:

@@ -134,8 +134,8 @@ def _poor_model(run: _Run) -> str | None:
 def _wishful_policy(run: _Run) -> str | None:
     imagined, real = run.late("policy_reward_imagined"), run.late("policy_reward_real")
     if run.has_learned and imagined - real > 0.25 * run.largest_reward > 0:
-        advice = "raise agent.model.penalty" if run.model == "ensemble" else "use the ensemble model"
-        advice = "raise agent.model_updates" if run.model == "grid" else advice
+        by_model = {"ensemble": "raise agent.model.penalty", "grid": "raise agent.model_updates"}
+        advice = by_model.get(run.model, "use the ensemble model")
         return (
             f"the policy earns far more in imagination than in reality ({imagined:.3g} a step, against {real:.3g}), "
             f"so it exploits the model's errors. Shorten agent.horizon, or {advice}."
