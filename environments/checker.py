@@ -1,8 +1,10 @@
 """Checking an environment against the contract: by tracing it, and by playing it."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,13 +13,18 @@ import numpy as np
 from jax import Array
 
 from environments.blame import raised, where
-from environments.contract import Box, Discrete, EnvError, Space, Step, as_space
+from environments.contract import Box, Discrete, EnvError, Step, as_space, as_step
 from environments.goal import Goal
-from environments.guard import watching
+from environments.host.guard import watching
+from environments.spaces.actions import Actions
+from environments.spaces.masks import or_all
+from environments.spaces.nesting import Misfit, name_of
+from environments.spaces.observations import Observations, labels_of
 from environments.task import Task, zero_action
 
 PLAYED_COPIES = 8
 PLAYED_STEPS = 300
+LISTED_NUMBERS = 32
 
 
 @dataclass
@@ -28,7 +35,7 @@ class CheckReport:
     warnings: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        lines = [f"{name:<14}{value}" for name, value in self.facts.items()]
+        lines = [f"{name:<13} {value}" for name, value in self.facts.items()]
         return "\n".join(lines + [f"warning: {warning}" for warning in self.warnings])
 
 
@@ -37,29 +44,50 @@ def check_structure(env: Any) -> None:
     needed = ("reset", "step", "observation_space", "action_space")
     if missing := [name for name in needed if not hasattr(env, name)]:
         raise EnvError(f"env: {type(env).__name__} has no {', '.join(missing)}; see docs/environments.md")
-    observations, actions = as_space(env.observation_space), as_space(env.action_space)
-    if isinstance(actions, Discrete) and actions.n < 1:
-        raise EnvError("env: the action space is empty")
+    if problem := _other_interface(env):
+        raise EnvError(problem)
+    observations, action = Observations(as_space(env.observation_space)), _some_action(env)
     limit = getattr(env, "time_limit", None)
     if limit is not None and not (isinstance(limit, int | np.integer) and limit > 0):
         raise EnvError(f"env: time_limit must be None or a positive integer, not {limit!r}")
 
     grid = getattr(env, "grid_shape", None)
-    entries = observations.n if isinstance(observations, Discrete) else math.prod(observations.shape)
+    entries = observations.size
     if grid is not None and not _is_grid_of(grid, entries):
         raise EnvError(f"env: grid_shape must be (rows, columns, channels) with {entries} entries, not {grid!r}")
 
     if isinstance(goal := getattr(env, "goal", None), Goal):
-        _refuse(goal.problems(getattr(observations, "shape", ())))
+        _refuse(goal.problems(observations.shape))
 
     start = _trace("reset(key)", lambda: env.reset(jax.random.key(0)))
-    if not isinstance(start, tuple) or len(start) != 2:
+    if not isinstance(start, tuple) or len(start) not in (2, 3):
         raise EnvError("env: reset(key) must return (state, obs)")
     _refuse(_observation_problems("reset, which returns (state, obs),", start[1], observations))
-    step = _trace("step(key, state, action)", lambda s: env.step(jax.random.key(0), s, zero_action(actions)), start[0])
+    step = _trace("step(key, state, action)", partial(env.step, jax.random.key(0)), start[0], action)
     if not isinstance(step, tuple) or len(step) not in (4, 5):
         raise EnvError("env: step must return Step(state, obs, reward, terminated, metrics)")
-    _refuse(_step_problems(start, Step(*step), observations))
+    _refuse(_step_problems(start[:2], as_step(step), observations))
+
+
+def _other_interface(env: Any) -> str | None:
+    """What to tell the user if the object is meant to be stepped as Gymnasium's are, but is none of those."""
+    if any(base.__name__ == "VectorEnv" or base.__name__ == "VecEnv" for base in type(env).__mro__):
+        return "env: this is a vector of environments; give what makes one, and set loop.num_envs and env.workers"
+    try:
+        inspect.signature(env.step).bind(None, None, None)
+    except TypeError:
+        return (
+            "env: step must take (key, state, action); one that takes only an action belongs to a subclass of "
+            "gymnasium.Env, whose step returns (obs, reward, terminated, truncated, info)"
+        )
+    except ValueError:  # it has no signature
+        pass
+    return None
+
+
+def _some_action(env: Any) -> Any:
+    actions = Actions(as_space(env.action_space))
+    return actions.to_env(zero_action(actions.space))
 
 
 def _is_grid_of(grid: Any, entries: int) -> bool:
@@ -75,7 +103,7 @@ def impurity(env: Any) -> str | None:
         return None
 
     def numbers_after_a_step() -> dict[str, Any]:
-        key, action = jax.random.key(0), zero_action(as_space(env.action_space))
+        key, action = jax.random.key(0), _some_action(env)
         jax.eval_shape(lambda state: env.step(key, state, action), state)
         attributes = getattr(env, "__dict__", {}).items()
         return {name: np.array(x).tobytes() for name, x in attributes if isinstance(x, int | float | np.ndarray)}
@@ -92,7 +120,8 @@ def check_behaviour(make_task: Callable[[], Task]) -> CheckReport:
     task = make_task()
     if problem := impurity(task.env):
         raise EnvError(problem)
-    obs, action, next_obs, reward, terminated, truncated = played = _play(task)
+    played = _play(task)
+    obs, action, next_obs, reward, terminated, truncated, *masks = played
     if not (np.isfinite(obs).all() and np.isfinite(next_obs).all()):
         raise EnvError("env: an observation is NaN or infinite under random actions")
     if not np.isfinite(reward).all():
@@ -105,13 +134,19 @@ def check_behaviour(make_task: Callable[[], Task]) -> CheckReport:
     report = CheckReport(
         {
             "observations": f"{obs.dtype} {list(obs.shape[2:])}",
-            "actions": _describe(task.action_space),
+            **_ranges(task, np.concatenate([obs, next_obs])),
+            "actions": task.actions.in_words(),
             "kind": "episodic" if task.episodic else "continuing",
             "time limit": str(task.time_limit or "none"),
             "random play": f"{reward.size} steps, {terminated.sum()} terminations, "
             f"{(truncated & ~terminated).sum()} truncations, rewards {reward.min():g} to {reward.max():g}",
-        }
+        },
+        [*getattr(task.env, "notes", ()), *task.notes],
     )
+    if masks:
+        report.facts["action mask"] = f"{or_all(masks[0]).mean():.0%} of its flags were set"
+        if not masks[0][0].any(axis=-1).all():
+            report.warnings.append("no mask allows anything at an episode's start, so any action may be taken there")
     if getattr(task.env, "reports_success", False):
         report.facts["success"] = "flagged in a step's info"
     if task.goal:
@@ -119,9 +154,15 @@ def check_behaviour(make_task: Callable[[], Task]) -> CheckReport:
         rows = (jnp.asarray(x).reshape(-1, *x.shape[2:]) for x in (obs, action, next_obs))
         if task.action_repeat == 1 and not np.allclose(task.goal.rewards(*rows), reward.ravel(), atol=1e-4):
             report.warnings.append("step's rewards are not those of `goal`, which hindsight replay would mix with them")
-    space = as_space(task.env.observation_space)
-    if isinstance(space, Box) and ((next_obs < np.asarray(space.low)) | (next_obs > np.asarray(space.high))).any():
-        report.warnings.append("observations leave the bounds of observation_space")
+    frames = (task.frames.newest(next_obs) if task.frames else next_obs).reshape(reward.size, -1)
+    low, high = (bound.astype(np.float32) for bound in task.observations.bounds)
+    if (outside := (frames.min(axis=0) < low) | (frames.max(axis=0) > high)).any():
+        labels = labels_of(task.observations, task.obs_entries, next_obs[0, 0].size)[-len(low) :]
+        where = f", first at {labels[outside.argmax()]}" if task.obs_entries else ""
+        report.warnings.append(f"observations leave the bounds of observation_space{where}")
+    lengths = np.diff(np.flatnonzero(np.append(True, terminated[:, 0])))
+    if task.time_limit is None and len(lengths) > 2 and not np.ptp(lengths) and (terminated == terminated[:, :1]).all():
+        report.facts["episodes"] = f"all end after {lengths[0]} steps; if that is a time limit, it should truncate"
     if task.episodic and task.time_limit is None and not (terminated | truncated).any():
         remedy = "env.max_episode_steps" if task.on_host else "`time_limit`, or `continuing = True`,"
         report.warnings.append(f"no episode ended in {PLAYED_STEPS} steps: set {remedy} if none ever does")
@@ -149,18 +190,22 @@ def _refuse(problems: Iterator[str]) -> None:
         raise EnvError(*found)
 
 
-def _observation_problems(source: str, obs: Any, space: Space) -> Iterator[str]:
-    expected = () if isinstance(space, Discrete) else space.shape
-    if not isinstance(obs, jax.ShapeDtypeStruct):
-        yield f"{source} must give the observation as one array, not a {type(obs).__name__}"
-    elif obs.shape != expected:
-        yield f"{source} gives an observation of shape {obs.shape}, but observation_space says {expected}"
+def _observation_problems(source: str, obs: Any, observations: Observations) -> Iterator[str]:
+    if not isinstance(observations.space, Box):
+        try:
+            jax.eval_shape(partial(observations.encode, xp=jnp), obs)
+        except Misfit as misfit:
+            yield f"{source} gives an observation {misfit}"
+    elif not isinstance(obs, jax.ShapeDtypeStruct):
+        yield f"{source} must give the observation as one array, as observation_space says, not a {type(obs).__name__}"
+    elif obs.shape != observations.shape:
+        yield f"{source} gives an observation of shape {obs.shape}, but observation_space says {observations.shape}"
 
 
-def _step_problems(start: tuple[Any, Any], step: Step, space: Space) -> Iterator[str]:
+def _step_problems(start: tuple[Any, Any], step: Step, space: Observations) -> Iterator[str]:
     state, obs = start
     yield from _observation_problems("step", step.obs, space)
-    if getattr(step.obs, "dtype", obs.dtype) != obs.dtype:
+    if isinstance(space.space, Box) and getattr(step.obs, "dtype", obs.dtype) != obs.dtype:
         yield f"observations are {obs.dtype} from reset, but {step.obs.dtype} from step"
     if not isinstance(step.metrics, dict | None):
         yield "step's fifth value must be a dict of metrics; time limits are `time_limit`, not a flag"
@@ -191,15 +236,16 @@ def _kind(array: Any) -> type:
 
 
 def _play(task: Task) -> list[np.ndarray]:
-    """obs, action, next_obs, reward, terminated and truncated, each [T, E, ...]."""
+    """obs, action, next_obs, reward, terminated, truncated and any masks, each [T, E, ...]."""
     batch = task.batch(PLAYED_COPIES)
 
     def advance(current: Any, key: Array) -> tuple[Any, Any]:
         action_key, step_key, reset_key = jax.random.split(key, 3)
-        action = batch.random_actions(action_key)
+        action = batch.random_actions(action_key, task.action_mask(current[0]))
         result = batch.step(step_key, current[0], action)
         following = batch.reset_where(reset_key, result.terminated | result.truncated, result.state, result.obs)
-        return following, [current[1], action, result.obs, result.reward, result.terminated, result.truncated]
+        row = [current[1], action, result.obs, result.reward, result.terminated, result.truncated]
+        return following, row + [current[0].action_mask] * bool(task.masks)
 
     def play() -> Any:
         keys = jax.random.split(jax.random.key(0), PLAYED_STEPS + 1)
@@ -211,7 +257,20 @@ def _play(task: Task) -> list[np.ndarray]:
         raise EnvError(f"env: under random actions, {error}") from error
 
 
-def _describe(space: Space) -> str:
-    if isinstance(space, Discrete):
-        return f"{space.n} discrete"
-    return f"continuous {list(space.shape)}, from {np.min(space.low):g} to {np.max(space.high):g}"
+def _ranges(task: Task, obs: np.ndarray) -> dict[str, str]:
+    """Of each named entry of observations [T, E, ...]; without names, of each number of a short vector."""
+    flat, entries = obs.reshape(math.prod(obs.shape[:2]), -1), task.obs_entries
+    low, high = flat.min(axis=0).astype(float), flat.max(axis=0).astype(float)
+    places = {name: x.place for name, x in entries.items() if not any(y.startswith(f"{name}.") for y in entries)}
+    shapes = {name: f"{list(entries[name].shape)}, " for name in places}
+    if not places and obs.ndim == 3 and len(low) <= LISTED_NUMBERS and obs.dtype != bool:
+        places = {f"[{index}]": slice(index, index + 1) for index in range(len(low))}
+    ranges = {
+        name: f"{shapes.get(name, '')}from {low[place].min():.4g} to {high[place].max():.4g}"
+        for name, place in (places or {"all": slice(None)}).items()
+    }
+    for part in task.observations.parts:
+        if isinstance(part.space, Discrete) and (name := name_of(part.path) if part.path else "all") in ranges:
+            seen = part.space.start + np.flatnonzero(high[-task.observations.size :][part.place])
+            ranges[name] = f"[{part.size}], one-hot, from {seen.min()} to {seen.max()}" if len(seen) else "never set"
+    return {f"  {name}": words for name, words in ranges.items()}

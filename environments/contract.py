@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from environments.widened import Widened
 
 if TYPE_CHECKING:
     from jax import Array
@@ -12,6 +15,8 @@ if TYPE_CHECKING:
 GOAL_KEYS = ("observation", "achieved_goal", "desired_goal")
 # The names that libraries give to a step's flag of success, in order of preference.
 SUCCESS_FLAGS = ("is_success", "success", "goal_achieved")
+# The entry of an observation, or of a step's info, that says which actions are legal.
+MASK_KEY = "action_mask"
 # Young et al. score each of their tasks over this many steps, and so do we every continuing task.
 WINDOW_STEPS = 100
 
@@ -26,9 +31,10 @@ class EnvError(ValueError):
 
 @dataclass(frozen=True)
 class Discrete:
-    """The integers 0 to n − 1."""
+    """The n integers from `start` on."""
 
     n: int
+    start: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,17 +47,53 @@ class Box:
     dtype: Any = "float32"
 
 
-Space = Discrete | Box
+@dataclass(frozen=True, eq=False)
+class MultiDiscrete:
+    """Arrays of integers, in which entry i takes the `nvec[i]` values from `start` (or `start[i]`) on."""
+
+    nvec: Any
+    start: Any = 0
+    dtype: Any = "int64"
 
 
-class Step(NamedTuple):
-    """The result of one action. `terminated` is a true ending, never a time limit."""
+@dataclass(frozen=True)
+class MultiBinary:
+    """Arrays of zeros and ones, of length or shape `n`."""
 
+    n: int | tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Other:
+    """A space that is none of ours, such as text."""
+
+    own: Any
+
+
+Space = Discrete | Box  # what agents choose from
+Leaf = Discrete | Box | MultiDiscrete | MultiBinary | Other
+AnySpace = Leaf | dict[Any, "AnySpace"] | tuple["AnySpace", ...]  # what environments declare
+
+
+class _Step(NamedTuple):
     state: Any
     obs: Any
     reward: Any
     terminated: Any
     metrics: dict[str, Any] | None = None
+
+
+class Step(Widened, _Step):
+    """The result of one action. `terminated` is a true ending, never a time limit."""
+
+    _further = ("action_mask", "truncated")
+    action_mask: Any = None  # which actions are legal next
+    truncated: Any = None  # whether the environment itself cuts the episode short
+
+
+def as_step(result: Any) -> Step:
+    """A plain tuple does as well."""
+    return result if isinstance(result, Step) else Step(*result)
 
 
 class Environment(Protocol):
@@ -65,26 +107,42 @@ class Environment(Protocol):
         grid_shape: (rows, columns, channels), if the observation is such a grid kept flat, in that order.
         goal: a `Goal`, if observations end in one.
         is_truncated(state): a further reason to cut an episode short.
+        action_masks(state): which actions are legal there.
+        done_includes_limit: True if `terminated` is also set by the time limit, and so means nothing at that step.
+        default_frames: how many observations are stacked, unless the config says.
+        summarised(means): further scores of an evaluation, from the means of the steps' metrics.
         render(state), render_observation(obs): a uint8 picture [height, width, 3].
     """
 
     @property
-    def observation_space(self) -> Space: ...
+    def observation_space(self) -> Any: ...
 
     @property
-    def action_space(self) -> Space: ...
+    def action_space(self) -> Any: ...
 
-    def reset(self, key: Array) -> tuple[Any, Array]:
-        """The first (state, observation) of an episode."""
+    def reset(self, key: Array) -> tuple[Any, ...]:
+        """The first (state, observation) of an episode; and, as a third value, any mask of the first action."""
 
-    def step(self, key: Array, state: Any, action: Array) -> Step: ...
+    def step(self, key: Array, state: Any, action: Any) -> Step: ...
 
 
-def as_space(space: Any) -> Space:
-    """Ours for a space of ours, gymnax's or Gymnasium's."""
+def as_space(space: Any) -> AnySpace:
+    """Ours for a space of ours, gymnax's or Gymnasium's, or for a dict or tuple of them."""
+    if isinstance(space, Other | MultiDiscrete | MultiBinary):
+        return space
+    kinds = {base.__name__ for base in type(space).__mro__}
+    inner = space.spaces if kinds & {"Dict", "Tuple"} else space
+    if isinstance(inner, Mapping):
+        return {key: as_space(each) for key, each in inner.items()}
+    if isinstance(inner, tuple | list):
+        return tuple(map(as_space, inner))
+    if hasattr(space, "nvec"):
+        return MultiDiscrete(space.nvec, getattr(space, "start", 0), getattr(space, "dtype", "int64"))
+    if "MultiBinary" in kinds:
+        return MultiBinary(tuple(space.shape))
     if hasattr(space, "n") and not getattr(space, "shape", ()):
-        return Discrete(int(space.n))
+        return Discrete(int(space.n), int(getattr(space, "start", 0)))
     if all(hasattr(space, name) for name in ("low", "high", "shape")):
-        shape = (space.shape,) if isinstance(space.shape, int) else tuple(space.shape)
-        return Box(space.low, space.high, shape, getattr(space, "dtype", "float32"))
-    raise EnvError(f"spaces must be Discrete or Box, not {space!r}")
+        shape = space.shape if hasattr(space.shape, "__len__") else (space.shape,)
+        return Box(space.low, space.high, tuple(map(int, shape)), getattr(space, "dtype", "float32"))
+    return Other(space)

@@ -1,6 +1,6 @@
 """A shop's stock, in raw units: hundreds of items and of dollars, with a weekly cycle of random demand."""
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,12 @@ class Inventory:
     time_limit = 50
     action_space = Discrete(5)
     observation_space = Box(0, CAPACITY, (10,))
+    observation_keys: ClassVar = {
+        "stock": slice(0, 1),
+        "on_order": slice(1, 2),
+        "demand": slice(2, 3),
+        "weekday": slice(3, 10),
+    }
     one_hot_places = (slice(3, 10),)
 
     def reset(self, key: Array) -> tuple[Shop, Array]:

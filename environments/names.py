@@ -24,6 +24,12 @@ def match_name(name: Any, known: Iterable[str]) -> str | None:
     return name if name in candidates else next(iter(candidates), None)
 
 
+def match_short_name(name: str, known: Iterable[str], start: str, end: str) -> str | None:
+    """The same, for a name that may leave out how all the known ones start or end."""
+    spellings, known = (first + name + last for first in ("", start) for last in ("", end)), list(known)
+    return next(filter(None, (match_name(spelling, known) for spelling in spellings)), None)
+
+
 def suggest(name: Any, known: Iterable[str], otherwise: str | None = None) -> str:
     """The end of a sentence that refuses `name`. If nothing is close, it is `otherwise`, or lists all."""
     spellings = {candidate.lower(): candidate for candidate in known}

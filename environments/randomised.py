@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from environments.contract import EnvError, Step
+from environments.contract import EnvError, Step, as_step
 from environments.names import import_object
 
 
@@ -22,19 +22,17 @@ class Randomised:
         self._draw = import_object(draw) if isinstance(draw, str) and ":" in draw else draw
         if not callable(self._draw):
             raise EnvError(f"env.randomize: must name a function (physics, key) as module:name, not {draw!r}")
-        if hasattr(env, "is_truncated"):
-            self.is_truncated = lambda state: env.is_truncated(state[1])
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__["_env"], name)
 
-    def reset(self, key: Array) -> tuple[Any, Array]:
+    def reset(self, key: Array) -> tuple[Any, ...]:
         physics_key, key = jax.random.split(key)
-        state, obs = self._drawn(physics_key).reset(key)
-        return (physics_key, state), obs
+        state, *seen = self._drawn(physics_key).reset(key)
+        return (physics_key, state), *seen
 
     def step(self, key: Array, state: Any, action: Array) -> Step:
-        step = Step(*self._drawn(state[0]).step(key, state[1], action))
+        step = as_step(self._drawn(state[0]).step(key, state[1], action))
         return step._replace(state=(state[0], step.state))
 
     def _drawn(self, key: Array) -> Any:

@@ -44,6 +44,9 @@ FAMILIES = {
     "playground": "environments.adapters.playground:make_registered",
     "brax": "environments.adapters.brax:make_registered",
     "gymnasium": "environments.adapters.gymnasium:make_registered",
+    "craftax": "environments.adapters.craftax:make_registered",
+    "navix": "environments.adapters.navix:make_registered",
+    "atari": "environments.adapters.atari:make_registered",
 }
 
 # A test keeps this equal to gymnax's own list, which takes seconds to import.
@@ -59,6 +62,7 @@ BRAX_NAMES = (
     *("ant", "halfcheetah", "hopper", "humanoid", "humanoidstandup", "inverted_pendulum"),
     *("inverted_double_pendulum", "pusher", "reacher", "swimmer", "walker2d"),
 )
+CRAFTAX_NAMES = tuple(f"Craftax-{game}{view}-v1" for game in ("Classic-", "") for view in ("Symbolic", "Pixels"))
 BRAX_GOAL_TASKS = {
     "goal_reacher": "environments.adapters.brax_goals:GoalReacher",
     "goal_pusher": "environments.adapters.brax_goals:GoalPusher",
@@ -67,9 +71,22 @@ BRAX_GOAL_TASKS = {
 }
 
 
+class GymnaxPair:
+    """What `gymnax.make` returns, as one object, which a config does not take for a list."""
+
+    def __init__(self, env: Any, params: Any) -> None:
+        self.env, self.params = env, params
+        self.__qualname__ = type(env).__qualname__  # the name under which a run stores it
+
+
 def environment_names() -> list[str]:
     brax = (f"brax/{name}" for name in (*BRAX_NAMES, *BRAX_GOAL_TASKS))
-    return [*BUILT_IN, *(f"gymnax/{name}" for name in GYMNAX_NAMES), *brax]
+    return [
+        *BUILT_IN,
+        *(f"gymnax/{name}" for name in GYMNAX_NAMES),
+        *brax,
+        *(f"craftax/{name}" for name in CRAFTAX_NAMES),
+    ]
 
 
 def canonical_name(name: str) -> str:
@@ -87,15 +104,16 @@ def make(source: Any, options: Mapping[str, Any] | None = None, time_limit: int 
         if slash and family.lower() in FAMILIES:
             return _from_family(family.lower(), name, dict(options), time_limit)
         source = _look_up(source)
-    factory = None
+    factory, source = None, (source.env, source.params) if isinstance(source, GymnaxPair) else source
     if _is_factory(source):
         factory = partial(source, **check_options(options, *options_of(source)))
         source, options = call_factory(factory, {}), {}
     if "gymnasium" in sys.modules and isinstance(source, sys.modules["gymnasium"].Env):
+        check_options(options, {})
         return import_object("environments.adapters.gymnasium:adapt")(factory, source, time_limit)
-    env, params = source if isinstance(source, tuple) and len(source) == 2 else (source, None)
-    if _is_gymnax(env):
-        return import_object("environments.adapters.gymnax:adapt")(env, params, options, time_limit)
+    env, params = source if isinstance(source, tuple | list) and len(source) == 2 else (source, None)
+    if library := _library_of(env):
+        return import_object(f"environments.adapters.{library}:adapt")(env, params, options, time_limit)
     check_options(options, {})
     return env
 
@@ -118,8 +136,10 @@ def call_factory(factory: Callable[..., Any], options: Mapping[str, Any]) -> Any
 
 
 def _from_family(family: str, name: str, options: dict[str, Any], time_limit: int | None) -> Environment:
-    """A Gymnasium environment has no physics that JAX could draw, so there `randomize` is its own option."""
-    draw = None if family == "gymnasium" else options.pop(match_name("randomize", options) or "", None)
+    """Where there are no physics that JAX could draw, `randomize` is the environment's own option."""
+    draw = (
+        None if family in ("gymnasium", "atari", "navix") else options.pop(match_name("randomize", options) or "", None)
+    )
     env = import_object(FAMILIES[family])(name, options, time_limit)
     return env if draw is None else import_object("environments.randomised:Randomised")(env, draw)
 
@@ -138,5 +158,12 @@ def _is_factory(source: Any) -> bool:
     return isinstance(source, type) or (callable(source) and not hasattr(source, "step"))
 
 
-def _is_gymnax(env: Any) -> bool:
-    return "gymnax" in sys.modules and hasattr(env, "step_env")
+def _library_of(env: Any) -> str | None:
+    """Whose interface an object has, if not ours."""
+    if (package := type(env).__module__.partition(".")[0]) in ("craftax", "navix"):
+        return package
+    if hasattr(env, "action_set") and hasattr(env, "termination_fn"):
+        return "navix"
+    if callable(getattr(env, "action_space", None)):
+        return "gymnax"
+    return "brax" if hasattr(env, "action_size") and not hasattr(env, "action_space") else None

@@ -1,4 +1,4 @@
-"""An environment as agents meet it: fixed dtypes, a time limit, repeated and sticky actions."""
+"""An environment as agents meet it: one array in and out, a time limit, repeated and sticky actions."""
 
 import math
 from typing import Any, NamedTuple
@@ -8,14 +8,32 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from environments.contract import SUCCESS_FLAGS, WINDOW_STEPS, Box, Discrete, Space, Step, as_space
+from environments.contract import (
+    MASK_KEY,
+    SUCCESS_FLAGS,
+    WINDOW_STEPS,
+    Box,
+    Discrete,
+    EnvError,
+    Space,
+    as_space,
+    as_step,
+)
 from environments.goal import Goal
+from environments.spaces.actions import Actions
+from environments.spaces.frames import Frames
+from environments.spaces.masks import Masks, find_masks, or_all
+from environments.spaces.nesting import Misfit
+from environments.spaces.observations import Entry, Observations
+from environments.wrap import Wrap
 
 
 class TaskState(NamedTuple):
     simulator: Any
     elapsed: Array | None  # kept only under a time limit
     last_action: Array | None  # kept only for sticky actions
+    action_mask: Array | None = None
+    frames: Array | None = None  # the observation, if it is a stack
 
 
 class Outcome(NamedTuple):
@@ -27,13 +45,6 @@ class Outcome(NamedTuple):
     terminated: Array
     truncated: Array
     metrics: dict[str, Array]
-
-
-class Entry(NamedTuple):
-    """A named piece of the observation."""
-
-    place: slice  # in the flat observation
-    shape: tuple[int, ...]
 
 
 def select(condition: Array, if_true: Any, if_false: Any) -> Any:
@@ -49,14 +60,10 @@ def zero_action(space: Space) -> Array:
     return jnp.zeros((), jnp.int32) if isinstance(space, Discrete) else jnp.zeros(space.shape, jnp.float32)
 
 
-def resting_action(space: Space) -> np.ndarray:
-    """What counts as the last action at an episode's start: 0, or the nearest to it that the space allows."""
-    if isinstance(space, Discrete):
-        return np.zeros((), np.int32)
-    return np.clip(np.zeros(space.shape), np.asarray(space.low), np.asarray(space.high)).astype(np.float32)
-
-
-def random_action(key: Array, space: Space) -> Array:
+def random_action(key: Array, space: Space, action_mask: Array | None = None) -> Array:
+    """Uniform; with a mask [n], over the legal ones."""
+    if action_mask is not None:
+        return jax.random.categorical(key, jnp.where(or_all(action_mask), 0.0, -jnp.inf)).astype(jnp.int32)
     if isinstance(space, Discrete):
         return jax.random.randint(key, (), 0, space.n, jnp.int32)
     return jax.random.uniform(key, space.shape, jnp.float32, jnp.asarray(space.low), jnp.asarray(space.high))
@@ -79,36 +86,79 @@ class Task:
         action_repeat: int = 1,
         sticky_actions: float = 0.0,
         episodic: bool | None = None,
+        wrap: Wrap | None = None,
     ) -> None:
         self.env = env
         self.time_limit: int | None = max_episode_steps or getattr(env, "time_limit", None)
         self.action_repeat = action_repeat
         self.sticky_actions = sticky_actions
         self.episodic = not getattr(env, "continuing", False) if episodic is None else episodic
-        self.action_space = as_space(env.action_space)
-        self._resting = resting_action(self.action_space)
+        self.wrap = wrap = wrap or Wrap()
+        observations, actions = as_space(env.observation_space), as_space(env.action_space)
+        if wrap.legacy and not self.on_host:
+            observations, actions = (Discrete(x.n) if isinstance(x, Discrete) else x for x in (observations, actions))
+        self.observations = Observations(observations, with_text=wrap.legacy)
+        self.actions = Actions(actions, wrap.discrete, rounds=not wrap.legacy)
+        self.action_space = self.actions.space
+        self.notes = [  # for the user
+            f"its observations' entry `{name}` is left out, as a {type(space).__name__} is no fixed set of numbers"
+            for name, space in self.observations.left_out.items()
+        ]
         self.flags_success = bool(getattr(env, "reports_success", False))  # as far as is known before playing
         self.goal: Goal | None = env.goal if isinstance(getattr(env, "goal", None), Goal) else None
         self._prepare()
 
+    def for_agent(self, discrete: bool | None) -> "Task":
+        """The task for an agent that needs a list of actions, or reals."""
+        if self.actions.suit(discrete):
+            return self
+        timing = self.time_limit, self.action_repeat, self.sticky_actions, self.episodic
+        task = type(self)(self.env, *timing, self.wrap._replace(discrete=discrete))
+        task.name = self.name
+        return task
+
     @property
     def obs_entries(self) -> dict[str, Entry]:
-        """The observation's named entries. There are none, unless the environment names them."""
+        """The observation's named entries, if it has any. In a stack of vectors, those of the newest."""
         places, shapes = (getattr(self.env, name, {}) for name in ("observation_keys", "observation_shapes"))
-        indices = np.arange(math.prod(self.obs_spec.shape))
-        return {name: Entry(place, shapes.get(name, indices[place].shape)) for name, place in places.items()}
+        indices = np.arange(math.prod(self.frame_spec.shape))
+        named = {name: Entry(place, shapes.get(name, indices[place].shape)) for name, place in places.items()}
+        entries = self.observations.entries | named
+        return {name: Entry(place, x.shape) for name, x in entries.items() for place in self._in_frames(x.place)[-1:]}
 
     @property
     def one_hot_places(self) -> list[slice]:
         """The parts of the flat observation that each stand for one discrete value."""
-        space = as_space(self.env.observation_space)
-        return [slice(0, space.n)] if isinstance(space, Discrete) else list(getattr(self.env, "one_hot_places", []))
+        places = *self.observations.one_hot_places, *getattr(self.env, "one_hot_places", ())
+        return [each for place in places for each in self._in_frames(place)]
 
     @property
     def grid_shape(self) -> tuple[int, int, int] | None:
         """[rows, columns, channels], if the observation has such axes, or stands for them."""
-        shape = tuple(getattr(self.env, "grid_shape", None) or self.obs_spec.shape)
-        return (shape[0], shape[1], math.prod(shape[2:])) if len(shape) in (2, 3) else None
+        shape = tuple(getattr(self.env, "grid_shape", None) or self.frame_spec.shape)
+        count = self.frames.count if self.frames else 1
+        return (shape[0], shape[1], count * math.prod(shape[2:])) if len(shape) in (2, 3) else None
+
+    @property
+    def masked_actions(self) -> int | None:
+        """How many actions the agent chooses from, if it is told which of them are legal."""
+        return self.action_space.n if self.masks and isinstance(self.action_space, Discrete) else None
+
+    @property
+    def differs_from_legacy(self) -> bool:
+        """Whether `Wrap.legacy` would give an agent other observations or actions."""
+        rounded = isinstance(self.actions.own, Box) and self.actions.counts
+        return bool(self.masks or self.observations.left_out or rounded or getattr(self.env, "wrappers", None))
+
+    def action_mask(self, state: Any) -> Array | None:
+        """[..., n]: which of the agent's actions are legal in states [...]. None if there are no masks, or no list."""
+        return self.masks.of_agent(state.action_mask) if self.masks else None
+
+    def mask_in(self, obs: Array) -> Array | None:
+        """The masks [..., width] that flat observations [..., O] hold, if they do."""
+        if not (self.masks and self.masks.place):
+            return None
+        return self.masks.in_observations(self.frames.newest(obs) if self.frames else obs)
 
     def entries(self, obs: Array) -> dict[str, Array]:
         """Observations [B, ...] by name, each entry [B, *its shape]. Without names, there is one: "observation"."""
@@ -129,17 +179,48 @@ class Task:
         return getattr(self.env, "evaluation_steps", WINDOW_STEPS if never_ends else None)
 
     def batch(self, size: int) -> "TaskBatch":
-
         return TaskBatch(self, size)
 
     def _prepare(self) -> None:
-        self._declared_observations = as_space(self.env.observation_space)
+        if self.wrap.workers:
+            raise EnvError("env.workers: is for Python environments; this one is JAX's, and is stepped in batches")
         key = jax.eval_shape(jax.random.key, 0)
-        self._simulator_spec = jax.eval_shape(lambda key: self.env.reset(key)[0], key)
+        self._simulator_spec, obs, mask = jax.eval_shape(self._start, key)
+        self._stack(obs)
+        if mask is None and self.actions.counts and not self.wrap.legacy:
+            action = self.actions.to_env(zero_action(self.action_space))
+            step = jax.eval_shape(lambda *given: as_step(self.env.step(*given, action)), key, self._simulator_spec)
+            mask = step.action_mask
+        self._find_masks(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), mask))
         # Jitted so that each is traced once, however many programs use it.
         self.reset = jax.jit(self._reset)
         self.step = jax.jit(self._step)
-        self.obs_spec = jax.eval_shape(self.reset, key)[1]
+
+    def _find_masks(self, example: Any) -> None:
+        self.masks: Masks | None = None
+        try:
+            self.masks = None if self.wrap.legacy else find_masks(self.actions, self.observations, example)
+        except Misfit as misfit:
+            self.notes.append(f"it gives an {MASK_KEY} {misfit}, so that is ignored, and every action may be taken")
+
+    def _stack(self, frame: jax.ShapeDtypeStruct) -> None:
+        self.frame_spec = frame
+        count, grid = (
+            self.wrap.frame_stack or getattr(self.env, "default_frames", 1),
+            getattr(self.env, "grid_shape", None),
+        )
+        if count > 1 and self.goal:
+            raise EnvError("env.frame_stack: a goal task's observation must end in its goal, so it cannot be stacked")
+        self.frames = Frames(count, frame.shape, grid and math.prod(grid[2:])) if count > 1 else None
+        self.obs_spec = jax.ShapeDtypeStruct(self.frames.shape, frame.dtype) if self.frames else frame
+
+    def _in_frames(self, place: slice) -> list[slice]:
+        """Where a part of one observation lies in each of the stack's. In a grid's, it is no slice."""
+        if not self.frames:
+            return [place]
+        size = math.prod(self.frame_spec.shape)
+        (start, stop, step), ages = place.indices(size), range(self.frames.count * self.frames.end_to_end)
+        return [slice(start + age * size, stop + age * size, step) for age in ages]
 
     def simulator(self, state: TaskState) -> Any:
         """The environment's own state."""
@@ -157,14 +238,20 @@ class Task:
 
         return jax.tree.map(store, simulator, self._simulator_spec)
 
+    def _start(self, key: Array) -> tuple[Any, Array, Any]:
+        simulator, obs, *mask = self.env.reset(key)
+        return simulator, self._observation(obs), self._offered_mask(simulator, *mask)
+
     def _reset(self, key: Array) -> tuple[TaskState, Array]:
-        simulator, obs = self.env.reset(key)
+        simulator, obs, mask = self._start(key)
         state = TaskState(
             simulator=self._stored(simulator),
             elapsed=None if self.time_limit is None else jnp.int32(0),
-            last_action=jnp.asarray(self._resting) if self.sticky_actions else None,
+            last_action=jnp.asarray(self.actions.resting) if self.sticky_actions else None,
+            action_mask=self._mask(obs, mask),
+            frames=self.frames.first(obs) if self.frames else None,
         )
-        return state, self._observation(obs)
+        return state, obs if state.frames is None else state.frames
 
     def _step(self, key: Array, state: TaskState, action: Array) -> Outcome:
         if self.action_repeat == 1:
@@ -188,28 +275,43 @@ class Task:
         if state.last_action is not None:
             key, sticky_key = jax.random.split(key)
             action = jnp.where(jax.random.bernoulli(sticky_key, self.sticky_actions), state.last_action, action)
-        step = Step(*self.env.step(key, self.simulator(state), action))
+        if self.masks:
+            action = self.masks.enforced(jnp.asarray(action), state.action_mask)
+        step = as_step(self.env.step(key, self.simulator(state), self.actions.to_env(jnp.asarray(action))))
         elapsed = None if state.elapsed is None else state.elapsed + 1
         truncated = jnp.asarray(False) if self.time_limit is None else jnp.asarray(elapsed) >= self.time_limit
+        terminated = jnp.asarray(step.terminated, bool)
+        if getattr(self.env, "done_includes_limit", False):
+            terminated &= ~truncated
         if hasattr(self.env, "is_truncated"):
             truncated |= self.env.is_truncated(step.state)
+        if step.truncated is not None:
+            truncated |= jnp.asarray(step.truncated, bool)
         obs = self._observation(step.obs)
+        mask = self._mask(obs, self._offered_mask(step.state, step.action_mask))
+        frames = self.frames.pushed(state.frames, obs) if self.frames else None
         metrics = (step.metrics or {}) | (self.goal.metrics(obs) if self.goal else {})
+        last_action = None if state.last_action is None else action
         return Outcome(
-            state=TaskState(self._stored(step.state), elapsed, None if state.last_action is None else action),
-            obs=obs,
+            state=TaskState(self._stored(step.state), elapsed, last_action, mask, frames),
+            obs=obs if frames is None else frames,
             reward=jnp.asarray(step.reward, jnp.float32),
-            terminated=jnp.asarray(step.terminated, bool),
+            terminated=terminated,
             truncated=truncated,
             metrics={name: jnp.asarray(value, jnp.float32) for name, value in metrics.items()},
         )
 
-    def _observation(self, obs: Any) -> Array:
-        """A discrete observation names a state and is no quantity, so agents see it one-hot."""
-        if isinstance(self._declared_observations, Box):
-            obs = jnp.asarray(obs)
-            return obs.astype(jnp.float32 if jnp.issubdtype(obs.dtype, jnp.floating) else obs.dtype)
-        return jnp.arange(self._declared_observations.n) == obs
+    def _observation(self, given: Any) -> Array:
+        obs = self.observations.encode(given, jnp)
+        return obs.astype(jnp.float32 if jnp.issubdtype(obs.dtype, jnp.floating) else obs.dtype)
+
+    def _offered_mask(self, simulator: Any, given: Any = None) -> Any:
+        return self.env.action_masks(simulator) if given is None and hasattr(self.env, "action_masks") else given
+
+    def _mask(self, frame: Array, offered: Any) -> Array | None:
+        if self.masks is None or self.masks.place:
+            return self.masks.in_observations(frame) if self.masks else None
+        return jnp.zeros(self.masks.width, bool) if offered is None else self.masks.read(offered, jnp)
 
 
 class TaskBatch:
@@ -232,11 +334,19 @@ class TaskBatch:
             return pending[0] & False, self._restarted(key, done, *pending[1])
 
         # A loop of at most one turn: under vmap, a `cond` would always run both branches.
-        return jax.lax.while_loop(lambda pending: pending[0], reset, (done.any(), (state, obs)))[1]
+        return jax.lax.while_loop(lambda pending: pending[0], reset, (self.any(done), (state, obs)))[1]
 
-    def random_actions(self, key: Array) -> Array:
+    def random_actions(self, key: Array, action_mask: Array | None = None) -> Array:
         keys = jax.random.split(key, self.size)
-        return jax.vmap(lambda key: random_action(key, self.task.action_space))(keys)
+        return jax.vmap(lambda key, mask: random_action(key, self.task.action_space, mask))(keys, action_mask)
+
+    def any(self, flags: Array) -> Array:
+        """The condition of a loop that steps or resets these copies."""
+        return flags.any()
+
+    def same_in_all_runs(self, key: Array, own: Array) -> Array:
+        """A key that all runs share, tied to a run's `own`, so that under vmap each still gets copies of its own."""
+        return key
 
     def release(self, state: TaskState) -> None:
         """These episodes will not be stepped again. Only environments on the host have anything to give back."""

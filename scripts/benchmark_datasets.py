@@ -9,8 +9,9 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from worldmodel.datasets.fitting import inferred_spaces, returns_to_go, transitions_of
+from worldmodel.datasets.fitting import returns_to_go, transitions_of
 from worldmodel.datasets.reading import read_recording
+from worldmodel.datasets.spaces import inferred_spaces
 
 SIZES = (1_000_000, 3_000_000, 10_000_000)
 

@@ -142,6 +142,14 @@ def reference():
 
 
 @pytest.fixture
+def faults():
+    folder = Path(__file__).parents[2] / "shared" / "faults"
+    if not folder.is_dir():
+        pytest.skip("the reported inputs are not beside the checkout")
+    return folder
+
+
+@pytest.fixture
 def shared_data():
     folder = Path(__file__).parents[2] / "shared" / "data"
     if not folder.is_dir():

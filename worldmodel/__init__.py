@@ -33,6 +33,8 @@ _HOMES = {
     "join_hosts": "worldmodel.runtime.hosts",
     "Box": "environments",
     "Discrete": "environments",
+    "MultiDiscrete": "environments",
+    "MultiBinary": "environments",
     "Step": "environments",
     "Goal": "environments",
     "GoalEnvironment": "environments.goals.base",

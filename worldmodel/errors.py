@@ -1,5 +1,8 @@
 """The one error that users are meant to see."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class InputError(ValueError):
     """A bad config, flag or file. Each problem is a sentence that names its cause."""
@@ -8,6 +11,16 @@ class InputError(ValueError):
         self.problems = tuple(dict.fromkeys(problems))
         listed = "".join(f"\n  {problem}" for problem in self.problems[:30])
         super().__init__(problems[0] if len(self.problems) == 1 else f"{len(self.problems)} problems:{listed}")
+
+
+@contextlib.contextmanager
+def as_input_errors(prefix: str = "") -> Iterator[None]:
+    from environments.contract import EnvError  # late, as a user's file may hide that package, and must be named
+
+    try:
+        yield
+    except EnvError as error:
+        raise InputError(*(prefix + problem for problem in error.problems)) from error
 
 
 def brief(value: object) -> str:

@@ -4,91 +4,101 @@ import contextlib
 import importlib
 import importlib.util
 import io
+import pickle
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
+import cloudpickle
 import gymnasium
 import jax
 import numpy as np
-from gymnasium import spaces
 from jax import Array
 
-from environments.contract import GOAL_KEYS, SUCCESS_FLAGS, Box, Discrete, EnvError
+from environments.contract import SUCCESS_FLAGS, Box, EnvError, as_space
 from environments.goal import Goal
-from environments.guard import Guard
-from environments.host import HostEnvironment
+from environments.host.copies import Copy, Recipe
+from environments.host.guard import Guard
+from environments.host.task import HostEnvironment
 from environments.names import match_name, suggest
 from environments.options import Option, options_of
 from environments.registry import call_factory
+from environments.spaces.actions import Actions
+from environments.spaces.masks import find_masks
+from environments.spaces.nesting import Misfit
+from environments.spaces.observations import Observations
 
 PROBED_STEPS = 1000
 
 
 class GymnasiumEnvironment(HostEnvironment):
-    """What all copies share: their factory, their spaces, and the translation of observations and actions."""
+    """What all copies share. It tries one of them before any is trusted."""
 
-    def __init__(self, factory: Callable[..., Any], first: Any) -> None:
-        self.factory = factory
+    def __init__(self, factory: Callable[..., Any] | None, first: Any) -> None:
         self.guard = Guard()
         self.known_options: dict[str, Option] = {}
-        self._observations, self._actions = first.observation_space, first.action_space
+        self.notes: list[str] = []
+        second = first if factory is None else factory()
+        self.spare = [] if second.unwrapped is first.unwrapped else [second]
+        self.factory = factory if factory and self.spare else self._cloning(first)
+        if missing := [name for name in ("observation_space", "action_space") if not hasattr(first, name)]:
+            raise EnvError(f"env: {type(first).__name__} has no {' and no '.join(missing)}")
+        self.observation_space, self.action_space = as_space(first.observation_space), as_space(first.action_space)
         self.time_limit = first.spec.max_episode_steps if first.spec else None
-        if isinstance(self._actions, spaces.Discrete):
-            self.action_space: Box | Discrete = Discrete(int(self._actions.n))
-        elif isinstance(self._actions, spaces.Box):
-            self.action_space = Box(self._actions.low, self._actions.high, self._actions.shape)
-        else:
-            raise EnvError(f"env: actions must be Discrete or Box, not {self._actions}")
-        if not self._observations.is_np_flattenable:
-            raise EnvError(f"env: observations must have a fixed size, and {self._observations} has none")
-        entries = self._observations.spaces if isinstance(self._observations, spaces.Dict) else {}
-        self._has_goals = set(entries) == set(GOAL_KEYS) and all(isinstance(x, spaces.Box) for x in entries.values())
-        example = self.observation(self._observations.sample())
-        own = self._observations
-        low, high = (own.low, own.high) if isinstance(own, spaces.Box) else (-np.inf, np.inf)
-        self.observation_space = Box(low, high, example.shape, example.dtype)
-        self.goal = self._goal_of(first) if self._has_goals else None
-        # Steps may be dear, so only a goal task, which cannot do without the flag, is played on to find it.
-        self.reports_success = self._meets_success_flag(first, (self.time_limit or PROBED_STEPS) if self.goal else 1)
+        observations = Observations(self.observation_space)
+        self.goal = self._goal_of(first, observations) if observations.has_goals else None
+        copy = Copy(Recipe(self.factory, observations, Actions(self.action_space)), first)
+        try:
+            # Steps may be dear, so only a goal task, which cannot do without its flag, is played on to find it.
+            self._try(copy, (self.time_limit or PROBED_STEPS) if self.goal else 1)
+        except EnvError as error:
+            raise EnvError(f"env: {str(error).removeprefix('env: ')}") from error.__cause__
         if self.goal and not self.reports_success:
             raise EnvError(
                 f"""env: a goal environment must put one of these into a step's info: {", ".join(SUCCESS_FLAGS)}"""
             )
-        keys = GOAL_KEYS if self._has_goals else list(entries)
-        ends = np.cumsum([0, *(spaces.flatdim(self._observations[key]) for key in keys)]).tolist()
-        self.observation_keys = dict(zip(keys, map(slice, ends, ends[1:]), strict=True))
-        parts = [(entries[key], place) for key, place in self.observation_keys.items()] or [
-            (own, slice(0, example.size))
-        ]
-        self.one_hot_places = [place for space, place in parts if isinstance(space, spaces.Discrete)]
-        self.observation_shapes = {key: space.shape for key, space in entries.items() if isinstance(space, spaces.Box)}
 
-    def observation(self, obs: Any) -> np.ndarray:
-        """A box keeps its shape; a dict or tuple is flattened in its space's order, with discrete parts one-hot."""
-        space = self._observations
-        if isinstance(space, spaces.Box):
-            return np.asarray(obs, space.dtype if space.dtype in (bool, np.uint8) else np.float32)
-        if self._has_goals:
-            return np.concatenate([np.ravel(obs[key]) for key in GOAL_KEYS], dtype=np.float32)
-        return np.asarray(spaces.flatten(space, obs), bool if isinstance(space, spaces.Discrete) else np.float32)
+    def _cloning(self, only: Any) -> Callable[[], Any]:
+        """Episodes that shared one object would step each other on."""
+        problem = "many copies are needed, and only one object was given"
+        try:
+            if isinstance(only.unwrapped, gymnasium.utils.EzPickle):
+                raise TypeError("it would lose what was set after it was made")
+            clone = partial(pickle.loads, cloudpickle.dumps(only))
+            self.spare = [clone()]
+        except Exception as error:
+            raise EnvError(
+                f"env: {problem}, which cannot be copied ({error}); give a function that makes a new one each time"
+            ) from error
+        self.notes.append(f"{problem}, so they are clones of it, and the object itself sees none of their steps")
+        return clone
 
-    def action(self, action: np.ndarray) -> Any:
-        if isinstance(self._actions, spaces.Discrete):
-            return int(action) + int(self._actions.start)
-        return action.astype(self._actions.dtype)
-
-    def _meets_success_flag(self, env: Any, steps: int) -> bool:
-        env.reset(seed=0)
+    def _try(self, copy: Copy, steps: int) -> None:
+        """Play legal actions until a flag of success shows, and look for a mask."""
+        recipe, random = copy.recipe, np.random.default_rng(0)
+        copy.reset(0)
+        self.offered_mask = copy.offered_mask()
+        with contextlib.suppress(Misfit):  # the task says so
+            masks = find_masks(recipe.actions, recipe.observations, self.offered_mask)
+            copy.recipe = replace(recipe, masks=masks)
+            copy.action_mask("reset")
+        space = recipe.actions.space
         for _ in range(steps):
-            _, _, terminated, truncated, info = env.step(self._actions.sample())
-            if (found := any(name in info for name in SUCCESS_FLAGS)) or terminated or truncated:
-                return found
-        return False
+            draw = (
+                random.uniform(space.low, space.high, space.shape)
+                if isinstance(space, Box)
+                else random.integers(space.n)
+            )
+            seen = copy.step(np.asarray(draw, recipe.actions.resting.dtype))
+            self.offered_mask = copy.offered_mask() if self.offered_mask is None else self.offered_mask
+            self.reports_success = seen.success is not None
+            if self.reports_success or seen.terminated or seen.truncated:
+                return
 
-    def _goal_of(self, env: Any) -> Goal:
-        own, achieved, desired = (spaces.flatdim(self._observations[key]) for key in GOAL_KEYS)
+    def _goal_of(self, env: Any, observations: Observations) -> Goal:
+        own, achieved, desired = (part.size for part in observations.parts)
         if achieved != desired or not hasattr(env.unwrapped, "compute_reward"):
             raise EnvError("env: a goal environment needs compute_reward, and achieved and desired goals of one size")
         goal = env.reset(seed=0)[0]["desired_goal"]
@@ -128,8 +138,6 @@ class HostGoal(Goal):
 
 
 def adapt(factory: Callable[..., Any] | None, first: Any, time_limit: int | None) -> GymnasiumEnvironment:
-    if factory is None:
-        raise EnvError("env: many copies are needed, so give a function that makes this Gymnasium environment")
     env = call_factory(GymnasiumEnvironment, {"factory": factory, "first": first})  # it plays a step
     if (time_limit or 0) > (env.time_limit or np.inf):
         raise EnvError(
@@ -143,7 +151,15 @@ def make_registered(name: str, options: Mapping[str, Any], time_limit: int | Non
     known = name if ":" in name else _registered(name)
     limit: dict[str, Any] = {} if time_limit is None else {"max_episode_steps": time_limit}
 
+    spec = gymnasium.registry.get(known)
+    module = getattr(spec, "entry_point", None)
+    if spec and isinstance(module, str) and module.startswith("__main__:"):  # which a worker cannot import
+        creator: Any = gymnasium.envs.registration.load_env_creator(module)
+        spec = replace(spec, entry_point=creator)
+
     def factory(**more: Any) -> Any:
+        if spec:  # a worker has not run the code that registered it
+            gymnasium.registry.setdefault(known, spec)
         with warnings.catch_warnings(action="ignore"):  # they would be repeated for every copy
             return gymnasium.make(known, **{"disable_env_checker": True, **limit, **options, **more})
 
@@ -162,5 +178,6 @@ def _registered(name: str) -> str:
     if known := match_name(name, gymnasium.registry):
         return known
     hints = [hint] if (hint := suggest(name, gymnasium.registry, "")) else []
+    hints.append(f"for another package's, name the module that registers it, as in gymnasium/MODULE:{name}")
     hints += [] if has_robotics else ['Gymnasium-Robotics\' tasks need the `robotics` extra: pip install ".[robotics]"']
     raise EnvError("; ".join([f"env.name: Gymnasium has no {name!r}", *hints]))

@@ -1,4 +1,4 @@
-"""Any gymnax environment. Its `step` resets by itself, so this wraps `step_env` and `reset_env`."""
+"""Any gymnax environment, whether it was written for 0.0.x or for 1.x, with any wrappers around it."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -9,60 +9,79 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from environments.contract import Box, EnvError, Step, as_space
+from environments.adapters.gymnax_layers import LIMIT, Core, rewrapped, wrappers_of
+from environments.contract import MASK_KEY, Box, EnvError, Step, as_space
 from environments.names import match_name, suggest
 from environments.options import Option, check_options, options_of
 from environments.registry import GYMNAX_NAMES, call_factory
+from environments.spaces.actions import Actions
 
 
 class GymnaxEnvironment:
     physics_path = "params"
 
-    def __init__(self, env: Any, params: Any) -> None:
+    def __init__(self, env: Any, params: Any, with_wrappers: bool = True) -> None:
         self.env = env
         self.params = params
         self.known_options: dict[str, Option] = {}
-        self.time_limit = int(params.max_steps_in_episode)
+        self.time_limit = int(limit) if (limit := getattr(params, LIMIT, None)) is not None else None
         self.action_space = as_space(env.action_space(params))
         self.observation_space = as_space(env.observation_space(params))
+        self.wrappers, inner = wrappers_of(env) if with_wrappers else ([], env)
         # MinAtar's frames are zeros and ones in float32: as bool they take a quarter of the replay.
-        self._binary = env.name.endswith("-MinAtar")
+        self._binary = not self.wrappers and getattr(env, "name", "").endswith("-MinAtar")
         if self._binary and isinstance(self.observation_space, Box):
             self.observation_space = Box(0, 1, self.observation_space.shape, bool)
+        actions = Actions(self.action_space)
+        self._some_action = actions.to_env(jnp.asarray(actions.resting))
+        core = Core(inner, params, self._some_action)
+        self.done_includes_limit = core.hides_time_outs
+        self._stepped = rewrapped(self.wrappers, core, params, self._some_action)
+        self._types: Any = None
 
-    def reset(self, key: Array) -> tuple[Any, Array]:
-        obs, state = self.env.reset_env(key, self.params)
+    def without_wrappers(self) -> "GymnaxEnvironment":
+        """As format 1's first release stepped it, on which stored runs may have learned."""
+        return GymnaxEnvironment(self.env, self.params, with_wrappers=False) if self.wrappers else self
+
+    def reset(self, key: Array) -> tuple[Any, Any]:
+        obs, state = self._stepped.reset(key, self.params)
         # Some tasks start with other dtypes than they step to, and a compiled loop needs one type.
-        action = jnp.zeros(self.action_space.shape) if isinstance(self.action_space, Box) else jnp.int32(0)
-        stepped = jax.eval_shape(lambda: self.env.step_env(key, state, action, self.params)[:2])
-        obs, state = jax.tree.map(_with_dtype_of, (obs, state), stepped)
+        if self._types is None:
+            self._types = jax.eval_shape(lambda: self._stepped.step(key, state, self._some_action, self.params)[:2])
+        obs, state = jax.tree.map(_with_dtype_of, (obs, state), self._types)
         return state, self._observation(obs)
 
-    def step(self, key: Array, state: Any, action: Array) -> Step:
-        obs, state, reward, terminated, _ = self.env.step_env(key, state, action, self.params)
-        return Step(state, self._observation(obs), jnp.reshape(reward, ()), jnp.reshape(terminated, ()))
+    def step(self, key: Array, state: Any, action: Any) -> Step:
+        obs, state, reward, *flags, info = self._stepped.step(key, state, action, self.params)
+        if len(flags) == 1:  # one `done`, whose cause the core has left in the info
+            timed_out = jnp.logical_and(info.get("truncated", False), jnp.logical_not(info.get("terminated", False)))
+            flags = [jnp.logical_and(flags[0], ~timed_out), info.get("truncated", False)]
+        reward, terminated, truncated = (jnp.reshape(x, ()) for x in (reward, *flags))
+        obs = self._observation(obs)
+        return Step(state, obs, reward, terminated, truncated=truncated, action_mask=info.get(MASK_KEY))
 
-    def is_truncated(self, state: Any) -> Array:
-        return self.env.is_truncated(state, self.params)
-
-    def _observation(self, obs: Array) -> Array:
+    def _observation(self, obs: Any) -> Any:
         return obs.astype(bool) if self._binary else obs
 
 
 def adapt(env: Any, params: Any, options: Mapping[str, Any], time_limit: int | None) -> GymnaxEnvironment:
     """Wrap a gymnax object. The options replace fields of its parameters."""
-    params = env.default_params if params is None else params
-    changes = check_options(options, _fields(params))
-    if time_limit is not None:
-        if changes.get("max_steps_in_episode", time_limit) != time_limit:
-            raise EnvError("env.max_steps_in_episode and env.max_episode_steps disagree; give only one")
-        changes["max_steps_in_episode"] = time_limit
+    params = with_options(getattr(env, "default_params", None) if params is None else params, options, time_limit)
+    return call_factory(GymnaxEnvironment, {"env": env, "params": params})
+
+
+def with_options(params: Any, options: Mapping[str, Any], time_limit: int | None, limit_name: str = LIMIT) -> Any:
+    changes = check_options(options, fields_of(params))
+    if time_limit is not None and limit_name in fields_of(params):
+        if changes.get(limit_name, time_limit) != time_limit:
+            raise EnvError(f"env.{limit_name} and env.max_episode_steps disagree; give only one")
+        changes[limit_name] = time_limit
     # A field that holds a float, as one time limit does, must stay one: gymnax does not convert.
     changes = {
         name: float(value) if isinstance(getattr(params, name), float) and isinstance(value, int) else value
         for name, value in changes.items()
     }
-    return call_factory(GymnaxEnvironment, {"env": env, "params": params.replace(**changes)})
+    return dataclasses.replace(params, **changes) if changes else params
 
 
 def make_registered(name: str, options: Mapping[str, Any], time_limit: int | None) -> GymnaxEnvironment:
@@ -74,7 +93,7 @@ def make_registered(name: str, options: Mapping[str, Any], time_limit: int | Non
         raise EnvError("env.name: gymnax/MNISTBandit-bsuite downloads data, and is not supported")
     default, params = gymnax.make(known)
     arguments, _ = options_of(type(default))
-    own = _fields(params) | arguments
+    own = fields_of(params) | arguments
     checked = check_options(options, own)
     given = {key: checked.pop(key) for key in arguments if key in checked}
     env, params = call_factory(lambda **kwargs: gymnax.make(known, **kwargs), given)
@@ -87,5 +106,6 @@ def _with_dtype_of(value: Any, like: Any) -> Any:
     return value if getattr(value, "dtype", None) == like.dtype else jnp.asarray(value, like.dtype)
 
 
-def _fields(params: Any) -> dict[str, Option]:
-    return {field.name: Option(field.type, getattr(params, field.name)) for field in dataclasses.fields(params)}
+def fields_of(params: Any) -> dict[str, Option]:
+    fields = dataclasses.fields(params) if dataclasses.is_dataclass(params) else ()
+    return {field.name: Option(field.type, getattr(params, field.name)) for field in fields}

@@ -16,7 +16,7 @@ from environments.options import Option
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Quieten the physics libraries: they warn about their dependencies, print, and broadcast implicitly.
+    """Quieten the simulators' libraries: they warn about their dependencies, print, and broadcast implicitly.
 
     Their solvers also need all of float32, where a GPU's default for matrix products is TensorFloat-32.
     """
@@ -38,7 +38,8 @@ class PhysicsEnvironment:
         self.action_space = action_space
         self.time_limit = time_limit
         self.known_options: dict[str, Option] = {}
-        self.observation_space = Box(-np.inf, np.inf, jax.eval_shape(self.reset, jax.random.key(0))[1].shape)
+        obs = jax.eval_shape(self.reset, jax.random.key(0))[1]
+        self.observation_space = jax.tree.map(lambda x: Box(-np.inf, np.inf, x.shape), obs)
 
     def reset(self, key: Array) -> tuple[Any, Array]:
         with quietly():

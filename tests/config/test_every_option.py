@@ -45,6 +45,11 @@ class Hopping(Line):
         return super().step(key, state, jnp.ones(1) * action)
 
 
+class Masked(Hopping):
+    def action_masks(self, state):
+        return jnp.array([False, True])
+
+
 DIAL, COUNTER, GRID = ({"name": name} for name in ("probes:Dial", "probes:Counter", "gymnax/Catch-bsuite"))
 GRID |= {"columns": 7}
 ACTOR_CRITIC = {"agent.learner.kind": "actor_critic", "agent.horizon": 2}
@@ -74,6 +79,7 @@ HOMES = {
 }
 # What an option needs besides, by the end of its path.
 NEEDS = {
+    "legacy_spaces": {"env.name": Masked},
     "model.encoder": {"env": GRID},
     "learner.encoder": {"env": GRID},
     "block_layers": {"agent.network.blocks": 1},

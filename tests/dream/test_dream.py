@@ -10,6 +10,7 @@ from probes import Corridor, Counter
 
 import worldmodel
 from environments import Box, Discrete
+from environments.spaces.actions import Actions
 from worldmodel import InputError
 from worldmodel.dream.actions import checked_actions, read_actions
 from worldmodel.dream.calibration import calibration_of, latent_usage, returns_of_terminated_episodes
@@ -117,14 +118,14 @@ def test_bad_flags_write_nothing(perfect, cli, flags, message):
 
 @pytest.mark.parametrize("text", ["0,1,2", " 0, 1 ,2, ", "0 1\n2\n", "[0, 1, 2]", "0.0,1e0,2"])
 def test_actions_as_people_type_them(text):
-    assert checked_actions(read_actions(text), Discrete(3), "").tolist() == [0, 1, 2]
-    assert checked_actions(read_actions(text), Box(-2, 2, (1,)), "").tolist() == [[0], [1], [2]]
+    assert checked_actions(read_actions(text), Actions(Discrete(3)), "").tolist() == [0, 1, 2]
+    assert checked_actions(read_actions(text), Actions(Box(-2, 2, (1,))), "").tolist() == [[0], [1], [2]]
 
 
 @pytest.mark.parametrize("text", ["[[0,3]]", "[[0,NaN]]", "0,1", "[[0,1],[0]]", "[]", '[["a",1]]', "[[0,1e999]]"])
 def test_bad_continuous_actions(text):
     with pytest.raises(InputError, match="--actions"):
-        checked_actions(read_actions(text), Box(-2, 2, (2,)), "--actions")
+        checked_actions(read_actions(text), Actions(Box(-2, 2, (2,))), "--actions")
 
 
 def test_training_logs_errors_that_fall_below_the_baseline(corridor):

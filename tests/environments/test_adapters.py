@@ -126,9 +126,7 @@ def test_bad_names_and_options(name, options, message):
         task_of(name, **options)
 
 
-def test_a_gymnasium_object_is_refused_for_a_factory():
-    with pytest.raises(EnvError, match="give a function"):
-        make(gymnasium.make("CartPole-v1"))
+def test_a_limit_beyond_gymnasiums_own_is_refused():
     with pytest.raises(EnvError, match="truncates itself at 500"):
         make(lambda: gymnasium.make("CartPole-v1"), time_limit=501)
 

@@ -171,7 +171,7 @@ _draws = itertools.count()
     [
         (object(), "has no reset, step"),
         (broken(observation_space=Box(0, 1, (4,))), r"shape \(3,\), but observation_space says \(4,\)"),
-        (broken(action_space=2), "must be Discrete or Box"),
+        (broken(action_space=2), "must be Discrete, .* of type int"),
         (broken(action_space=Discrete(0)), "empty"),
         (broken(time_limit=-1), "positive integer"),
         (broken(continuing=True), "yet it terminated"),

@@ -46,6 +46,8 @@ def test_the_archive_is_as_it_was_released():
 
 def takes_every_call(now, then):
     """The same arguments in the same places, and any new ones optional. A required one may have become optional."""
+    # A section of options that is a default may have gained one that is off.
+    now, then = ([[*x[:2], x[2] and re.sub(r", \w+=None", "", x[2])] for x in each] for each in (now, then))
     required = {x[0] for x in then if x[2] is None}
     now = [[name, kind, None if name in required else default] for name, kind, default in now]
     ordered = [x for x in then if x[1] != "KEYWORD_ONLY"]

@@ -16,7 +16,8 @@ from helpers import assert_same_run, saved, snapshot, tiny, tiny_soft
 from probes import Constant, Dial, Drift, Shift
 
 import worldmodel
-from environments import Step, guard
+from environments import Step
+from environments.host import guard
 from worldmodel import InputError
 from worldmodel.loop import undo
 from worldmodel.runtime import signals
@@ -88,7 +89,7 @@ def test_an_exception_saves_the_work_which_resumes_exactly(whole, trouble, monke
         (lambda result: (result[0], np.nan, *result[2:]), "step returned the reward nan"),
         (lambda result: (result[0] + np.inf, *result[1:]), "step returned an observation that is NaN or infinite"),
         (lambda result: (np.zeros(2), *result[1:]), "step returned an observation of shape (2,)"),
-        (lambda result: result[:4], "not enough values"),
+        (lambda result: result[:4], "step returned 4 values"),
         (lambda _: sys.exit(3), "SystemExit"),
     ],
 )
@@ -174,7 +175,7 @@ def test_a_hang_while_a_video_is_drawn_answers_a_signal_and_saves(monkeypatch):
 HANGING = """
 import os, signal, time
 from probes import Shift
-from environments import guard
+from environments.host import guard
 guard.GRACE_SECONDS = 0.5
 
 class Hanging(Shift):

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from environments.spaces.masks import first_legal
 from environments.task import Task, TaskState
 from worldmodel.config import trees
 from worldmodel.config.options.capabilities import PlugInAgentOptions
@@ -61,6 +62,7 @@ class Agent(ABC):
 
     model: Any = None  # a world model, for dreams and `eval.model_errors`; its parameters are params["model"]
     learner: Any = None  # whose values a dream calibrates; its parameters are params["learner"]
+    legality: Any = None  # a `Legality`, which says what the learner may do in the model
     member: "Agent | None" = None  # in a population, the agent that each member is
     prioritised: PrioritisedWindows | None = None  # for `update_by_priority`, which then precedes each `update`
 
@@ -114,4 +116,5 @@ def decide(agent: Agent, state: AgentState, carry: Carry, timestep: TimeStep, ke
     carry, action, extras = Decision(*agent.act(state, carry, timestep, key, explore))
     if isinstance(agent.options, PlugInOptions):
         action = within_bounds(agent.task.action_space, action)
+    action = first_legal(action, timestep.action_mask)
     return Decision(carry, action, timestep.extras if extras is None else extras)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +14,14 @@ from worldmodel.agents.contract import Agent, AgentState, Decision
 from worldmodel.compatibility import offering
 from worldmodel.config.options.agents import ModelBasedOptions
 from worldmodel.config.options.models import GridModelOptions
+from worldmodel.config.options.networks import NetworkOptions
 from worldmodel.config.options.reuse import InitFromOptions
 from worldmodel.errors import InputError
-from worldmodel.learners.contract import Learner, RealSteps
+from worldmodel.learners.contract import Learner, RealSteps, legal_actions
 from worldmodel.maths.pytrees import Carry, Extras, Hyper, Metrics, Params, PyTree, indexed
 from worldmodel.models.contract import ROW_LOSSES, STATISTICS, TRUSTED, Rollout, TimeStep, TrainedModel
 from worldmodel.models.extra_losses import EXTRA, ExtraLosses
+from worldmodel.models.legality import LEGALITY, Legality
 from worldmodel.networks.actions import within_bounds
 from worldmodel.networks.frozen import Frozen
 from worldmodel.networks.one_hot import Features
@@ -39,8 +42,10 @@ class ModelBasedAgent(Agent):
         self.learner: Learner = options.learner.build(task)
         self.planner: Planner | None = planner.build(task) if (planner := options.in_effect("planner")) else None
         self.extra_losses = ExtraLosses(getattr(options.used_model, EXTRA, None), self.model, task)
+        self.legality = Legality(self.model, task, _network_of(options.learner))
         self.trains_model = isinstance(self.model, TrainedModel)
-        self._needs_state = bool(self.planner) or not self.model.features_are_observations  # to act
+        # To act. A plug-in that is no `Model` is refused later, by name.
+        self._needs_state = bool(self.planner) or not getattr(self.model, "features_are_observations", False)
         self._optimiser = getattr(options.used_model, "optimiser", ADAMW)
 
         loaded, frozen = (init_from.parts, init_from.freeze) if init_from else ([], [])
@@ -77,6 +82,13 @@ class ModelBasedAgent(Agent):
 
         starts = indexed(windows, np.s_[:, -self._starts :])  # the earlier rows only supply history
         rollout, real = self.imagine(state, starts, starts_key, rollout_key)
+
+        if self.legality.is_learned:
+            own, training, metrics = self.legality.update(
+                state.params[LEGALITY], state.training[LEGALITY], real.windows
+            )
+            state = AgentState(state.params | {LEGALITY: own}, state.hyper, state.training | {LEGALITY: training})
+            model_metrics |= metrics
 
         count, replay, replay_key = self.options.learner_updates, None, jax.random.fold_in(key, 4)
         if self.options.real_batch_size:
@@ -131,14 +143,15 @@ class ModelBasedAgent(Agent):
         (params, hyper, _), model, rows = state, self.model, as_rows(windows)
 
         def policy(key: Array, features: Features) -> Array:
-            return self.learner.act(params["learner"], hyper["learner"], features, key, True)
+            mask = self.legality(params, features)
+            return legal_actions(self.learner, params["learner"], hyper["learner"], features, key, True, mask)
 
         starts, roll_out = (
             model.starts(params["model"], rows, starts_key),
             offering(model.rollout, hyper=hyper["model"]),
         )
         rollout = roll_out(params["model"], starts, policy, self.options.horizon, rollout_key)
-        return rollout, RealSteps.of(self.in_features(state, windows, starts_key))
+        return self.legality.added_to(params, rollout), RealSteps.of(self.in_features(state, windows, starts_key))
 
     def in_features(self, state: AgentState, windows: Transition, key: Array) -> Transition:
         """Observed windows [B, K, ...], with features in place of observations."""
@@ -177,13 +190,17 @@ class ModelBasedAgent(Agent):
         else:
             features = self.model.encode(params["model"], timestep.obs, observe_key)
         if self.planner and (self.options.planner.in_training or not explore):
-            world = Imagination(self.model, self.learner, params, hyper["learner"], hyper["model"])
+            world = self.imagination(params, hyper, timestep.action_mask)
             memory = select(timestep.first, self.planner.initial_memory(len(timestep.obs)), memory)
             root = self.model.present_state(carry, features, timestep)
             memory, action = self.planner.act(world, hyper["planner"], root, memory, action_key, explore)
         else:
-            action = self.learner.act(params["learner"], hyper["learner"], features, action_key, explore)
+            own = params["learner"], hyper["learner"]
+            action = legal_actions(self.learner, *own, features, action_key, explore, timestep.action_mask)
         return Decision((carry, memory) if self.planner else carry, within_bounds(self.task.action_space, action))
+
+    def imagination(self, params: dict[str, Params], hyper: Hyper, root_mask: Array | None) -> Imagination:
+        return Imagination(self.model, self.learner, params, hyper["learner"], hyper["model"], self.legality, root_mask)
 
     def init(self, key: Array, hyper: Hyper) -> AgentState:
         model_key, learner_key = jax.random.split(key)
@@ -195,6 +212,8 @@ class ModelBasedAgent(Agent):
         timestep = TimeStep.at_start(blank_rows(self.task, 1).obs, self.task.action_space)
         _, features = self.model.observe(params["model"], self.model.initial_carry(1), timestep, key)
         params["learner"], training["learner"] = self.learner.init(learner_key, features)
+        if self.legality.is_learned:
+            params[LEGALITY], training[LEGALITY] = self.legality.init(jax.random.fold_in(key, 2), features)
         return AgentState(params, hyper, training)
 
     def starting_from(self, state: AgentState, stored: dict[str, Params]) -> AgentState:
@@ -215,9 +234,15 @@ class ModelBasedAgent(Agent):
         model = self._frozen_model.restored(self.model.on_rows(before, rows), before)
         learner = state.params["learner"]
         if hasattr(self.learner, "on_rows"):
-            seen = rows if self.model.features_are_observations else rows._replace(obs=None, next_obs=None)  # type: ignore[arg-type]
+            seen = rows if self.model.features_are_observations else rows._replace(obs=None, next_obs=None)
             learner = self._frozen_learner.restored(self.learner.on_rows(learner, seen), learner)
-        return state._replace(params=state.params | {"model": model, "learner": learner})
+        legality = {LEGALITY: self.legality.on_rows(state.params[LEGALITY], rows)} if self.legality.is_learned else {}
+        return state._replace(params=state.params | {"model": model, "learner": learner} | legality)
+
+
+def _network_of(learner: Any) -> NetworkOptions:
+    """A plug-in's options may have none."""
+    return network if isinstance(network := getattr(learner, "network", None), NetworkOptions) else NetworkOptions()
 
 
 def _trainable(params: dict[str, Params]) -> dict[str, Params]:

@@ -19,7 +19,8 @@ from worldmodel.expectations import ANY, METRICS, expect, floats, shapes_in_word
 from worldmodel.maths.pytrees import Hyper, Params
 from worldmodel.models.contract import ImaginedStep, ImaginingModel, Model, TimeStep
 from worldmodel.models.extra_losses import EXTRA
-from worldmodel.planners.contract import Imagination, Planner
+from worldmodel.models.legality import LEGALITY
+from worldmodel.planners.contract import Planner
 from worldmodel.replay.ring import Transition, blank_rows
 from worldmodel.replay.samplers import as_rows, as_windows
 
@@ -62,7 +63,9 @@ class _Trial:
         def make(key: Array) -> tuple[Transition, TimeStep]:
             task = self.agent.task
             rows = blank_rows(task, self.size)._replace(extras=self.agent.extras(task.batch(self.size).reset(key)[0]))
-            return as_windows(rows, self.shape[0]), TimeStep(rows.obs, rows.action, rows.terminated, rows.extras)
+            return as_windows(rows, self.shape[0]), TimeStep(
+                rows.obs, rows.action, rows.terminated, rows.extras, action_mask=rows.action_mask
+            )
 
         return expect(f"{self._who(path)}: extras(simulator)", make, (self.key,), ANY, "arrays [E, ...], or None")
 
@@ -199,9 +202,18 @@ class _PartsTrial(_Trial):
         call = self._caller("learner", agent.learner)
         params, state = call("init(key, features)", [key, features], (ANY, ANY), "parameters and a training state")
         self.params["learner"] = params
+        if agent.legality.is_learned:
+            self.params[LEGALITY] = jax.eval_shape(agent.legality.init, key, features)[0]
         for explore in (True, False):
             signature = "act(params, hyper, features, key, explore)"
-            call(signature, [params, hyper, features, key], self.actions, "actions [B, ...]", explore)
+            call(
+                signature,
+                [params, hyper, features, key],
+                self.actions,
+                "actions [B, ...]",
+                explore,
+                action_mask=self.timestep.action_mask,
+            )
 
         arguments = AgentState(self.params, self.hyper, None), self.observed, key, key
         rollout, real = expect(f"{self._who('model')}: rollout", agent.imagine, arguments, ANY, "a Rollout")
@@ -224,15 +236,22 @@ class _PartsTrial(_Trial):
         if "gamma" not in self.hyper["learner"]:
             raise InputError(f"{self._who('learner')}: a planner needs its discount; declare `gamma: Probability`")
         call, params = self._caller("learner", agent.learner), self.params["learner"]
-        call("value(params, features)", [params, self.features], floats(self.size), "the planner's values [B]")
+        mask = {"action_mask": self.timestep.action_mask}
+        call("value(params, features)", [params, self.features], floats(self.size), "the planner's values [B]", **mask)
         if agent.options.value_at("planner.kind") == "mcts" and isinstance(space, Discrete):
             arguments = [params, self.hyper["learner"], self.features]
-            call("logits(params, hyper, features)", arguments, floats(self.size, space.n), "the planner's prior [B, A]")
+            call(
+                "logits(params, hyper, features)",
+                arguments,
+                floats(self.size, space.n),
+                "the planner's prior [B, A]",
+                **mask,
+            )
         arguments = [self.carry, self.features, self.timestep]
         self._caller("model", agent.model)("present_state(carry, features, percept)", arguments, self.state, "a state")
 
         def act(params: Any, hyper: Hyper, state: Any, memory: Any, key: Array, explore: bool) -> Any:
-            world = Imagination(agent.model, agent.learner, params, hyper["learner"], hyper["model"])
+            world = agent.imagination(params, hyper, blank_rows(agent.task, self.size).action_mask)
             return planner and planner.act(world, hyper["planner"], state, memory, key, explore)
 
         who = f"{self._who('planner')}: "

@@ -1,6 +1,6 @@
 """From a file's columns, however they are named and typed, to checked arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -19,15 +19,30 @@ NAMES = {
     "timeouts": ("timeout", "truncation", "truncated"),
     "episode_terminals": ("episode_terminal",),
 }
-FLAGS = ("terminals", "dones", "timeouts", "episode_terminals")
+# Further names for the first of these columns, in a file that has none of them by a usual name.
+FURTHER_NAMES = {
+    ("timeouts",): ("time_out", "timelimit.truncated", "infos/timelimit.truncated", "info/timelimit.truncated"),
+    ("episode_starts", "timeouts", "episode_terminals"): ("episode_start",),
+    ("action_masks",): ("action_mask", "infos/action_mask"),
+    ("next_action_masks",): ("next_action_mask",),
+}
+FLAGS = ("terminals", "dones", "timeouts", "episode_terminals", "episode_starts")
+MASKS = ("action_masks", "next_action_masks")
 CHUNK = 1 << 22  # entries checked at a time, so that checking needs no memory to speak of
 
 
-def read_columns(source: Source) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+def read_columns(source: Source, legacy: bool = False) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     """The arrays by our names, and what the file calls each."""
-    names = _matched(source)
+    names = matched(source.columns, legacy)
+    needed = ("observations", "actions", "rewards")
+    ends = () if {"dones", "episode_starts", "episode_terminals"} & set(names) else ("terminals",)
+    if missing := [ours for ours in (*needed, *ends) if ours not in names]:
+        has = ", ".join(list(source.columns)[:20]) or "none"
+        raise InputError(*(f"it has no column {ours} (its columns: {has})" for ours in missing))
     columns = {ours: source.columns[own] for ours, own in names.items()}
     rows = columns["observations"].shape[0] if columns["observations"].shape else 0
+    # Few runs need masks, so a column of that name which holds something else is passed over.
+    columns = {ours: x for ours, x in columns.items() if ours not in MASKS or not _misfit(ours, x, rows)}
     problems = [
         f"{names[ours]} {problem}" for ours, column in columns.items() if (problem := _misfit(ours, column, rows))
     ]
@@ -41,11 +56,11 @@ def read_columns(source: Source) -> tuple[dict[str, np.ndarray], dict[str, str]]
     if problems:
         raise InputError(*problems)
     # Splitting into episodes makes one more copy of the observations, and a few numbers for each row.
-    needed = (
+    size = (
         sum(column.size_in_memory for column in columns.values()) + columns["observations"].size_in_memory + 40 * rows
     )
-    if needed > (free := free_host_memory()):
-        raise InputError(f"its {rows:,} rows need {in_words(needed)} of memory to unpack, and {in_words(free)} is free")
+    if size > (free := free_host_memory()):
+        raise InputError(f"its {rows:,} rows need {in_words(size)} of memory to unpack, and {in_words(free)} is free")
     return {ours: _values(ours, names[ours], column) for ours, column in columns.items()}, names
 
 
@@ -61,21 +76,21 @@ def first_row_where(
     return None
 
 
-def _matched(source: Source) -> dict[str, str]:
-    found = {
-        ours: [own for own in source.columns if own.lower().removesuffix("s") in usual] for ours, usual in NAMES.items()
-    }
+def matched(names: Iterable[str], legacy: bool = False) -> dict[str, str]:
+    """What a file calls each of the columns that it has."""
+
+    def among(usual: tuple[str, ...]) -> list[str]:
+        return [own for own in names if own.lower().removesuffix("s") in usual]
+
+    found = {ours: among(usual) for ours, usual in NAMES.items()}
+    for columns, further in {} if legacy else FURTHER_NAMES.items():
+        if not any(map(found.get, columns)):
+            found[columns[0]] = among(further)[:1]
     if found["terminals"] and found["timeouts"]:
         found["dones"] = []
     # Our own name wins: a file with `observations` may well keep the simulator's `states` too.
     found = {ours: [ours] if ours in owns else owns for ours, owns in found.items()}
-    problems = [
-        f"{' and '.join(owns)} could each be the {ours}; keep one" for ours, owns in found.items() if len(owns) > 1
-    ]
-    needed = ("observations", "actions", "rewards", "dones" if found["dones"] else "terminals")
-    has = ", ".join(list(source.columns)[:20]) or "none"
-    problems += [f"it has no column {ours} (its columns: {has})" for ours in needed if not found[ours]]
-    if problems:
+    if problems := [f"{' and '.join(x)} could each be the {ours}; keep one" for ours, x in found.items() if x[1:]]:
         raise InputError(*problems)
     return {ours: owns[0] for ours, owns in found.items() if owns}
 

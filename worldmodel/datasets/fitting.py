@@ -4,19 +4,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from environments import Box, Discrete
+from environments.contract import Box, Discrete, MultiDiscrete
+from environments.spaces.actions import Actions
+from environments.spaces.nesting import Misfit, Part, count_of, leaves, name_of, side_by_side
+from environments.spaces.observations import Observations
+from environments.spaces.stored import stored_space
 from worldmodel.datasets.columns import first_row_where
-from worldmodel.datasets.recording import Recording
+from worldmodel.datasets.recording import Recording, steps_into_episode
+from worldmodel.datasets.spaces import Spaces
 from worldmodel.errors import InputError
 
-MAX_INFERRED_ACTIONS = 100_000
 ROUNDING = 1e-3  # of the bounds' width: an action further outside than this was not rounded there
-
-
-class Spaces(NamedTuple):
-    obs_shape: tuple[int, ...]
-    obs_dtype: str
-    actions: Box | Discrete
+_AS_COLLECTED = {"observations", "actions", "rewards", "next_observations", "terminals", "timeouts"}
 
 
 class Transitions(NamedTuple):
@@ -31,40 +30,34 @@ class Transitions(NamedTuple):
     next_action: np.ndarray  # zero where `has_next_action` is false
     has_next_action: np.ndarray
     kept: Any  # indexes the recording's rows
+    action_mask: np.ndarray | None = None  # where the agent is told which actions are legal
+    next_action_mask: np.ndarray | None = None
 
 
-def inferred_spaces(recording: Recording) -> tuple[Spaces, list[str]]:
-    """The spaces that the data suggests, for want of an environment; and a note on each guess."""
-    obs, actions, space, notes = recording.observations, recording.actions, recording.action_space, []
-    counts = first_row_where(actions, lambda x: (x < 0) | (1.0 * x > MAX_INFERRED_ACTIONS) | (x % 1 != 0)) is None
-    if space is None and counts and actions[0].size == 1:
-        space = Discrete(int(actions.max()) + 1)
-        notes.append(f"with no environment, the actions are taken to be {space.n} discrete ones")
-    elif space is None:
-        bound = max(float(np.abs(actions).max()), 1.0)
-        space = Box(-bound, bound, actions.shape[1:] or (1,))
-        notes.append(f"with no environment, the actions are taken to be continuous, within ±{bound:.4g}")
-    return Spaces(obs.shape[1:], obs.dtype.name if obs.dtype in (bool, np.uint8) else "float32", space), notes
+def transitions_of(recording: Recording, spaces: Spaces, notes: list[str] | None = None) -> Transitions:
+    """The rows. Where no next observation is stored, a timeout's last row is dropped, and a terminal one repeats.
 
-
-def transitions_of(recording: Recording, spaces: Spaces) -> Transitions:
-    """The rows. Where no next observation is stored, a timeout's last row is dropped, and a terminal one repeats."""
-    names, ends, terminated = recording.names, recording.ends, recording.terminals
-    obs = _observations(recording.observations, names["observations"], spaces)
-    action = _actions(recording.actions, names["actions"], spaces.actions)
+    What has to be guessed is added to the `notes`.
+    """
+    ends, terminated, notes = recording.ends, recording.terminals, [] if notes is None else notes
+    obs, action = _observations(recording, "observations", spaces), _actions(recording, spaces, notes)
+    next_obs = None if recording.next_observations is None else _observations(recording, "next_observations", spaces)
+    if spaces.frames and obs.shape[1:] != spaces.frames.shape:
+        obs = spaces.frames.of_episodes(obs, steps_into_episode(ends))
+        next_obs = None if next_obs is None else spaces.frames.pushed(obs, next_obs)
     next_action = np.roll(action, -1, axis=0)
     next_action[ends] = 0
     kept: Any = slice(None)
     truncated = ends & ~terminated
-    if recording.next_observations is not None:
-        next_obs = _observations(recording.next_observations, names["next_observations"], spaces)
-    else:
+    if next_obs is None:
         kept = np.flatnonzero(~truncated)
         if not len(kept):
             raise InputError("every episode is a single row with no next observation, so there is no transition")
         next_obs, truncated = obs[kept + ~ends[kept]], np.roll(truncated, -1) & ~ends
-    columns = obs[kept], action[kept], recording.rewards[kept], next_obs, terminated[kept], truncated[kept]
-    return Transitions(*columns, next_action[kept], ~ends[kept], kept)
+    columns = (obs := obs[kept]), action[kept], recording.rewards[kept], next_obs, terminated[kept], truncated[kept]
+    return Transitions(
+        *columns, next_action[kept], ~ends[kept], kept, *_masks(recording, spaces, obs, next_obs, kept, notes)
+    )
 
 
 def returns_to_go(
@@ -92,8 +85,20 @@ def _shaped(values: np.ndarray, name: str, shape: tuple[int, ...], what: str) ->
     return values.reshape(-1, *shape)
 
 
-def _observations(values: np.ndarray, name: str, spaces: Spaces) -> np.ndarray:
-    values = _shaped(values, name, spaces.obs_shape, "observations")
+def _observations(recording: Recording, column: str, spaces: Spaces) -> np.ndarray:
+    values, name, wanted = getattr(recording, column), recording.names[column], spaces.observations
+    stated, one_hot = recording.spaces.observations, recording.spaces.one_hot
+    try:
+        if stated is None or isinstance(stated, Box):
+            values = values if (encoded := wanted.from_numbers(values)) is None else encoded
+        elif not isinstance(wanted.space, Box):
+            values = _by_name(values, Observations(stated), one_hot, wanted)
+        elif values[0].size != wanted.size:  # the environment flattens what was recorded
+            values = _by_name(values, Observations(stated), one_hot, Observations(stated))
+    except Misfit as misfit:
+        raise InputError(f"{name} holds an observation {misfit}") from None
+    is_stack = spaces.frames and values.shape[1:] == spaces.frames.shape
+    values = values if is_stack else _shaped(values, name, wanted.shape, "observations")
     if (
         spaces.obs_dtype != "float32"
         and (row := first_row_where(values, lambda x: x.astype(spaces.obs_dtype) != x)) is not None
@@ -104,15 +109,101 @@ def _observations(values: np.ndarray, name: str, spaces: Spaces) -> np.ndarray:
     return values.astype(spaces.obs_dtype, copy=False)
 
 
-def _actions(values: np.ndarray, name: str, space: Box | Discrete) -> np.ndarray:
-    if isinstance(space, Discrete):
-        values = _shaped(values, name, (), "discrete actions")
-        if (row := first_row_where(values, lambda x: (x < 0) | (x >= space.n) | (x % 1 != 0))) is not None:
-            raise InputError(f"{name} is {values[row]:g} in row {row}, but the environment's are 0 to {space.n - 1}")
-        return values.astype(np.int32, copy=False)
-    values = _shaped(values, name, space.shape, "actions")
-    low, high = (np.asarray(bound, np.float32) for bound in (space.low, space.high))
-    slack = ROUNDING * (high - low)
-    if (row := first_row_where(values, lambda x: (x < low - slack) | (x > high + slack))) is not None:
-        raise InputError(f"{name} is {values[row]} in row {row}, outside the environment's bounds, {low} to {high}")
-    return np.clip(values, low, high, dtype=np.float32)
+def _by_name(values: np.ndarray, stated: Observations, one_hot: bool, wanted: Observations) -> np.ndarray:
+    """[N, O], with each entry where the environment has it."""
+    parts = stated.parts if one_hot else side_by_side((part[:2] for part in stated.parts), count_of)
+    pieces = []
+    for part, (own, piece) in zip(wanted.parts, _pieces(values, parts, wanted.parts, "observations"), strict=True):
+        is_encoded = one_hot and isinstance(own.space, Discrete | MultiDiscrete)
+        if isinstance(part.space, Discrete | MultiDiscrete) and not is_encoded:
+            piece = Observations({name_of(part.path): part.space}).encode(
+                {name_of(part.path): piece}, np, (len(piece),)
+            )
+        if piece.shape[1] != part.size or (is_encoded and _values_of(own) != _values_of(part)):
+            raise Misfit(f"whose {name_of(part.path)} is {own.space}, where the environment's is {part.space}")
+        pieces.append(piece)
+    return np.concatenate(pieces, axis=1, dtype=np.float32)
+
+
+def _values_of(part: Part) -> list[Any]:
+    return [stored_space(part.space).get(key) for key in ("n", "nvec", "start")]
+
+
+def _pieces(values: np.ndarray, stated: list[Part], wanted: list[Part], what: str) -> list[tuple[Part, np.ndarray]]:
+    """For each wanted part, the stated one of its name, and its columns."""
+    rows, known = values.reshape(len(values), -1), {_key(part): part for part in stated}
+    if rows.shape[1] != stated[-1].place.stop:
+        raise InputError(f"its {what} have {rows.shape[1]} numbers, where its stated space has {stated[-1].place.stop}")
+    if missing := [name_of(part.path) for part in wanted if _key(part) not in known]:
+        has = ", ".join(name_of(part.path) for part in stated)
+        raise InputError(f"its {what} have no entry {missing[0]}, which the environment's have (its entries: {has})")
+    return [(own, rows[:, own.place]) for own in (known[_key(part)] for part in wanted)]
+
+
+def _key(part: Part) -> tuple[str, ...]:
+    """HDF5 names a tuple's entries `_index_0` and so on."""
+    return tuple(str(key).removeprefix("_index_") for key in part.path)
+
+
+def _actions(recording: Recording, spaces: Spaces, notes: list[str]) -> np.ndarray:
+    values, name, actions = recording.actions, recording.names["actions"], spaces.actions
+    if isinstance(stated := recording.spaces.actions, dict) and isinstance(actions.own, dict):
+        pieces = _pieces(values, side_by_side(leaves(stated), count_of), actions.parts, "actions")
+        values = np.concatenate([piece for _, piece in pieces], axis=1)
+    is_discrete = isinstance(actions.own, Discrete)
+    values = _shaped(values, name, actions.shape, "discrete actions" if is_discrete else "actions")
+    if not actions.are_plain and (stated is None or spaces.legacy):
+        values = _in_own_units(values, recording, spaces, notes)
+    if (row := first_row_where(values, lambda x: actions.are_outside(x, ROUNDING))) is not None:
+        low, high = (
+            np.squeeze(x.astype(int if actions.whole.all() else np.float32)) for x in (actions.low, actions.high)
+        )
+        where = (
+            f"but the environment's are {low} to {high}"
+            if actions.whole.all()
+            else f"outside the environment's bounds, {low} to {high}"
+        )
+        raise InputError(f"{name} is {f'{values[row]:g}' if is_discrete else values[row]} in row {row}, {where}")
+    if not actions.whole.all():
+        values = np.clip(
+            values,
+            *(x.reshape(actions.shape).astype(np.float32) for x in (actions.low, actions.high)),
+            dtype=np.float32,
+        )
+    return actions.from_numbers(values)
+
+
+def _in_own_units(values: np.ndarray, recording: Recording, spaces: Spaces, notes: list[str]) -> np.ndarray:
+    """The first release's `collect` wrote the agent's actions, and stated no spaces."""
+    own, as_collected = spaces.actions.own, recording.format == "NPZ" and set(recording.names.values()) == _AS_COLLECTED
+    if isinstance(own, Box) and as_collected and values.dtype == np.float32 and (values % 1).any():
+        notes.append("its actions are cut to whole numbers, as the environment was given them")
+        return np.trunc(values)
+    if not isinstance(own, Discrete) or Actions(Discrete(own.n)).are_outside(values).any():
+        return values
+    if spaces.legacy or spaces.actions.are_outside(values).any() or (as_collected and values.dtype == np.int32):
+        notes.append(f"its actions are taken to count from 0, where the environment's count from {own.start}")
+        return values.astype(int) + own.start
+    return values
+
+
+def _masks(
+    recording: Recording, spaces: Spaces, obs: np.ndarray, next_obs: np.ndarray, kept: Any, notes: list[str]
+) -> list[np.ndarray]:
+    """[M, A] before and after each kept row, with nothing set where it is unknown; or none, if the agent gets none."""
+    masks, space, rows = spaces.masks, spaces.actions.space, len(recording.ends)
+    if masks is None or not isinstance(space, Discrete):
+        return []
+    if masks.place:
+        newest = (spaces.frames.newest(x) if spaces.frames else x for x in (obs, next_obs))
+        return [masks.of_agent(masks.in_observations(x)) for x in newest]
+    if recording.action_masks is None:
+        notes.append("it has no column action_masks, so every action counts as legal in its rows")
+        return [np.zeros((len(obs), space.n), bool)] * 2
+    try:
+        before = masks.read(recording.action_masks, np, (rows,))
+        after = np.roll(before, -1, axis=0) & ~recording.ends[:, None]
+        after = after if recording.next_action_masks is None else masks.read(recording.next_action_masks, np, (rows,))
+    except Misfit as misfit:
+        raise InputError(f"{recording.names['action_masks']} holds a mask {misfit}") from None
+    return [masks.of_agent(x[kept]) for x in (before, after)]

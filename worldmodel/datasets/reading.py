@@ -3,12 +3,15 @@
 import os
 import zipfile
 import zlib
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
+from worldmodel.datasets.arrow import read_arrow
 from worldmodel.datasets.columns import read_columns
 from worldmodel.datasets.hdf5 import open_hdf5
-from worldmodel.datasets.npz import open_npz
+from worldmodel.datasets.npz import open_npz, read_npz_folder
 from worldmodel.datasets.recording import Recording, split_into_episodes
+from worldmodel.datasets.source import Source
 from worldmodel.errors import InputError
 
 HDF5_MARK = b"\x89HDF\r\n\x1a\n"
@@ -16,17 +19,16 @@ PICKLE_MARK = b"\x80"
 _DAMAGE = (OSError, EOFError, ValueError, KeyError, TypeError, IndexError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
-def read_recording(path: str | os.PathLike[str], max_episode_steps: int | None = None) -> Recording:
-    """From an NPZ or HDF5 file, a Minari dataset's folder, or its id. The content decides, not the name."""
+def read_recording(
+    path: str | os.PathLike[str], max_episode_steps: int | None = None, legacy: bool = False
+) -> Recording:
+    """From an NPZ or HDF5 file, a folder of NPZ episodes, a Minari dataset's folder, or its id.
+
+    With `legacy`, it ignores what the first release did: stated spaces of observations, and the further names.
+    """
     try:
-        file = _located(path)
-        with file.open("rb") as start:
-            mark = start.read(len(HDF5_MARK))
-        if mark != HDF5_MARK and not mark.startswith(b"PK"):
-            kind = {b"": "it is empty", PICKLE_MARK: "it is a pickle, which is never loaded"}.get(mark[:1])
-            raise InputError(f"a dataset must be an NPZ or HDF5 file, and {kind or 'it is neither'}")
-        with (open_hdf5 if mark == HDF5_MARK else open_npz)(file) as source:
-            columns, names = read_columns(source)
+        with _opened(_located(path), legacy) as source:
+            columns, names = read_columns(source, legacy)
         return split_into_episodes(source, columns, names, max_episode_steps)
     except InputError as error:
         raise InputError(*(f"{path}: {problem}" for problem in error.problems)) from error
@@ -34,6 +36,26 @@ def read_recording(path: str | os.PathLike[str], max_episode_steps: int | None =
         raise InputError(f"{path}: {error.strerror}") from error
     except _DAMAGE as error:
         raise InputError(f"{path}: the file is cut short or damaged ({type(error).__name__}: {error})") from error
+
+
+def _opened(path: Path, legacy: bool) -> AbstractContextManager[Source]:
+    """A file's content decides, not its name."""
+    if path.is_dir():
+        return nullcontext(read_arrow(path) if _is_arrow(path) else read_npz_folder(_episode_files(path)))
+    with path.open("rb") as start:
+        mark = start.read(len(HDF5_MARK))
+    if mark != HDF5_MARK and not mark.startswith(b"PK"):
+        kind = {b"": "it is empty", PICKLE_MARK: "it is a pickle, which is never loaded"}.get(mark[:1])
+        raise InputError(f"a dataset must be an NPZ or HDF5 file, and {kind or 'it is neither'}")
+    return open_hdf5(path, legacy) if mark == HDF5_MARK else open_npz(path)
+
+
+def _episode_files(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if path.suffix.lower() == ".npz" and not path.name.startswith(".")]
+
+
+def _is_arrow(folder: Path) -> bool:
+    return os.path.isfile(folder / "metadata.json") and not _episode_files(folder)  # noqa: PTH113
 
 
 def _located(path: str | os.PathLike[str]) -> Path:
@@ -44,8 +66,10 @@ def _located(path: str | os.PathLike[str]) -> Path:
     for folder in (given, given / "data", minari / given / "data"):
         if os.path.isfile(folder / "main_data.hdf5"):  # noqa: PTH113
             return folder / "main_data.hdf5"
-        if os.path.isfile(folder / "metadata.json"):  # noqa: PTH113
-            raise InputError("this Minari dataset has no main_data.hdf5; only its hdf5 format is read")
+        if _is_arrow(folder):
+            return folder
     if os.path.isdir(given):  # noqa: PTH112
-        raise InputError("is a folder, but not a Minari dataset: it has no data/main_data.hdf5")
+        if not _episode_files(given):
+            raise InputError("is a folder with no .npz files, and not a Minari dataset: it has no data/metadata.json")
+        return given
     raise InputError(f"no such file, and no Minari dataset of that id in {minari} (nothing is downloaded)")

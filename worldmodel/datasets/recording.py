@@ -6,9 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from environments import Box, Discrete
-from worldmodel.datasets.columns import first_row_where
-from worldmodel.datasets.source import Source
+from worldmodel.datasets.columns import NAMES, first_row_where
+from worldmodel.datasets.source import Source, StatedSpaces
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,10 +21,12 @@ class Recording:
     next_observations: np.ndarray | None
     terminals: np.ndarray  # only ever on an episode's last row
     ends: np.ndarray  # each episode's last row
-    action_space: Box | Discrete | None
+    spaces: StatedSpaces
     reference_scores: tuple[float, float] | None
     names: dict[str, str]  # what the file calls each column
     notes: list[str]  # what had to be inferred
+    action_masks: np.ndarray | None = None  # as the environment gave them
+    next_action_masks: np.ndarray | None = None
 
     @cached_property
     def starts(self) -> np.ndarray:
@@ -41,7 +42,14 @@ class Recording:
         return np.add.reduceat(self.rewards.astype(np.float64), self.starts)
 
     def without_observations(self) -> "Recording":
-        return replace(self, observations=np.zeros(0), actions=np.zeros(0), next_observations=None)
+        return replace(
+            self,
+            observations=np.zeros(0),
+            actions=np.zeros(0),
+            next_observations=None,
+            action_masks=None,
+            next_action_masks=None,
+        )
 
     @cached_property
     def checksum(self) -> int:
@@ -62,17 +70,29 @@ def split_into_episodes(
     source: Source, columns: dict[str, np.ndarray], names: dict[str, str], limit: int | None
 ) -> Recording:
     """`limit` is the task's time limit, which stands in where the file marks no timeouts."""
-    notes, timeouts = [], columns.get("timeouts")
-    terminals = columns["terminals"] if "terminals" in columns else columns["dones"]
+    notes, timeouts, marked = list(source.notes), columns.get("timeouts"), columns.get("episode_terminals")
+    if "episode_starts" in columns:
+        marked = np.append(columns["episode_starts"][1:], True)
+    terminals = columns.get("terminals", columns.get("dones"))
+    if terminals is None:
+        assert marked is not None
+        terminals = _guessed_terminals(marked, timeouts, limit, notes)
+    elif "episode_starts" in columns:
+        marked = marked | terminals
+        if limit and "terminals" not in columns:
+            terminals = terminals & ~_at_the_limit(marked, limit)
     if "dones" in columns and "terminals" in columns:
         notes.append(f"{names['dones']} without {names['terminals']} is taken for a timeout")
         timeouts = columns["dones"] & ~terminals
-    elif "dones" in columns and timeouts is not None and (terminals & timeouts).any():
-        notes.append(f"{names['dones']} is also set at timeouts; those rows are taken not to have terminated")
+    elif timeouts is not None and (terminals & timeouts).any() and _holds_timeouts(terminals, timeouts, names):
+        notes.append(
+            f"{names.get('dones') or names['terminals']} is also set at timeouts; "
+            "those rows are taken not to have terminated"
+        )
         terminals = terminals & ~timeouts
 
-    if "episode_terminals" in columns:
-        ends = columns["episode_terminals"].copy()
+    if marked is not None:
+        ends = marked.copy()
     elif timeouts is not None:
         ends = terminals | timeouts
     else:
@@ -99,7 +119,8 @@ def split_into_episodes(
         )
     return Recording(
         source.format, observations, columns["actions"], columns["rewards"], following, terminals & ends, ends,
-        source.action_space, source.reference_scores, names, notes,
+        source.spaces, source.reference_scores, names, notes,
+        columns.get("action_masks"), columns.get("next_action_masks"),
     )  # fmt: skip
 
 
@@ -107,6 +128,25 @@ def steps_into_episode(ends: np.ndarray) -> np.ndarray:
     """[N]: 0 at each episode's first row."""
     rows = np.arange(len(ends))
     return rows - np.maximum.accumulate(np.where(np.append(True, ends[:-1]), rows, 0))
+
+
+def _guessed_terminals(
+    ends: np.ndarray, timeouts: np.ndarray | None, limit: int | None, notes: list[str]
+) -> np.ndarray:
+    """For a file that says where episodes end, but not which of them terminated."""
+    if timeouts is not None:
+        return ends & ~timeouts
+    if not limit:
+        notes.append("it marks no terminals, so all episodes count as cut short; give any limit as max_episode_steps")
+        return np.zeros_like(ends)
+    notes.append(f"it marks no terminals, so episodes of fewer than {limit} steps, but the last, count as terminated")
+    return np.append((ends & (steps_into_episode(ends) < limit - 1))[:-1], False)
+
+
+def _holds_timeouts(terminals: np.ndarray, timeouts: np.ndarray, names: dict[str, str]) -> bool:
+    """Whether that flag is gym's old `done`. Libraries that use the further names for timeouts may call it terminal."""
+    has_usual_name = names["timeouts"].lower().removesuffix("s") in NAMES["timeouts"]
+    return "dones" in names or bool(not has_usual_name and terminals[timeouts].all())
 
 
 def _at_the_limit(terminals: np.ndarray, limit: int) -> np.ndarray:

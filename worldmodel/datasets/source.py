@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from environments import Box, Discrete
+from environments.contract import AnySpace
 
 
 class Column(NamedTuple):
@@ -21,12 +21,39 @@ class Column(NamedTuple):
         return math.prod(self.shape) * (self.dtype.itemsize + 4)
 
 
+class StatedSpaces(NamedTuple):
+    """What a file says that its rows are. A dict's or tuple's entries lie side by side, in the space's order."""
+
+    observations: AnySpace | None = None
+    actions: AnySpace | None = None
+    one_hot: bool = False  # whether the discrete parts of observations are, or each is its number
+
+
 @dataclass
 class Source:
     format: str
     columns: dict[str, Column]  # by the file's own names
-    action_space: Box | Discrete | None = None  # these two only where the file states them
+    spaces: StatedSpaces = field(default_factory=StatedSpaces)
     reference_scores: tuple[float, float] | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def in_memory(values: np.ndarray) -> Column:
+    return Column(values.shape, values.dtype, lambda: values)
+
+
+def rows_of(column: Column, rows: Any) -> Column:
+    return Column((len(np.arange(column.shape[0])[rows]), *column.shape[1:]), column.dtype, lambda: column.read()[rows])
+
+
+def as_vectors(parts: list[Column]) -> Column:
+    """Columns with the same rows, each flattened, and side by side."""
+    shape = (parts[0].shape[0], sum(math.prod(part.shape[1:]) for part in parts))
+
+    def read() -> np.ndarray:
+        return np.concatenate([part.read().reshape(shape[0], -1) for part in parts], axis=1)
+
+    return Column(shape, np.result_type(*(part.dtype for part in parts)), read)
 
 
 def joined(parts: list[Column], rows: slice = slice(None)) -> Column:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from environments import Box, Discrete
+from environments.spaces.actions import Actions
 from worldmodel.errors import InputError, brief
 
 
@@ -23,9 +23,9 @@ def read_actions(text: str) -> Any:
         ) from None
 
 
-def checked_actions(actions: Any, space: Box | Discrete, name: str) -> np.ndarray:
-    """[N, ...] in the space's dtype. An action of one number needs no brackets."""
-    shape = () if isinstance(space, Discrete) else space.shape
+def checked_actions(actions: Any, translation: Actions, name: str) -> np.ndarray:
+    """The agent's [N, ...], for actions in the environment's units. An action of one number needs no brackets."""
+    shape = translation.shape
     try:
         values = np.asarray(actions, np.float64)
     except (ValueError, TypeError, OverflowError):
@@ -35,12 +35,10 @@ def checked_actions(actions: Any, space: Box | Discrete, name: str) -> np.ndarra
     if values.ndim != 1 + len(shape) or values.shape[1:] != shape or not values.size:
         each = f"has shape {list(shape)}" if shape else "is one number"
         raise InputError(f"{name}: must be a list of actions, each of which {each}, not {brief(actions)}")
-    if isinstance(space, Discrete):
-        valid, allowed = np.isin(values, np.arange(space.n)), f"whole numbers from 0 to {space.n - 1}"
-    else:
-        values = values.clip(-1e38, 1e38).astype(np.float32)
-        low, high = (np.asarray(bound, np.float32) for bound in (space.low, space.high))
-        valid, allowed = (low <= values) & (values <= high), f"between {low} and {high}"
-    if not valid.all():
-        raise InputError(f"{name}: this task's actions are {allowed}, not {values[~valid][0]:g}")
-    return values.astype(np.int32 if isinstance(space, Discrete) else np.float32)
+    values = values.clip(-1e38, 1e38).astype(np.float32)
+    if (outside := translation.are_outside(values)).any():
+        whole = translation.whole.all()
+        low, high = (x.astype(int if whole else np.float32).squeeze() for x in (translation.low, translation.high))
+        allowed = f"whole numbers from {low} to {high}" if whole else f"between {low} and {high}"
+        raise InputError(f"{name}: this task's actions are {allowed}, not {values.ravel()[outside.argmax()]:g}")
+    return translation.from_numbers(values)

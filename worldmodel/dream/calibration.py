@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from worldmodel.agents.contract import AgentState
+from worldmodel.compatibility import offering
 from worldmodel.loop.build import Setup
 from worldmodel.loop.open_loop import record_windows
 from worldmodel.models.latent_variables import CategoricalLatents, LatentVariableModel
@@ -33,7 +34,9 @@ def calibrate(setup: Setup, state: AgentState, key: Array) -> dict[str, Any]:
         imagined = model.imagine(params, starts, rows.action[None], imagine_key)
         value = jax.numpy.zeros_like(rows.reward)
         if has_values:
-            value = agent.learner.value(state.params["learner"], model.features(starts))
+            value = offering(agent.learner.value, action_mask=rows.action_mask)(
+                state.params["learner"], model.features(starts)
+            )
         found = {"reward": imagined.rewards[0], "continuation": imagined.continuations[0], "value": value}
         return found | (_beliefs(model, params, rows, belief_key) if isinstance(model, LatentVariableModel) else {})
 

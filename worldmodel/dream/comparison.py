@@ -21,7 +21,10 @@ SAMPLES = 8
 
 
 class Episode(NamedTuple):
-    """T steps, of which the model saw the first `observed`. Entry t is what action t led to."""
+    """T steps, of which the model saw the first `observed`. Entry t is what action t led to.
+
+    Actions are in the environment's units, and of a stack of frames it has the newest.
+    """
 
     observed: int
     actions: np.ndarray  # [T, ...]
@@ -86,11 +89,12 @@ def compare(
         reconstructed[chosen, start:context], (SAMPLES, context - start, reconstructed.shape[-1])
     )
     imagined = np.concatenate([observed, seen.decoded[:reached, :, chosen].swapaxes(0, 1)], axis=1)
+    newest = setup.task.frames.newest if setup.task.frames else np.asarray
     return table, Episode(
         observed=context - start,
-        actions=windows.action[chosen, start:end],
-        real=windows.next_obs[chosen, start:end],
-        imagined=imagined.reshape(SAMPLES, end - start, *setup.task.obs_spec.shape),
+        actions=setup.task.actions.numbers(windows.action[chosen, start:end]),
+        real=newest(windows.next_obs[chosen, start:end]),
+        imagined=newest(imagined.reshape(SAMPLES, end - start, *setup.task.obs_spec.shape)),
         rewards=windows.reward[chosen, start:end],
         imagined_rewards=seen.imagined.rewards[:reached, :, chosen].T,
         disagreement=None if disagreement is None else disagreement[:reached, :, chosen].T,

@@ -9,6 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from environments.spaces.observations import labels_of
+from environments.task import Task
 from worldmodel.analysis.charts import save_figure
 from worldmodel.dream import figures, frames
 from worldmodel.dream.actions import checked_actions, read_actions
@@ -92,11 +94,14 @@ def dream_run(
         "context": context,
         "greedy": greedy,
     }
-    report |= {"actions": None if script is None else script.actions[context:].tolist(), "open_loop": table}
+    report |= {
+        "actions": None if script is None else setup.task.actions.numbers(script.actions[context:]).tolist(),
+        "open_loop": table,
+    }
     report |= guarded(partial(calibrate, setup, agent, calibrate_key), setup.eval_task)
     report = with_nulls(report)
     if output is not None:
-        _write(Path(output).expanduser(), report, episode, setup.eval_task.env)
+        _write(Path(output).expanduser(), report, episode, setup.eval_task)
     return report
 
 
@@ -113,7 +118,7 @@ def _check_counts(horizon: int | None, context: int, episodes: int) -> None:
 
 def _check_outputs(folder: Path, setup: Setup, overwrite: bool) -> None:
     unused = {
-        "curves.png": not _is_vector(setup.eval_task.obs_spec.shape, setup.eval_task.obs_spec.dtype),
+        "curves.png": not _is_vector(setup.eval_task.frame_spec.shape, setup.eval_task.obs_spec.dtype),
         "latents.png": not isinstance(setup.agent.model, LatentVariableModel),
     }
     kinds = {name: is_figure for name in FIGURES if not unused.get(name)}
@@ -135,19 +140,27 @@ def _check_memory(setup: Setup, episodes: int, steps: int) -> None:
 
 def _script(setup: Setup, actions: Any, context: int, horizon: int | None) -> Script:
     given = read_actions(actions) if isinstance(actions, str) else actions
-    given = checked_actions(given, setup.task.action_space, "--actions")
+    given = checked_actions(given, setup.task.actions, "--actions")
     if len(given) > (horizon or MAX_STEPS):
         raise InputError(f"--actions: {len(given)} are more than the horizon of {horizon or MAX_STEPS} steps")
     steps = np.arange(-context, horizon or len(given))
     return jax.device_put(Script(given[steps % len(given)], steps >= 0))  # type: ignore[arg-type]
 
 
-def _write(folder: Path, report: dict[str, Any], episode: Episode, env: Any) -> None:
-    pictures, follows_a_dream = frames.frames_of(env, episode), may_replace(folder / "dream.json", is_dream_summary)
+def _labels(task: Task) -> list[str]:
+    """Of the newest frame's numbers."""
+    return labels_of(task.observations, task.obs_entries, math.prod(task.obs_spec.shape))[-task.observations.size :]
+
+
+def _write(folder: Path, report: dict[str, Any], episode: Episode, task: Task) -> None:
+    pictures, follows_a_dream = (
+        frames.frames_of(task.env, episode),
+        may_replace(folder / "dream.json", is_dream_summary),
+    )
     is_vector = _is_vector(episode.real.shape[1:], episode.real.dtype)
     drawn = (
         frames.strip(pictures, episode),
-        figures.curves_figure(episode) if is_vector else None,
+        figures.curves_figure(episode, _labels(task)) if is_vector else None,
         figures.errors_figure(report["open_loop"]),
         figures.calibration_figure(report["calibration"]),
         figures.latents_figure(report["latents"]) if "latents" in report else None,

@@ -43,10 +43,11 @@ def errors_figure(table: dict[str, list]) -> Figure:
     return figure
 
 
-def curves_figure(episode: Episode) -> Figure:
+def curves_figure(episode: Episode, names: list[str]) -> Figure:
     """Each entry of a vector observation, and the reward, with every imagined sample; and an ensemble's doubt."""
     entries = min(episode.real.shape[1], MAX_CURVES)
-    curves = {f"observation[{i}]": (episode.real[:, i], episode.imagined[..., i]) for i in range(entries)}
+    names = [f"{name} (observed)" if name == "reward" else name.replace("$", r"\$") for name in names]
+    curves = {names[i]: (episode.real[:, i], episode.imagined[..., i]) for i in range(entries)}
     curves["reward"] = episode.rewards, episode.imagined_rewards
     if episode.disagreement is not None:
         curves[DISAGREEMENT] = np.full(len(episode.real), np.nan), episode.disagreement

@@ -12,7 +12,8 @@ from worldmodel.errors import InputError
 from worldmodel.models.contract import TimeStep, TrainedModel
 from worldmodel.models.grid import GridModel
 from worldmodel.networks.one_hot import dense
-from worldmodel.trained.policy import Policy, batch_of
+from worldmodel.trained.inputs import batch_of, observations_of
+from worldmodel.trained.policy import Policy
 from worldmodel.trained.stored import PathLike, load_policy
 
 
@@ -46,13 +47,15 @@ class WorldModel:
         Alone, `obs` begins an episode. To go on with one, give the `previous` state and the `action` taken in it;
         only a recurrent model reads them.
         """
-        batch, single = batch_of(obs, self._task.obs_spec.shape, "the model takes observations")
+        batch, single = observations_of(self._task, obs, "the model")
+        if batch.shape[1:] != self._task.obs_spec.shape:
+            raise InputError(f"the model takes stacks of frames, of shape {self._task.obs_spec.shape}")
         timestep, carry = TimeStep.at_start(batch, self._task.action_space), self._model.initial_carry(len(batch))
         if (previous is None) != (action is None):
             raise InputError("encode needs both the previous state and the action taken in it, or neither")
         if previous is not None:
             carry, _ = batch_of(previous, (self.state_size,), "the model takes states")
-            actions = checked_actions([action] if single else action, self._task.action_space, "action")
+            actions = checked_actions([action] if single else action, self._task.actions, "action")
             if not len(carry) == len(actions) == len(batch):
                 raise InputError(
                     f"encode got {len(batch)} observations, {len(carry)} states and {len(actions)} actions"
@@ -64,10 +67,10 @@ class WorldModel:
     def imagine(self, state: Any, actions: Any, *, key: Array | None = None) -> Imagined:
         """Take `actions` [H, ...] in the environment's units; for a batch of states, also [H, B, ...]."""
         starts, single = batch_of(state, (self.state_size,), "the model takes states")
-        space = self._task.action_space
-        shape = getattr(space, "shape", ())
+        space, shape = self._task.actions, self._task.actions.shape
         if not single and np.shape(actions)[1:] == (len(starts), *shape):
-            taken = checked_actions(np.reshape(actions, (-1, *shape)), space, "actions").reshape(np.shape(actions))
+            taken = checked_actions(np.reshape(actions, (-1, *shape)), space, "actions")
+            taken = taken.reshape(-1, len(starts), *taken.shape[1:])
         else:
             taken = np.repeat(checked_actions(actions, space, "actions")[:, None], len(starts), axis=1)
         steps = []

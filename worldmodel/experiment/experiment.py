@@ -104,8 +104,7 @@ class Experiment:
             return Program(group.loop, devices[: split * min(runs, len(devices) // split)], 1)
         devices = self.devices[:runs]
         if devices[0].platform != "cpu":
-            # A loop around a callback to the host cannot be vmapped.
-            return Program(group.loop, devices, 1 if group.loop.setup.uses_host else math.ceil(runs / len(devices)))
+            return Program(group.loop, devices, math.ceil(runs / len(devices)))
         # XLA rounds differently on a single device, so a lone run is padded with a copy.
         from_a_batch = len(group.run_ids) == 1 < len(self.plan.runs())
         if from_a_batch and 2 * sum(group.footprint) < budget.CPU_SHARE * free_host_memory():

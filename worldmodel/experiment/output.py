@@ -15,9 +15,9 @@ import numpy as np
 from environments.contract import WINDOW_STEPS
 from environments.registry import default_options
 from worldmodel.config.loading.plan import Plan, storable
+from worldmodel.datasets.spaces import described
 from worldmodel.experiment.experiment import Experiment
 from worldmodel.experiment.wave import Wave
-from worldmodel.loop.data import described
 from worldmodel.maths.pytrees import Params, PyTree
 from worldmodel.results.files import write_pickle, write_text, writing
 from worldmodel.results.folder import RunFolder
@@ -144,6 +144,8 @@ def _tasks(experiment: Experiment) -> list[dict[str, Any]]:
                 defaults["max_episode_steps"] = int(limit)
             window = getattr(task.env, "evaluation_steps", None if defaults["episodic"] else WINDOW_STEPS)
             found[repr(section)] = {"env": section, "defaults": defaults, "window": window and int(window)}
+            if task.differs_from_legacy:
+                found[repr(section)]["differs_from_legacy"] = True
     return list(found.values())
 
 

@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from environments import Box
-from environments.contract import as_space
 from worldmodel.loop.build import Setup
 from worldmodel.loop.playback import Player
 
@@ -22,8 +20,7 @@ def likelihood_problems(setup: Setup) -> Iterator[str]:
     model, task = getattr(setup.config.agent, "model", None), setup.task
     if getattr(model, "obs_loss", None) != "bernoulli" or task.obs_spec.dtype == bool:
         return
-    space = as_space(task.env.observation_space)
-    declared = np.append(space.low, space.high) if isinstance(space, Box) else np.zeros(1)
+    declared = np.concatenate(task.observations.bounds)
     seen: dict[str, Any] = {"the dataset": setup.dataset.rows.obs} if setup.dataset else {}
     if setup.has_environment and not (task.on_host and _are_probabilities(declared)):  # its steps may be dear
         seen["random play"] = next(Player(None, task).play(None, Player.key(0, 0)))[0].next_obs

@@ -3,7 +3,7 @@
 λ-returns along imagined rollouts train a critic, and an actor by REINFORCE.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ from worldmodel.maths.pytrees import Hyper, Metrics, Params, without_last
 from worldmodel.maths.replicas import from_all_replicas
 from worldmodel.maths.returns import lambda_returns, survival_weights, value_of
 from worldmodel.models.contract import Rollout
-from worldmodel.networks.actions import ActionScale
+from worldmodel.networks.actions import ActionScale, only_legal
 from worldmodel.networks.heads import scalar_head
 from worldmodel.networks.layers import MLP
 from worldmodel.networks.one_hot import Features
@@ -74,13 +74,16 @@ class ActorCritic:
         optimisers = {name: init_optimiser(part, self.options.optimiser) for name, part in params.items()}
         return ActorCriticState(jax.tree.map(jnp.copy, params["critic"]), jnp.zeros(2), optimisers)
 
-    def act(self, params: Params, hyper: Hyper, features: Features, key: Array, explore: bool) -> Array:
-        output = self.actor(params["actor"], features)
-        return self.policy.mode(output) if self.options.eval_greedy and not explore else self.policy.sample(key, output)
+    def act(
+        self, params: Params, hyper: Hyper, features: Features, key: Array, explore: bool, action_mask: Any = None
+    ) -> Array:
+        policy, output = self._distribution(params["actor"], features, action_mask)
+        return policy.mode(output) if self.options.eval_greedy and not explore else policy.sample(key, output)
 
-    def logits(self, params: Params, hyper: Hyper, features: Features) -> Array:
-        assert isinstance(self.policy, SoftmaxPolicy), "continuous actions have no logits"
-        return mix_with_uniform(self.actor(params["actor"], features), self.policy.unimix)
+    def logits(self, params: Params, hyper: Hyper, features: Features, action_mask: Any = None) -> Array:
+        policy, output = self._distribution(params["actor"], features, action_mask)
+        assert isinstance(policy, SoftmaxPolicy), "continuous actions have no logits"
+        return mix_with_uniform(output, policy.unimix)
 
     def value(self, params: Params, features: Features) -> Array:
         return self._value(params["critic"], features)
@@ -151,14 +154,22 @@ class ActorCritic:
 
         The scale is the running distance between the returns' 5th and 95th percentiles, and at least 1.
         """
-        output = self.actor(actor, without_last(rollout.features))
+        policy, output = self._distribution(actor, *without_last((rollout.features, rollout.action_masks)))
         advantages = (targets.returns - targets.values) / scale
-        entropy = self.policy.entropy(output)
-        objective = (
-            self.policy.log_probability(output, rollout.actions) * advantages + hyper["entropy_weight"] * entropy
-        )
+        entropy = policy.entropy(output)
+        objective = policy.log_probability(output, rollout.actions) * advantages + hyper["entropy_weight"] * entropy
         loss = -jnp.mean(targets.weights * objective)
         return loss, {"actor_loss": loss, "actor_entropy": entropy.mean(), "return_scale": scale}
+
+    def _distribution(
+        self, actor: Params, features: Features, mask: Array | None
+    ) -> tuple["SoftmaxPolicy | NormalPolicy", Array]:
+        """The actor's output, and what it stands for. Under a mask, the uniform share is mixed into the output."""
+        output, policy = self.actor(actor, features), self.policy
+        if mask is None or not isinstance(policy, SoftmaxPolicy):
+            return policy, output
+        mixed = mix_with_uniform(only_legal(output, mask), policy.unimix)
+        return SoftmaxPolicy(policy.outputs, 0.0), only_legal(mixed, mask)
 
     def _value(self, critic: Params, features: Features) -> Array:
         return self.critic.mean(self.critic(critic, features))

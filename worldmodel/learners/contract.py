@@ -4,7 +4,9 @@ from typing import Any, NamedTuple, Protocol
 
 from jax import Array
 
-from worldmodel.compatibility import Widened
+from environments.spaces.masks import first_legal
+from environments.widened import Widened
+from worldmodel.compatibility import offering
 from worldmodel.maths.pytrees import Hyper, Metrics, Params, PyTree
 from worldmodel.models.contract import Rollout
 from worldmodel.networks.one_hot import Features
@@ -32,7 +34,10 @@ class RealSteps(Widened, _RealSteps):
 
 
 class Learner(Protocol):
-    """It sees only features, and never sends a gradient into the model."""
+    """It sees only features, and never sends a gradient into the model.
+
+    `act`, `value` and `logits` may add an argument `action_mask`: [..., A], or None if the task has no masks.
+    """
 
     def init(self, key: Array, features: Features) -> tuple[Params, PyTree]:
         """The parameters that acting needs, and the state that only training does."""
@@ -58,3 +63,10 @@ class Learner(Protocol):
         [B, L, ...], with features in place of observations. One that has a method `on_rows(params, rows)` sees each
         new real row once, with None for its observations unless they are the features.
         """
+
+
+def legal_actions(
+    learner: Learner, params: Params, hyper: Hyper, features: Features, key: Array, explore: bool, mask: Array | None
+) -> Array:
+    """`learner.act`. One that knows nothing of masks has each illegal choice made the first legal one."""
+    return first_legal(offering(learner.act, action_mask=mask)(params, hyper, features, key, explore), mask)

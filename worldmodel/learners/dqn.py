@@ -8,7 +8,9 @@ import numpy as np
 import optax
 from jax import Array
 
+from environments.spaces.masks import or_all
 from environments.task import Task
+from worldmodel.compatibility import offering
 from worldmodel.config.options.learners import DQNOptions
 from worldmodel.learners.contract import RealSteps
 from worldmodel.learners.off_policy import OffPolicyLearner, networks_of
@@ -16,7 +18,7 @@ from worldmodel.maths.distributions import sample_categorical
 from worldmodel.maths.pytrees import Hyper, Metrics, Params, without_first, without_last
 from worldmodel.maths.returns import lambda_returns, survival_weights, value_of
 from worldmodel.models.contract import Rollout
-from worldmodel.networks.actions import discrete_actions
+from worldmodel.networks.actions import discrete_actions, only_legal
 from worldmodel.networks.layers import Network
 from worldmodel.networks.observations import encoder
 from worldmodel.networks.one_hot import Features
@@ -60,21 +62,27 @@ class DQN(OffPolicyLearner):
         target = jax.tree.map(jnp.copy, networks_of(params)) if self.options.use_target else None
         return DQNState(target, init_optimiser(networks_of(params), self.options.optimiser))
 
-    def act(self, params: Params, hyper: Hyper, features: Features, key: Array, explore: bool) -> Array:
+    def act(
+        self, params: Params, hyper: Hyper, features: Features, key: Array, explore: bool, action_mask: Any = None
+    ) -> Array:
         if explore:
-            return sample_categorical(key, self.logits(params, hyper, features))
+            logits = offering(self.logits, action_mask=action_mask)(params, hyper, features)
+            return sample_categorical(key, only_legal(logits, action_mask))
         q = self.q(self.acting_params(params, explore), self.scaled_inputs(params, features))
-        return q.argmax(axis=-1).astype(jnp.int32)
+        return only_legal(q, action_mask).argmax(axis=-1).astype(jnp.int32)
 
-    def logits(self, params: Params, hyper: Hyper, features: Features) -> Array:
+    def logits(self, params: Params, hyper: Hyper, features: Features, action_mask: Any = None) -> Array:
         q = self.q(params["q"], self.scaled_inputs(params, features))
         if self.options.exploration == "softmax":
-            return q / hyper["temperature"]
-        greedy = jax.nn.one_hot(q.argmax(axis=-1), self.num_actions)
-        return jnp.log(jnp.maximum(hyper["epsilon"] / self.num_actions + (1 - hyper["epsilon"]) * greedy, 1e-30))
+            return only_legal(q / hyper["temperature"], action_mask)
+        greedy = jax.nn.one_hot(only_legal(q, action_mask).argmax(axis=-1), self.num_actions)
+        legal = self.num_actions if action_mask is None else or_all(action_mask).sum(axis=-1, keepdims=True)
+        chances = hyper["epsilon"] / legal + (1 - hyper["epsilon"]) * greedy
+        return only_legal(jnp.log(jnp.maximum(chances, 1e-30)), action_mask)
 
-    def value(self, params: Params, features: Features) -> Array:
-        return self.q(params["q"], self.scaled_inputs(params, features)).max(axis=-1) * self.value_unit(params)
+    def value(self, params: Params, features: Features, action_mask: Any = None) -> Array:
+        q = self.q(params["q"], self.scaled_inputs(params, features))
+        return only_legal(q, action_mask).max(axis=-1) * self.value_unit(params)
 
     def update(
         self,
@@ -112,9 +120,9 @@ class DQN(OffPolicyLearner):
         With `rollout_lambda`, Rₜ is Watkins's λ-return, which follows the rollout while its actions are greedy.
         """
         options, discounts = self.options, hyper["gamma"] * rollout.continuations
-        next_features = without_first(rollout.features)
-        next_q = self.q(target["q"], next_features)
-        choosing_q = self.q(params["q"], next_features) if options.double else None
+        next_features, next_masks = without_first((rollout.features, rollout.action_masks))
+        next_q = only_legal(self.q(target["q"], next_features), next_masks)
+        choosing_q = only_legal(self.q(params["q"], next_features), next_masks) if options.double else None
         targets = q_learning_targets(rollout.rewards, discounts, next_q, choosing_q)
         if options.rollout_lambda and len(targets) > 1:
             greedy = (next_q if choosing_q is None else choosing_q).argmax(axis=-1)

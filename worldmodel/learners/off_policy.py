@@ -47,7 +47,7 @@ class OffPolicyLearner:
     def on_rows(self, params: Params, rows: Transition) -> Params:
         if self.anchors:
             seen = self.anchors.on_rows(params[STATISTICS]["anchors"], rows.obs)
-            params, rows = params | {STATISTICS: params[STATISTICS] | {"anchors": seen}}, rows._replace(obs=None)  # type: ignore[arg-type]
+            params, rows = params | {STATISTICS: params[STATISTICS] | {"anchors": seen}}, rows._replace(obs=None)
         return params | {STATISTICS: with_rows(params[STATISTICS], rows)} if self.options.normalize_data else params
 
     def scaled_inputs(self, params: Params, features: Features) -> Features:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from environments.spaces.masks import first_legal
 from environments.task import Outcome, Task, TaskBatch, TaskState
 from worldmodel.agents.contract import Agent, AgentState, decide
 from worldmodel.maths.pytrees import Carry
@@ -28,7 +29,8 @@ class Episodes(NamedTuple):
 def begin_episodes(agent: Agent | None, envs: TaskBatch, key: Array) -> Episodes:
     simulator, obs = envs.reset(key)
     carry = agent.initial_carry(envs.size) if agent else None
-    return Episodes(simulator, TimeStep.at_start(obs, envs.task.action_space), carry)
+    timestep = TimeStep.at_start(obs, envs.task.action_space, envs.task.action_mask(simulator))
+    return Episodes(simulator, timestep, carry)
 
 
 def take_step(
@@ -36,14 +38,17 @@ def take_step(
 ) -> tuple[Episodes, Transition, Outcome]:
     """The row keeps the last observation of an episode that ends; the agent next sees the new one's first."""
     step_key, reset_key = jax.random.split(key)
+    seen, mask_of = episodes.timestep, envs.task.action_mask
+    action = first_legal(action, seen.action_mask)  # a plug-in or a script may know nothing of masks
     outcome = envs.step(step_key, episodes.simulator, action)
     done = outcome.terminated | outcome.truncated
     simulator, obs = outcome.state, outcome.obs
     if restart:
         simulator, obs = envs.reset_where(reset_key, done, simulator, obs)
-    seen = episodes.timestep
     row = Transition(seen.obs, action, outcome.reward, outcome.obs, outcome.terminated, outcome.truncated, seen.extras)
-    return Episodes(simulator, TimeStep(obs, action, done), episodes.carry), row, outcome
+    row = row._replace(action_mask=seen.action_mask, next_action_mask=mask_of(outcome.state))
+    timestep = TimeStep(obs, action, done, action_mask=mask_of(simulator))
+    return Episodes(simulator, timestep, episodes.carry), row, outcome
 
 
 def choose_actions(

@@ -9,11 +9,13 @@ from typing import Any
 
 import jax
 
-from environments import Box, Discrete, EnvError
+from environments import Box, Discrete
 from environments.checker import check_structure, impurity
-from environments.host import HostEnvironment, HostTask
-from environments.registry import BUILT_IN, make
+from environments.host.task import HostEnvironment, HostTask
+from environments.registry import BUILT_IN
+from environments.spaces.nesting import name_of
 from environments.task import Task
+from environments.wrap import make_and_wrap
 from worldmodel.agents.building import build_agent, hyper_of
 from worldmodel.agents.contract import Agent
 from worldmodel.config import trees
@@ -26,8 +28,9 @@ from worldmodel.config.options.plug_ins import (
     stored_name,
 )
 from worldmodel.config.options.schema import Config, EnvOptions
-from worldmodel.errors import InputError
-from worldmodel.loop.data import Dataset, NoEnvironment, dataset_of, described, spaces_of, spaces_of_task
+from worldmodel.datasets.spaces import described, spaces_of
+from worldmodel.errors import InputError, as_input_errors
+from worldmodel.loop.data import Dataset, dataset_of, spaces_of_task, stand_in
 from worldmodel.loop.grids import is_binary, is_small_grid, shows_binary
 from worldmodel.loop.reuse import chosen_parts
 from worldmodel.loop.schedule import Schedule
@@ -107,38 +110,44 @@ class Tasks:
     def facts_of(self, config: Config) -> TaskFacts:
         if config.env is None:
             self._datasets.append(data := dataset_of(config, None))
-            return TaskFacts(
-                isinstance(data.spaces.actions, Discrete),
-                config.dataset.max_episode_steps if config.dataset else None,
-                is_small_grid(Task(NoEnvironment(data.spaces))) and is_binary(data.rows.next_obs),
-            )
-        task = self._made[self._key(config.env)] = self.take(config.env)
-        is_grid = is_small_grid(task) and shows_binary(task)
-        return TaskFacts(isinstance(task.action_space, Discrete), task.decisions_per_episode or task.window, is_grid)
+            task, steps = stand_in(data.spaces), config.dataset.max_episode_steps if config.dataset else None
+            is_grid = is_small_grid(task) and is_binary(data.rows.next_obs)
+        else:
+            task = self._made[self._key(config)] = self.take(config)
+            steps, is_grid = task.decisions_per_episode or task.window, is_small_grid(task) and shows_binary(task)
+        is_open = config.agent.needs_discrete() is None
+        return TaskFacts(task.actions.are_few if is_open else isinstance(task.action_space, Discrete), steps, is_grid)
 
-    def take(self, options: EnvOptions) -> Task:
-        return self._made.pop(self._key(options), None) or build_task(options)
+    def take(self, config: Config) -> Task:
+        assert config.env is not None
+        discrete = config.agent.needs_discrete()
+        if (task := self._made.pop(self._key(config), None)) is None:
+            return warned_of(build_task(config.env, "", discrete, config.legacy_spaces))
+        with as_input_errors():
+            return task.for_agent(discrete)
 
-    def _key(self, options: EnvOptions) -> str:
-        return json.dumps(options.as_dict(), default=id, sort_keys=True)
+    def _key(self, config: Config) -> str:
+        return json.dumps([config.env and config.env.as_dict(), config.legacy_spaces], default=id, sort_keys=True)
 
 
 def build(config: Config, stored_dataset: dict[str, Any] | None = None, tasks: Tasks | None = None) -> Setup:
     """A stored run is played without its dataset, from what its results say of it."""
     refuse_unloaded(config)
-    task, dataset = (tasks or Tasks()).take(config.env) if config.env else None, None
+    task, dataset = (tasks or Tasks()).take(config) if config.env else None, None
     if config.dataset and stored_dataset is None:
         dataset = dataset_of(config, task)
     if task is None:
-        task = Task(NoEnvironment(dataset.spaces if dataset else spaces_of(stored_dataset or {})))
-    elif stored_dataset and described(spaces_of_task(task))["actions"] != stored_dataset["actions"]:
-        raise InputError(
-            f"env: its actions are {described(spaces_of_task(task))['actions']}, but the run learned on "
-            f"{stored_dataset['actions']}; train again with this env, so that the data is fitted to it"
-        )
-    eval_task = task if config.eval.env is None else build_task(config.eval.env, "eval.")
+        task = stand_in(dataset.spaces if dataset else spaces_of(stored_dataset or {}))
+    elif stored_dataset:
+        _check_against_stored(task, stored_dataset)
+    eval_task = task
+    if config.eval.env is not None:
+        discrete = isinstance(task.action_space, Discrete)
+        eval_task = warned_of(build_task(config.eval.env, "eval.", discrete, config.legacy_spaces))
     if _interface(eval_task) != _interface(task):
         raise InputError(f"eval.env: has {_interface(eval_task)}, but the agent trains on {_interface(task)}")
+    if not config.legacy_spaces:
+        _check_order("eval.env", eval_task, task)
     for problem in filter(None, {impurity(each.env) for each in {task, eval_task} if config.env}):
         warnings.warn(problem, stacklevel=2)
     schedule = Schedule(config)
@@ -155,26 +164,29 @@ def build(config: Config, stored_dataset: dict[str, Any] | None = None, tasks: T
     return Setup(config, task, eval_task, agent, schedule, dataset, loaded_spec)
 
 
-def build_task(options: EnvOptions, prefix: str = "") -> Task:
+def build_task(options: EnvOptions, prefix: str = "", discrete: bool | None = None, legacy: bool = False) -> Task:
     if isinstance(options.name, str) and options.name.startswith(OBJECT_PREFIX):
         raise InputError(
             f"{prefix}env.name: the environment was a Python object ({shown_name(options.name)}); "
             "pass it again as env=, or name it with --set env.name=module:factory"
         )
-    try:
-        env = make(options.name, options.model_extra, options.max_episode_steps)
-        on_host = isinstance(env, HostEnvironment)
-        if not on_host:
+    with as_input_errors(prefix):
+        env, wrap = make_and_wrap(options.name, options.model_extra or {}, options.max_episode_steps, legacy)
+        if not isinstance(env, HostEnvironment):
             check_structure(env)
-    except EnvError as error:
-        raise InputError(*(prefix + problem for problem in error.problems)) from error
+        timing = options.max_episode_steps, options.action_repeat, options.sticky_actions, options.episodic
+        task = (HostTask if isinstance(env, HostEnvironment) else Task)(env, *timing, wrap._replace(discrete=discrete))
     if options.episodic is not None and options.episodic == bool(getattr(env, "continuing", False)):
         own, asked = ("continuing", "episodic") if options.episodic else ("episodic", "continuing")
         option = "env.episodic; in a flat config, episodic_env"
         warnings.warn(f"{options.name} is {own}, but the config treats it as {asked} ({option})", stacklevel=2)
-    kind = HostTask if on_host else Task
-    task = kind(env, options.max_episode_steps, options.action_repeat, options.sticky_actions, options.episodic)
     task.name = shown_name(stored_name(options.name))
+    return task
+
+
+def warned_of(task: Task) -> Task:
+    for note in (*getattr(task.env, "notes", ()), *task.notes):
+        warnings.warn(f"{task.name}: {note}", stacklevel=2)
     return task
 
 
@@ -208,3 +220,23 @@ def _interface(task: Task) -> str:
     space: Any = task.action_space
     actions = f"continuous actions {list(space.shape)}" if isinstance(space, Box) else f"{space.n} actions"
     return f"observations {list(task.obs_spec.shape)} and {actions}"
+
+
+def _check_against_stored(task: Task, stored: dict[str, Any]) -> None:
+    """A run that learned from a dataset alone may be played in an environment that it has never met."""
+    if (actions := described(spaces_of_task(task))["actions"]) != stored["actions"]:
+        raise InputError(
+            f"env: its actions are {actions}, but the run learned on {stored['actions']}; "
+            "train again with this env, so that the data is fitted to it"
+        )
+    _check_order("env", task, spaces_of(stored))
+
+
+def _check_order(option: str, task: Task, learned_on: Any) -> None:
+    for kind in ("observations", "actions"):
+        found, known = ([name_of(part.path) for part in getattr(x, kind).parts] for x in (task, learned_on))
+        if found != known and set(found) == set(known):
+            raise InputError(
+                f"{option}: its {kind} have the order {', '.join(found)}, but the agent's have {', '.join(known)}; "
+                "declare them in that order"
+            )

@@ -10,12 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from environments import Box, Discrete, Step
+from environments import Step
+from environments.contract import Discrete, Other
+from environments.spaces.nesting import as_box, nested
 from environments.task import Task
+from environments.wrap import Wrap
 from worldmodel.config.options.schema import Config
-from worldmodel.datasets.fitting import Spaces, Transitions, inferred_spaces, returns_to_go, transitions_of
+from worldmodel.datasets.fitting import Transitions, returns_to_go, transitions_of
 from worldmodel.datasets.reading import read_recording
 from worldmodel.datasets.recording import Recording
+from worldmodel.datasets.spaces import Spaces, described, inferred_spaces
 from worldmodel.errors import InputError
 from worldmodel.replay.offline import Offline, as_offline
 
@@ -26,24 +30,38 @@ class NoEnvironment:
     """Stands in where there is only a dataset. It gives the agent its shapes, and is never played."""
 
     def __init__(self, spaces: Spaces) -> None:
-        self.observation_space = Box(-np.inf, np.inf, spaces.obs_shape, spaces.obs_dtype)
-        self.action_space = spaces.actions
+        self.observation_space, self.action_space = spaces.observations.space, spaces.actions.own
+        self._mask = spaces.masks and np.zeros(spaces.masks.shape, bool)
 
-    def reset(self, key: Array) -> tuple[Any, Array]:
-        return (), jnp.zeros(self.observation_space.shape, self.observation_space.dtype)
+    def reset(self, key: Array) -> tuple[Any, ...]:
+        def zeros(_: Any, leaf: Any) -> Any:
+            if isinstance(leaf, Other):
+                return None
+            box = as_box(leaf)
+            return jnp.zeros(box.shape, box.dtype if box.dtype in (bool, np.uint8) else jnp.float32)
 
-    def step(self, key: Array, state: Any, action: Array) -> Step:
-        return Step(*self.reset(key), 0.0, False)
+        return (), nested(self.observation_space, zeros), self._mask
+
+    def step(self, key: Array, state: Any, action: Any) -> Step:
+        return Step(*self.reset(key)[:2], 0.0, False)
+
+
+def stand_in(spaces: Spaces) -> Task:
+    return Task(
+        NoEnvironment(spaces), wrap=Wrap(discrete=isinstance(spaces.actions.space, Discrete), legacy=spaces.legacy)
+    )
 
 
 class Dataset:
     """The transitions, and the few facts about their file that outlive it."""
 
-    def __init__(self, path: str, limit: int | None, spaces: Spaces | None) -> None:
-        recording = read_recording(path, limit)
-        self.spaces, guesses = (spaces, []) if spaces else inferred_spaces(recording)
+    def __init__(
+        self, path: str, limit: int | None, spaces: Spaces | None, discrete: bool | None, legacy: bool
+    ) -> None:
+        recording = read_recording(path, limit, legacy)
         try:
-            self.rows = Transitions(*map(_aligned, transitions_of(recording, self.spaces)))
+            self.spaces, guesses = (spaces, []) if spaces else inferred_spaces(recording, discrete, legacy)
+            self.rows = Transitions(*map(_aligned, transitions_of(recording, self.spaces, guesses)))
         except InputError as error:
             raise InputError(f"{path}: {error}") from error
         for note in (*recording.notes, *guesses):
@@ -83,33 +101,18 @@ def dataset_of(config: Config, task: Task | None) -> Dataset:
         version = path.stat().st_mtime_ns, path.stat().st_size
     except (OSError, ValueError):  # a Minari id, or an error that reading will name
         version = (0, 0)
-    identity = repr((str(path.absolute()), version, limit, spaces))
-    if (dataset := _IN_USE.get(identity)) is None:
-        dataset = _IN_USE[identity] = Dataset(config.dataset.path, limit, spaces)
+    discrete, legacy = None if task else config.agent.needs_discrete(), config.legacy_spaces
+    source = str(path.absolute()), version, limit, legacy, spaces and described(spaces)
+    undecided = _IN_USE.get(repr((*source, None)))  # as `auto` read it
+    if undecided and undecided.spaces.actions.suit(discrete):
+        return undecided
+    if (dataset := _IN_USE.get(identity := repr((*source, discrete)))) is None:
+        dataset = _IN_USE[identity] = Dataset(config.dataset.path, limit, spaces, discrete, legacy)
     return dataset
 
 
 def spaces_of_task(task: Task) -> Spaces:
-    return Spaces(task.obs_spec.shape, task.obs_spec.dtype.name, task.action_space)
-
-
-def described(spaces: Spaces) -> dict[str, Any]:
-    """The spaces in built-in types, for the results. `spaces_of` is its inverse."""
-    space = spaces.actions
-    if isinstance(space, Discrete):
-        actions: Any = space.n
-    else:
-        actions = [
-            np.broadcast_to(np.asarray(bound, np.float32), space.shape).tolist() for bound in (space.low, space.high)
-        ]
-    return {"obs_shape": list(spaces.obs_shape), "obs_dtype": spaces.obs_dtype, "actions": actions}
-
-
-def spaces_of(description: dict[str, Any]) -> Spaces:
-    actions = description["actions"]
-    bounds = np.array(actions, np.float32)
-    space = Discrete(actions) if isinstance(actions, int) else Box(bounds[0], bounds[1], bounds.shape[1:])
-    return Spaces(tuple(description["obs_shape"]), description["obs_dtype"], space)
+    return Spaces(task.observations, task.obs_spec.dtype.name, task.actions, task.masks, task.frames, task.wrap.legacy)
 
 
 def _aligned(values: Any) -> Any:

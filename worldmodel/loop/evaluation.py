@@ -54,6 +54,9 @@ def evaluate(setup: Setup, agent: AgentState, key: Array, count: int | None = No
     if setup.reference_scores:
         low, high = setup.reference_scores
         scores |= _spread({"normalized_score": 100 * (sums["score"] - low) / (high - low)}, ("std",))
+    if hasattr(task.env, "summarised"):
+        means = {name.removeprefix("env_"): total.mean() for name, total in sums.items()}
+        scores |= {f"env_{name}": value for name, value in task.env.summarised(means).items()}
     if not task.goal:
         return scores | {name: total.mean() for name, total in sums.items()} | {"return_std": sums["score"].std()}
     names = {"score": "return", "env_success": "time_near_goal"}
@@ -108,7 +111,7 @@ def _play(setup: Setup, agent: AgentState, key: Array, count: int) -> tuple[Metr
     episodes = begin_episodes(setup.agent, envs, reset_key)
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, episodes, key)[1])
     start = _Play(jnp.int32(0), episodes, jnp.ones(envs.size, bool), zeros, jnp.zeros(envs.size))
-    play = jax.lax.while_loop(lambda play: (play.step < setup.eval_steps) & play.running.any(), advance, start)
+    play = jax.lax.while_loop(lambda play: (play.step < setup.eval_steps) & envs.any(play.running), advance, start)
     envs.release(play.episodes.simulator)
     return dict(play.sums), play.running, play.final_distance
 
@@ -156,8 +159,9 @@ def measure(setup: Setup, state: RunState, iteration: Array) -> tuple[Metrics, T
     metrics = state.tally.read() | ({"regret": state.successes.regret()} if state.successes else {})
     metrics |= rewards_seen(setup, state, iteration)
     if setup.has_environment:
-        own = stream_key(key, Stream.EVALUATION, iteration)
-        episodes_key = own if options.seed is None else jax.random.key(jnp.uint32(options.seed))
+        episodes_key = stream_key(key, Stream.EVALUATION, iteration)
+        if options.seed is not None:
+            episodes_key = setup.eval_task.batch(1).same_in_all_runs(jax.random.key(jnp.uint32(options.seed)), key)
         metrics |= (evaluate_members if agent.member else evaluate)(setup, state.agent, episodes_key)
         if options.model_errors and isinstance(agent.model, TrainedModel):
             metrics |= model_errors(setup, agent.model, state.agent, stream_key(key, Stream.DREAM, iteration))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from environments import Box
+from environments.spaces.masks import is_legal
 from environments.task import TaskBatch, select
 from worldmodel.config.options.schema import BurstOptions
 from worldmodel.models.contract import TimeStep
@@ -18,7 +19,7 @@ from worldmodel.networks.actions import ActionScale
 
 def held_random_actions(envs: TaskBatch, timestep: TimeStep, hold: float, key: Array) -> Array:
     """Uniform actions [E, ...], each kept for `hold` steps on average."""
-    fresh = envs.random_actions(key)
+    fresh = envs.random_actions(key, timestep.action_mask)
     return fresh if hold == 1 else select(_goes_on(timestep, hold, key), timestep.last_action, fresh)
 
 
@@ -37,7 +38,8 @@ class Bursts(NamedTuple):
     ) -> tuple["Bursts", Array]:
         """The state for this step, and the actions [E, ...] to take in it."""
         action_key, length_key, share_key = jax.random.split(key, 3)
-        fresh, goes_on = envs.random_actions(action_key), _goes_on(timestep, options.length, length_key)
+        fresh = envs.random_actions(action_key, timestep.action_mask)
+        goes_on = _goes_on(timestep, options.length, length_key)
         if isinstance(space := envs.task.action_space, Box):
             scale = ActionScale(space)
             fresh = scale.from_unit(jnp.where(scale.to_unit(fresh) > 0, 1.0, -1.0)).astype(fresh.dtype)
@@ -51,4 +53,5 @@ class Bursts(NamedTuple):
 
 def _goes_on(timestep: TimeStep, length: float, key: Array) -> Array:
     size = len(timestep.first)
-    return jax.random.bernoulli(jax.random.fold_in(key, size), 1 - 1 / length, (size,)) & ~timestep.first
+    goes_on = jax.random.bernoulli(jax.random.fold_in(key, size), 1 - 1 / length, (size,)) & ~timestep.first
+    return goes_on if timestep.action_mask is None else goes_on & is_legal(timestep.last_action, timestep.action_mask)

@@ -28,8 +28,8 @@ def shows_binary(task: Task) -> bool:
     """By a little random play. A Python environment's steps may be dear, so it must declare bounds of 0 and 1."""
     if task.obs_spec.dtype == bool:
         return True
-    envs, space = task.batch(1 if task.on_host else COPIES), task.env.observation_space
-    if task.on_host and (np.any(space.low != 0) or np.any(space.high != 1)):
+    envs, (low, high) = task.batch(1 if task.on_host else COPIES), task.observations.bounds
+    if task.on_host and (np.any(low != 0) or np.any(high != 1)):
         return False
 
     def observations(key: Array) -> tuple[Array, Array]:

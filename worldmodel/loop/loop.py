@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from environments.host import HostBatch
+from environments.host.task import HostBatch
 from worldmodel.agents.building import hyper_of
 from worldmodel.agents.contract import AgentState, Stage
 from worldmodel.loop.acting import Episodes, begin_episodes, choose_actions, fault_in, take_step
@@ -95,7 +95,8 @@ class Loop:
         key = key_of_replica(stream_key(jax.random.wrap_key_data(state.key), Stream.FIRST_EPISODES, clock.iteration))
         unplayed, last = state.episodes.timestep.first, (clock.cursor.head - 1) % self.setup.schedule.slots
         simulator, obs = self.envs.reopen(key, state.episodes.simulator, unplayed)
-        timestep = state.episodes.timestep._replace(obs=obs, first=jnp.ones_like(unplayed))
+        mask = self.envs.task.action_mask(simulator)
+        timestep = state.episodes.timestep._replace(obs=obs, first=jnp.ones_like(unplayed), action_mask=mask)
         return state._replace(
             episodes=state.episodes._replace(simulator=simulator, timestep=timestep),
             returns=jnp.zeros_like(state.returns),

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from worldmodel.agents.contract import AgentState
-from worldmodel.learners.contract import Learner
+from worldmodel.agents.contract import Agent, AgentState
+from worldmodel.learners.contract import legal_actions
 from worldmodel.loop.acting import begin_episodes, copies_for
 from worldmodel.loop.build import Setup
 from worldmodel.loop.playback import Script, play
@@ -94,18 +94,19 @@ def model_errors(setup: Setup, model: ImaginingModel, agent: AgentState, key: Ar
     means = {f"open_loop_{name}": jnp.nanmean(error) for name, error in errors.items()}
     means |= {f"one_step_{name}": jnp.nanmean(errors[name][0]) for name in ("obs_error", "repeat_error")}
     if hasattr(setup.agent.learner, "act"):
-        means |= _policy_rewards(setup.agent.learner, model, agent, observed, seen, jax.random.fold_in(key, 3))
+        means |= _policy_rewards(setup.agent, model, agent, observed, seen, jax.random.fold_in(key, 3))
     return means
 
 
 def _policy_rewards(
-    learner: Learner, model: ImaginingModel, agent: AgentState, observed: Transition, seen: OpenLoop, key: Array
+    owner: Agent, model: ImaginingModel, agent: AgentState, observed: Transition, seen: OpenLoop, key: Array
 ) -> Metrics:
     """What the policy earns from the same starts, in imagination and in reality, each for every real step."""
     (params, hyper, _), (start_key, rollout_key) = agent, jax.random.split(key)
 
     def policy(key: Array, features: Features) -> Array:
-        return learner.act(params["learner"], hyper.get("learner", {}), features, key, True)
+        mask = owner.legality(params, features) if owner.legality else None
+        return legal_actions(owner.learner, params["learner"], hyper.get("learner", {}), features, key, True, mask)
 
     starts = model.starts(params["model"], indexed(observed, np.s_[:, CONTEXT]), start_key)
     rollout = model.rollout(params["model"], starts, policy, HORIZON, rollout_key)

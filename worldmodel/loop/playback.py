@@ -40,7 +40,7 @@ def play(
     def step(episodes: Episodes, inputs: tuple[Array, Script | None]) -> tuple[Episodes, Any]:
         keys, line = inputs
         if agent is None:
-            action = envs.random_actions(keys[0])
+            action = envs.random_actions(keys[0], episodes.timestep.action_mask)
         else:
             episodes, action = choose_actions(agent, state, episodes, keys[0], explore)
         if line is not None:

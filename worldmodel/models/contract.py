@@ -14,7 +14,8 @@ from jax import Array
 
 from environments import Box, Discrete
 from environments.task import Task, TaskState, zero_action
-from worldmodel.compatibility import Widened, link_names
+from environments.widened import Widened
+from worldmodel.compatibility import link_names
 from worldmodel.config.options.models import TrainedModelOptions
 from worldmodel.maths.pytrees import Carry, Extras, Hyper, Metrics, Params, PyTree, State, without_last
 from worldmodel.maths.scales import update_scale
@@ -34,17 +35,23 @@ TRUSTED = "trusted"
 ROW_LOSSES = "row_losses"
 
 
-class TimeStep(NamedTuple):
-    """What E environments show an agent before it acts."""
-
+class _TimeStep(NamedTuple):
     obs: Array  # [E, ...]
     last_action: Array  # [E, ...], meaningless where `first`
     first: Array  # [E], true at the start of an episode
     extras: Extras = None  # what the agent stores of the simulator's state; None where that is not at hand
 
+
+class TimeStep(Widened, _TimeStep):
+    """What E environments show an agent before it acts."""
+
+    _further = ("action_mask",)
+    action_mask: Any = None  # [E, A], of the legal actions, if the task has masks
+
     @staticmethod
-    def at_start(obs: Array, actions: Box | Discrete) -> "TimeStep":
-        return TimeStep(obs, jnp.repeat(zero_action(actions)[None], len(obs), axis=0), jnp.ones(len(obs), bool))
+    def at_start(obs: Array, actions: Box | Discrete, action_mask: Array | None = None) -> "TimeStep":
+        last_action = jnp.repeat(zero_action(actions)[None], len(obs), axis=0)
+        return TimeStep(obs, last_action, jnp.ones(len(obs), bool), action_mask=action_mask)
 
 
 class ImaginedStep(NamedTuple):
@@ -64,14 +71,16 @@ class _Rollout(NamedTuple):
 class Rollout(Widened, _Rollout):
     """H steps from B starts. Reward and continuation t belong to the step from features t to t + 1."""
 
-    _further = ("extras",)
+    _further = ("extras", "action_masks")
     extras: dict[str, Array] | None = None  # those of `imagine_step`, each [H, B, ...]
+    action_masks: Any = None  # [H + 1, B, A], of the legal actions, if the task has masks
 
     @staticmethod
     def of(rows: Transition) -> "Rollout":
         """Real rows [B, ...] whose observations are features, as a rollout of one step."""
-        features = jax.tree.map(lambda *pair: jnp.stack(pair), rows.obs, rows.next_obs)
-        return Rollout(features, rows.action[None], rows.reward[None], 1.0 - rows.terminated[None])
+        before, after = (rows.obs, rows.action_mask), (rows.next_obs, rows.next_action_mask)
+        features, masks = jax.tree.map(lambda *pair: jnp.stack(pair), before, after)
+        return Rollout(features, rows.action[None], rows.reward[None], 1.0 - rows.terminated[None], action_masks=masks)
 
     def weighted(self, weights: Array) -> Array:
         """`weights` [H, B], but 0 from the first step that the model does not trust."""

@@ -50,7 +50,8 @@ class GridModel(TrainedModel):
     def __init__(self, options: GridModelOptions, task: Task) -> None:
         super().__init__(options, task)
         self.grid = cells_of(task, "agent.model.kind: grid")
-        self._action_registers = 1 + (task.action_space.n if isinstance(task.action_space, Discrete) else 0)
+        space = task.action_space
+        self._action_registers = 1 + (sum(getattr(space, "counts", [space.n])) if isinstance(space, Discrete) else 0)
         self._forecast, self._settle = ShapedNetwork(partial(forecast, options)), ShapedNetwork(settle)
         self.reward_head, self.continuation_head = (
             scalar_head(options.network, options.reward_head),

@@ -2,13 +2,18 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from environments import Box, Discrete
+from environments.spaces.actions import Combinations
+from environments.spaces.masks import or_all
 from worldmodel.errors import InputError
 from worldmodel.networks.one_hot import Features, OneHot
+
+RULED_OUT = -1e30  # finite, so that a chance of 0 times it is 0
 
 
 class ActionScale:
@@ -49,8 +54,16 @@ def within_bounds(space: Box | Discrete, action: Array) -> Array:
     return jnp.clip(action, low, high)
 
 
+def only_legal(values: Array, action_mask: Array | None) -> Array:
+    """Values or logits [..., A], with those of illegal actions too low to be chosen."""
+    return values if action_mask is None else jnp.where(or_all(action_mask), values, RULED_OUT)
+
+
 def action_input(space: Box | Discrete, action: Array) -> Features:
     """Actions [...] as a network's input: one-hot, or clipped to [−1, 1]."""
+    if isinstance(space, Combinations):  # each choice apart, so that what is learned of it holds in any combination
+        choices = space.choices(action)
+        return jnp.concatenate([jax.nn.one_hot(choices[..., i], n) for i, n in enumerate(space.counts)], axis=-1)
     if isinstance(space, Discrete):
         return OneHot(action[..., None], space.n)
     return jnp.clip(ActionScale(space).to_unit(action), -1, 1)

@@ -10,10 +10,12 @@ from jax import Array
 
 from environments.task import Task
 from worldmodel.compatibility import offering
-from worldmodel.learners.contract import Learner
+from worldmodel.learners.contract import Learner, legal_actions
 from worldmodel.maths.pytrees import Carry, Hyper, Params, State
 from worldmodel.maths.returns import survival_weights
 from worldmodel.models.contract import ImaginingModel, Rollout
+from worldmodel.models.legality import Legality
+from worldmodel.networks.actions import only_legal
 from worldmodel.networks.one_hot import Features
 
 
@@ -26,6 +28,8 @@ class Imagination:
     params: dict[str, Params]
     hyper: Hyper  # the learner's
     model_hyper: Hyper = field(default_factory=dict)
+    legality: Legality | None = None
+    root_mask: Array | None = None  # [E, A]: the environments' own, for the states in which the planner is to act
 
     @property
     def gamma(self) -> Array:
@@ -40,17 +44,25 @@ class Imagination:
 
     def value(self, state: State) -> Array:
         """[B]."""
-        return self.learner.value(self.params["learner"], self.model.features(state))
+        return self._value(self.model.features(state))
 
-    def logits(self, state: State) -> Array:
-        """The logits of the learner's exploring policy over discrete actions, [B, A]."""
-        return self.learner.logits(self.params["learner"], self.hyper, self.model.features(state))
+    def action_mask(self, state: State) -> Array | None:
+        """[B, A]: the actions that the agent takes to be legal there. None, if the task has no masks."""
+        return self._mask(self.model.features(state))
+
+    def logits(self, state: State, action_mask: Array | None = None) -> Array:
+        """The logits [B, A] of the learner's exploring policy, under the given mask or else the imagined one."""
+        mask = self.action_mask(state) if action_mask is None else action_mask
+        logits = offering(self.learner.logits, action_mask=mask)
+        return only_legal(logits(self.params["learner"], self.hyper, self.model.features(state)), mask)
 
     def play(self, state: State, horizon: int, key: Array) -> Rollout:
         """A rollout under the learner's exploring policy."""
 
         def policy(key: Array, features: Features) -> Array:
-            return self.learner.act(self.params["learner"], self.hyper, features, key, True)
+            return legal_actions(
+                self.learner, self.params["learner"], self.hyper, features, key, True, self._mask(features)
+            )
 
         return offering(self.model.rollout, hyper=self.model_hyper)(self.params["model"], state, policy, horizon, key)
 
@@ -61,9 +73,15 @@ class Imagination:
     def returns(self, rollout: Rollout) -> Array:
         """Its discounted rewards, plus the value of where it ends: [B]."""
         discounts = self.gamma * rollout.continuations
-        last = self.learner.value(self.params["learner"], jax.tree.map(lambda x: x[-1], rollout.features))
+        last = self._value(jax.tree.map(lambda x: x[-1], rollout.features))
         weights = survival_weights(discounts)
         return (weights * rollout.rewards).sum(axis=0) + weights[-1] * discounts[-1] * last
+
+    def _mask(self, features: Features) -> Array | None:
+        return self.legality(self.params, features) if self.legality else None
+
+    def _value(self, features: Features) -> Array:
+        return offering(self.learner.value, action_mask=self._mask(features))(self.params["learner"], features)
 
 
 def is_sane(values: Array) -> Array:

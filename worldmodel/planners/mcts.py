@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import mctx
 from jax import Array
 
+from environments.spaces.masks import or_all
 from environments.task import Task
 from worldmodel.config.options.learners import MCTSOptions
 from worldmodel.maths.pytrees import Hyper, State
@@ -51,7 +52,9 @@ class MCTS(Planner):
         value = value_of(state, root_key)
         value = jnp.where(is_sane(value), value, world.value(state))
         root = mctx.RootFnOutput(
-            prior_logits=world.logits(state), value=value, embedding=(state, jnp.ones(len(value), bool))
+            prior_logits=world.logits(state, world.root_mask),
+            value=value,
+            embedding=(state, jnp.ones(len(value), bool)),
         )
         with jax.numpy_rank_promotion("allow"):  # mctx relies on it
             found = mctx.gumbel_muzero_policy(
@@ -60,6 +63,7 @@ class MCTS(Planner):
                 root,
                 expand,
                 self.options.simulations,
+                invalid_actions=None if world.root_mask is None else ~or_all(world.root_mask),
                 max_depth=self.options.max_depth,
                 qtransform=weigh_values,
                 max_num_considered_actions=min(self.num_actions, 16),

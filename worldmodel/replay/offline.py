@@ -34,7 +34,7 @@ def as_offline(rows: Transitions, returns_to_go: np.ndarray | None, with_extras:
     """The rows as a ring of NumPy arrays, which shares their memory."""
     extras: Any = (rows.next_action, rows.has_next_action, returns_to_go)
     fields: Any = (*rows[:6], DatasetExtras(*extras) if with_extras else None)
-    ring, index = Transition(*fields), None
+    ring, index = Transition(*fields, action_mask=rows.action_mask, next_action_mask=rows.next_action_mask), None
     if with_index:
         ends = rows.terminated | rows.truncated
         age, latest = steps_into_episode(ends), np.zeros(len(ends))

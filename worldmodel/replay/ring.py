@@ -7,12 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from environments.task import Task, zero_action
+from environments.widened import Widened
 from worldmodel.maths.pytrees import Extras
 
 
-class Transition(NamedTuple):
-    """One row of experience. `next_obs` is from before any reset; only `terminated` stops bootstrapping."""
-
+class _Transition(NamedTuple):
     obs: Array
     action: Array
     reward: Array
@@ -20,6 +19,14 @@ class Transition(NamedTuple):
     terminated: Array
     truncated: Array
     extras: Extras = None
+
+
+class Transition(Widened, _Transition):
+    """One row of experience. `next_obs` is from before any reset; only `terminated` stops bootstrapping."""
+
+    _further = ("action_mask", "next_action_mask")
+    action_mask: Any = None  # [A], of the legal actions, if the task has masks; nothing is set where it is unknown
+    next_action_mask: Any = None
 
 
 class Cursor(NamedTuple):
@@ -37,7 +44,8 @@ def cursor_after(writes: int, slots: int) -> Cursor:
 def blank_rows(task: Task, *shape: int) -> Transition:
     """Zeros [*shape, ...], for initialising networks and for trying code on shapes."""
     obs, action = (jnp.zeros((*shape, *x.shape), x.dtype) for x in (task.obs_spec, zero_action(task.action_space)))
-    return Transition(obs, action, jnp.zeros(shape), obs, jnp.zeros(shape, bool), jnp.zeros(shape, bool))
+    flags, mask = jnp.zeros(shape, bool), task.masked_actions and jnp.zeros((*shape, task.masked_actions), bool)
+    return Transition(obs, action, jnp.zeros(shape), obs, flags, flags, action_mask=mask, next_action_mask=mask)
 
 
 def empty_ring(rows: Transition, slots: int) -> Transition:

@@ -74,5 +74,7 @@ def n_step_rows(windows: Transition, gamma: Array) -> tuple[Transition, Array]:
     last = indexed(windows, (jnp.arange(len(steps)), steps - 1))
     reward = jnp.where(counted, gamma ** jnp.arange(counted.shape[1])[None] * windows.reward, 0).sum(axis=1)
     first = indexed(windows, np.s_[:, 0])
-    rows = last._replace(obs=first.obs, action=first.action, reward=reward, extras=first.extras)
+    rows = last._replace(
+        obs=first.obs, action=first.action, reward=reward, extras=first.extras, action_mask=first.action_mask
+    )
     return rows, gamma**steps * ~last.terminated

@@ -12,6 +12,7 @@ from environments.contract import WINDOW_STEPS
 from environments.names import match_name
 from environments.options import whole_number
 from environments.registry import BUILT_IN_DEFAULTS, CONTINUING, FAMILIES
+from environments.wrap import OURS
 from worldmodel.config import trees
 from worldmodel.config.loading.editions import FIRST_EDITION
 from worldmodel.config.loading.plan import upgraded
@@ -48,6 +49,8 @@ class Identities:
                 options = trees.merge(trees.without(options, section), trees.nest(section, filled))
         if facts:
             options = _without_idle(options, facts.get("env", {}), facts.get("eval.env") or facts["env"])
+        if not any(each.get("differs_from_legacy") for each in facts.values()):
+            options = trees.without(options, "legacy_spaces")  # a dataset that is read otherwise has another checksum
         checksums = {
             "dataset.checksum": {path: each.get("checksum") for path, each in self._meta.get("datasets", {}).items()},
             "init_from.checksum": self._meta.get("init_from", {}),
@@ -62,7 +65,7 @@ class Identities:
         namesakes = [task for task in self._tasks if task["env"].get("name") == name]
         if found := [task for task in namesakes if task["env"] == section] or namesakes[:1]:
             # An option that the task's code has gained since is taken to default to what it did before.
-            return found[0] | {"defaults": dict(ChainMap(*(task["defaults"] for task in found)))}
+            return dict(ChainMap(*found)) | {"defaults": dict(ChainMap(*(task["defaults"] for task in found)))}
         if not isinstance(name, str) or name not in BUILT_IN_DEFAULTS:
             from_a_library = str(name).partition("/")[0].lower() in FAMILIES
             return {"defaults": {"episodic": True} if from_a_library else {}, "window": None}
@@ -101,6 +104,10 @@ def changes(old: Identities, new: Identities) -> dict[str, tuple[Any, Any]]:
 def _filled(written: Tree, defaults: Tree) -> Tree:
     given = {match_name(key, defaults) or key: value for key, value in written.items()}
     given = trees.without(given, *(key for key in ("episodic", "max_episode_steps") if given.get(key) is None))
+    ours = {key: given.pop(key) for key in OURS if key in given and key not in defaults}
+    if "wrap" not in defaults and isinstance(given.get("wrap"), dict):
+        ours |= given.pop("wrap")
+    given |= {"wrap": {"frame_stack": frames}} if (frames := ours.get("frame_stack")) else {}  # workers change nothing
     return {key: whole_number(value) for key, value in (defaults | given).items()}
 
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 import jax
 
 from environments import EnvError
-from environments.guard import Abandoned, watching
+from environments.host.guard import Abandoned, watching
 from environments.task import Task
 from worldmodel.errors import InputError
 from worldmodel.runtime.signals import stop_is_requested

@@ -4,7 +4,7 @@ import math
 
 import jax
 
-from environments.host import HostTask
+from environments.host.task import HostTask
 from environments.task import Task
 from worldmodel.host_memory import free_host_memory, user_limit
 from worldmodel.maths.pytrees import PyTree

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from environments.guard import GRACE_SECONDS
+from environments.host.guard import GRACE_SECONDS
 
 EXIT_STOPPED = 75
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]

@@ -7,12 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from environments.task import Task
 from worldmodel.config.loading.auto import Auto
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.config.loading.sources import ConfigLike
+from worldmodel.datasets.npz import write_npz
 from worldmodel.errors import InputError
 from worldmodel.host_memory import free_host_memory, in_words
 from worldmodel.loop.build import Tasks
+from worldmodel.loop.data import spaces_of_task
 from worldmodel.loop.playback import BLOCK_STEPS, Player
 from worldmodel.results.files import check_output_file, replacing
 from worldmodel.results.folder import RunFolder
@@ -70,17 +73,33 @@ def collect(
     if needed > free_host_memory():
         raise InputError(f"{steps:,} rows need {in_words(needed)} of memory, more than is free; lower --steps")
     data: dict[str, np.ndarray] = {}
-    for start, (rows, *_) in zip(range(0, steps, BLOCK_STEPS), player.play(agent, Player.key(seed, run)), strict=False):
-        for column, field in COLUMNS.items():
-            values = getattr(rows, field)[: steps - start]
+    for start, block in zip(range(0, steps, BLOCK_STEPS), player.play(agent, Player.key(seed, run)), strict=False):
+        for column, values in _columns(player.task, *block).items():
+            values = values[: steps - start]
             if column not in data:
                 data[column] = np.empty((steps, *values.shape[1:]), values.dtype)
             data[column][start : start + len(values)] = values
     data["timeouts"] &= ~data["terminals"]  # in a dataset, an episode ends for one reason
     if output is not None:
         with replacing(Path(output).expanduser()) as file:
-            np.savez_compressed(file, allow_pickle=False, **data)
+            write_npz(file, data, spaces_of_task(player.task).stored())
     return data
+
+
+def _columns(task: Task, rows: Any, before: Any, after: Any) -> dict[str, np.ndarray]:
+    """As the environment showed and took them: single frames, and actions in its own units."""
+    columns = {column: getattr(rows, field) for column, field in COLUMNS.items()}
+    if task.frames:
+        columns |= {name: task.frames.newest(columns[name]) for name in ("observations", "next_observations")}
+    if task.masks:
+        columns["actions"] = task.masks.enforced(rows.action, before.action_mask)
+        masks = {"action_masks": before.action_mask, "next_action_masks": after.action_mask}
+        columns |= {name: mask.reshape(len(mask), *task.masks.shape) for name, mask in masks.items()}
+    if not task.actions.are_plain:
+        numbers = task.actions.numbers(columns["actions"])
+        # In a file that has lost its spaces, int32 would stand for the first release's, which count from 0.
+        columns["actions"] = numbers.astype(np.int64) if task.actions.whole.all() else numbers
+    return columns
 
 
 def _random_player(config: ConfigLike, overrides: Mapping[str, Any] | None, random: bool) -> Player:
@@ -93,4 +112,4 @@ def _random_player(config: ConfigLike, overrides: Mapping[str, Any] | None, rand
         raise InputError("the config has several environments; pick one with --set")
     if points[0].config.env is None:
         raise InputError("env: required, to record from it")
-    return Player(None, tasks.take(points[0].config.env))
+    return Player(None, tasks.take(points[0].config))

@@ -14,6 +14,8 @@ import numpy as np
 from worldmodel.agents.building import hyper_of
 from worldmodel.agents.contract import AgentState
 from worldmodel.config import trees
+from worldmodel.config.loading.editions import FIRST_EDITION
+from worldmodel.config.loading.flat import is_flat
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.config.options.parsing import without_idle
 from worldmodel.config.options.plug_ins import Trust, untrusted
@@ -25,6 +27,7 @@ from worldmodel.loop.build import Setup, build, program_key
 from worldmodel.loop.evaluation import check_evaluation_fits, cut_warning, evaluate
 from worldmodel.loop.playback import Player
 from worldmodel.models.extra_losses import EXTRA
+from worldmodel.models.legality import LEGALITY
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.loading import load_beside_params, load_params
 from worldmodel.results.outputs import check_output, is_animation
@@ -84,6 +87,7 @@ class StoredRun:
             )
         members = (size,) if size else ()
         expected = jax.eval_shape(actor.setup.agent.init, jax.random.key(0), hyper).params
+        params = params if LEGALITY in expected else trees.without(params, LEGALITY)
         shapes = jax.tree.map(lambda x: members + x.shape, expected), jax.tree.map(np.shape, params)
         if changed := trees.changed_paths(*shapes):
             raise InputError(f"the stored parameters do not fit this set-up, first at {changed[0]}")
@@ -102,6 +106,8 @@ class StoredRun:
         if identity not in self._configs:
             options = trees.without(run_options(self.results["config"], run), "extends", "variants")
             options = trees.without(options, "init_from", f"agent.model.{EXTRA}")  # only training needs them
+            if self.results["meta"].get("edition", FIRST_EDITION) == FIRST_EDITION and not is_flat(options):
+                options = {"legacy_spaces": True} | options  # or its parameters may not fit
             with self._trust.applied():
                 options = without_idle(options)  # those of other points of its sweep
             config = make_plan(options, self._overrides, trust=self._trust).points[0].config

@@ -12,7 +12,7 @@ from jax import Array
 from PIL import Image
 
 from environments.drawing import draw_observation
-from environments.host import HostTask
+from environments.host.task import HostTask
 from environments.task import Task
 from worldmodel.agents.contract import AgentState
 from worldmodel.loop.playback import Player
@@ -29,7 +29,8 @@ def save_video(player: Player, agent: AgentState, key: Array, path: Path) -> Non
     moments = list(islice(_episode(player, agent, key), min(player.setup.eval_steps + 1, MAX_FRAMES)))
     states, observations, actions = zip(*moments, strict=True)
     pictures = _own_pictures(player.task, states, actions[:-1])
-    pictures = pictures or draw_observations(player.task.env, np.array(observations), np.array(observations))
+    shown = player.task.frames.newest(np.array(observations)) if player.task.frames else np.array(observations)
+    pictures = pictures or draw_observations(player.task.env, shown, shown)
     save_gif([enlarged(picture) for picture in pictures], path)
 
 

@@ -10,7 +10,7 @@ FIRST_EDITION = 1  # of every run that records none
 
 # For each edition, what its runs did before these options existed.
 _FORMER_DEFAULTS: dict[int, dict[str, Any]] = {
-    1: {"agent.model.terminal_mask": "kl", "eval.step_cap": 100},
+    1: {"agent.model.terminal_mask": "kl", "eval.step_cap": 100, "legacy_spaces": True},
 }
 
 

@@ -12,7 +12,7 @@ from worldmodel.config.options.plug_ins import OBJECT_PREFIX, is_users
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError, brief
 
-_OPTIONS_OF_ANY_TASK = ("max_episode_steps", "action_repeat", "sticky_actions")
+_OPTIONS_OF_ANY_TASK = ("max_episode_steps", "action_repeat", "sticky_actions", "wrap")
 _UNSWEEPABLE = ("seed", "num_seeds", "extends", "sweep", "variants", "checkpoint", "log", "report", "suite", "tasks")
 _OF_A_SUITES_TASK = (
     "env",

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from environments.registry import GymnaxPair
 from worldmodel.errors import InputError, brief
 
 MAX_BYTES = 1_000_000
@@ -67,6 +68,8 @@ def plain(value: Any, depth: int = 0) -> Any:
         raise InputError(f"nested more than {MAX_DEPTH} levels deep")
     if isinstance(value, Mapping):
         return {str(key): plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, tuple) and len(value) == 2 and callable(getattr(value[0], "action_space", None)):
+        return GymnaxPair(*value)
     if isinstance(value, list | tuple | range):
         return [plain(item, depth + 1) for item in value]
     return value.tolist() if hasattr(value, "tolist") else value

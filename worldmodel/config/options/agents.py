@@ -100,6 +100,12 @@ class ModelBasedOptions(Component, AgentOptions):
     def used_model(self) -> Any:
         return self.model if self.imagine else ReplayModelOptions()
 
+    def needs_discrete(self) -> bool | None:
+        parts = self.learner, self.in_effect("planner")
+        if any(isinstance(part, DQNOptions | MCTSOptions) for part in parts):
+            return True
+        return False if any(isinstance(part, SACLearnerOptions | MPPIOptions) for part in parts) else None
+
     def conflicts(self) -> Iterator[tuple[str, str]]:
         model, learner = self.value_at("used_model.kind"), self.value_at("learner.kind")
         rows = "window_starts" if self.in_effect("window_starts") and not self.real_batch_size else "window_length"
@@ -140,6 +146,9 @@ class AutoOptions(ModelBasedOptions):
     kind: Literal["auto"] = "auto"  # type: ignore[assignment]
     model: Annotated[AnyModel, IF_IMAGINE] = EnsembleOptions()
     memory: bool = Field(False, description="For tasks whose observation is not their whole state.")
+
+    def needs_discrete(self) -> bool | None:
+        return super().needs_discrete() if "kind" in self.learner.model_fields_set else None
 
     def idle_options(self) -> Iterator[tuple[str, OnlyIf]]:
         """Which others apply is known only once the choice has been made, and then the kind is `model_based`."""

@@ -21,6 +21,10 @@ class AgentOptions(Section):
     def rows_per_window(self) -> int:
         return getattr(self, "window_length", 1)
 
+    def needs_discrete(self) -> bool | None:
+        """Whether actions that are whole numbers must be listed (true) or rounded from reals (false), if it cares."""
+        return None
+
     def dataset_returns(self) -> dict[str, float]:
         """If it wants a dataset's returns-to-go: the `gamma`, `reward_scale` and `reward_shift` for them."""
         return {}

@@ -36,7 +36,12 @@ ENERGIES = ("l2", "l2_no_sqrt", "l1", "dot", "cos")
 IF_ENTROPY = OnlyIf("disable_entropy", (False,))
 
 
-class SoftAgentOptions(Component, AgentOptions):
+class ContinuousAgentOptions(Component, AgentOptions):
+    def needs_discrete(self) -> bool | None:
+        return False
+
+
+class SoftAgentOptions(ContinuousAgentOptions):
     steps_per_update = 16
     splits_over_devices = True
 
@@ -90,7 +95,7 @@ class CRLOptions(SoftAgentOptions):
             yield "batch_size", "must be at least 2, as the other rows are each row's negatives"
 
 
-class TD3FamilyOptions(Component, AgentOptions):
+class TD3FamilyOptions(ContinuousAgentOptions):
     implementation = "worldmodel.agents.td3:TD3"
     steps_per_update = 1
     splits_over_devices = joins_populations = reads_dataset_extras = True

@@ -27,12 +27,16 @@ else:
 
 
 class EnvOptions(Section):
-    """Required, unless the run is offline only. Keys besides these are the environment's own options."""
+    """Required, unless the run is offline only. Keys besides these are the environment's own options.
+
+    It also takes `frame_stack` and `workers`; if it has options of those names, ours go under `wrap`.
+    """
 
     model_config = ConfigDict(extra="allow")
 
     name: Any = Field(
-        description="A built-in name, `gymnax/ID`, `gymnasium/ID`, `brax/NAME`, `playground/NAME` or `module:factory`."
+        description="A built-in name; `LIBRARY/NAME`, for gymnax, gymnasium, brax, playground, craftax, navix "
+        "or atari; or `module:factory`."
     )
     max_episode_steps: Size | None = Field(None, description="Truncate episodes here. Null: the task's own limit.")
     action_repeat: Size = Field(1, description="Simulator steps per decision; their rewards are summed.")
@@ -134,6 +138,11 @@ class Config(Section):
     num_seeds: Size = Field(4, description="Runs of each set-up, numbered from 0.")
     precision: Literal["float32", "bfloat16"] = Field(
         "float32", description="Of the networks' matrix products. `bfloat16` is for accelerators."
+    )
+    legacy_spaces: bool = Field(
+        False,
+        description="Read environments and datasets as the first release did, for the runs that it began: "
+        "without masks or gymnax's wrappers, with text as numbers, and with integer boxes as real ones.",
     )
     loop: LoopOptions = Field(LoopOptions(), validate_default=True)
     init_from: InitFromOptions | None = None

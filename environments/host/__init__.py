@@ -1,0 +1,1 @@
+"""Ordinary Python environments, stepped from inside a compiled loop. Only `task` imports JAX."""

@@ -1,0 +1,58 @@
+"""The options that we add to any environment, under names that the environment may use itself."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field
+
+from environments.contract import EnvError, Environment
+from environments.names import match_name
+from environments.options import Option, check_options
+from environments.registry import make
+
+OURS = {
+    "frame_stack": Option(Annotated[int, Field(ge=1, le=1024)], None),
+    "workers": Option(Annotated[int, Field(ge=1, le=1024)], None),
+}
+
+
+class Wrap(NamedTuple):
+    frame_stack: int | None = None  # None: as the environment says, or else 1
+    workers: int | None = None  # None: Python environments are stepped in this process
+    discrete: bool | None = None  # whether the agent needs a list of actions, or reals, if it cares
+    legacy: bool = False  # read the spaces as format 1's first release did
+
+
+def make_and_wrap(
+    source: Any, options: Mapping[str, Any], time_limit: int | None, legacy: bool = False
+) -> tuple[Environment, Wrap]:
+    """An option of ours is offered to the environment first, unless it is given under `wrap`."""
+    options, ours = dict(options), {}
+    if isinstance(options.get(key := match_name("wrap", options) or ""), dict):
+        ours = _checked(options.pop(key), "env.wrap.")
+    while True:
+        try:
+            env: Any = make(source, options, time_limit)
+            if legacy and hasattr(env, "without_wrappers"):
+                env = env.without_wrappers()
+            return env, Wrap(**ours, legacy=legacy)
+        except EnvError as error:
+            refused = {key: options.pop(key) for key in list(options) if _is_ours_and_refused(key, error)}
+            if not refused:
+                raise
+        if twice := set(ours) & set(found := _checked(refused, "env.")):
+            raise EnvError(f"env.{min(twice)}: given under env.wrap too; give only one")
+        ours |= found
+
+
+def _is_ours_and_refused(key: str, error: EnvError) -> bool:
+    pattern = rf"env\.{key}: unknown option|unexpected keyword argument '{key}'|takes no arguments"
+    return bool(match_name(key, OURS) and re.search(pattern, str(error)))
+
+
+def _checked(options: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    try:
+        return check_options({key: value for key, value in options.items() if value is not None}, OURS)
+    except EnvError as error:
+        raise EnvError(*(prefix + problem.removeprefix("env.") for problem in error.problems)) from None
