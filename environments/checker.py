@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from environments.batch import zero_action
 from environments.blame import raised, where
 from environments.contract import Box, Discrete, EnvError, Step, as_space, as_step
 from environments.goal import Goal
@@ -20,7 +21,7 @@ from environments.spaces.actions import Actions
 from environments.spaces.masks import or_all
 from environments.spaces.nesting import Misfit, name_of
 from environments.spaces.observations import Observations, labels_of
-from environments.task import Task, zero_action
+from environments.task import Task
 
 PLAYED_COPIES = 8
 PLAYED_STEPS = 300

@@ -133,25 +133,23 @@ def cli(capsys):
     return run
 
 
+def beside_the_checkout(name):
+    folder = Path(__file__).parents[2] / "shared" / name
+    if not folder.is_dir():
+        pytest.skip(f"there is no ../shared/{name} beside the checkout")
+    return folder
+
+
 @pytest.fixture
 def reference():
-    folder = Path(__file__).parents[2] / "shared" / "reference"
-    if not folder.is_dir():
-        pytest.skip("the paper's own files are not beside the checkout")
-    return folder
+    return beside_the_checkout("reference")
 
 
 @pytest.fixture
 def faults():
-    folder = Path(__file__).parents[2] / "shared" / "faults"
-    if not folder.is_dir():
-        pytest.skip("the reported inputs are not beside the checkout")
-    return folder
+    return beside_the_checkout("faults")
 
 
 @pytest.fixture
 def shared_data():
-    folder = Path(__file__).parents[2] / "shared" / "data"
-    if not folder.is_dir():
-        pytest.skip("the real datasets are not beside the checkout")
-    return folder
+    return beside_the_checkout("data")

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from pydantic import Field, validate_call
 
+from environments.batch import select
 from environments.contract import EnvError, Step
 from environments.drawing import BLUE, GREEN, ORANGE, draw_grid
 from environments.paper.grid import (
@@ -18,7 +19,6 @@ from environments.paper.grid import (
     move,
     split_channels,
 )
-from environments.task import select
 
 
 class Layout(NamedTuple):

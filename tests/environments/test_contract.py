@@ -11,10 +11,11 @@ from probes import Constant, Corridor, Counter
 
 import worldmodel
 from environments import Box, Discrete, EnvError, Step
+from environments.batch import TaskBatch
 from environments.checker import check_structure
 from environments.names import import_object
 from environments.registry import BUILT_IN, BUILT_IN_DEFAULTS, CONTINUING, GYMNAX_NAMES, default_options, make
-from environments.task import Task, TaskBatch
+from environments.task import Task
 from worldmodel import InputError
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.loop.build import build

@@ -5,7 +5,7 @@ import pytest
 from helpers import agent_of, tiny
 from probes import Corridor, Counter, Drift
 
-from environments.task import TaskBatch
+from environments.batch import TaskBatch
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.config.options.agents import LatentModelOptions
 from worldmodel.loop.build import build

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from environments.task import Task, TaskState, select
+from environments.batch import select
+from environments.task import Task, TaskState
 from worldmodel.agents.contract import Agent, AgentState, Decision
 from worldmodel.compatibility import offering
 from worldmodel.config.options.agents import ModelBasedOptions

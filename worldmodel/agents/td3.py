@@ -6,8 +6,9 @@ import optax
 from jax import Array
 from jax.lax import stop_gradient
 
+from environments.batch import select
 from environments.names import suggest
-from environments.task import Task, select
+from environments.task import Task
 from worldmodel.agents.continuous import ContinuousAgent
 from worldmodel.agents.contract import AgentState, Stage, occasional
 from worldmodel.config.options.model_free import TD3FamilyOptions

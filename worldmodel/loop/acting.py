@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from environments.batch import TaskBatch
 from environments.spaces.masks import first_legal
-from environments.task import Outcome, Task, TaskBatch, TaskState
+from environments.task import Outcome, Task, TaskState
 from worldmodel.agents.contract import Agent, AgentState, decide
 from worldmodel.maths.pytrees import Carry
 from worldmodel.models.contract import TimeStep

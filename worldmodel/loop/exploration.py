@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from environments import Box
+from environments.batch import TaskBatch, select
 from environments.spaces.masks import is_legal
-from environments.task import TaskBatch, select
 from worldmodel.config.options.schema import BurstOptions
 from worldmodel.models.contract import TimeStep
 from worldmodel.networks.actions import ActionScale

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from environments.task import Task, TaskBatch, TaskState, select
+from environments.batch import TaskBatch, select
+from environments.task import Task, TaskState
 from worldmodel.agents.contract import Agent, AgentState
 from worldmodel.loop.acting import Episodes, begin_episodes, choose_actions, take_step
 from worldmodel.loop.keys import Stream, run_key, stream_key

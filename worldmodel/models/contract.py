@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from environments import Box, Discrete
-from environments.task import Task, TaskState, zero_action
+from environments.batch import zero_action
+from environments.task import Task, TaskState
 from environments.widened import Widened
 from worldmodel.compatibility import link_names
 from worldmodel.config.options.models import TrainedModelOptions

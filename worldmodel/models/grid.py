@@ -18,7 +18,8 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from environments import Discrete
-from environments.task import Task, select
+from environments.batch import select
+from environments.task import Task
 from worldmodel.config.options.models import GridModelOptions
 from worldmodel.maths.distributions import bernoulli_nll
 from worldmodel.maths.kernels import inverse_cdf

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from environments.task import Task, TaskState, select
+from environments.batch import select
+from environments.task import Task, TaskState
 from worldmodel.config.options.models import PerfectModelOptions
 from worldmodel.errors import InputError
 from worldmodel.maths.pytrees import Params

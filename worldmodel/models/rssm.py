@@ -15,7 +15,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from environments.task import Task, select
+from environments.batch import select
+from environments.task import Task
 from worldmodel.config.options.models import RSSMOptions
 from worldmodel.config.options.networks import NetworkOptions
 from worldmodel.maths.pytrees import Distribution, Hyper, Metrics, Params

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from environments import Goal
-from environments.task import Task, select
+from environments.batch import select
+from environments.task import Task
 from worldmodel.config.options.replay import HindsightOptions
 from worldmodel.errors import InputError
 from worldmodel.maths.pytrees import PyTree

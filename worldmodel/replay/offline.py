@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from environments.task import select
+from environments.batch import select
 from worldmodel.datasets.fitting import Transitions
 from worldmodel.datasets.recording import steps_into_episode
 from worldmodel.replay.episodes import EpisodeIndex

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from environments.task import select
+from environments.batch import select
 from worldmodel.replay.offline import Offline
 from worldmodel.replay.ring import Cursor, Transition
 from worldmodel.replay.samplers import gather

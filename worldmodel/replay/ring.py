@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from environments.task import Task, zero_action
+from environments.batch import zero_action
+from environments.task import Task
 from environments.widened import Widened
 from worldmodel.maths.pytrees import Extras
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from environments.task import select
+from environments.batch import select
 from worldmodel.agents.contract import AgentState, decide
 from worldmodel.errors import InputError
 from worldmodel.expectations import blaming
