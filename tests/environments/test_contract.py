@@ -175,6 +175,7 @@ _draws = itertools.count()
         (broken(action_space=2), "must be Discrete, .* of type int"),
         (broken(action_space=Discrete(0)), "empty"),
         (broken(time_limit=-1), "positive integer"),
+        (broken(grid_shape=(2, 2, 1)), r"grid_shape must be .* with 3 entries, not \(2, 2, 1\)"),
         (broken(continuing=True), "yet it terminated"),
         (broken(reset=lambda self, key: Corridor.reset(self, key)[::-1]), r"returns \(state, obs\)"),
         (broken(step=lambda self, key, state, action: 1 if action else 0), r"line \d+: .*1 if action.*jnp.where"),

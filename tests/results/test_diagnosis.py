@@ -11,7 +11,7 @@ HEALTHY = {
     **{"score": RISING, "return_std": 5, "q_mean": RISING / 10, "q_loss": 0.1, "model_loss": 1, "train_reward": 0.5},
     **{"replay_lowest_reward": 0, "replay_highest_reward": 1, "replay_terminations": 0},
     **{"open_loop_obs_error": 0.1, "open_loop_repeat_error": 1, "one_step_obs_error": 0.01},
-    **{"one_step_repeat_error": 0.1, "policy_reward_imagined": 0.6, "policy_reward_real": 0.5},
+    **{"one_step_repeat_error": 0.1, "policy_reward_imagined": 0.6, "policy_reward_real": 0.5, "not_binary": 0},
 }
 FALLING = [0, 50, 100, 100, 100, 80, 40, 20, 20, 20]
 CONSTANT = dict.fromkeys(("replay_lowest_reward", "replay_highest_reward", "train_reward"), -1)
@@ -37,6 +37,7 @@ def results_with(changes):
         (CONSTANT, "every step paid -1 and no episode terminated"),
         ({"open_loop_obs_error": 2, "one_step_obs_error": 0.2}, "no better than repeating the last observation"),
         ({"policy_reward_imagined": 0.9}, "far more in imagination than in reality (0.9 a step, against 0.5)"),
+        ({"not_binary": 0.25}, "25.0% of the observations held numbers other than 0 and 1"),
     ],
 )
 def test_a_fault_is_named_with_its_run_in_the_results_and_the_report(changes, expected):
