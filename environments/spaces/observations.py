@@ -75,6 +75,12 @@ class Observations:
             low[part.place], high[part.place] = np.ravel(box.low), np.ravel(box.high)
         return low, high
 
+    @cached_property
+    def whole(self) -> np.ndarray:
+        """Which numbers of the flat observation belong to a box of integers, such as a grid of symbols."""
+        kinds = [isinstance(x.space, Box) and np.dtype(x.space.dtype).kind in "iu" for x in self.parts]
+        return np.repeat(kinds, [part.size for part in self.parts])
+
     def encode(self, value: Any, xp: Any = np, leading: tuple[int, ...] = ()) -> Any:
         """[*leading, *shape], for a value whose every leaf has those leading axes. A box keeps its own dtype."""
         if isinstance(self.space, Box):

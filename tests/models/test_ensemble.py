@@ -72,6 +72,25 @@ def test_it_learns_means_noise_chances_and_rewards():
     assert step.reward.mean() == pytest.approx(10, abs=0.2) and step.continuation.min() > 0.99
 
 
+def test_entries_of_integer_boxes_are_imagined_whole():
+    class Counted:
+        observation_space = {"count": Box(0, 9, (), np.int32), "level": Box(0, 9, ())}
+        action_space, time_limit = Discrete(2), 5
+
+        def reset(self, key):
+            count = jax.random.randint(key, (), 0, 10)
+            return 0, {"count": count, "level": count.astype(float)}
+
+        def step(self, key, state, action):
+            return Step(*self.reset(key), 0.0, False)
+
+    agent, state = agent_of(tiny("ensemble", {"name": Counted}))
+    rows = jax.tree.map(jnp.asarray, play(agent.task, 64))
+    params = agent.model.on_rows(state.params["model"], rows)
+    count, level = agent.model.imagine_step(params, state.hyper["model"], rows.obs, rows.action, KEY).state.T
+    assert set(count.tolist()) <= set(range(10)) and len(set(count.tolist())) > 3 and (level % 1).any()
+
+
 def test_members_disagree_far_from_the_data():
     model, params, _, rows = fitted()
     near, far = (model.disagreement(params, rows.obs.at[:, 0].add(shift), rows.action).mean() for shift in (0, 50))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 from jax.lax import stop_gradient
@@ -50,6 +51,7 @@ class Ensemble(ModelWithHeads):
         super().__init__(options, task, options.network.model_copy(update={"hidden_units": options.head_units}))
         self.normalizes = True
         self.member = MLP(options.network, 2 * self.obs_size, output_scale=0.1)
+        self._whole = np.resize(task.observations.whole, self.obs_size)
 
     def init(self, key: Array) -> dict[str, Params]:
         heads_key, *keys = jax.random.split(key, self.options.members + 1)
@@ -142,6 +144,8 @@ class Ensemble(ModelWithHeads):
         expected = jnp.clip(obs + change["mean"][None] + unit * mean, low, high)
         real = expected + noise * unit * std * jnp.sqrt(2) * jax.lax.erf_inv(2 * uniform - 1)
         real = jnp.clip(real, low, high)
+        if self._whole.any():  # a symbol between two others means nothing, and the heads have never seen one
+            real = jnp.where(self._whole[None], jnp.round(real), real)
         is_set = uniform < jax.nn.sigmoid(logit)
         for place in self.task.one_hot_places:  # exactly one of these is set
             logits = jnp.where((high > low)[:, place], jax.nn.log_sigmoid(logit[:, place]), -1e9)
