@@ -73,9 +73,10 @@ def test_it_learns_means_noise_chances_and_rewards():
 
 
 def test_entries_of_integer_boxes_are_imagined_whole():
+    parts = {"count": Box(0, 9, (), np.int32), "level": Box(0, 9, ())}
+
     class Counted:
-        observation_space = {"count": Box(0, 9, (), np.int32), "level": Box(0, 9, ())}
-        action_space, time_limit = Discrete(2), 5
+        observation_space, action_space, time_limit = parts, Discrete(2), 5
 
         def reset(self, key):
             count = jax.random.randint(key, (), 0, 10)
