@@ -92,6 +92,18 @@ def test_entries_of_integer_boxes_are_imagined_whole():
     assert set(count.tolist()) <= set(range(10)) and len(set(count.tolist())) > 3 and (level % 1).any()
 
 
+def test_an_unlikely_symbol_is_never_imagined():
+    class Lamps(Tank):
+        observation_space, one_hot_places = Box(0, 99, (4,), np.int32), ()
+
+    model, params, hyper, rows = fresh()
+    lamps = agent_of(tiny("ensemble", {"name": Lamps}))[0].model
+    params = with_outputs(model.on_rows(params, rows), *[[0, -3.5, 0, 0, 0, -1, 0, 0]] * 2)  # lit in 3% of steps
+    obs, action = jnp.zeros((1000, 4)), jnp.zeros(1000, int)
+    assert not lamps.imagine_step(params, hyper, obs, action, KEY).state[:, 1].any()
+    assert model.imagine_step(params, hyper, obs, action, KEY).state[:, 1].any()
+
+
 def test_members_disagree_far_from_the_data():
     model, params, _, rows = fitted()
     near, far = (model.disagreement(params, rows.obs.at[:, 0].add(shift), rows.action).mean() for shift in (0, 50))

@@ -31,7 +31,7 @@ from worldmodel.config.options.schema import Config, EnvOptions
 from worldmodel.datasets.spaces import described, spaces_of
 from worldmodel.errors import InputError, as_input_errors
 from worldmodel.loop.data import Dataset, dataset_of, spaces_of_task, stand_in
-from worldmodel.loop.grids import is_binary, is_small_grid, shows_binary
+from worldmodel.loop.grids import has_symbols, is_binary, is_small_grid, shows_binary
 from worldmodel.loop.reuse import chosen_parts
 from worldmodel.loop.schedule import Schedule
 from worldmodel.runtime.cache import NO_TRACE_CACHE, TraceCache
@@ -116,7 +116,12 @@ class Tasks:
             task = self._made[self._key(config)] = self.take(config)
             steps, is_grid = task.decisions_per_episode or task.window, is_small_grid(task) and shows_binary(task)
         is_open = config.agent.needs_discrete() is None
-        return TaskFacts(task.actions.are_few if is_open else isinstance(task.action_space, Discrete), steps, is_grid)
+        return TaskFacts(
+            task.actions.are_few if is_open else isinstance(task.action_space, Discrete),
+            steps,
+            is_grid,
+            has_symbols(task),
+        )
 
     def take(self, config: Config) -> Task:
         assert config.env is not None

@@ -1,11 +1,13 @@
-"""Whether observations are grids of zeros and ones, whatever type they are declared as."""
+"""Whether observations are grids of zeros and ones, or symbols, whatever type they are declared as."""
 
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from environments.spaces.nesting import as_box
 from environments.task import Task
 from worldmodel.loop.acting import begin_episodes
 from worldmodel.loop.playback import play
@@ -13,6 +15,7 @@ from worldmodel.runtime.failures import guarded
 
 MOST_CELLS, MOST_ENTRIES = 1024, 16_384  # beyond which the grid model is too slow to be chosen unasked
 COPIES, STEPS = 8, 32
+MANY_FLAGS, FLAGS_SHARE = 256, 0.9
 
 
 def is_small_grid(task: Task) -> bool:
@@ -28,15 +31,39 @@ def shows_binary(task: Task) -> bool:
     """By a little random play. A Python environment's steps may be dear, so it must declare bounds of 0 and 1."""
     if task.obs_spec.dtype == bool:
         return True
-    envs, (low, high) = task.batch(1 if task.on_host else COPIES), task.observations.bounds
+    low, high = task.observations.bounds
     if task.on_host and (np.any(low != 0) or np.any(high != 1)):
         return False
+    seen = _observations(task, 0 if task.on_host else STEPS)
+    return is_binary(seen) and bool(seen.any())
 
-    def observations(key: Array) -> tuple[Array, Array]:
-        first = begin_episodes(None, envs, key)
-        last, (rows, _, _) = play(None, None, envs, first, key, 0 if task.on_host else STEPS)
+
+def has_symbols(task: Task, seen: np.ndarray | None = None) -> bool:
+    """Whether most of an observation is a grid of integers, or hundreds of flags, as one-hot symbols are.
+
+    That is told from observations that were `seen` [N, ...], or else from the first ones of episodes.
+    """
+    observations = task.observations
+    grids = [x for x in observations.parts if observations.whole[x.place].any() and len(as_box(x.space).shape) > 1]
+    if sum(part.size for part in grids) > observations.size / 2:
+        return True
+    if observations.size < MANY_FLAGS:
+        return False
+    seen = _observations(task, 0) if seen is None else seen[: COPIES * STEPS]
+    return bool(((seen == 0) | (seen == 1)).all(axis=0).mean() >= FLAGS_SHARE and (seen == 1).any())
+
+
+def _observations(task: Task, steps: int) -> np.ndarray:
+    """[N, ...], of random play."""
+    envs = task.batch(1 if task.on_host else COPIES)
+
+    def observations(key: Array) -> Array:
+        first = last = begin_episodes(None, envs, key)
+        seen = [first.timestep.obs]
+        if steps:
+            last, (rows, _, _) = play(None, None, envs, first, key, steps)
+            seen.append(jax.lax.collapse(rows.next_obs, 0, 2))
         envs.release(last.simulator)
-        return first.timestep.obs, rows.next_obs
+        return jnp.concatenate(seen)
 
-    seen = guarded(lambda: jax.device_get(jax.jit(observations)(jax.random.key(0))), task)
-    return all(map(is_binary, seen)) and any(x.any() for x in seen)
+    return guarded(lambda: jax.device_get(jax.jit(observations)(jax.random.key(0))), task)

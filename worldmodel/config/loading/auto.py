@@ -41,6 +41,7 @@ class TaskFacts(NamedTuple):
     discrete_actions: bool
     episode_steps: int | None  # decisions, where there is a limit
     is_grid: bool = False  # of zeros and ones, and small enough for a network at every cell
+    has_symbols: bool = False  # most of an observation is a grid of integers
 
     @property
     def actions(self) -> str:
@@ -167,6 +168,8 @@ def _settings_for(config: Config, raw: Tree, facts: TaskFacts, model: str, learn
     if model == "grid":
         control = settings["grids"]["no model"] if _is_control(raw) else {}
         parts += [settings["grids"].get(learner, {}), control]
+    if model == "ensemble" and facts.has_symbols:
+        parts.append(settings["symbols"])
     if learner in settings["learners"]:
         parts.append({"agent": {"learner": {"gamma": facts.discount}}})
     if model in ("ensemble", "grid"):
