@@ -84,6 +84,29 @@ def test_what_it_chooses_and_says(config, changes, expected):
     assert ("discount" not in line) if "agent__learner__gamma" in changes else f"discount of {expected[2]}," in line
 
 
+@pytest.mark.parametrize(
+    ("space", "value", "horizon"),
+    [
+        (Box(0, 9, (4, 4), "uint8"), 2, 2),
+        (Box(0, 9, (16,), "uint8"), 2, 8),
+        (Box(0, 1, (256,)), 1, 2),
+        (Box(0, 1, (256,)), 0.5, 8),
+    ],
+)
+def test_symbols_get_short_rollouts_and_no_bonus(space, value, horizon):
+    class Shown(Fog):
+        observation_space = space
+
+        def reset(self, key):
+            return 0, jnp.full(space.shape, value, space.dtype)
+
+        def step(self, key, state, action):
+            return Step(*self.reset(key), 0.0, False)
+
+    agent = chosen({"env": {"name": Shown}})["agent"]
+    assert (agent["horizon"], agent["model"]["bonus"] > 0) == (horizon, horizon > 2)
+
+
 def test_the_name_of_a_task_does_not_matter():
     first, second = (
         chosen({"env": {"name": name, "max_episode_steps": 99}}) for name in (Counter, "gymnax/Acrobot-v1")

@@ -92,12 +92,12 @@ def test_entries_of_integer_boxes_are_imagined_whole():
     assert set(count.tolist()) <= set(range(10)) and len(set(count.tolist())) > 3 and (level % 1).any()
 
 
-def test_an_unlikely_symbol_is_never_imagined():
+def test_what_is_too_unlikely_is_never_imagined():
     class Lamps(Tank):
-        observation_space, one_hot_places = Box(0, 99, (4,), np.int32), ()
+        one_hot_places = ()
 
     model, params, hyper, rows = fresh()
-    lamps = agent_of(tiny("ensemble", {"name": Lamps}))[0].model
+    lamps = agent_of(tiny("ensemble", {"name": Lamps}, agent__model__least_chance=0.05))[0].model
     params = with_outputs(model.on_rows(params, rows), *[[0, -3.5, 0, 0, 0, -1, 0, 0]] * 2)  # lit in 3% of steps
     obs, action = jnp.zeros((1000, 4)), jnp.zeros(1000, int)
     assert not lamps.imagine_step(params, hyper, obs, action, KEY).state[:, 1].any()

@@ -115,13 +115,10 @@ class Tasks:
         else:
             task = self._made[self._key(config)] = self.take(config)
             steps, is_grid = task.decisions_per_episode or task.window, is_small_grid(task) and shows_binary(task)
+        symbols = not is_grid and has_symbols(task, None if config.env else data.rows.obs)
         is_open = config.agent.needs_discrete() is None
-        return TaskFacts(
-            task.actions.are_few if is_open else isinstance(task.action_space, Discrete),
-            steps,
-            is_grid,
-            has_symbols(task),
-        )
+        discrete = task.actions.are_few if is_open else isinstance(task.action_space, Discrete)
+        return TaskFacts(discrete, steps, is_grid, symbols)
 
     def take(self, config: Config) -> Task:
         assert config.env is not None

@@ -29,7 +29,6 @@ from worldmodel.replay.ring import Transition
 
 SMALLEST_STD = 0.01
 STD_WEIGHT = 0.1  # small, so that the shared layers serve the mean
-LEAST_CHANCE = 0.05  # of what is imagined of an integer
 FIRST_DISAGREEMENT = 0.1
 LEAST_USUAL = 0.01  # or, where the members all but agree, trifles would end rollouts and earn a bonus
 LARGEST_DISAGREEMENT = 10.0  # that a bonus or a penalty counts
@@ -138,8 +137,8 @@ class Ensemble(ModelWithHeads):
         scale, change = params[STATISTICS]["obs"], params[STATISTICS]["change"]
         draws = jax.random.uniform(key, (len(obs), self.obs_size + 1), minval=1e-6, maxval=1 - 1e-6)
         member, uniform = (draws[:, :1] * self.options.members).astype(jnp.int32), draws[:, 1:]
-        if self._whole.any():  # or one of many symbols would slip, and lead where no real row corrects the values
-            uniform = jnp.where(self._whole[None], jnp.clip(uniform, LEAST_CHANCE, 1 - LEAST_CHANCE), uniform)
+        if least := self.options.least_chance:
+            uniform = jnp.clip(uniform, least, 1 - least)
         chosen = member[None] == jnp.arange(self.options.members)[:, None, None]
         mean, std, logit = (jnp.where(chosen, x, 0).sum(axis=0) for x in predictions)
 

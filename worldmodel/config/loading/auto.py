@@ -41,7 +41,7 @@ class TaskFacts(NamedTuple):
     discrete_actions: bool
     episode_steps: int | None  # decisions, where there is a limit
     is_grid: bool = False  # of zeros and ones, and small enough for a network at every cell
-    has_symbols: bool = False  # most of an observation is a grid of integers
+    has_symbols: bool = False  # most of an observation is a grid of integers, or very many flags
 
     @property
     def actions(self) -> str:

@@ -84,6 +84,9 @@ class EnsembleOptions(_EnsembleDefaults):  # type: ignore[valid-type, misc]
     members: Whole = Field(3, ge=2, le=64, description="Networks, which differ in their initial weights.")
     head_units: Size = Field(64, description="Units in each hidden layer of the reward and continuation heads.")
     noise: Weight = Field(1.0, description="Multiplies the predicted deviations of real-valued entries, in rollouts.")
+    least_chance: float = Field(
+        0.0, ge=0, le=0.5, description="What is less likely of an entry is never imagined, as one of many would slip."
+    )
     max_disagreement: Weight = Field(
         5.0, description="A rollout is trusted until the members disagree this many times as much as on real rows."
     )
