@@ -49,6 +49,8 @@ class TaskFacts(NamedTuple):
 
     @property
     def discount(self) -> float:
+        if self.has_symbols:  # most actions change nothing there, and the one that does must stand out from them
+            return 0.95
         return round(min(max(1 - 5 / self.episode_steps, 0.95), 0.995), 4) if self.episode_steps else 0.99
 
 
@@ -168,8 +170,8 @@ def _settings_for(config: Config, raw: Tree, facts: TaskFacts, model: str, learn
     if model == "grid":
         control = settings["grids"]["no model"] if _is_control(raw) else {}
         parts += [settings["grids"].get(learner, {}), control]
-    if model == "ensemble" and facts.has_symbols:
-        parts.append(settings["symbols"])
+    if facts.has_symbols:
+        parts += [settings["symbols"].get(kind, {}) for kind in (model, learner)]
     if learner in settings["learners"]:
         parts.append({"agent": {"learner": {"gamma": facts.discount}}})
     if model in ("ensemble", "grid"):
@@ -194,6 +196,7 @@ def _reasons(raw: Tree, facts: TaskFacts, model: str, learner: str, memory: bool
     )
     state = "memory is asked for" if memory else state
     limit = f"episodes last up to {facts.episode_steps:,} steps" if facts.episode_steps else "there is no time limit"
+    limit = "observations are symbols" if facts.has_symbols else limit
     why = [
         f"the {model} model, as {reason('model.kind', state)}",
         f"{learner}, as {reason('learner.kind', f'actions are {facts.actions}')}",
