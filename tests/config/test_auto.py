@@ -107,6 +107,13 @@ def test_symbols_get_short_rollouts_and_no_bonus(space, value, horizon):
     assert (agent["horizon"], agent["model"]["bonus"] > 0) == (horizon, horizon > 2)
 
 
+@pytest.mark.parametrize(
+    "changes", [{}, {"agent__learner__kind": "actor_critic"}, {"agent__learner__real_n_step": None}]
+)
+def test_the_model_is_dropped_only_where_there_are_real_rows_to_learn_from(changes):
+    assert bool(chosen(PENDULUM, **changes)["agent"]["model"]["max_usual_disagreement"]) == (not changes)
+
+
 def test_the_name_of_a_task_does_not_matter():
     first, second = (
         chosen({"env": {"name": name, "max_episode_steps": 99}}) for name in (Counter, "gymnax/Acrobot-v1")

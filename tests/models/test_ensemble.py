@@ -122,6 +122,19 @@ def test_disagreement_gives_a_fading_bonus_a_penalty_and_trust(gap, shaping, tru
     assert (step.reward - plain.reward)[0] == pytest.approx(shaping * float(jnp.mean(rows.reward**2)) ** 0.5, rel=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("usual", "rows_seen", "weight"), [(0.09, 2000, 1), (0.105, 2000, 0.5), (0.2, 2000, 0), (0.2, 100, 1)]
+)
+def test_a_model_that_is_unsure_even_of_real_rows_is_not_learned_from(usual, rows_seen, weight):
+    model = agent_of(tiny("ensemble", {"name": Tank}, agent__model__max_usual_disagreement=0.1))[0].model
+    _, params, hyper, rows = fresh()
+    params = with_outputs(model.on_rows(params, rows), [0] * 8, [0] * 8)
+    params["usual_disagreement"] = {"log": jnp.log((usual - LEAST_USUAL) / FIRST_DISAGREEMENT)}
+    params[STATISTICS]["reward"]["count"] = rows_seen
+    rollout = model.imagine(params, rows.obs[:1], jnp.zeros((3, 1), int), KEY, hyper)
+    np.testing.assert_allclose(rollout.weighted(jnp.ones((3, 1))), weight, atol=1e-4)
+
+
 def test_nothing_is_learned_from_the_first_untrusted_step_on():
     rollout = Rollout(*[None] * 4, extras={TRUSTED: jnp.array([[1.0], [1], [0], [1]])})
     assert rollout.weighted(jnp.full((4, 1), 0.5)).ravel().tolist() == [0.5, 0.5, 0, 0]

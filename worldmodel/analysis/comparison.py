@@ -135,8 +135,8 @@ class Comparison:
             name, tasks = describe(runs[0], keys) or runs[0].labels["source"], {curve.task for curve in runs}
             ignored = ("env", "eval", *BOOKKEEPING, *self.tuned)
             signature = json.dumps(trees.without(runs[0].options, *ignored), sort_keys=True)
-            if suite := trees.get(runs[0].options, "report.suite"):  # whose tasks have options of their own
-                signature = json.dumps([suite, *(runs[0].value_of(key) for key in keys if key != "source")])
+            if trees.get(runs[0].options, "report.suite"):  # whose tasks have options of their own
+                signature = json.dumps([runs[0].value_of(key) for key in keys if key != "source"])
             same = (m for m in methods if m[0] == signature and not tasks & {curve.task for curve in m[2]})
             if method := next(same, None):
                 method[1].append(name)

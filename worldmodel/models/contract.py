@@ -32,6 +32,8 @@ Policy = Callable[[Array, Features], Array]  # (key, features [B, F]) to actions
 STATISTICS = "statistics"
 # The extra of an imagined step [B] that is 0 where the model is too unsure for the step to be learned from.
 TRUSTED = "trusted"
+# One that scales how much the step counts, beside real rows.
+WEIGHT = "weight"
 # The term [B] of a weighted loss that holds each window's own, unweighted. It becomes that window's priority.
 ROW_LOSSES = "row_losses"
 
@@ -84,8 +86,9 @@ class Rollout(Widened, _Rollout):
         return Rollout(features, rows.action[None], rows.reward[None], 1.0 - rows.terminated[None], action_masks=masks)
 
     def weighted(self, weights: Array) -> Array:
-        """`weights` [H, B], but 0 from the first step that the model does not trust."""
+        """`weights` [H, B], times the model's own, and 0 from the first step that it does not trust."""
         extras = self.extras or {}
+        weights = weights * extras[WEIGHT] if WEIGHT in extras else weights
         return weights * jnp.cumprod(extras[TRUSTED], axis=0) if TRUSTED in extras else weights
 
     def lambdas(self, value: Array | float) -> Array | float:

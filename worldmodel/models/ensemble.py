@@ -20,7 +20,7 @@ from worldmodel.maths.kernels import inverse_cdf
 from worldmodel.maths.moments import no_moments, update_moments
 from worldmodel.maths.pytrees import Hyper, Metrics, Params
 from worldmodel.maths.scales import along, deviation
-from worldmodel.models.contract import STATISTICS, TRUSTED, ImaginedStep, fading
+from worldmodel.models.contract import STATISTICS, TRUSTED, WEIGHT, ImaginedStep, fading
 from worldmodel.models.heads import ModelWithHeads
 from worldmodel.networks.layers import MLP
 from worldmodel.networks.observations import flatten
@@ -31,6 +31,7 @@ SMALLEST_STD = 0.01
 STD_WEIGHT = 0.1  # small, so that the shared layers serve the mean
 FIRST_DISAGREEMENT = 0.1
 LEAST_USUAL = 0.01  # or, where the members all but agree, trifles would end rollouts and earn a bonus
+FADING_MARGIN, GRACE_ROWS = 0.1, 1500  # of `max_usual_disagreement`; on so few rows, any model disagrees
 LARGEST_DISAGREEMENT = 10.0  # that a bonus or a penalty counts
 
 
@@ -130,6 +131,10 @@ class Ensemble(ModelWithHeads):
         bonus = hyper["bonus"] * fading(params[STATISTICS], hyper)
         shaping = bonus * excess - hyper["penalty"] * jnp.maximum(excess, 0)
         extras = {"disagreement": disagreement, TRUSTED: 1.0 * (disagreement <= hyper["max_disagreement"])}
+        if limit := self.options.max_usual_disagreement:
+            weight = jnp.clip(1 - (self._usual(params) / limit - 1) / FADING_MARGIN, 0, 1)
+            is_early = params[STATISTICS]["reward"]["count"] < GRACE_ROWS
+            extras[WEIGHT] = jnp.full_like(reward, jnp.where(is_early, 1, weight))
         return ImaginedStep(next_state, reward + shaping * self.reward_unit(params), continuation, extras)
 
     def _sample(self, params: Params, obs: Array, predictions: Prediction, noise: Array | float, key: Array) -> Array:

@@ -170,6 +170,9 @@ def _settings_for(config: Config, raw: Tree, facts: TaskFacts, model: str, learn
     if model == "grid":
         control = settings["grids"]["no model"] if _is_control(raw) else {}
         parts += [settings["grids"].get(learner, {}), control]
+    has_real_rows = learner in ("dqn", "sac") and trees.get(raw, "agent.learner.real_n_step", REAL_N_STEP)
+    if model == "ensemble" and has_real_rows and not config.dataset:
+        parts.append(settings["fallback"])
     if facts.has_symbols:
         parts += [settings["symbols"].get(kind, {}) for kind in (model, learner)]
     if learner in settings["learners"]:

@@ -90,6 +90,13 @@ class EnsembleOptions(_EnsembleDefaults):  # type: ignore[valid-type, misc]
     max_disagreement: Weight = Field(
         5.0, description="A rollout is trusted until the members disagree this many times as much as on real rows."
     )
+    max_usual_disagreement: float | None = Field(
+        None,
+        gt=0,
+        le=100,
+        description="While members differ by more even on real rows, in deviations of an entry's change, "
+        "the learner learns from real rows alone. Null: never.",
+    )
     bonus: Weight = Field(
         0.0, description="Imagined reward for each unit of disagreement above the usual, in typical rewards."
     )
