@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_batching import custom_vmap
 
 from environments.contract import Discrete, Space
 from environments.spaces.masks import or_all
@@ -22,6 +23,17 @@ def select(condition: Array, if_true: Any, if_false: Any) -> Any:
         return jnp.where(jnp.expand_dims(condition, range(jnp.ndim(condition), jnp.ndim(a))), a, b)
 
     return jax.tree.map(choose, if_true, if_false)
+
+
+@custom_vmap
+def in_any_run(flags: Array) -> Array:
+    """The flags; but under vmap, those of all runs together, so that a loop or a branch can still turn on them."""
+    return flags
+
+
+@in_any_run.def_vmap
+def _in_any_of_all_runs(runs: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
+    return in_any_run(flags.any(axis=0)), False
 
 
 def zero_action(space: Space) -> Array:

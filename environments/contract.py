@@ -111,6 +111,7 @@ class Environment(Protocol):
         done_includes_limit: True if `terminated` is also set by the time limit, and so means nothing at that step.
         default_frames: how many observations are stacked, unless the config says.
         summarised(means): further scores of an evaluation, from the means of the steps' metrics.
+        draw(state, size): a uint8 picture [size, size, 3], in JAX, for `env.pixels`.
         render(state), render_observation(obs): a uint8 picture [height, width, 3].
     """
 

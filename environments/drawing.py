@@ -40,3 +40,11 @@ def draw_observation(obs: np.ndarray, scale: np.ndarray) -> np.ndarray:
     levels = np.arange(4)[:, None]
     above, below, empty = (heights - levels)[::-1], -heights - levels, np.zeros((4, heights.size))
     return draw_grid([(np.vstack([above, empty]), BLUE, 0), (np.vstack([empty, below]), ORANGE, 0)])
+
+
+def resized(picture: np.ndarray, size: int) -> np.ndarray:
+    """uint8 [size, size, 3], from a picture of any shape."""
+    from PIL import Image
+
+    image = Image.fromarray(np.asarray(picture, np.uint8)).convert("RGB")
+    return np.asarray(image.resize((size, size), Image.Resampling.BOX))

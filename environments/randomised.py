@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ from jax import Array
 
 from environments.contract import EnvError, Step, as_step
 from environments.names import import_object
+from environments.pixels import Pixels
 
 
 class Randomised:
@@ -24,7 +26,10 @@ class Randomised:
             raise EnvError(f"env.randomize: must name a function (physics, key) as module:name, not {draw!r}")
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.__dict__["_env"], name)
+        if name == "as_pixels":
+            return self._as_pixels if hasattr(self._env, name) else partial(Pixels, self)
+        found = getattr(self.__dict__["_env"], name)
+        return partial(self._of_the_episode, found) if found and name in ("draw", "render") else found
 
     def reset(self, key: Array) -> tuple[Any, ...]:
         physics_key, key = jax.random.split(key)
@@ -34,6 +39,13 @@ class Randomised:
     def step(self, key: Array, state: Any, action: Array) -> Step:
         step = as_step(self._drawn(state[0]).step(key, state[1], action))
         return step._replace(state=(state[0], step.state))
+
+    def _as_pixels(self, size: int) -> Pixels:
+        self._env.as_pixels(size)  # which lets it draw
+        return Pixels(self, size)
+
+    def _of_the_episode(self, method: Callable[..., Any], state: Any, *arguments: Any) -> Any:
+        return method(state[1], *arguments)
 
     def _drawn(self, key: Array) -> Any:
         def replaced(owner: Any, path: list[str]) -> Any:

@@ -1,6 +1,7 @@
 """An environment as agents meet it: one array in and out, a time limit, repeated and sticky actions."""
 
 import math
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +23,7 @@ from environments.contract import (
 from environments.goal import Goal
 from environments.spaces.actions import Actions
 from environments.spaces.frames import Frames
+from environments.spaces.images import Images
 from environments.spaces.masks import Masks, find_masks
 from environments.spaces.nesting import Misfit
 from environments.spaces.observations import Entry, Observations
@@ -116,6 +118,11 @@ class Task:
         shape = tuple(getattr(self.env, "grid_shape", None) or self.frame_spec.shape)
         count = self.frames.count if self.frames else 1
         return (shape[0], shape[1], count * math.prod(shape[2:])) if len(shape) in (2, 3) else None
+
+    @cached_property
+    def images(self) -> Images:
+        """False if the observation holds none."""
+        return Images(self.observations, self.frames)
 
     @property
     def masked_actions(self) -> int | None:

@@ -7,12 +7,13 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import Field
 
 from environments.contract import EnvError, Environment
-from environments.names import match_name
+from environments.names import import_object, match_name
 from environments.options import Option, check_options
 from environments.registry import make
 
 OURS = {
     "frame_stack": Option(Annotated[int, Field(ge=1, le=1024)], None),
+    "pixels": Option(Annotated[int, Field(ge=8, le=512)], None),
     "workers": Option(Annotated[int, Field(ge=1, le=1024)], None),
 }
 
@@ -36,7 +37,7 @@ def make_and_wrap(
             env: Any = make(source, options, time_limit)
             if legacy and hasattr(env, "without_wrappers"):
                 env = env.without_wrappers()
-            return env, Wrap(**ours, legacy=legacy)
+            break
         except EnvError as error:
             refused = {key: options.pop(key) for key in list(options) if _is_ours_and_refused(key, error)}
             if not refused:
@@ -44,6 +45,11 @@ def make_and_wrap(
         if twice := set(ours) & set(found := _checked(refused, "env.")):
             raise EnvError(f"env.{min(twice)}: given under env.wrap too; give only one")
         ours |= found
+    if size := ours.pop("pixels", None):
+        env = (
+            env.as_pixels(size) if hasattr(env, "as_pixels") else import_object("environments.pixels:Pixels")(env, size)
+        )
+    return env, Wrap(**ours, legacy=legacy)
 
 
 def _is_ours_and_refused(key: str, error: EnvError) -> bool:

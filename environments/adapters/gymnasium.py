@@ -18,6 +18,7 @@ import numpy as np
 from jax import Array
 
 from environments.contract import SUCCESS_FLAGS, Box, EnvError, as_space
+from environments.drawing import resized
 from environments.goal import Goal
 from environments.host.copies import Copy, Recipe
 from environments.host.guard import Guard
@@ -59,6 +60,12 @@ class GymnasiumEnvironment(HostEnvironment):
             raise EnvError(
                 f"""env: a goal environment must put one of these into a step's info: {", ".join(SUCCESS_FLAGS)}"""
             )
+
+    def as_pixels(self, size: int) -> "GymnasiumEnvironment":
+        factory = partial(_drawing, self.factory, size)
+        env = GymnasiumEnvironment(factory, call_factory(factory, {}))
+        env.time_limit, env.known_options, env.notes = self.time_limit, self.known_options, self.notes
+        return env
 
     def _cloning(self, only: Any) -> Callable[[], Any]:
         """Episodes that shared one object would step each other on."""
@@ -135,6 +142,25 @@ class HostGoal(Goal):
 
         goals = self.achieved(next_obs), self.commanded(next_obs)
         return jax.pure_callback(call, jax.ShapeDtypeStruct((len(next_obs),), dtype), *goals, vmap_method="sequential")
+
+
+class _Drawn(gymnasium.ObservationWrapper):
+    def __init__(self, env: Any, size: int) -> None:
+        super().__init__(env)
+        self.observation_space, self._size = gymnasium.spaces.Box(0, 255, (size, size, 3), np.uint8), size
+
+    def observation(self, _: Any) -> np.ndarray:
+        if (picture := np.asarray(self.env.render())).ndim not in (2, 3):
+            raise EnvError("env.pixels: render must return a picture, as it does with render_mode='rgb_array'")
+        return resized(picture, self._size)
+
+
+def _drawing(factory: Callable[..., Any], size: int, **_: Any) -> Any:
+    try:
+        env = factory(render_mode="rgb_array")
+    except TypeError:  # it may draw without being asked
+        env = factory()
+    return _Drawn(env, size)
 
 
 def adapt(factory: Callable[..., Any] | None, first: Any, time_limit: int | None) -> GymnasiumEnvironment:

@@ -14,6 +14,7 @@ from environments.contract import MASK_KEY, Box, EnvError, Step, as_space
 from environments.names import match_name, suggest
 from environments.options import Option, check_options, options_of
 from environments.registry import GYMNAX_NAMES, call_factory
+from environments.sketch import OF_GYMNAX
 from environments.spaces.actions import Actions
 
 
@@ -38,6 +39,10 @@ class GymnaxEnvironment:
         self.done_includes_limit = core.hides_time_outs
         self._stepped = rewrapped(self.wrappers, core, params, self._some_action)
         self._types: Any = None
+        self._sketch = (
+            OF_GYMNAX.get(getattr(inner, "name", "")) if type(inner).__module__.startswith("gymnax.") else None
+        )
+        self.draw = self._sketch and self._draw
 
     def without_wrappers(self) -> "GymnaxEnvironment":
         """As format 1's first release stepped it, on which stored runs may have learned."""
@@ -59,6 +64,12 @@ class GymnaxEnvironment:
         reward, terminated, truncated = (jnp.reshape(x, ()) for x in (reward, *flags))
         obs = self._observation(obs)
         return Step(state, obs, reward, terminated, truncated=truncated, action_mask=info.get(MASK_KEY))
+
+    def _draw(self, state: Any, size: int) -> Array:
+        while hasattr(state, "env_state"):  # a wrapper's
+            state = state.env_state
+        assert self._sketch
+        return self._sketch(self.env, state, size)
 
     def _observation(self, obs: Any) -> Any:
         return obs.astype(bool) if self._binary else obs

@@ -4,16 +4,32 @@ from collections.abc import Mapping
 from typing import Any
 from unittest import mock
 
+import jax
 import numpy as np
+from jax import Array
 
+from environments.adapters.camera import Camera
 from environments.adapters.physics import PhysicsEnvironment, quietly
 from environments.contract import Box, EnvError
 from environments.names import match_name, missing_extra, suggest
 from environments.options import Option, check_options
+from environments.pixels import Pixels
 from environments.registry import call_factory
 
 # The time limit and repeats are `Task`'s, and the rest belong to the Warp backend and its renderer.
 _NOT_OPTIONS = ("episode_length", "action_repeat", "impl", "vision", "vision_config", "naconmax", "njmax")
+
+
+class ControlEnvironment(PhysicsEnvironment):
+    def as_pixels(self, size: int) -> Pixels:
+        camera, spec = Camera(self.env.mj_model, size), jax.ShapeDtypeStruct((size, size, 3), np.uint8)
+
+        def draw(state: Any, size: int) -> Array:
+            pose = state.data.qpos, state.data.mocap_pos, state.data.mocap_quat
+            return jax.pure_callback(camera.picture, spec, *pose, vmap_method="sequential")
+
+        self.draw = draw
+        return Pixels(self, size)
 
 
 def make_registered(name: str, options: Mapping[str, Any], time_limit: int | None) -> PhysicsEnvironment:
@@ -33,6 +49,6 @@ def make_registered(name: str, options: Mapping[str, Any], time_limit: int | Non
     with mock.patch("mujoco.__version__", "3.9.0"):
         env = call_factory(suite.load, {"env_name": known, "config_overrides": overrides})
     low, high = np.transpose(env.mj_model.actuator_ctrlrange)
-    adapted = PhysicsEnvironment(env, "env._mjx_model", Box(low, high, (env.action_size,)), config.episode_length)
+    adapted = ControlEnvironment(env, "env._mjx_model", Box(low, high, (env.action_size,)), config.episode_length)
     adapted.known_options = own
     return adapted

@@ -6,11 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from environments.drawing import BLUE
+from environments.drawing import BLUE, WALL
 from environments.goal import Goal
 from environments.goals.base import GoalEnvironment
 from environments.goals.canvas import GOAL
 from environments.goals.maze import Maze
+from environments.sketch import Sketch
 
 CELL_SIZE, RADIUS, TOP_SPEED, INERTIA = 2.0, 0.2, 0.5, 0.5
 CORNERS = RADIUS * np.array([[1, 1], [1, -1], [-1, 1], [-1, -1]], np.float32)
@@ -35,6 +36,13 @@ class PointMaze(GoalEnvironment):
             blocked = self.maze.is_wall(moved[None] + CORNERS).any()
             position, velocity = jnp.where(blocked, position, moved), velocity.at[axis].multiply(1.0 - blocked)
         return jnp.concatenate([position, velocity])
+
+    def draw(self, state: tuple[Array, Array], size: int) -> Array:
+        sketch = Sketch(size, self.maze.half_size)
+        sketch.fill(self.maze.is_wall(jnp.asarray(sketch.points)), WALL)
+        sketch.disc(state[1], self.goal.threshold, GOAL)
+        sketch.disc(state[0][:2], 2 * RADIUS, BLUE)  # enlarged, to be seen in a few pixels
+        return sketch.picture()
 
     def render_observation(self, obs: np.ndarray) -> np.ndarray:
         canvas = self.maze.canvas()

@@ -31,6 +31,15 @@ class Frames:
         cells = self._by_cell(stack, self.shape)[..., -self._depth :]
         return cells.reshape(cells.shape[:-2] + self.single)
 
+    def apart(self, stacks: Any) -> list[Any]:
+        """Stacks [B, ...], which may be flat, as flat frames [B, size]."""
+        cells = stacks.reshape(len(stacks), self._cells, self.count, self._depth)
+        return [cells[:, :, age].reshape(len(stacks), -1) for age in range(self.count)]
+
+    def together(self, frames: list[Any]) -> Any:
+        """The inverse of `apart`: [B, *shape]."""
+        return self._joined([frame.reshape(len(frame), self._cells, self._depth) for frame in frames])
+
     def of_episodes(self, frames: np.ndarray, ages: np.ndarray) -> np.ndarray:
         """The stacks of rows [N, ...] in time order, which lie `ages` [N] steps into their episodes."""
         rows, cells = np.arange(len(ages)), self._by_cell(frames, self.single)

@@ -50,8 +50,7 @@ class Masked(Hopping):
         return jnp.array([False, True])
 
 
-DIAL, COUNTER, GRID = ({"name": name} for name in ("probes:Dial", "probes:Counter", "gymnax/Catch-bsuite"))
-GRID |= {"columns": 7}
+DIAL, COUNTER = {"name": "probes:Dial"}, {"name": "probes:Counter"}
 ACTOR_CRITIC = {"agent.learner.kind": "actor_critic", "agent.horizon": 2}
 OFFLINE = tiny_soft("td3", {"name": Line}, dataset={"path": "data.npz"}, offline_updates=10)
 FAILING = {"agent.use_calibration": True, "agent.reward_shift": 1, "dataset.path": "failing.npz"}
@@ -80,8 +79,6 @@ HOMES = {
 # What an option needs besides, by the end of its path.
 NEEDS = {
     "legacy_spaces": {"env.name": Masked},
-    "model.encoder": {"env": GRID},
-    "learner.encoder": {"env": GRID},
     "block_layers": {"agent.network.blocks": 1},
     "step_cap": {"eval.max_steps": None},
     "window_starts": {"agent.window_length": 3},
@@ -232,7 +229,7 @@ class Behaviour:
             agent = loop.learn(agent, replay, clock, phase, key)[0]
             return agent.params, agent.training
 
-        replay, now = Replay(state.ring, state.episode_index, loop.offline), schedule.clock_at(0)
+        replay, now = Replay(state.ring, state.episode_index, loop.offline, state.film), schedule.clock_at(0)
         return computation(learn, state.agent.hyper, state.agent, replay, now, schedule.phase_at(0)[0], self.key)
 
     def data(self):
@@ -297,6 +294,13 @@ ALL = list(options(Config))
 @pytest.mark.parametrize(("path", "field", "config"), [x[1:] for x in ALL], ids=[f"{x[0]}:{x[1]}" for x in ALL])
 def test_an_option_has_an_effect(path, field, config, folder, monkeypatch):
     monkeypatch.chdir(folder)
+    if path.endswith(("encoder", "image.depth", "image.patch", "random_shift")):
+        is_discrete = trees.get(resolved(config), "agent.learner.kind") == "dqn"
+        config = config | {
+            "env": {"name": "gymnax/" + ("Catch-bsuite" if is_discrete else "Pendulum-v1"), "pixels": 32}
+        }
+    if path == "agent.value_gradient":
+        config = changed(HOMES["agent.model=rssm"], ACTOR_CRITIC)
     needs = by_ending(NEEDS, path)
     config = config if needs is ... else needs if needs is OFFLINE else changed(config, needs)
     config = changed(config, {"loop.num_envs": 2}) if path == "loop.devices_per_run" else config

@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -211,5 +212,5 @@ def test_a_task_that_indexes_with_its_observation_is_given_the_nearest_one():
         def render_observation(self, obs):
             return np.array([[[0, 0, 0], [9, 9, 9]]])[:, obs]
 
-    (picture,) = draw_observations(Lamp(), np.array([[0.2, 0.8]]), np.ones((1, 2), bool))
+    (picture,) = draw_observations(SimpleNamespace(env=Lamp()), np.array([[0.2, 0.8]]), np.ones((1, 2), bool))
     assert picture.tolist() == [[[9, 9, 9]]]

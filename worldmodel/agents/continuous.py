@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -12,6 +13,7 @@ from worldmodel.maths.moments import no_moments, update_moments
 from worldmodel.maths.pytrees import Hyper, Params
 from worldmodel.models.contract import STATISTICS
 from worldmodel.networks.actions import ActionScale, continuous_actions, within_bounds
+from worldmodel.networks.images import TRUNK, TRUNK_UNITS, Trunk, images_of, scaled
 from worldmodel.networks.observations import flatten
 from worldmodel.networks.optimiser import optimiser_step
 from worldmodel.replay.ring import Transition
@@ -44,18 +46,32 @@ class ContinuousAgent(Agent):
 
 
 class Normaliser:
-    """Flattens observations, and with `normalize_states` scales them by a dataset's statistics, or by running ones."""
+    """Flattens observations, and with `normalize_states` scales them by a dataset's statistics, or by running ones.
+
+    With an image encoder, it gives that one's features.
+    """
 
     def __init__(self, options: Any, task: Task) -> None:
         self.enabled = getattr(options, "normalize_states", False)
         self.size = math.prod(task.obs_spec.shape)
+        self._images = images_of(task, "agent.encoder") if getattr(options, "encoder", None) == "image" else None
+        self._trunk = Trunk(options.image, self._images) if self._images else None
+        self.size, self._obs_size = TRUNK_UNITS if self._trunk else self.size, self.size
         self._goal = task.goal if getattr(options, "her", None) else None
 
     def init(self) -> dict[str, Params]:
         return {STATISTICS: no_moments(self.size) | {"frozen": jnp.zeros(())}} if self.enabled else {}
 
+    def init_encoder(self, key: Array) -> Params:
+        """To be kept among the critics' parameters, as their loss trains it."""
+        if not self._trunk:
+            return {}
+        return {TRUNK: self._trunk.init(jax.random.fold_in(key, 2), jnp.zeros((1, self._obs_size)))}
+
     def __call__(self, params: Params, obs: Array) -> Array:
-        """[B, ...] to [B, O]."""
+        """[B, ...] to [B, size]."""
+        if self._trunk and self._images:
+            return self._trunk(params["critic"][TRUNK], scaled(self._images, flatten(obs)))
         if not self.enabled:
             return flatten(obs)
         moments = params[STATISTICS]

@@ -65,6 +65,7 @@ class Agent(ABC):
     legality: Any = None  # a `Legality`, which says what the learner may do in the model
     member: "Agent | None" = None  # in a population, the agent that each member is
     prioritised: PrioritisedWindows | None = None  # for `update_by_priority`, which then precedes each `update`
+    keeps_states = False  # the loop keeps `state_to_keep` of each row in `training`; see `replay.states`
 
     def __init__(self, options: Any, task: Task) -> None:
         self.options = options
@@ -93,6 +94,10 @@ class Agent(ABC):
     def extras(self, simulator: TaskState) -> Extras:
         """The time step's extras, given the simulator's state [E, ...]. They are stored with the row."""
         return None
+
+    def state_to_keep(self, carry: Carry) -> Array:
+        """[E, F], of the carry with which it has just acted."""
+        return carry
 
     def on_rows(self, state: AgentState, rows: Transition) -> AgentState:
         """See new real rows [E, ...] once, as normalisers must."""

@@ -18,6 +18,7 @@ from worldmodel.config.options.models import GridModelOptions
 from worldmodel.config.options.networks import NetworkOptions
 from worldmodel.config.options.reuse import InitFromOptions
 from worldmodel.errors import InputError
+from worldmodel.learners.actor_critic import ActorCritic
 from worldmodel.learners.contract import Learner, RealSteps, legal_actions
 from worldmodel.maths.pytrees import Carry, Extras, Hyper, Metrics, Params, PyTree, indexed
 from worldmodel.models.contract import ROW_LOSSES, STATISTICS, TRUSTED, Rollout, TimeStep, TrainedModel
@@ -32,6 +33,7 @@ from worldmodel.replay.goals import uniform_or_hindsight
 from worldmodel.replay.priorities import Drawn, PrioritisedWindows
 from worldmodel.replay.ring import Transition, blank_rows
 from worldmodel.replay.samplers import as_rows, as_windows
+from worldmodel.replay.states import STATES, refreshed, with_stored
 
 
 class ModelBasedAgent(Agent):
@@ -44,6 +46,7 @@ class ModelBasedAgent(Agent):
         self.planner: Planner | None = planner.build(task) if (planner := options.in_effect("planner")) else None
         self.extra_losses = ExtraLosses(getattr(options.used_model, EXTRA, None), self.model, task)
         self.legality = Legality(self.model, task, _network_of(options.learner))
+        self.keeps_states = getattr(options.used_model, "stored_states", False)
         self.trains_model = isinstance(self.model, TrainedModel)
         # To act. A plug-in that is no `Model` is refused later, by name.
         self._needs_state = bool(self.planner) or not getattr(self.model, "features_are_observations", False)
@@ -70,19 +73,26 @@ class ModelBasedAgent(Agent):
     def update(self, state: AgentState, batch: Transition, updates: Array, key: Array) -> tuple[AgentState, Metrics]:
         (model_key, starts_key, rollout_key), learner_key = jax.random.split(key, 3), jax.random.fold_in(key, 3)
         model_metrics: Metrics = {}
-        if size := self._model_windows:
+        size, imagined = self._model_windows, None
+        if self.keeps_states:
+            places, batch = batch.extras[:size], with_stored(state.training[STATES], batch)
+        if self.options.in_effect("value_gradient"):
+            windows, keys = indexed(batch, np.s_[:size]), (model_key, starts_key, rollout_key)
+            state, model_metrics, windows, imagined = self.train_model_with_critic(state, windows, *keys)
+        elif size:
             batches = as_windows(indexed(batch, np.s_[:size]), self._model_updates)
             state, model_metrics, observed = _steps(self.train_model, state, batches, model_key)
             windows = as_rows(observed)
+        if self.keeps_states:
+            states = refreshed(state.training[STATES], places, windows.extras.before.state)
+            state = state._replace(training=state.training | {STATES: states})
         fresh, replayed = (
             indexed(batch, part)
             for part in (np.s_[size : size + self._fresh_windows], np.s_[size + self._fresh_windows :])
         )
         if self._fresh_windows:
             windows = self.model.observe_windows(state.params["model"], fresh, model_key)
-
-        starts = indexed(windows, np.s_[:, -self._starts :])  # the earlier rows only supply history
-        rollout, real = self.imagine(state, starts, starts_key, rollout_key)
+        rollout, real = imagined or self.imagine(state, self._last_rows(windows), starts_key, rollout_key)
 
         if self.legality.is_learned:
             own, training, metrics = self.legality.update(
@@ -113,29 +123,60 @@ class ModelBasedAgent(Agent):
         self, state: AgentState, windows: Transition, key: Array, **weights: Array
     ) -> tuple[AgentState, Metrics, Transition]:
         """One gradient step. It also gives the windows with the model's state at each row, where rollouts start."""
-        (params, hyper, training), before = state, state.params["model"]
         if not self.trains_model:
-            return state, {}, self.model.observe_windows(before, windows, key)
+            return state, {}, self.model.observe_windows(state.params["model"], windows, key)
+        loss = partial(self._model_loss, state, windows, key, weights)
+        gradients, (metrics, observed) = jax.grad(loss, has_aux=True)(_trainable(state.params))
+        return *self._model_step(state, gradients, metrics), observed
 
-        def loss_of(trainable: dict[str, Params]) -> tuple[Array, tuple[Metrics, Transition]]:
-            model = self._frozen_model.without_gradient(before | trainable["model"])
-            loss, (terms, observed) = self.model.window_loss(model, hyper["model"], windows, key, **weights)
-            terms = {"model_loss": loss, **terms}
-            if self.extra_losses.losses:
-                own = trainable.get(EXTRA, params[EXTRA])
-                extra, metrics = self.extra_losses(own, hyper["model"][EXTRA], model, observed, key)
-                loss, terms = loss + extra, terms | metrics
-            return loss, (terms, observed)
+    def train_model_with_critic(
+        self, state: AgentState, windows: Transition, key: Array, starts_key: Array, rollout_key: Array
+    ) -> tuple[AgentState, Metrics, Transition, tuple[Rollout, RealSteps]]:
+        """As in DreamerV3, it imagines first, and the critic's loss on the rollouts' starts joins the model's."""
 
+        def loss_and_starts(trainable: dict[str, Params]) -> tuple[PyTree, PyTree]:
+            loss, (terms, observed) = self._model_loss(state, windows, key, {}, trainable)
+            starts = self.model.starts(state.params["model"], as_rows(self._last_rows(observed)), starts_key)
+            return (loss, self.model.features(starts)), (terms, observed)
+
+        _, pull_back, (metrics, observed) = jax.vjp(loss_and_starts, _trainable(state.params), has_aux=True)
+        imagined = self.imagine(state, self._last_rows(observed), starts_key, rollout_key)
+        assert isinstance(self.learner, ActorCritic)
+        own = state.params["learner"], state.training["learner"], state.hyper["learner"]
+        [gradients] = pull_back((jnp.ones(()), self.learner.feature_gradient(*own, *imagined)))
+        return *self._model_step(state, gradients, metrics), observed, imagined
+
+    def _model_loss(
+        self,
+        state: AgentState,
+        windows: Transition,
+        key: Array,
+        weights: dict[str, Array],
+        trainable: dict[str, Params],
+    ) -> tuple[Array, tuple[Metrics, Transition]]:
+        params, hyper = state.params, state.hyper["model"]
+        model = self._frozen_model.without_gradient(params["model"] | trainable["model"])
+        loss, (terms, observed) = self.model.window_loss(model, hyper, windows, key, **weights)
+        terms = {"model_loss": loss, **terms}
+        if self.extra_losses.losses:
+            extra, metrics = self.extra_losses(trainable.get(EXTRA, params[EXTRA]), hyper[EXTRA], model, observed, key)
+            loss, terms = loss + extra, terms | metrics
+        return loss, (terms, observed)
+
+    def _model_step(self, state: AgentState, gradients: Params, metrics: Metrics) -> tuple[AgentState, Metrics]:
+        (params, hyper, training), before = state, state.params["model"]
         trained, optimisers = _trainable(params), {}
-        gradients, (metrics, observed) = jax.grad(loss_of, has_aux=True)(trained)
         for name, gradient in gradients.items():
             trained[name], optimisers[name] = optimiser_step(
                 trained[name], training[name], gradient, hyper["model"], self._optimiser
             )
         trained["model"] = self._frozen_model.restored(before | trained["model"], before)
-        metrics["model_grad_norm"] = gradient_norm(gradients["model"])
-        return AgentState(params | trained, hyper, training | optimisers), metrics, observed
+        metrics = metrics | {"model_grad_norm": gradient_norm(gradients["model"])}
+        return AgentState(params | trained, hyper, training | optimisers), metrics
+
+    def _last_rows(self, windows: Transition) -> Transition:
+        """Where rollouts start. The earlier rows only supply history."""
+        return indexed(windows, np.s_[:, -self._starts :])
 
     def imagine(
         self, state: AgentState, windows: Transition, starts_key: Array, rollout_key: Array
@@ -226,6 +267,9 @@ class ModelBasedAgent(Agent):
     def initial_carry(self, num_envs: int) -> Carry:
         carry = self.model.initial_carry(num_envs) if self._needs_state else None
         return (carry, self.planner.initial_memory(num_envs)) if self.planner else carry
+
+    def state_to_keep(self, carry: Carry) -> Array:
+        return carry[0] if self.planner else carry
 
     def extras(self, simulator: TaskState) -> Extras:
         return self.model.extras(simulator)

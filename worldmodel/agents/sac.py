@@ -23,7 +23,7 @@ class SAC(SoftAgent):
         self.sampler = uniform_or_hindsight(task, options.batch_size, options.her)
 
     def init_critic(self, key: Array, obs: Array, action: Array) -> Params:
-        return self.q.init(key, obs, action)
+        return self.q.init(key, obs, action) | self.inputs.init_encoder(key)
 
     def init(self, key: Array, hyper: Hyper) -> AgentState:
         state = super().init(key, hyper)
@@ -44,7 +44,9 @@ class SAC(SoftAgent):
 
         losses = {
             "alpha": lambda alpha: self.alpha_loss(alpha, params["actor"], hyper, obs, alpha_key),
-            "critic": lambda critic: self.critic_loss(critic, obs, action, targets),
+            "critic": lambda critic: self.critic_loss(
+                critic, self.inputs(params | {"critic": critic}, rows.obs), action, targets
+            ),
             "actor": lambda actor: self.actor.loss(actor, alpha, obs, value, actor_key),
         }
         state, metrics = self.descend(state, losses)

@@ -40,7 +40,8 @@ class TD3(ContinuousAgent):
         obs, action = jnp.zeros((1, self.inputs.size)), jnp.zeros((1, self.actions.size))
         params = {
             "actor": self.actor.init(actor_key, obs[:, self._seen_by["actor"]]),
-            "critic": self.critics.init(critic_key, obs[:, self._seen_by["critic"]], action),
+            "critic": self.critics.init(critic_key, obs[:, self._seen_by["critic"]], action)
+            | self.inputs.init_encoder(key),
         }
         training = {name: init_optimiser(params[name], self.options.optimiser) for name in NETWORKS}
         training |= {"targets": jax.tree.map(jnp.copy, params), "bc_shares": jnp.ones(2)}  # of β_a and β_c
@@ -67,7 +68,11 @@ class TD3(ContinuousAgent):
         actor_bc, critic_bc = shares[0] * hyper["actor_bc_coef"], shares[1] * hyper["critic_bc_coef"]
 
         targets = self.targets(state, rows, critic_bc, jax.random.normal(target_key, action.shape))
-        gradients, metrics = jax.grad(self.critic_loss, has_aux=True)(state.params["critic"], obs, action, targets)
+
+        def critic_loss(critic: Params) -> tuple[Array, Metrics]:
+            return self.critic_loss(critic, self.inputs(state.params | {"critic": critic}, rows.obs), action, targets)
+
+        gradients, metrics = jax.grad(critic_loss, has_aux=True)(state.params["critic"])
         state = self.stepped(state, "critic", gradients)
 
         def update_actor(state: AgentState) -> tuple[AgentState, Metrics]:

@@ -32,7 +32,7 @@ from worldmodel.trained.stored import PathLike, StoredRun, require_environment
 from worldmodel.trained.video import save_gif
 
 FORMAT = 1
-EPISODES = 128
+EPISODES, EPISODES_OF_IMAGES = 128, 32
 MAX_STEPS = 1000
 FIGURES = ("strip.png", "curves.png", "errors.png", "calibration.png", "latents.png")
 
@@ -77,6 +77,7 @@ def dream_run(
         raise InputError(f"run {run} diverged; choose another with --run")
     script = None if actions is None else _script(setup, actions, context, horizon)
     horizon = (horizon or HORIZON) if script is None else len(script.forced) - context
+    episodes = EPISODES_OF_IMAGES if episodes == EPISODES and setup.task.images else episodes
     _check_memory(setup, episodes, context + horizon)
     if output is not None:
         _check_outputs(Path(output).expanduser(), setup, overwrite)
@@ -118,7 +119,7 @@ def _check_counts(horizon: int | None, context: int, episodes: int) -> None:
 
 def _check_outputs(folder: Path, setup: Setup, overwrite: bool) -> None:
     unused = {
-        "curves.png": not _is_vector(setup.eval_task.frame_spec.shape, setup.eval_task.obs_spec.dtype),
+        "curves.png": not _is_vector(setup.eval_task),
         "latents.png": not isinstance(setup.agent.model, LatentVariableModel),
     }
     kinds = {name: is_figure for name in FIGURES if not unused.get(name)}
@@ -126,8 +127,8 @@ def _check_outputs(folder: Path, setup: Setup, overwrite: bool) -> None:
         check_output(folder / name, (), is_ours, overwrite)
 
 
-def _is_vector(shape: tuple[int, ...], dtype: Any) -> bool:
-    return len(shape) == 1 and dtype != np.bool_
+def _is_vector(task: Task) -> bool:
+    return len(task.frame_spec.shape) == 1 and task.frame_spec.dtype != np.bool_ and not task.images
 
 
 def _check_memory(setup: Setup, episodes: int, steps: int) -> None:
@@ -154,13 +155,12 @@ def _labels(task: Task) -> list[str]:
 
 def _write(folder: Path, report: dict[str, Any], episode: Episode, task: Task) -> None:
     pictures, follows_a_dream = (
-        frames.frames_of(task.env, episode),
+        frames.frames_of(task, episode),
         may_replace(folder / "dream.json", is_dream_summary),
     )
-    is_vector = _is_vector(episode.real.shape[1:], episode.real.dtype)
     drawn = (
         frames.strip(pictures, episode),
-        figures.curves_figure(episode, _labels(task)) if is_vector else None,
+        figures.curves_figure(episode, _labels(task)) if _is_vector(task) else None,
         figures.errors_figure(report["open_loop"]),
         figures.calibration_figure(report["calibration"]),
         figures.latents_figure(report["latents"]) if "latents" in report else None,

@@ -1,11 +1,10 @@
 """One episode, real above imagined, drawn as its task draws itself."""
 
-from typing import Any
-
 import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw
 
+from environments.task import Task
 from worldmodel.analysis.charts import COLOURS, NotebookFigure
 from worldmodel.dream.comparison import Episode
 from worldmodel.trained.video import draw_observations, enlarged
@@ -16,10 +15,10 @@ FRAME_INCHES = 0.62
 CAPTION_PIXELS, GAP_PIXELS = 18, 8
 
 
-def frames_of(env: Any, episode: Episode) -> np.ndarray:
+def frames_of(task: Task, episode: Episode) -> np.ndarray:
     """uint8 [3, T, height, width, 3], in the order of `ROWS`, for the first of the imagined samples."""
     real, imagined = (
-        np.array(draw_observations(env, x, episode.real), float) for x in (episode.real, episode.imagined[0])
+        np.array(draw_observations(task, x, episode.real), float) for x in (episode.real, episode.imagined[0])
     )
     wrong = np.abs(real - imagined).max(axis=-1, keepdims=True) / 255
     return np.stack([real, imagined, 250 + wrong * (np.array([213, 40, 0]) - 250)]).round().astype(np.uint8)

@@ -22,7 +22,7 @@ class Footprint(NamedTuple):
     @staticmethod
     def of(state: RunState) -> "Footprint":
         return Footprint(
-            tree_bytes((state.ring, state.episode_index)),
+            tree_bytes((state.ring, state.episode_index, state.film)),
             tree_bytes(state.agent),
             tree_bytes((state.episodes, state.returns)),
         )

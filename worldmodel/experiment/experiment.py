@@ -18,7 +18,7 @@ from worldmodel.errors import InputError
 from worldmodel.experiment import budget
 from worldmodel.experiment.budget import Group
 from worldmodel.experiment.program import Program
-from worldmodel.experiment.suitability import likelihood_problems, warn_of_other_benchmarks
+from worldmodel.experiment.suitability import likelihood_problems, warn_of_large_layers, warn_of_other_benchmarks
 from worldmodel.host_memory import free_host_memory, in_words
 from worldmodel.loop.build import Setup, Tasks, build, program_key, with_trace_cache
 from worldmodel.loop.loop import Loop
@@ -66,6 +66,8 @@ class Experiment:
             run_ids.setdefault(self._keys[id(run.point)], []).append(run_id)
         setups = {key: with_trace_cache(self._setups[key]) if trace_cache else self._setups[key] for key in run_ids}
         self.groups = [Group(Loop(setups[key]), members) for key, members in run_ids.items()]
+        for group in self.groups:
+            warn_of_large_layers(group.loop.setup, group.loop.state_spec.agent.params)
         self._groups = {run_id: group for group in self.groups for run_id in group.run_ids}
         with refusing_together():
             specs = [self.group_of(run_id).loop.setup.loaded_spec for run_id in range(len(self.runs))]

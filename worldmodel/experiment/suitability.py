@@ -1,14 +1,19 @@
 """Checks of a set-up that only a new training needs: whether its options suit its task and its data."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
+from worldmodel.config import trees
 from worldmodel.loop.build import Setup
 from worldmodel.loop.playback import Player
+from worldmodel.maths.pytrees import PyTree
 
+LARGE_OBSERVATION, LARGE_LAYER = 1024, 5_000_000  # entries, and weights
 _ADROIT = {
     "pen": "it lasts 200 steps and never terminates, where D4RL's lasts 100 and ends when the pen drops",
     **dict.fromkeys(("door", "hammer", "relocate"), "it pays +0.1 × the hand's distance, where D4RL's pays −0.1"),
@@ -48,3 +53,22 @@ def warn_of_other_benchmarks(setup: Setup) -> None:
 
 def _are_probabilities(values: np.ndarray) -> bool:
     return bool(((values >= 0) & (values <= 1)).all())
+
+
+def warn_of_large_layers(setup: Setup, params: PyTree) -> None:
+    """Only the image encoder shrinks a picture. `params` may be shapes."""
+    options = dict(trees.leaves(setup.config.agent.as_dict()))
+    encoders = {path: kind for path, kind in options.items() if path.endswith("encoder")}
+    if math.prod(setup.task.obs_spec.shape) < LARGE_OBSERVATION or "image" in encoders.values():
+        return
+    path, largest = max(jax.tree.leaves_with_path(params), key=lambda leaf: math.prod(leaf[1].shape[-2:]))
+    if (count := math.prod(largest.shape[-2:])) > LARGE_LAYER:
+        has_decoder = "model.encoder" in encoders or options.get("model.kind", "replay") in ("replay", "perfect")
+        remedy = f"agent.{min(encoders, key=lambda x: 'model' not in x)} to image" if encoders and has_decoder else ""
+        name = jax.tree_util.keystr(path[:2], simple=True, separator=".")
+        warnings.warn(
+            f"one layer of {name} has {count / 1e6:,.0f} million weights, "
+            f"for observations of {list(setup.task.obs_spec.shape)}. If they are pictures, set "
+            f"{remedy or 'agent.model.kind to rssm, and agent.model.encoder to image'}",
+            stacklevel=2,
+        )

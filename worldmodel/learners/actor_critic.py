@@ -48,6 +48,7 @@ class Targets(NamedTuple):
     returns: Array
     values: Array
     weights: Array
+    replayed: Any = None  # [B]: the returns along the real rows
 
 
 class ActorCritic:
@@ -145,7 +146,22 @@ class ActorCritic:
             "value_mean": values[0].mean(),
             "rollout_weight": weights.mean(),
         }
-        return loss, (Targets(returns, values[:-1], weights), metrics)
+        return loss, (Targets(returns, values[:-1], weights, replayed), metrics)
+
+    def feature_gradient(
+        self, params: Params, state: ActorCriticState, hyper: Hyper, rollout: Rollout, real: RealSteps
+    ) -> Array:
+        """[B, F]: that of the critic's weighted loss on the real rows, in the features at which the rollout starts."""
+        critic, starts = params["critic"], jax.tree.map(lambda x: x[0], rollout.features)
+        targets = self.critic_loss(critic, state.slow_critic, hyper, rollout, real)[1][0]
+        slow_values = self._value(state.slow_critic, starts)
+
+        def replay_loss(features: Array) -> Array:
+            output = self.critic(critic, features)
+            pull = hyper["slow_weight"] * self.critic.loss(output, slow_values)
+            return hyper["replay_weight"] * jnp.mean(self.critic.loss(output, targets.replayed) + pull)
+
+        return jax.grad(replay_loss)(starts)
 
     def actor_loss(
         self, actor: Params, hyper: Hyper, rollout: Rollout, targets: Targets, scale: Array

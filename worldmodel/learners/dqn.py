@@ -51,7 +51,7 @@ class DQN(OffPolicyLearner):
         self.episodic = task.episodic
         self.num_actions = discrete_actions(task.action_space, "agent.learner: dqn", instead="sac or actor_critic").n
         outputs = self.num_actions + options.dueling
-        network = encoder("agent.learner.encoder", options.encoder, options.network, task, outputs)
+        network = encoder("agent.learner.encoder", options, options.network, task, outputs)
         self.q: Any = Dueling(network) if options.dueling else network
 
     def init(self, key: Array, features: Features) -> tuple[Params, DQNState]:

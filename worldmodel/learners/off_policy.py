@@ -14,6 +14,7 @@ from worldmodel.maths.pytrees import Hyper, Params, indexed
 from worldmodel.maths.scales import magnitude, no_scale, standardised
 from worldmodel.models.contract import STATISTICS, Rollout, with_rows
 from worldmodel.networks.anchors import Anchors
+from worldmodel.networks.images import images_of, scaled
 from worldmodel.networks.observations import cells_of
 from worldmodel.networks.one_hot import Features, dense, width
 from worldmodel.replay.ring import Transition
@@ -30,6 +31,8 @@ class OffPolicyLearner:
     def __init__(self, options: OffPolicyOptions, task: Task) -> None:
         self.options: Any = options
         self.anchors = Anchors(cells_of(task, "agent.learner.anchors"), options.anchors) if options.anchors else None
+        is_image = getattr(options, "encoder", None) == "image"
+        self.images = images_of(task, "agent.learner.encoder") if is_image else None
 
     def blank_inputs(self, features: Features) -> Features:
         """For initialising the networks."""
@@ -38,8 +41,9 @@ class OffPolicyLearner:
     def with_own_parts(self, networks: dict[str, Params], features: Features) -> Params:
         """The parameters, given freshly initialised networks."""
         scales = {"obs": no_scale(width(features)), "reward": no_scale(1)} if self.options.normalize_data else {}
-        if self.anchors:  # a grid's zeros and ones need no scaling
+        if self.anchors or self.images:  # their ranges are known
             scales.pop("obs", None)
+        if self.anchors:
             scales["anchors"] = self.anchors.init()
         averaged = jax.tree.map(jnp.copy, networks[self.acting_network]) if self.options.eval_averaging else None
         return networks | {name: part for name, part in ((STATISTICS, scales), (AVERAGED, averaged)) if part}
@@ -53,6 +57,9 @@ class OffPolicyLearner:
     def scaled_inputs(self, params: Params, features: Features) -> Features:
         if self.anchors:
             return self.anchors.with_views(params[STATISTICS]["anchors"], dense(features))
+        if self.images:
+            flat = dense(features)
+            return scaled(self.images, flat.reshape(-1, flat.shape[-1])).reshape(flat.shape)
         return standardised(params[STATISTICS]["obs"], dense(features)) if self.options.normalize_data else features
 
     def value_unit(self, params: Params) -> Array | float:
@@ -67,7 +74,7 @@ class OffPolicyLearner:
         batches = [rollout]
         if self.options.real_n_step and replay is not None:
             batches.append(n_step_rollout(replay, self.options.real_n_step, hyper["gamma"]))
-        if not (self.options.normalize_data or self.anchors):
+        if not (self.options.normalize_data or self.anchors or self.images):
             return batches
         unit = self.value_unit(params)
         return [x._replace(features=self.scaled_inputs(params, x.features), rewards=x.rewards / unit) for x in batches]

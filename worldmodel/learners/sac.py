@@ -22,6 +22,7 @@ from worldmodel.maths.returns import lambda_returns, survival_weights
 from worldmodel.models.contract import Rollout
 from worldmodel.networks.actions import ActionScale, continuous_actions
 from worldmodel.networks.actor_and_critics import Critics, SquashedActor
+from worldmodel.networks.images import TRUNK, Trunk
 from worldmodel.networks.one_hot import Features, dense
 from worldmodel.networks.optimiser import init_optimiser, optimiser_step
 from worldmodel.replay.ring import Transition
@@ -52,13 +53,16 @@ class SAC(OffPolicyLearner):
         self.actions = ActionScale(continuous_actions(task.action_space, "agent.learner: sac", instead="dqn"))
         self.actor = SquashedActor(options.network, self.actions.size, output_scale=0.01)
         self.critics = Critics(options.network, options.num_critics, output_scale=0.1)
+        self.trunk = Trunk(options.image, self.images) if self.images else None
 
     def init(self, key: Array, features: Features) -> tuple[Params, SACState]:
         actor_key, critic_key = jax.random.split(key)
         inputs = dense(self.blank_inputs(features))
+        trunk = {TRUNK: self.trunk.init(jax.random.fold_in(key, 2), inputs)} if self.trunk else {}
+        inputs = self._embedded(trunk, inputs)
         networks = {
             "actor": self.actor.init(actor_key, inputs),
-            "critic": self.critics.init(critic_key, inputs, jnp.zeros((1, self.actions.size))),
+            "critic": self.critics.init(critic_key, inputs, jnp.zeros((1, self.actions.size))) | trunk,
             "alpha": {"log": jnp.full((), math.log(FIRST_ALPHA), jnp.float32)},
         }
         params = self.with_own_parts(networks, features)
@@ -69,11 +73,11 @@ class SAC(OffPolicyLearner):
         return SACState(jax.tree.map(jnp.copy, params["critic"]), optimisers)
 
     def act(self, params: Params, hyper: Hyper, features: Features, key: Array, explore: bool) -> Array:
-        inputs = dense(self.scaled_inputs(params, features))
+        inputs = self._embedded(params["critic"], self.scaled_inputs(params, features))
         return self.actions.from_unit(self.actor.sample(self.acting_params(params, explore), inputs, key, explore)[0])
 
     def value(self, params: Params, features: Features) -> Array:
-        inputs = dense(self.scaled_inputs(params, features))
+        inputs = self._embedded(params["critic"], self.scaled_inputs(params, features))
         rows = inputs.reshape(-1, inputs.shape[-1])
         mode, _ = self.actor.sample(params["actor"], rows, jax.random.key(0), noisy=False)
         values = self.critics(params["critic"], rows, mode).mean(axis=0)
@@ -95,7 +99,7 @@ class SAC(OffPolicyLearner):
         actor_key, *keys = jax.random.split(key, len(batches) + 1)
         parts = [self.rows_of(params, state.target, hyper, *pair) for pair in zip(batches, keys, strict=True)]
         rows = jax.tree.map(lambda *each: jnp.concatenate(each), *parts)
-        params = dict(params)
+        params, before = dict(params), params["critic"]
 
         def descend(name: str, loss: partial[tuple[Array, Metrics]]) -> None:
             gradients, found = jax.grad(loss, has_aux=True)(params[name])
@@ -105,6 +109,7 @@ class SAC(OffPolicyLearner):
             metrics.update(found)
 
         descend("critic", partial(self.critic_loss, rows=rows))
+        rows = rows._replace(inputs=self._embedded(before, rows.inputs))
         inputs, _, _, weights = indexed(rows, np.s_[:: self.options.actor_stride])
         value, alpha = partial(self._q, params["critic"], hyper, inputs), jnp.exp(params["alpha"]["log"])
         descend("actor", partial(self.actor.loss, alpha=alpha, obs=inputs, value=value, key=actor_key, weights=weights))
@@ -123,6 +128,7 @@ class SAC(OffPolicyLearner):
         """
         features, discounts = dense(rollout.features), hyper["gamma"] * rollout.continuations
         inputs, next_inputs = (jax.lax.collapse(x, 0, 2) for x in (features[:-1], features[1:]))
+        next_inputs = self._embedded(params["critic"], next_inputs)
         action, log_probability = self.actor.sample(params["actor"], next_inputs, key)
         surprise = -log_probability.reshape(discounts.shape) - hyper["target_entropy"] * self.actions.size
         rewards = rollout.rewards + discounts * jnp.exp(params["alpha"]["log"]) * surprise
@@ -132,9 +138,12 @@ class SAC(OffPolicyLearner):
         return Rows(inputs, taken, returns.ravel(), rollout.weighted(survival_weights(rollout.continuations)).ravel())
 
     def critic_loss(self, critic: Params, rows: Rows) -> tuple[Array, Metrics]:
-        q = self.critics(critic, rows.inputs, rows.actions)
+        q = self.critics(critic, self._embedded(critic, rows.inputs), rows.actions)
         loss = 0.5 * jnp.mean(rows.weights[None] * jnp.square(q - rows.targets[None]))
         return loss, {"critic_loss": loss, "q_mean": q.mean()}
+
+    def _embedded(self, critic: Params, inputs: Features) -> Array:
+        return self.trunk(critic[TRUNK], dense(inputs)) if self.trunk else dense(inputs)
 
     def _q(self, critic: Params, hyper: Hyper, inputs: Array, action: Array) -> Array:
         q = self.critics(critic, inputs, action)

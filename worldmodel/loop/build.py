@@ -115,10 +115,10 @@ class Tasks:
         else:
             task = self._made[self._key(config)] = self.take(config)
             steps, is_grid = task.decisions_per_episode or task.window, is_small_grid(task) and shows_binary(task)
-        symbols = not is_grid and has_symbols(task, None if config.env else data.rows.obs)
+        symbols = not (is_grid or task.images) and has_symbols(task, None if config.env else data.rows.obs)
         is_open = config.agent.needs_discrete() is None
         discrete = task.actions.are_few if is_open else isinstance(task.action_space, Discrete)
-        return TaskFacts(discrete, steps, is_grid, symbols)
+        return TaskFacts(discrete, steps, is_grid, symbols, bool(task.images))
 
     def take(self, config: Config) -> Task:
         assert config.env is not None
@@ -197,6 +197,8 @@ def with_trace_cache(setup: Setup) -> Setup:
     config = setup.config
     names = [env.name for env in (config.env, config.eval.env) if env]
     own_tasks = all(name in BUILT_IN or str(name).startswith("gymnax/") for name in names)
+    # A picture that is drawn in Python needs a callback, which cannot be stored.
+    own_tasks &= not any(getattr(task.env, "calls_back", False) for task in (setup.task, setup.eval_task))
     if not own_tasks or any(is_users(value) for _, value in trees.leaves(config.as_dict())) or jax.process_count() > 1:
         return setup
     return replace(setup, trace_cache=TraceCache.of(trace_key(setup)))

@@ -18,11 +18,15 @@ from worldmodel.loop.schedule import Clock, Phase
 from worldmodel.loop.tally import Means, Successes, Tally
 from worldmodel.maths.pytrees import Hyper, Metrics
 from worldmodel.maths.replicas import from_all_replicas, key_of_replica
+from worldmodel.networks.images import images_of, shifted
+from worldmodel.replay import states
 from worldmodel.replay.episodes import EpisodeIndex
+from worldmodel.replay.frames import Film, FrameStore
 from worldmodel.replay.offline import Offline, mixed
 from worldmodel.replay.priorities import PRIORITIES
 from worldmodel.replay.ring import Cursor, Transition, empty_ring, write
 from worldmodel.replay.samplers import as_rows
+from worldmodel.replay.states import STATES
 
 
 class RunState(NamedTuple):
@@ -38,6 +42,7 @@ class RunState(NamedTuple):
     successes: Successes | None  # only on tasks that can succeed
     fault: Any = None  # the first of `acting.FAULTS` that the environment has shown, or 0
     bursts: Bursts | None = None
+    film: Film | None = None  # the ring's frames, if they are images
 
 
 class Replay(NamedTuple):
@@ -46,6 +51,7 @@ class Replay(NamedTuple):
     ring: Transition
     episode_index: EpisodeIndex | None
     offline: Offline | None
+    film: Film | None = None
 
 
 class Loop:
@@ -55,6 +61,11 @@ class Loop:
         self.envs = setup.task.batch(setup.schedule.num_envs // setup.config.loop.devices_per_run)
         # An argument of the programs, not a constant in them; None without a dataset.
         self.offline = setup.dataset and setup.dataset.offline(setup.config, self.agent.sampler.needs_episodes)
+        task = setup.task
+        # Hindsight and priorities read the ring's observations, and a legacy checkpoint has them there.
+        once = task.images and not (task.goal or self.agent.prioritised or task.wrap.legacy)
+        self.frames = FrameStore(task, setup.schedule.slots, setup.config.agent.rows_per_window()) if once else None
+        self._shifts = images_of(task, "loop.random_shift") if setup.config.loop.random_shift else None
         # Jitted so that each is traced only once, though it is asked for its shapes as well.
         self.learn = jax.jit(self._sample_and_update)
         self.init = jax.jit(self._init)
@@ -73,12 +84,17 @@ class Loop:
         episodes = begin_episodes(self.agent, self.envs, key_of_replica(stream_key(key, Stream.FIRST_EPISODES)))
 
         _, row, _ = jax.eval_shape(lambda: take_step(self.envs, episodes, episodes.timestep.last_action, key))
-        ring = empty_ring(row._replace(extras=self.agent.extras(episodes.simulator)), self.setup.schedule.slots)
+        places = jnp.zeros(self.envs.size, jnp.int32)
+        row = row._replace(extras=places if self.agent.keeps_states else self.agent.extras(episodes.simulator))
+        ring = empty_ring(self.frames.numbered(row) if self.frames else row, self.setup.schedule.slots)
+        film = self.frames.empty(self.envs.size) if self.frames else None
+        if self.agent.keeps_states:
+            agent = _with(agent, STATES, states.no_states(ring, self.agent.state_to_keep(episodes.carry)))
         index = EpisodeIndex.empty(*ring.reward.shape) if self.agent.sampler.needs_episodes else None
         schedule, population = self.setup.schedule, self.setup.config.population
         if self.agent.prioritised:
-            agent = _with_priorities(agent, self.agent.prioritised.init(ring, offline))
-        replay = Replay(ring, index, offline)
+            agent = _with(agent, PRIORITIES, self.agent.prioritised.init(ring, offline))
+        replay = Replay(ring, index, offline, film)
         _, losses = jax.eval_shape(self.learn, agent, replay, schedule.clock_at(0), schedule.phase_at(0)[0], key)
         members = (population.size,) if population else ()
         descent = jnp.zeros(members, jnp.int32) if population and population.pbt else None
@@ -87,7 +103,7 @@ class Loop:
         returns = jnp.zeros(self.envs.size)
         bursts = Bursts.none(self.envs.size) if self.setup.config.loop.bursts else None
         parts = agent, episodes, returns, ring, tally, index, successes
-        return RunState(jax.random.key_data(key), *parts, jnp.int32(0), bursts)
+        return RunState(jax.random.key_data(key), *parts, jnp.int32(0), bursts, film)
 
     def reopen(self, state: RunState, clock: Clock) -> RunState:
         """A checkpoint cannot hold environments on the host, so the episodes under way are cut off, and begin anew."""
@@ -122,7 +138,7 @@ class Loop:
 
         steps = self.setup.config.loop.steps_per_iter * (phase.online if offline else 1)
         state, cursor = jax.lax.fori_loop(0, steps, act, (state, clock.cursor))
-        replay = Replay(state.ring, state.episode_index, offline)
+        replay = Replay(state.ring, state.episode_index, offline, state.film)
 
         def update(step: Array, now: tuple[AgentState, Means]) -> tuple[AgentState, Means]:
             moment = Clock(clock.iteration, clock.updates + step, cursor)
@@ -155,8 +171,13 @@ class Loop:
         index = state.episode_index and state.episode_index.written(cursor, episodes.timestep.first)
         if self.agent.prioritised:
             priorities = self.agent.prioritised.written(state.agent.training[PRIORITIES], state.ring, cursor)
-            state = state._replace(agent=_with_priorities(state.agent, priorities))
-        ring, cursor = write(state.ring, cursor, row)
+            state = state._replace(agent=_with(state.agent, PRIORITIES, priorities))
+        film, stored = self.frames.write(state.film, row, timestep.first) if self.frames and state.film else (None, row)
+        if self.agent.keeps_states:
+            present = self.agent.state_to_keep(episodes.carry)
+            kept, places = states.written(state.agent.training[STATES], cursor, present)
+            state, stored = state._replace(agent=_with(state.agent, STATES, kept)), stored._replace(extras=places)
+        ring, cursor = write(state.ring, cursor, stored)
 
         done, returns = following.timestep.first, state.returns + row.reward
         tally = state.tally._replace(
@@ -168,7 +189,8 @@ class Loop:
         successes = state.successes and state.successes.after(outcome, self.setup.rewards_success(self.setup.task))
         fault = jnp.where(state.fault, state.fault, fault_in(row, episodes.timestep.first))
         returns = jnp.where(done, 0, returns)
-        return RunState(state.key, agent, following, returns, ring, tally, index, successes, fault, bursts), cursor
+        parts = agent, following, returns, ring, tally, index, successes, fault, bursts, film
+        return RunState(state.key, *parts), cursor
 
     def _sample_and_update(
         self, agent: AgentState, replay: Replay, clock: Clock, phase: Phase, key: Array
@@ -176,10 +198,18 @@ class Loop:
         sample_key, update_key = jax.random.split(key)
         online_key, offline_key = jax.random.split(sample_key) if replay.offline else (sample_key, sample_key)
         sampler, dataset = self.agent.sampler, self.setup.config.dataset
-        batch = sampler(online_key, replay.ring, clock.cursor, replay.episode_index, agent.hyper)
+        film, frames = replay.film, self.frames
+        cursor = frames.whole_rows(film, replay.ring, clock.cursor) if frames and film else clock.cursor
+        batch = sampler(online_key, replay.ring, cursor, replay.episode_index, agent.hyper)
+        batch = frames.read(film, batch) if frames and film else batch
         if dataset and replay.offline:
             share = phase.online * dataset.mixing_ratio
             batch = mixed(sampler, offline_key, batch, replay.offline, share, agent.hyper)
+        if self._shifts:
+            most = self.setup.config.loop.random_shift
+            offsets = jax.random.randint(jax.random.fold_in(key, 3), (len(batch.reward), 2), -most, most + 1)
+            obs, next_obs = (shifted(self._shifts, x, offsets) for x in (batch.obs, batch.next_obs))
+            batch = batch._replace(obs=obs, next_obs=next_obs)
         agent, earlier = self._update_by_priority(agent, replay, clock.cursor, jax.random.fold_in(key, 2))
         agent, metrics = self.agent.update(agent, batch, clock.updates, update_key)
         return agent, earlier | metrics
@@ -192,8 +222,8 @@ class Loop:
         (draw_key, update_key), priorities = jax.random.split(key), agent.training[PRIORITIES]
         drawn = prioritised.draw(draw_key, priorities, replay.ring, cursor, replay.offline)
         agent, metrics, losses = self.agent.update_by_priority(agent, drawn, update_key)
-        return _with_priorities(agent, prioritised.updated(priorities, drawn, losses)), metrics
+        return _with(agent, PRIORITIES, prioritised.updated(priorities, drawn, losses)), metrics
 
 
-def _with_priorities(agent: AgentState, priorities: Array) -> AgentState:
-    return agent._replace(training=agent.training | {PRIORITIES: priorities})
+def _with(agent: AgentState, name: str, values: Array) -> AgentState:
+    return agent._replace(training=agent.training | {name: values})

@@ -256,7 +256,7 @@ def with_rows(statistics: Params, rows: Transition) -> Params:
     Rows whose observations are None leave the first as it is.
     """
     found = {"reward": update_scale(statistics["reward"], rows.reward[:, None])}
-    if rows.obs is not None:
+    if rows.obs is not None and "obs" in statistics:
         found["obs"] = update_scale(statistics["obs"], jnp.concatenate([flatten(rows.obs), flatten(rows.next_obs)]))
     return statistics | found
 

@@ -75,6 +75,10 @@ class ModelWithDecoder(ModelWithHeads):
 
     decoder: Decoder
 
+    def init_scales(self) -> dict[str, Scale]:
+        """Pixels have a known range, and what is beside them is squashed."""
+        return {name: x for name, x in super().init_scales().items() if name != "obs" or not self.decoder.images}
+
     def init_statistics(self) -> dict[str, Params]:
         return {STATISTICS: self.init_scales()} if self.normalizes else {}
 
@@ -88,4 +92,4 @@ class ModelWithDecoder(ModelWithHeads):
 
     @property
     def _standardises(self) -> bool:
-        return self.normalizes and self.decoder.likelihood != "bernoulli"
+        return self.normalizes and self.decoder.likelihood not in ("bernoulli", "image")

@@ -32,7 +32,7 @@ class LatentModel(ModelWithDecoder):
         if options.learn_obs_std and self.decoder.likelihood != "gaussian":
             raise InputError(f"agent.model.learn_obs_std: has no effect, as obs_loss is {self.decoder.likelihood}")
         self.to_latent = MLP(options.network, self.latents.outputs)
-        self.encoder = encoder("agent.model.encoder", options.encoder, options.network, task, self.latents.outputs)
+        self.encoder = encoder("agent.model.encoder", options, options.network, task, self.latents.outputs)
 
     def init(self, key: Array) -> dict[str, Params]:
         encoder_key, prior_key, decoder_key, heads_key = jax.random.split(key, 4)

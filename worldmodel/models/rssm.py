@@ -6,6 +6,8 @@ Prior       z ~ p(z | h)
 Heads       p(o | h, z), p(r | h, z) and p(c | h, z)
 """
 
+import math
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -20,6 +22,7 @@ from environments.task import Task
 from worldmodel.config.options.models import RSSMOptions
 from worldmodel.config.options.networks import NetworkOptions
 from worldmodel.maths.pytrees import Distribution, Hyper, Metrics, Params
+from worldmodel.maths.sparse import only_where
 from worldmodel.models.contract import TimeStep
 from worldmodel.models.heads import ModelWithDecoder
 from worldmodel.models.latent_variables import make_latents
@@ -35,6 +38,9 @@ from worldmodel.networks.observations import Decoder, encoder
 from worldmodel.networks.one_hot import Features, dense
 from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import as_rows, episode_starts
+from worldmodel.replay.states import Stored
+
+FIRSTS_AT_ONCE = 8
 
 
 class Belief(NamedTuple):
@@ -63,7 +69,7 @@ class RSSM(ModelWithDecoder):
         self.units = options.recurrent_units
         self.latents = make_latents(options)
         self.decoder = Decoder(options, outer, task, "symlog")
-        self.encoder = encoder("agent.model.encoder", options.encoder, outer, task)
+        self.encoder = encoder("agent.model.encoder", options, outer, task)
         is_gru = options.core == "gru"
         self.core = Network(partial(gru_core, network) if is_gru else partial(block_core, network, options.blocks))
         self.prior = MLP(network.model_copy(update={"hidden_layers": prior_layers}), self.latents.outputs)
@@ -105,12 +111,16 @@ class RSSM(ModelWithDecoder):
     def observe_windows(self, params: Params, windows: Transition, key: Array) -> Transition:
         batch, length = windows.reward.shape
         fresh_key, scan_key = jax.random.split(key)
-        by_time = jax.tree.map(lambda x: x.swapaxes(0, 1), windows._replace(extras=episode_starts(windows)))
+        firsts, stored = episode_starts(windows), windows.extras
+        if isinstance(stored, Stored):
+            firsts = firsts.at[:, 0].set(~stored.known)
+        by_time = jax.tree.map(lambda x: x.swapaxes(0, 1), windows._replace(extras=firsts))
         rows, actions = as_rows(by_time), dense(self.action_input(by_time.action))
 
         # A state with no history needs no scan, so every row gets one, in case it is a first.
         h = self._advance(params, self.initial_carry(1), jnp.zeros_like(actions[0, :1]))
-        fresh = self._correct(params, jnp.repeat(h, batch * length, 0), self._embed(params, rows.obs), fresh_key)
+        embedded = self._of_firsts(rows.extras, partial(self._embed, params), rows.obs)
+        fresh = self._correct(params, jnp.repeat(h, batch * length, 0), embedded, fresh_key)
         fresh, embedded = jax.tree.map(
             lambda x: x.reshape(length, batch, *x.shape[1:]), (fresh, self._embed(params, rows.next_obs))
         )
@@ -122,7 +132,9 @@ class RSSM(ModelWithDecoder):
             return after, RowStates(first, before, after)
 
         inputs = by_time.extras, fresh, actions, embedded, jax.random.split(scan_key, length)
-        _, states = jax.lax.scan(read_row, jax.tree.map(lambda x: jnp.zeros_like(x[0]), fresh), inputs)
+        start = jax.tree.map(lambda x: jnp.ones_like(x[0]), fresh)
+        start = start._replace(state=stored.state) if isinstance(stored, Stored) else start
+        _, states = jax.lax.scan(read_row, start, inputs)
         return windows._replace(extras=jax.tree.map(lambda x: x.swapaxes(0, 1), states))
 
     def loss(self, params: Params, hyper: Hyper, rows: Transition, key: Array) -> tuple[Array, Metrics]:
@@ -137,10 +149,12 @@ class RSSM(ModelWithDecoder):
         """
         kl, (first, before, after) = self.latents.kl, rows.extras
 
-        def losses_of(belief: Belief, obs: Array) -> Metrics:
+        def obs_loss(state: Array, obs: Array) -> Array:
+            return self.decoder.loss(params["decoder"], state, self.prepared_obs(params, obs))
+
+        def losses_of(belief: Belief, prediction: Array) -> Metrics:
             state, posterior = belief
             prior = self._prior(params, self._split(state)[0])
-            prediction = self.decoder.loss(params["decoder"], state, self.prepared_obs(params, obs))
             dynamics = jnp.maximum(kl(stop_gradient(posterior), prior), hyper["free_nats"])
             representation = jnp.maximum(kl(posterior, stop_gradient(prior)), hyper["free_nats"])
             return {
@@ -151,7 +165,8 @@ class RSSM(ModelWithDecoder):
             }
 
         # Every observation counts once: as a row's next one, or as the first one of its episode or window.
-        of_next, of_first = losses_of(after, rows.next_obs), losses_of(before, rows.obs)
+        of_next = losses_of(after, obs_loss(after.state, rows.next_obs))
+        of_first = losses_of(before, self._of_firsts(first, obs_loss, before.state, rows.obs))
         terms = {name: of_next[name] + jnp.where(first, of_first[name], 0) for name in of_next}
         terms = jax.tree.map(jnp.mean, terms | self.head_losses(params, before.state, rows, after.state))
         loss = (
@@ -178,6 +193,12 @@ class RSSM(ModelWithDecoder):
     def beliefs(self, params: Params, rows: Transition, key: Array) -> tuple[Distribution, Distribution]:
         after = rows.extras.after
         return after.posterior, self._prior(params, self._split(after.state)[0])
+
+    def _of_firsts(self, first: Array, function: Callable[..., Array], *inputs: Array) -> Array:
+        """Any other row's observation is the row before's next one. An image is too dear to be read twice."""
+        if not self.decoder.images:
+            return function(*inputs)
+        return only_where(first, function, inputs, math.gcd(len(first), FIRSTS_AT_ONCE))
 
     def _embed(self, params: Params, obs: Array) -> Array:
         return self.encoder(params["encoder"], self.prepared_obs(params, obs))

@@ -1,6 +1,7 @@
 """The networks that read observations, and those that reconstruct them. Both take them flat, [..., O]."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +15,13 @@ from worldmodel.maths.distributions import SMALLEST_STD, bernoulli_nll, gaussian
 from worldmodel.maths.kernels import patches
 from worldmodel.maths.pytrees import Params
 from worldmodel.maths.two_hot import symexp, symlog
+from worldmodel.networks.images import ImageDecoder, embed, images_of, scaled, unscaled
 from worldmodel.networks.layers import EDAC_LIMIT, MLP, Linear, Network, hidden_layers, norm_and_activate
-from worldmodel.networks.one_hot import Features, dense
+from worldmodel.networks.one_hot import Features, dense, width
 
 CHANNELS = (16, 32, 64)
 KERNEL = 3
+IMAGES_AT_ONCE = 64
 SHRINKAGE = len(CHANNELS) * (KERNEL - 1)
 
 Grid = tuple[int, int, int]  # height, width, channels
@@ -29,17 +32,19 @@ def flatten(obs: Array) -> Array:
     return obs.reshape(len(obs), -1).astype(jnp.float32)
 
 
-def encoder(option: str, kind: str, network: NetworkOptions, task: Task, outputs: int | None = None) -> Network:
-    """To [..., outputs]; or without `outputs`, to an embedding of whatever width the `kind` gives.
+def encoder(option: str, options: Any, network: NetworkOptions, task: Task, outputs: int | None = None) -> Network:
+    """To [..., outputs]; or without `outputs`, to an embedding of whatever width `options.encoder` gives.
 
-    `option` is the one that chose the `kind`, for messages.
+    `option` is the name of that, for messages. An image encoder takes observations that are `scaled`.
     """
-    grid = grid_of(task.obs_spec.shape, option) if kind == "conv" else None
+    grid = grid_of(task.obs_spec.shape, option) if options.encoder == "conv" else None
+    images = images_of(task, option) if options.encoder == "image" else None
 
     def forward(obs: Features) -> Array:
         x = convolve(network, grid, dense(obs)) if grid else obs
+        x = embed(options.image, network, images, dense(x)) if images else x
         if outputs is None:
-            return dense(x if grid else hidden_layers(network, x)[0])
+            return dense(x if grid or images else hidden_layers(network, x)[0])
         hidden = hidden_layers(network, x)
         return Linear(network, outputs, edac_limit=None if grid else EDAC_LIMIT)(*hidden)
 
@@ -66,10 +71,15 @@ class Decoder:
         self._network: Network = (
             ConvDecoder(network, self.grid, copies) if self.grid else MLP(network, math.prod(shape) * copies)
         )
+        self.images = images_of(task, "agent.model.encoder") if options.encoder == "image" else None
+        if self.images:
+            self.likelihood, self._network = "image", ImageDecoder(options.image, network, self.images)
         self.init = self._network.init
 
     def prepare(self, obs: Array) -> Array:
         """Observations [B, ...] as the encoder takes them, and `loss` scores them: [B, O]."""
+        if self.images:
+            return scaled(self.images, flatten(obs))
         return symlog(flatten(obs)) if self.likelihood == "symlog" else flatten(obs)
 
     def loss(self, params: Params, features: Features, prepared: Array) -> Array:
@@ -77,7 +87,7 @@ class Decoder:
         output = self._network(params, features)
         if self.likelihood == "bernoulli":
             return bernoulli_nll(output, prepared).sum(axis=-1)
-        if self.likelihood == "symlog":
+        if self.likelihood in ("symlog", "image"):
             return jnp.square(output - prepared).sum(axis=-1)
         if not self._learn_std:
             return gaussian_nll(output, 1.0, prepared).sum(axis=-1)
@@ -86,6 +96,12 @@ class Decoder:
 
     def mean(self, params: Params, features: Features) -> Array:
         """[..., O], in the observations' own units."""
+        if images := self.images:  # a few at a time, or a dream's layers would take gigabytes
+            rows = dense(features).reshape(-1, width(features))
+            found = jax.lax.map(
+                lambda x: unscaled(images, self._network(params, x[None]))[0], rows, batch_size=IMAGES_AT_ONCE
+            )
+            return found.reshape(*dense(features).shape[:-1], -1)
         output = self._network(params, dense(features))
         if self.likelihood == "bernoulli":
             return jax.nn.sigmoid(output)

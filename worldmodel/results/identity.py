@@ -107,7 +107,8 @@ def _filled(written: Tree, defaults: Tree) -> Tree:
     ours = {key: given.pop(key) for key in OURS if key in given and key not in defaults}
     if "wrap" not in defaults and isinstance(given.get("wrap"), dict):
         ours |= given.pop("wrap")
-    given |= {"wrap": {"frame_stack": frames}} if (frames := ours.get("frame_stack")) else {}  # workers change nothing
+    ours = {key: value for key, value in ours.items() if value and key != "workers"}  # which change nothing
+    given |= {"wrap": ours} if ours else {}
     return {key: whole_number(value) for key, value in (defaults | given).items()}
 
 

@@ -30,7 +30,7 @@ def save_video(player: Player, agent: AgentState, key: Array, path: Path) -> Non
     states, observations, actions = zip(*moments, strict=True)
     pictures = _own_pictures(player.task, states, actions[:-1])
     shown = player.task.frames.newest(np.array(observations)) if player.task.frames else np.array(observations)
-    pictures = pictures or draw_observations(player.task.env, shown, shown)
+    pictures = pictures or draw_observations(player.task, shown, shown)
     save_gif([enlarged(picture) for picture in pictures], path)
 
 
@@ -46,9 +46,12 @@ def _own_pictures(task: Task, states: Sequence[Any], actions: Sequence[np.ndarra
         return []
 
 
-def draw_observations(env: Any, observations: np.ndarray, real: np.ndarray) -> list[np.ndarray]:
+def draw_observations(task: Task, observations: np.ndarray, real: np.ndarray) -> list[np.ndarray]:
     """Observations [N, ...] as the task draws them, or else as bars or grids on the scale of the `real` ones."""
+    env = task.env
     if not hasattr(env, "render_observation"):
+        if task.images:
+            return list(task.images.pictures(observations))
         scale = np.abs(real.astype(float)).max(axis=0)
         return [draw_observation(obs, scale) for obs in observations]
     try:

@@ -42,6 +42,7 @@ class TaskFacts(NamedTuple):
     episode_steps: int | None  # decisions, where there is a limit
     is_grid: bool = False  # of zeros and ones, and small enough for a network at every cell
     has_symbols: bool = False  # most of an observation is a grid of integers, or very many flags
+    has_images: bool = False
 
     @property
     def actions(self) -> str:
@@ -153,7 +154,7 @@ def _settings() -> Tree:
 
 def _choose(config: Config, raw: Tree, facts_of: Callable[[Config], TaskFacts]) -> Tree:
     facts, memory = facts_of(config), config.agent.value_at("memory")
-    usual_model = "rssm" if memory else "grid" if facts.is_grid else "ensemble"
+    usual_model = "grid" if facts.is_grid and not memory else "rssm" if memory or facts.has_images else "ensemble"
     model, learner = (
         config.agent.value_at(f"{part}.kind") if trees.has(raw, f"agent.{part}.kind") else usual
         for part, usual in (("model", usual_model), ("learner", LEARNERS[facts.actions]))
@@ -175,6 +176,12 @@ def _settings_for(config: Config, raw: Tree, facts: TaskFacts, model: str, learn
         parts.append(settings["fallback"])
     if facts.has_symbols:
         parts += [settings["symbols"].get(kind, {}) for kind in (model, learner)]
+    if facts.has_images and model != "grid":
+        reader = "no model" if _is_control(raw) or model == "replay" else model
+        parts += [
+            settings["images"].get(reader, {}),
+            settings["images"]["learners"].get(learner, {}) if reader == "rssm" else {},
+        ]
     if learner in settings["learners"]:
         parts.append({"agent": {"learner": {"gamma": facts.discount}}})
     if model in ("ensemble", "grid"):
@@ -197,6 +204,7 @@ def _reasons(raw: Tree, facts: TaskFacts, model: str, learner: str, memory: bool
     state = (
         "observations are grids of zeros and ones" if facts.is_grid else "each observation is taken as the whole state"
     )
+    state = "observations are images" if facts.has_images and not facts.is_grid else state
     state = "memory is asked for" if memory else state
     limit = f"episodes last up to {facts.episode_steps:,} steps" if facts.episode_steps else "there is no time limit"
     limit = "observations are symbols" if facts.has_symbols else limit

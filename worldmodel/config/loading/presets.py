@@ -24,6 +24,7 @@ def presets() -> dict[str, Tree]:
         | _whole_paper()
         | _paper_presets()
         | _rebrac_presets()
+        | _dreamer_presets()
     )
 
 
@@ -49,6 +50,20 @@ def _rebrac_presets() -> dict[str, Tree]:
                 tuned = trees.merge(tuned, {"eval": {"reference_scores": scores}})
             parts = [table["shared"], table["families"][entry["family"]], entry.get("options", {}), tuned]
             made[f"rebrac-{task}-{dataset}"] = reduce(trees.merge, parts)
+    return made
+
+
+def _dreamer_presets() -> dict[str, Tree]:
+    table = read_config_file(presets_folder() / "dreamerv3" / "published.json")
+    made: dict[str, Tree] = {}
+    for (task, own), size in product(table["tasks"].items(), table["sizes"]):
+        recurrent, units, classes, depth = table["sizes"][size]
+        network = {"network": {"hidden_units": units}}
+        model = {"recurrent_units": recurrent, "num_classes": classes, **network}
+        model |= {"image": {"depth": depth}} if trees.has(own, "agent.model.encoder") else {}
+        parts = [table["shared"], trees.without(own, "size"), {"agent": {"model": model, "learner": network}}]
+        names = [f"dreamerv3-{task}-{size}", *[f"dreamerv3-{task}"] * (size == own["size"])]
+        made |= dict.fromkeys(names, reduce(trees.merge, parts))
     return made
 
 

@@ -94,6 +94,9 @@ class ModelBasedOptions(Component, AgentOptions):
         None,
         description="Fresh windows of real rows for each of those steps. Null: those that its rollouts start from.",
     )
+    value_gradient: Annotated[bool, OnlyIf("model.kind", ("rssm",)), IF_IMAGINE] = Field(
+        False, description="The critic's loss on real rows also trains the model, as in DreamerV3."
+    )
     her: Annotated[HindsightOptions | None, OnlyIf("model.kind", ("replay",))] = None
 
     @property
@@ -118,13 +121,15 @@ class ModelBasedOptions(Component, AgentOptions):
         if (model, learner) == ("replay", "actor_critic"):
             reason = "it learns from rollouts of its own policy, and `replay` holds only the actions of older ones"
             yield "learner.kind", f"actor_critic needs a model that imagines: {reason}"
-        if getattr(self.learner, "encoder", None) == "conv" and model in ("latent", "rssm"):
+        if getattr(self.learner, "encoder", None) in ("conv", "image") and model in ("latent", "rssm"):
             yield "learner.encoder", "Q sees latents here, not a grid; set agent.model.encoder instead"
+        if self.in_effect("value_gradient") and (learner != "actor_critic" or self.model_updates > 1):
+            yield "value_gradient", "needs the learner actor_critic, and one model update for each of its rollouts"
         if self.window_length < (history := _history(self.used_model)):
             yield "window_length", f"must be at least agent.model.history ({history}), not {self.window_length}"
         if getattr(self.learner, "anchors", 0) and model in ("latent", "rssm"):
             yield "learner.anchors", "the learner sees latents here, not a grid"
-        if getattr(self.learner, "anchors", 0) and getattr(self.learner, "encoder", None) == "conv":
+        if getattr(self.learner, "anchors", 0) and getattr(self.learner, "encoder", None) in ("conv", "image"):
             yield "learner.encoder", "must be mlp with agent.learner.anchors"
         if self.in_effect("her") and self.window_length > 1:
             yield "window_length", "must be 1 with hindsight replay, which relabels single rows"

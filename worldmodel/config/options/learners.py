@@ -11,9 +11,12 @@ from worldmodel.config.options.networks import (
     DreamerOptimiserOptions,
     Encoder,
     HeadOptions,
+    Image,
+    ImageOptions,
     NetworkOptions,
     NormalisedNetworkOptions,
     OptimiserOptions,
+    SharedEncoder,
     TwoHotOptions,
 )
 from worldmodel.config.options.section import (
@@ -78,7 +81,8 @@ class DQNOptions(OffPolicyOptions):
     target_tau: Annotated[float, OnlyIf("use_target", (True,))] = Field(
         1.0, gt=0, le=1, description="How far the copy then moves towards Q."
     )
-    encoder: Encoder = Field("mlp", description="`conv` puts convolutions before the MLP, if Q sees a grid.")
+    encoder: Encoder = Field("mlp", description="Puts convolutions before the MLP: `conv` for a grid, or `image`.")
+    image: Image = ImageOptions()
     network: NetworkOptions = NetworkOptions()
     optimiser: OptimiserOptions = OptimiserOptions()
 
@@ -100,6 +104,8 @@ class SACLearnerOptions(_SoftDefaults):  # type: ignore[valid-type, misc]
     num_critics: Whole = Field(2, ge=1, le=64, description="The mean of their values is used.")
     pessimism: Probability = Field(0.0, description="Moves that value from the critics' mean to their smallest.")
     actor_stride: Size = Field(2, description="The actor learns on one in this many of the critics' rows.")
+    encoder: SharedEncoder = "mlp"
+    image: Image = ImageOptions()
     network: NetworkOptions = NormalisedNetworkOptions()
     optimiser: OptimiserOptions = DecayedAdamOptions()
 

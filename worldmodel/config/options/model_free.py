@@ -8,10 +8,13 @@ from pydantic import Field
 from worldmodel.config.options.capabilities import AgentOptions, Problems
 from worldmodel.config.options.networks import (
     AdamOptions,
+    Image,
+    ImageOptions,
     NetworkOptions,
     OptimiserOptions,
     ResidualNetworkOptions,
     SACNetworkOptions,
+    SharedEncoder,
 )
 from worldmodel.config.options.replay import HindsightOptions
 from worldmodel.config.options.section import (
@@ -39,6 +42,11 @@ IF_ENTROPY = OnlyIf("disable_entropy", (False,))
 class ContinuousAgentOptions(Component, AgentOptions):
     def needs_discrete(self) -> bool | None:
         return False
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        for name in ("normalize_states", "actor_obs_key", "critic_obs_key", "her"):
+            if getattr(self, "encoder", None) == "image" and getattr(self, name, None):
+                yield name, "cannot be used with the image encoder, which scales and joins all entries itself"
 
 
 class SoftAgentOptions(ContinuousAgentOptions):
@@ -69,6 +77,8 @@ class SACOptions(SoftAgentOptions):
     reward_scale: Number = Field(1.0, description="Multiplies the rewards that the critics learn from.")
     normalize_states: bool = Field(False, description="Scale observations by their running mean and deviation.")
     her: HindsightOptions | None = None
+    encoder: SharedEncoder = "mlp"
+    image: Image = ImageOptions()
     actor_network: NetworkOptions = SACNetworkOptions()
     critic_network: NetworkOptions = SACNetworkOptions()
 
@@ -128,11 +138,14 @@ class TD3FamilyOptions(ContinuousAgentOptions):
     )
     critic_obs_key: str | None = Field(None, description="The same for the critics.")
     her: HindsightOptions | None = None
+    encoder: SharedEncoder = "mlp"
+    image: Image = ImageOptions()
     actor_network: NetworkOptions = SACNetworkOptions()
     critic_network: NetworkOptions = SACNetworkOptions()
     optimiser: OptimiserOptions = AdamOptions()
 
     def conflicts(self) -> Iterator[tuple[str, str]]:
+        yield from super().conflicts()
         if self.her and self.use_calibration:
             yield (
                 "use_calibration",

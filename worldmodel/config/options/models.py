@@ -10,6 +10,8 @@ from worldmodel.config.options.networks import (
     Encoder,
     EnsembleNetworkOptions,
     HeadOptions,
+    Image,
+    ImageOptions,
     Layers,
     NetworkOptions,
     OptimiserOptions,
@@ -157,12 +159,16 @@ class ObservationModelOptions(ScalableModelOptions):
 class LatentVariableOptions(ScalableModelOptions):
     """What the one-step latent model and the RSSM have in common."""
 
-    obs_loss: Literal["bernoulli", "gaussian", "symlog"] | None = Field(
+    obs_loss: Annotated[Literal["bernoulli", "gaussian", "symlog"] | None, OnlyIf("encoder", ("mlp", "conv"))] = Field(
         None,
         description="`symlog` also squashes the encoder's input. "
         "Null: Bernoulli for bool, else Gaussian (`symlog` in the RSSM).",
     )
-    encoder: Encoder = Field("mlp", description="Of the decoder too. `conv` needs a grid with sides of 7 or more.")
+    encoder: Encoder = Field(
+        "mlp",
+        description="Of the decoder too. `conv` is for small grids, with sides of 7 or more; `image` for pictures.",
+    )
+    image: Image = ImageOptions()
     latent: Literal["categorical", "gaussian", "tanh_gaussian"] = Field(
         "categorical", description="The kind of latent variable."
     )
@@ -213,12 +219,15 @@ class RSSMOptions(_RSSMDefaults):  # type: ignore[valid-type, misc]
     core: Literal["block", "gru"] = Field("block", description="DreamerV3's block-diagonal GRU, or a plain one.")
     recurrent_units: Size = Field(64, description="The size of the deterministic state h.")
     blocks: Annotated[Size, OnlyIf("core", ("block",))] = Field(1, description="It must divide `recurrent_units`.")
-    encoder_layers: Annotated[Layers, OnlyIf("encoder", ("mlp",))] = Field(
-        2, description="Hidden layers of the encoder and the decoder; `network` sets the others'."
+    encoder_layers: Annotated[Layers, OnlyIf("encoder", ("mlp", "image"))] = Field(
+        2, description="Hidden layers of the encoder and the decoder of vectors; `network` sets the others'."
     )
     prior_layers: Layers | None = Field(None, description="Hidden layers of the prior. Null: as in `network`.")
     head_input: Literal["arrival", "departure"] = Field(
         "arrival", description="Reward and continuation read (h′, z′), or (h′, z)."
+    )
+    stored_states: bool = Field(
+        False, description="Start each window from the state kept in replay, so that a memory can outlast it."
     )
     free_nats: Weight = Field(1.0, description="A state's KL trains nothing while it is below this.")
 

@@ -9,7 +9,7 @@ from worldmodel.config.options.section import TRACED, OnlyIf, Positive, Probabil
 
 Decay = Annotated[float, Field(ge=0, le=0.9999999), TRACED]
 Layers = Annotated[Whole, Field(ge=0, le=256)]
-Encoder = Literal["mlp", "conv"]
+Encoder = Literal["mlp", "conv", "image"]
 
 
 class NetworkOptions(Section):
@@ -27,6 +27,21 @@ class NetworkOptions(Section):
         description="Weights are truncated normal (the first two) or uniform, with a variance of 0.77, 1, 1, 1/3 and "
         "1/3 over the fan-in. `edac` also starts hidden biases at 0.1, and the output layer near 0.",
     )
+
+
+class ImageOptions(Section):
+    """Convolutions that halve an image until it is about 4 × 4, and their mirror image in a decoder."""
+
+    depth: Whole = Field(8, ge=1, le=512, description="The layers have 2, 3 and then 4 times this many channels.")
+    patch: Literal[2, 4] = Field(
+        2, description="The first layer's stride. 4 skips a layer, and is about 3 times as fast."
+    )
+
+
+SharedEncoder = Annotated[
+    Literal["mlp", "image"], Field(description="`image`: the critics train one, which the actor reads too.")
+]
+Image = Annotated[ImageOptions, OnlyIf("encoder", ("image",))]
 
 
 def _by_method(adamw: float, laprop: float) -> Callable[[dict[str, Any]], float]:

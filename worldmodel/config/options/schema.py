@@ -29,7 +29,7 @@ else:
 class EnvOptions(Section):
     """Required, unless the run is offline only. Keys besides these are the environment's own options.
 
-    It also takes `frame_stack` and `workers`; if it has options of those names, ours go under `wrap`.
+    It also takes `frame_stack`, `pixels` and `workers`; if it has options of those names, ours go under `wrap`.
     """
 
     model_config = ConfigDict(extra="allow")
@@ -66,6 +66,9 @@ class LoopOptions(Section):
     random_steps: Steps = Field(0, description="Steps at the start that take uniform actions.")
     random_hold: float = Field(1.0, ge=1, le=1e6, description="For how many steps each of those is kept, on average.")
     bursts: BurstOptions | None = None
+    random_shift: Whole = Field(
+        0, ge=0, le=64, description="Move each drawn window's images by up to this many pixels."
+    )
     buffer_size: Size = Field(100_000, description="Rows of replay.")
     devices_per_run: Size = Field(
         1, description="Split each run's environments, replay and batch over this many devices."
