@@ -76,10 +76,23 @@ class InMemory(TraceCache):
         return self.kept[name] if name in self.kept else self.kept.setdefault(name, make())
 
 
+loops = {}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def stay_below_the_limit_on_mappings():
+    """Each compiled kernel takes some, and Linux's default of 65,530 ends the process with a segmentation fault."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 50_000:
+        loops.clear()
+        jax.clear_caches()
+        gc.collect()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def trace_each_program_once():
     """Many tests train the same few configs, and tracing one takes far longer than running it."""
-    loops, caches = {}, collections.defaultdict(InMemory)
+    caches = collections.defaultdict(InMemory)
 
     def loop_of(setup, make=experiment.Loop):
         names = [str(env.name) for env in (setup.config.env, setup.config.eval.env) if env]

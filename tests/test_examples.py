@@ -5,6 +5,7 @@ from pathlib import Path
 import nbclient
 import nbformat
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import BRIEFLY, assert_same_trees, timeless, train_briefly
 
@@ -36,10 +37,20 @@ def is_as_released(path):
     return released.exists() and released.read_bytes() == path.read_bytes()
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py") if not is_as_released(path)))
+TRAINING = [path for path in EXAMPLES.glob("*.py") if path.name != "make_plant_log.py" and not is_as_released(path)]
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in TRAINING))
 def test_an_example_trains(run_example, name):
     results = run_example(name)
     assert results["meta"]["finished"] and np.isfinite(results["metrics"]["q_loss"][-1]).all()
+
+
+def test_the_plants_plan_goes_on_from_its_log():
+    runpy.run_path(str(EXAMPLES / "make_plant_log.py"))
+    log, plan = pd.read_csv("plant.csv"), pd.read_csv("next-week.csv")
+    assert plan[:20].equals(log.tail(20).reset_index(drop=True))
+    assert plan.temp[20:].isna().all() and plan.valve.notna().all()
 
 
 def test_the_auxiliary_loss_is_short_swept_at_once_and_harmless_at_weight_0(run_example):

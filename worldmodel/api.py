@@ -7,9 +7,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from worldmodel.config.loading.sources import ConfigLike, replacing_environment
+from worldmodel.errors import InputError
 from worldmodel.experiment.experiment import Experiment
 from worldmodel.experiment.observers import OnEval
 from worldmodel.experiment.training import Training, as_begun
+from worldmodel.results.fitted import policy_config
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.record import Results
 from worldmodel.runtime.signals import EXIT_STOPPED, catching_stop_signals, impatiently
@@ -20,6 +22,7 @@ def train(
     output: str | os.PathLike[str] | None = None,
     *,
     env: Any = None,
+    model: str | os.PathLike[str] | None = None,
     on_eval: OnEval | None = None,
     resume: bool = False,
     overwrite: bool = False,
@@ -34,12 +37,15 @@ def train(
 
     Without `output` nothing is written. `env` is an environment or its factory, and takes the place of the
     config's; given alone, it is learned by the `auto` agent. `on_eval(steps, metrics, policy)` follows each
-    evaluation. `overrides` are `--set`'s dotted keys.
+    evaluation. `overrides` are `--set`'s dotted keys. `model`, in place of a config, is a run that `fit` made, in
+    which a policy is to be learned.
 
     Ctrl-C returns the results so far, with `meta["finished"]` false. SIGTERM and SIGUSR1 ask the process
     to end, so after the checkpoint they exit with status 75.
     """
-    config = {} if config is None else config
+    if model is not None and config is not None:
+        raise InputError("model takes the place of a config; change its options with overrides")
+    config = policy_config(model) if model is not None else {} if config is None else config
     changes = dict(overrides or {}) | ({} if seed is None else {"seed": seed})
     if env is not None:
         changes = replacing_environment(config, env) | changes

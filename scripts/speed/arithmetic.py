@@ -32,7 +32,7 @@ def rate_meter() -> Callable[[], float]:
 def flops_per_step(loop: Loop) -> float:
     """Of the updates' products alone. Unused or repeated ones, and sums of gathered rows, count for nothing."""
     state, schedule = loop.state_spec, loop.setup.schedule
-    replay, phase = Replay(state.ring, state.episode_index, None), schedule.phase_at(0)[0]
+    replay, phase = Replay(state.ring, state.episode_index, None, state.film), schedule.phase_at(0)[0]
     jaxpr = jax.make_jaxpr(loop.learn)(state.agent, replay, schedule.clock_at(1), phase, jax.random.key(0)).jaxpr
     used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
     return _flops(used, [], {})[0] * loop.setup.config.loop.updates_per_iter / schedule.iteration_steps

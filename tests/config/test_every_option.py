@@ -9,8 +9,9 @@ from types import SimpleNamespace
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
-from helpers import changed, line_data, tiny, tiny_soft
+from helpers import MODELS, changed, line_data, tiny, tiny_soft
 from jax.extend.core import Literal, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 from probes import Counter, Line
@@ -53,6 +54,9 @@ class Masked(Hopping):
 DIAL, COUNTER = {"name": "probes:Dial"}, {"name": "probes:Counter"}
 ACTOR_CRITIC = {"agent.learner.kind": "actor_critic", "agent.horizon": 2}
 OFFLINE = tiny_soft("td3", {"name": Line}, dataset={"path": "data.npz"}, offline_updates=10)
+FITTING = {"dataset": {"path": "data.npz"}, "steps": 0, "offline_updates": 10}
+FITTING["agent"] = {"kind": "model_only", "batch_size": 6, "window_length": 2, "model": MODELS["ensemble"]}
+TABLE = FITTING | {"dataset": {"path": "data.csv", "observations": "x", "actions": "u"}}
 FAILING = {"agent.use_calibration": True, "agent.reward_shift": 1, "dataset.path": "failing.npz"}
 # Where each kind or section is tried.
 HOMES = {
@@ -68,6 +72,7 @@ HOMES = {
     "agent.learner=actor_critic": changed(tiny("perfect", COUNTER), ACTOR_CRITIC),
     "agent.planner=mcts": tiny("perfect", COUNTER, agent__planner={"kind": "mcts"}),
     "agent.planner=mppi": changed(tiny("perfect", DIAL, agent__planner={"kind": "mppi"}), ACTOR_CRITIC),
+    "agent=model_only": FITTING,
     "agent=sac": tiny_soft("sac", {"name": Line}),
     "agent=crl": tiny_soft("crl", {"name": Line}),
     "agent=td3": tiny_soft("td3", {"name": Keyed}),
@@ -112,6 +117,16 @@ VALUES = {
         "eval_averaging": 0.5,
     },
 }
+OF_TABLES = {
+    "observations": ["y"],
+    "actions": ["y"],
+    "episode": "day",
+    "time": None,
+    "encoding": "cp1252",
+    "reward": "y",
+}
+OF_TABLES |= {"action_low": [-9], "action_high": [9]}
+VALUES |= {f"dataset.{name}": value for name, value in OF_TABLES.items()} | {"agent.batch_size": 12}
 ON_THE_HOST = ("seed", "num_seeds", "checkpoint", "log", "eval.video_every", "eval.keep_params", "init_from")
 
 
@@ -124,7 +139,7 @@ def options(cls, prefix="", home=HOMES[""]):
                 switched = make_plan(resolved(home) | {"extends": None}, {prefix + mark.switch: mark.values[0]})
                 config = switched.points[0].config.as_dict()
         if kinds := kinds_of(field):
-            for kind, section in kinds.items():
+            for kind, section in kinds.items() if path != "agent.model" or home is not FITTING else ():
                 # ReBRAC is TD3 with other defaults, `auto` is written out as model_based, and the rest have no options.
                 if kind not in ("rebrac", "auto", "replay", "perfect"):
                     below = options(section, f"{path}.", HOMES[f"{path}={kind}"])
@@ -233,7 +248,7 @@ class Behaviour:
         return computation(learn, state.agent.hyper, state.agent, replay, now, schedule.phase_at(0)[0], self.key)
 
     def data(self):
-        return [x.tobytes() for x in jax.tree.leaves(self.loop.offline)]
+        return [x.tobytes() for x in jax.tree.leaves(self.loop.offline)], repr(self.setup.task.action_space)
 
     def advancing(self):
         block = self.setup.schedule.clock_at(0), self.setup.schedule.phase_at(0)[0], 1, self.loop.offline
@@ -281,6 +296,14 @@ def folder(tmp_path_factory):
     np.savez(folder / "data.npz", **data)
     np.savez(folder / "failing.npz", **data | {"rewards": 0 * data["rewards"]})
     np.savez(folder / "unmarked.npz", **{k: v for k, v in data.items() if k not in ("timeouts", "next_observations")})
+    table = {
+        "t": range(40, 0, -1),
+        "day": np.arange(40) // 20,
+        "x": range(40),
+        "y": np.cos(range(40)),
+        "u": np.sin(range(40)),
+    }
+    pd.DataFrame(table).to_csv(folder / "data.csv", index=False)
     stored = HOMES[""] | {"sweep": {"agent.learner.lr": [0.1, 0.2]}}
     stored["variants"] = {"a": {}, "b": {"agent": {"learner": {"gamma": 0.1}}}}
     for seed, name in enumerate(("first", "second")):
@@ -299,6 +322,9 @@ def test_an_option_has_an_effect(path, field, config, folder, monkeypatch):
         config = config | {
             "env": {"name": "gymnax/" + ("Catch-bsuite" if is_discrete else "Pendulum-v1"), "pixels": 32}
         }
+    config = TABLE if path.removeprefix("dataset.") in OF_TABLES else config
+    if path == "agent.model.history" and config["agent"]["model"]["kind"] == "ensemble":
+        config = FITTING
     if path == "agent.value_gradient":
         config = changed(HOMES["agent.model=rssm"], ACTOR_CRITIC)
     needs = by_ending(NEEDS, path)
@@ -309,7 +335,10 @@ def test_an_option_has_an_effect(path, field, config, folder, monkeypatch):
         assert behaviour_of(text).reads(path)
         return
     value = 1 if path == "init_from.point" else another_value(path, field, trees.get(resolved(config), path))
-    if path.startswith(ON_THE_HOST):
+    if path == "dataset.encoding":
+        with pytest.raises(worldmodel.InputError, match="no text in utf-32"):
+            Behaviour(make_plan(config, {path: "utf-32"}).points[0].config)
+    elif path.startswith(ON_THE_HOST):
         assert left_behind(json.dumps(changed(config, {path: value}))) != left_behind(text)
     else:
         assert Behaviour(make_plan(config, {path: value}).points[0].config).differs_from(behaviour_of(text))

@@ -122,7 +122,7 @@ REFUSED = {
     "rewards is NaN in row 7": lambda: npz(with_value("rewards", 7, np.nan)),
     "obs is infinite.* in row 3": lambda: npz(renamed(with_value("observations", 3, 1e300), observations="obs")),
     "actions has 39 rows.* row 39": lambda: npz(DATA | {"actions": DATA["actions"][1:]}),
-    "no column rewards": lambda: npz(without(DATA, "rewards")),
+    "no column actions": lambda: npz(without(DATA, "actions")),
     "no column terminals": lambda: hdf5(without(DATA, "terminals")),
     "terminals must be 0 or 1, but is 0.5 in row 2": lambda: npz(with_value("terminals", 2, 0.5)),
     "actions is pickled": lambda: npz(DATA | {"actions": DATA["actions"].astype(object)}),
@@ -137,7 +137,7 @@ REFUSED = {
     "data.hdf5: the file is cut short": lambda: cut_short(hdf5(DATA)),
     "it is a pickle": lambda: raw(pickle.dumps(DATA)),
     "it is empty": lambda: raw(b""),
-    "it has no column rewards": linked,
+    "rewards is a link": linked,
     "nothing is downloaded": lambda: "D4RL/door/human-v9",
     "not a Minari dataset": lambda: ".",
 }
@@ -147,6 +147,13 @@ REFUSED = {
 def test_bad_data_is_refused_by_column_and_row(message):
     with pytest.raises(InputError, match=message):
         loaded(REFUSED[message]())
+
+
+def test_rewards_may_be_absent_wherever_the_columns_lie():
+    columns = without(DATA, "rewards")
+    for path in (npz(columns), hdf5({f"log/{name}": x for name, x in columns.items()})):
+        recording = read_recording(path)
+        assert (recording.has_rewards, recording.lengths.sum()) == (False, 40)
 
 
 def test_values_that_the_environment_cannot_have():

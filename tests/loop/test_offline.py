@@ -156,10 +156,12 @@ def test_a_world_model_learns_with_no_environment_and_is_used_without_its_datase
     status, _, error = cli("eval", "run")
     assert (status, "dataset alone" in error) == (2, True)
     assert "no scores" in cli("report", "run", "-o", "report.html")[2]
-    wider = Line()
-    wider.action_space = worldmodel.Box(-2, 2, (1,))
+    wider, narrower = Line(), Line()
+    wider.action_space, narrower.action_space = worldmodel.Box(-2, 2, (1,)), worldmodel.Box(-0.5, 0.5, (1,))
+    kept, own = (worldmodel.load_policy("run", env=env)(np.eye(2)) for env in (wider, None))
+    np.testing.assert_array_equal(kept, own)
     with pytest.raises(InputError, match="the run learned on"):
-        worldmodel.load_policy("run", env=wider)
+        worldmodel.load_policy("run", env=narrower)
     assert np.isfinite(worldmodel.evaluate_run("run", overrides={"env.name": Line})["score"]).all()
 
 

@@ -142,7 +142,8 @@ def test_the_convolutions_have_the_published_sizes():
         return sorted(part["w"].shape for part in params.values() if "w" in part), params
 
     options, grid = RSSMNetworkOptions(hidden_layers=0), grid_of((10, 10, 4), "")
-    assert weights(encoder("", "conv", options, SimpleNamespace(obs_spec=np.zeros(grid)), 3), 400)[0] == [
+    model, task = SimpleNamespace(encoder="conv"), SimpleNamespace(obs_spec=np.zeros(grid))
+    assert weights(encoder("", model, options, task, 3), 400)[0] == [
         (9 * 4, 16),
         (9 * 16, 32),
         (9 * 32, 64),

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import stopping_at, timeless
 
@@ -66,3 +67,10 @@ def test_a_run_of_the_first_release_keeps_its_defaults_and_merges_only_with_its_
 
     unlimited = {"env": {"name": "probes:Shift"}, "agent": {"kind": "model_based"}}
     assert make_plan(unlimited, edition=edition_of(RunFolder("whole"))).points[0].config.eval.step_cap == 100
+
+
+def test_a_stored_fit_forecasts_as_it_did():
+    with zipfile.ZipFile(Path(__file__).parents[1] / "stored" / "logs" / "fitted.zip") as files:
+        files.extractall()
+    worldmodel.forecast("fitted", "plan.csv", "again.csv")
+    pd.testing.assert_frame_equal(pd.read_csv("again.csv"), pd.read_csv("forecast.csv"), atol=1e-3)

@@ -275,8 +275,13 @@ class ModelBasedAgent(Agent):
         return self.model.extras(simulator)
 
     def on_rows(self, state: AgentState, rows: Transition) -> AgentState:
-        before = state.params["model"]
-        model = self._frozen_model.restored(self.model.on_rows(before, rows), before)
+        return self._seeing(state, rows, self.model.on_rows(state.params["model"], rows))
+
+    def on_dataset(self, state: AgentState, rows: Transition) -> AgentState:
+        return self._seeing(state, rows, self.model.on_dataset(state.params["model"], rows))
+
+    def _seeing(self, state: AgentState, rows: Transition, model: Params) -> AgentState:
+        model = self._frozen_model.restored(model, state.params["model"])
         learner = state.params["learner"]
         if hasattr(self.learner, "on_rows"):
             seen = rows if self.model.features_are_observations else rows._replace(obs=None, next_obs=None)

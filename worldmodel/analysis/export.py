@@ -1,7 +1,7 @@
 """Results as tables for other tools."""
 
 import json
-import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -29,14 +29,10 @@ def to_dataframe(results: ResultsLike) -> pd.DataFrame:
     return pd.concat(frames, names=["source", None]).reset_index("source").reset_index(drop=True)
 
 
-def export(
-    results: ResultsLike, output: str | os.PathLike[str], format: str | None = None, *, overwrite: bool = False
-) -> None:
-    """`format` is csv, npz or paper; by default the ending of `output` decides."""
-    path = Path(output).expanduser()
+def export_metrics(results: ResultsLike, path: Path, format: str | None, overwrite: bool) -> None:
     format = format or FORMATS.get(path.suffix.lower())
     if format not in FORMATS.values():
-        raise InputError("--format must be csv, npz or paper, unless the file ends in .csv, .npz or .out")
+        raise InputError("--format must be csv, npz, paper or onnx, unless the file ends in .csv, .npz, .out or .onnx")
     if path.name in ("results.pkl", "params.pkl", "config.json", "metrics.jsonl"):
         raise InputError(f"{path.name} is the name of a run's own file; choose another")
     check_output(path, (), is_exported, overwrite, files_of(results))
@@ -51,7 +47,7 @@ def export(
         if format == "npz":
             np.savez_compressed(file, allow_pickle=False, **_arrays(first))
         else:
-            _inert_text(to_dataframe(named)).to_csv(file, index=False)
+            inert_text(to_dataframe(named)).to_csv(file, index=False)
 
 
 def _frame(results: Results) -> pd.DataFrame:
@@ -73,14 +69,15 @@ def _cell(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, dict | list) else value
 
 
-def _inert_text(frame: pd.DataFrame) -> pd.DataFrame:
+def inert_text(frame: pd.DataFrame) -> pd.DataFrame:
     """A spreadsheet would run text that starts like a formula; after an apostrophe it stays text."""
 
     def inert(value: Any) -> Any:
-        return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r")) else value
+        is_formula = isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r"))
+        return f"'{value}" if is_formula and not re.fullmatch(r"[-+]?[\d.,]+([eE][-+]?\d+)?", value) else value
 
-    text = frame.select_dtypes(exclude=["number", "bool"])
-    return frame.assign(**{name: text[name].map(inert) for name in text}).rename(columns=inert)
+    columns = [x if pd.api.types.is_numeric_dtype(x) else x.map(inert) for _, x in frame.items()]
+    return pd.concat(columns, axis=1).rename(columns=inert, index=inert if frame.index.dtype.kind == "O" else None)
 
 
 def _arrays(results: Results) -> dict[str, Any]:

@@ -35,6 +35,22 @@ def add_final(parser: ArgumentParser) -> None:
     parser.add_argument("--final", type=float, default=0.1, help="the share of training that a final score averages")
 
 
+def add_columns(parser: ArgumentParser) -> None:
+    table = parser.add_argument_group("a table's columns, by name, or by number from 0")
+    table.add_argument("--observations", metavar="A,B", help="what was measured")
+    table.add_argument("--actions", metavar="C,D", help="what was set; it acts between its row and the next")
+    table.add_argument("--episode", metavar="E", help="names each row's episode (default: all is one)")
+    table.add_argument("--reward", metavar="R", help="a column, or a function as module:name")
+    table.add_argument("--time", metavar="T", help="the time stamps, or none (default: look for them)")
+    table.add_argument("--encoding", help="such as cp1252 (default: UTF-8 or UTF-16)")
+
+
+def columns_of(options: Namespace) -> dict[str, Any]:
+    names = ("observations", "actions", "episode", "reward", "time", "encoding")
+    given = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
+    return given | ({"time": None} if given.get("time", "").lower() == "none" else {})
+
+
 def add_experiment(parser: ArgumentParser) -> None:
     parser.add_argument("config", nargs="?", metavar="CONFIG", help="a JSON file, or a preset's name")
     parser.add_argument("-c", "--config", dest="config_flag", metavar="CONFIG", help="the same")
@@ -43,6 +59,7 @@ def add_experiment(parser: ArgumentParser) -> None:
     task.add_argument(
         "--suite", metavar="NAME", help="train on every task of quick, control, minatar or a file's suite"
     )
+    task.add_argument("--model", metavar="RUN", help="learn a policy in the model that `fit` made, from its data alone")
     parser.add_argument("--tasks", metavar="A,B", help="only these of the suite's tasks")
     parser.add_argument("-s", "--seed", type=count, help="runs of different seeds share no random numbers")
     parser.add_argument("-o", "--output", metavar="DIR", help="the run folder (default: runs/NAME)")
@@ -60,6 +77,12 @@ def experiment_of(options: Namespace) -> tuple[Any, dict[str, Any]]:
     from worldmodel.config.loading.sources import replacing_environment
 
     configs = [config for config in (options.config, options.config_flag) if config is not None]
+    if options.model and not configs:
+        from worldmodel.results.fitted import policy_config
+
+        configs = [policy_config(options.model)]
+    elif options.model:
+        raise InputError("--model takes the place of a config; change its options with --set")
     if len(configs) > 1 or not (configs or options.env or options.suite):
         raise InputError("give one config (a JSON file, or a preset's name such as quickstart), or --env or --suite")
     config = configs[0] if configs else {}

@@ -13,6 +13,8 @@ from worldmodel.errors import InputError
 
 COMMANDS = (
     "train",
+    "fit",
+    "forecast",
     "list",
     "plot",
     "report",

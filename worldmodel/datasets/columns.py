@@ -34,7 +34,7 @@ CHUNK = 1 << 22  # entries checked at a time, so that checking needs no memory t
 def read_columns(source: Source, legacy: bool = False) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     """The arrays by our names, and what the file calls each."""
     names = matched(source.columns, legacy)
-    needed = ("observations", "actions", "rewards")
+    needed = ("observations", "actions")
     ends = () if {"dones", "episode_starts", "episode_terminals"} & set(names) else ("terminals",)
     if missing := [ours for ours in (*needed, *ends) if ours not in names]:
         has = ", ".join(list(source.columns)[:20]) or "none"

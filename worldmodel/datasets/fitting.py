@@ -34,13 +34,15 @@ class Transitions(NamedTuple):
     next_action_mask: np.ndarray | None = None
 
 
-def transitions_of(recording: Recording, spaces: Spaces, notes: list[str] | None = None) -> Transitions:
+def transitions_of(
+    recording: Recording, spaces: Spaces, notes: list[str] | None = None, bounded: bool = True
+) -> Transitions:
     """The rows. Where no next observation is stored, a timeout's last row is dropped, and a terminal one repeats.
 
-    What has to be guessed is added to the `notes`.
+    What has to be guessed is added to the `notes`. Unless they are `bounded`, continuous actions may be any.
     """
     ends, terminated, notes = recording.ends, recording.terminals, [] if notes is None else notes
-    obs, action = _observations(recording, "observations", spaces), _actions(recording, spaces, notes)
+    obs, action = _observations(recording, "observations", spaces), _actions(recording, spaces, notes, bounded)
     next_obs = None if recording.next_observations is None else _observations(recording, "next_observations", spaces)
     if spaces.frames and obs.shape[1:] != spaces.frames.shape:
         obs = spaces.frames.of_episodes(obs, steps_into_episode(ends))
@@ -145,7 +147,7 @@ def _key(part: Part) -> tuple[str, ...]:
     return tuple(str(key).removeprefix("_index_") for key in part.path)
 
 
-def _actions(recording: Recording, spaces: Spaces, notes: list[str]) -> np.ndarray:
+def _actions(recording: Recording, spaces: Spaces, notes: list[str], bounded: bool) -> np.ndarray:
     values, name, actions = recording.actions, recording.names["actions"], spaces.actions
     if isinstance(stated := recording.spaces.actions, dict) and isinstance(actions.own, dict):
         pieces = _pieces(values, side_by_side(leaves(stated), count_of), actions.parts, "actions")
@@ -154,6 +156,8 @@ def _actions(recording: Recording, spaces: Spaces, notes: list[str]) -> np.ndarr
     values = _shaped(values, name, actions.shape, "discrete actions" if is_discrete else "actions")
     if not actions.are_plain and (stated is None or spaces.legacy):
         values = _in_own_units(values, recording, spaces, notes)
+    if not (bounded or actions.counts):
+        return actions.from_numbers(values)
     if (row := first_row_where(values, lambda x: actions.are_outside(x, ROUNDING))) is not None:
         low, high = (
             np.squeeze(x.astype(int if actions.whole.all() else np.float32)) for x in (actions.low, actions.high)

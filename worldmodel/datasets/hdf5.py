@@ -36,16 +36,12 @@ def open_hdf5(path: Path, legacy: bool = False) -> Iterator[Source]:
 
 
 def _wherever_they_are(file: Any) -> Source:
-    """The columns at the top, or else in the one group that has rewards, or in numbered groups, each an episode."""
-    level = [file]
-    for _ in range(DEEPEST_GROUP + 1):
-        if found := {group.name.strip("/"): x for group in level if "rewards" in matched(x := _columns(group))}:
-            break
-        level = [inner for group in level for inner in _groups(group).values()]
+    """The columns at the top, or else in the one group that has them, or in numbered groups, each an episode."""
+    found = _highest_with(file, marker := "rewards") or _highest_with(file, marker := "actions")
     if len(found) > 1:
         if len({re.sub(r"\d+$", "0", name) for name in found}) > 1:
             raise InputError(
-                f"the groups {', '.join(list(found)[:5])} each hold rewards; save the one to learn from alone"
+                f"the groups {', '.join(list(found)[:5])} each hold {marker}; save the one to learn from alone"
             )
         return from_episodes(
             "HDF5, an episode to a group", dict(sorted(found.items(), key=lambda x: (len(x[0]), x[0])))
@@ -54,8 +50,21 @@ def _wherever_they_are(file: Any) -> Source:
     return with_indices(Source("d3rlpy HDF5" if "episode_terminals" in columns else "D4RL HDF5", columns))
 
 
+def _highest_with(file: Any, column: str) -> dict[str, dict[str, Column]]:
+    level = [file]
+    for _ in range(DEEPEST_GROUP + 1):
+        if found := {group.name.strip("/"): x for group in level if column in matched(x := _columns(group))}:
+            break
+        level = [inner for group in level for inner in _groups(group).values()]
+    return found
+
+
 def _columns(group: Any) -> dict[str, Column]:
     """With those of its `infos`."""
+    import h5py
+
+    if isinstance(group.get("rewards", getlink=True), h5py.SoftLink | h5py.ExternalLink):  # it would count as absent
+        raise InputError("rewards is a link, and links are not followed; store the column itself")
     holders = {"": group} | {f"{name}/": x for name, x in _groups(group).items() if name in ("info", "infos")}
     return {prefix + name: _column(x, name) for prefix, x in holders.items() for name in x if _is_array(x, name)}
 

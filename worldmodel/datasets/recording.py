@@ -1,13 +1,16 @@
 """A dataset's rows in time order, and where its episodes end."""
 
+import math
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from worldmodel.datasets.columns import NAMES, first_row_where
 from worldmodel.datasets.source import Source, StatedSpaces
+from worldmodel.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +30,12 @@ class Recording:
     notes: list[str]  # what had to be inferred
     action_masks: np.ndarray | None = None  # as the environment gave them
     next_action_masks: np.ndarray | None = None
+    labels: list[str] | None = None  # of a table's observed columns
+
+    @property
+    def has_rewards(self) -> bool:
+        """If not, they are zeros."""
+        return "rewards" in self.names
 
     @cached_property
     def starts(self) -> np.ndarray:
@@ -40,6 +49,20 @@ class Recording:
     @property
     def returns(self) -> np.ndarray:
         return np.add.reduceat(self.rewards.astype(np.float64), self.starts)
+
+    def split(self, share: float) -> tuple["Recording", "Recording"]:
+        """All but about the last `share` of the rows, and those. They have no observation in common."""
+        cut = math.ceil((1 - share) * len(self.ends))
+        nearest = int(self.starts[np.abs(self.starts - cut).argmin()])
+        cut = nearest if abs(nearest - cut) <= min(share, 1 - share) * len(self.ends) / 4 else cut
+        if not 1 < cut < len(self.ends):
+            raise InputError(f"its {len(self.ends)} steps are too few to hold out {share:.0%} of them")
+        return self._rows(slice(cut - (not self.ends[cut - 1]))), self._rows(slice(cut, None))
+
+    def _rows(self, rows: slice) -> "Recording":
+        arrays: Any = {x.name: getattr(self, x.name) for x in fields(self)}
+        arrays = {name: values[rows] for name, values in arrays.items() if isinstance(values, np.ndarray)}
+        return replace(self, **arrays | {"ends": np.append(arrays["ends"][:-1], True)})
 
     def without_observations(self) -> "Recording":
         return replace(
@@ -117,14 +140,15 @@ def split_into_episodes(
         notes.append(
             f"row {row} does not lead to the next row, yet ends no episode: are the rows shuffled, or flags missing?"
         )
+    rewards = columns.get("rewards", np.zeros(len(ends), np.float32))
     return Recording(
-        source.format, observations, columns["actions"], columns["rewards"], following, terminals & ends, ends,
+        source.format, observations, columns["actions"], rewards, following, terminals & ends, ends,
         source.spaces, source.reference_scores, names, notes,
-        columns.get("action_masks"), columns.get("next_action_masks"),
+        columns.get("action_masks"), columns.get("next_action_masks"), source.labels,
     )  # fmt: skip
 
 
-def steps_into_episode(ends: np.ndarray) -> np.ndarray:
+def steps_into_episode(ends: Any) -> np.ndarray:
     """[N]: 0 at each episode's first row."""
     rows = np.arange(len(ends))
     return rows - np.maximum.accumulate(np.where(np.append(True, ends[:-1]), rows, 0))

@@ -36,6 +36,7 @@ class Source:
     spaces: StatedSpaces = field(default_factory=StatedSpaces)
     reference_scores: tuple[float, float] | None = None
     notes: list[str] = field(default_factory=list)
+    labels: list[str] | None = None  # of a table's observed columns
 
 
 def in_memory(values: np.ndarray) -> Column:

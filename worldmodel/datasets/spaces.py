@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from environments.contract import Box, Discrete, EnvError
+from environments.contract import Box, Discrete, EnvError, MultiBinary
 from environments.spaces.actions import Actions
 from environments.spaces.frames import Frames
 from environments.spaces.masks import Masks, find_masks
@@ -16,7 +16,7 @@ from environments.spaces.observations import Observations
 from environments.spaces.stored import space_from, stored_observations, stored_space
 from worldmodel.datasets.columns import first_row_where
 from worldmodel.datasets.recording import Recording
-from worldmodel.errors import as_input_errors
+from worldmodel.errors import InputError, as_input_errors
 
 MAX_INFERRED_ACTIONS = 100_000
 
@@ -41,15 +41,20 @@ class Spaces:
 
 
 def inferred_spaces(
-    recording: Recording, discrete: bool | None = None, legacy: bool = False
+    recording: Recording, discrete: bool | None = None, legacy: bool = False, low: Any = None, high: Any = None
 ) -> tuple[Spaces, list[str]]:
-    """With a note on each guess. `discrete` is what the agent needs, if it cares."""
+    """With a note on each guess. `discrete` is what the agent needs, if it cares. Bounds may be given."""
     obs, (stated, stated_actions, _), notes = recording.observations, recording.spaces, list[str]()
-    if stated is None or isinstance(stated, Box):
+    if recording.labels:
+        stated = dict.fromkeys(recording.labels, Box(-np.inf, np.inf, ()))
+    elif stated is None or isinstance(stated, Box):
         stated = Box(-np.inf, np.inf, obs.shape[1:], obs.dtype)
     if legacy and isinstance(stated_actions, Discrete) and stated_actions.start:
         stated_actions = None
-    own: Any = stated_actions if _is_usable(stated_actions, legacy) else _suggested_actions(recording.actions, notes)
+    own: Any = stated_actions
+    if low or high or not _is_usable(stated_actions, legacy):
+        own = None if low or high else _whole_actions(recording, discrete, notes)
+        own = own or _real_actions(recording, legacy, low, high, notes)
     with as_input_errors():
         observations, actions, masks = Observations(stated), Actions(own, discrete, not legacy), None
         with contextlib.suppress(Misfit):
@@ -96,11 +101,40 @@ def _is_usable(space: Any, legacy: bool) -> bool:
         return False
 
 
-def _suggested_actions(actions: np.ndarray, notes: list[str]) -> Any:
-    counts = first_row_where(actions, lambda x: (x < 0) | (1.0 * x > MAX_INFERRED_ACTIONS) | (x % 1 != 0)) is None
-    if counts and actions[0].size == 1:
+def _whole_actions(recording: Recording, discrete: bool | None, notes: list[str]) -> Any:
+    """In a table, whole numbers are usually amounts, such as a valve's per cent; so only switches count there."""
+    actions, largest = recording.actions, 1 if recording.labels and not discrete else MAX_INFERRED_ACTIONS
+    if first_row_where(actions, lambda x: (x < 0) | (1.0 * x > largest) | (x % 1 != 0)) is not None:
+        return None
+    if actions[0].size == 1 and not (recording.labels and discrete is False):
         notes.append(f"with no environment, the actions are taken to be {int(actions.max()) + 1} discrete ones")
         return Discrete(int(actions.max()) + 1)
-    bound = max(float(np.abs(actions).max()), 1.0)
-    notes.append(f"with no environment, the actions are taken to be continuous, within ±{bound:.4g}")
-    return Box(-bound, bound, actions.shape[1:] or (1,))
+    if recording.labels and actions.max() == 1:
+        notes.append("with no environment, the actions are taken to be switches, each 0 or 1")
+        return MultiBinary(actions.shape[1])
+    return None
+
+
+def _real_actions(recording: Recording, legacy: bool, low: Any, high: Any, notes: list[str]) -> Box:
+    """Where they have both signs, and are no table's, they are most likely a simulator's, with symmetric bounds."""
+    shape, rows = recording.actions.shape[1:] or (1,), recording.actions.reshape(len(recording.actions), -1)
+    least, most = rows.min(axis=0).astype(np.float32), rows.max(axis=0).astype(np.float32)
+    if not (low or high or recording.labels) and (legacy or least.min() < 0 < most.max()):
+        bound = max(float(np.abs(rows).max()), 1.0)
+        notes.append(f"with no environment, the actions are taken to be continuous, within ±{bound:.4g}")
+        return Box(-bound, bound, shape)
+    for name, given in (("action_low", low), ("action_high", high)):
+        if given and len(given) not in (1, rows.shape[1]):
+            raise InputError(f"dataset.{name} has {len(given)} bounds for {rows.shape[1]} actions")
+    least, most = (
+        np.resize(given, own.shape).astype(np.float32) if given else own for given, own in ((low, least), (high, most))
+    )
+    if low and high and (least >= most).any():
+        raise InputError("dataset.action_low must be below dataset.action_high")
+    if (outside := (rows < least[None]) | (rows > most[None])).any():
+        raise InputError(f"it holds an action of {rows[outside][0]:g}, outside dataset.action_low and action_high")
+    most = np.maximum(most, least + 1e-5 * np.maximum(np.abs(least), 1e-3))  # one that never changes stays so
+    if not (low and high):
+        ranges = ", ".join(f"{a:.4g} to {b:.4g}" for a, b in zip(least[:8], most, strict=False))
+        notes.append(f"with no environment, the actions are taken to be continuous, within the data's {ranges}")
+    return Box(least.reshape(shape), most.reshape(shape), shape)

@@ -5,15 +5,23 @@ from typing import Any
 
 import numpy as np
 
+from worldmodel.data_frames import as_path
 from worldmodel.datasets.reading import read_recording
+from worldmodel.datasets.rewards import with_rewards
 from worldmodel.errors import InputError
 
 
-def describe_dataset(path: str | os.PathLike[str], max_episode_steps: int | None = None) -> dict[str, Any]:
-    """Check a dataset, and summarise it in built-in types. `transitions` counts the stored rows."""
+def describe_dataset(
+    path: str | os.PathLike[str] | Any, max_episode_steps: int | None = None, **columns: Any
+) -> dict[str, Any]:
+    """Check a dataset, and summarise it in built-in types. `transitions` counts the stored rows.
+
+    A table, which may be a DataFrame, needs the `columns` that a config's `dataset` takes.
+    """
     if max_episode_steps is not None and not 1 <= max_episode_steps < 2**31:
         raise InputError(f"--max-episode-steps must be from 1 to 2**31 - 1, not {max_episode_steps}")
-    recording = read_recording(path, max_episode_steps)
+    recording = with_rewards(read_recording(as_path(path), max_episode_steps, **columns), columns.get("reward"))
+    notes = recording.notes + ["it has no rewards, so they count as 0"] * (not recording.has_rewards)
     returns, lengths, terminated = recording.returns, recording.lengths, int(recording.terminals.sum())
     summary: dict[str, Any] = {
         "format": recording.format,
@@ -30,4 +38,4 @@ def describe_dataset(path: str | os.PathLike[str], max_episode_steps: int | None
         summary[name] = {"shape": list(values.shape[1:]), "dtype": values.dtype.name}
         summary[name] |= {"min": float(values.min()), "max": float(values.max())}
     scores = recording.reference_scores
-    return summary | {"reference_scores": scores and list(scores), "warnings": recording.notes}
+    return summary | {"reference_scores": scores and list(scores), "warnings": notes}

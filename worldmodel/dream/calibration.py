@@ -9,7 +9,7 @@ from jax import Array
 from worldmodel.agents.contract import AgentState
 from worldmodel.compatibility import offering
 from worldmodel.loop.build import Setup
-from worldmodel.loop.open_loop import record_windows
+from worldmodel.loop.open_loop import draw_windows, record_windows
 from worldmodel.models.latent_variables import CategoricalLatents, LatentVariableModel
 from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import as_rows
@@ -18,10 +18,10 @@ ENVIRONMENTS, MAX_STEPS = 16, 1000
 ACTIVE_NATS = 0.01
 
 
-def calibrate(setup: Setup, state: AgentState, key: Array) -> dict[str, Any]:
-    """Compare one imagined step with each row of fresh play. A posterior would have seen the outcome already."""
+def calibrate(setup: Setup, state: AgentState, key: Array, rows: Transition | None = None) -> dict[str, Any]:
+    """Compare one imagined step with each row of play, or of a file. A posterior would have seen the outcome."""
     agent = setup.agent
-    model, steps = agent.model, min(setup.eval_steps, MAX_STEPS)
+    model, steps = agent.model, min(setup.eval_steps if rows is None else len(rows.reward), MAX_STEPS)
     has_values = hasattr(agent.learner, "value") and "gamma" in state.hyper.get(
         "learner", {}
     )  # a plug-in may have none
@@ -42,7 +42,10 @@ def calibrate(setup: Setup, state: AgentState, key: Array) -> dict[str, Any]:
 
     def run(state: AgentState, key: Array) -> tuple[Transition, dict[str, Array]]:
         play_key, *keys = jax.random.split(key, 1 + ENVIRONMENTS)
-        windows = record_windows(setup, state, play_key, ENVIRONMENTS, steps, explore=False)
+        if rows is None:
+            windows = record_windows(setup, state, play_key, ENVIRONMENTS, steps, explore=False)
+        else:
+            windows = draw_windows(rows, play_key, ENVIRONMENTS, 0, steps)
         predicted = jax.lax.map(lambda x: predict(state, *x), (windows, jax.numpy.stack(keys)))
         return windows._replace(extras=None), predicted
 

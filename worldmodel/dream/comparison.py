@@ -10,11 +10,13 @@ from jax import Array
 from worldmodel.agents.contract import AgentState
 from worldmodel.loop.build import Setup
 from worldmodel.loop.grids import is_binary
-from worldmodel.loop.open_loop import OpenLoop, open_loop, record_windows
+from worldmodel.loop.open_loop import OpenLoop, draw_windows, open_loop, record_windows
 from worldmodel.loop.playback import Script
-from worldmodel.maths.pytrees import Params
+from worldmodel.maths.pytrees import Params, indexed
 from worldmodel.models.ensemble import Ensemble
 from worldmodel.models.latent_variables import LatentVariableModel
+from worldmodel.networks.one_hot import dense
+from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import as_rows
 
 SAMPLES = 8
@@ -44,16 +46,22 @@ def compare(
     horizon: int,
     explore: bool,
     script: Script | None,
+    rows: Transition | None = None,
 ) -> tuple[dict[str, list], Episode]:
-    """A list over the horizons for each measure, as far as any episode lasted; and the longest episode."""
+    """A list over the horizons for each measure, as far as any episode lasted; and the longest episode.
+
+    The real steps are played, or drawn from a file's `rows`.
+    """
     model = setup.agent.model
 
     def run(agent: AgentState, key: Array) -> Any:
         params = agent.params["model"]
         play_key, observe_key, imagine_key, after_key = jax.random.split(key, 4)
-        windows = model.observe_windows(
-            params, record_windows(setup, agent, play_key, episodes, context + horizon, explore, script), observe_key
-        )
+        if rows is None:
+            windows = record_windows(setup, agent, play_key, episodes, context + horizon, explore, script)
+        else:
+            windows = draw_windows(rows, play_key, episodes, context, context + horizon)
+        windows = model.observe_windows(params, windows, observe_key)
         seen = open_loop(model, params, windows, context, SAMPLES, imagine_key)
         reconstructed = model.decode(params, model.features_after(params, as_rows(windows), after_key))
         reconstructed = reconstructed.reshape(episodes, context + horizon, -1)
@@ -66,7 +74,11 @@ def compare(
             target = model.prepared_obs(params, truth.reshape(horizon * episodes, -1)).reshape(truth.shape)[:, None]
             loss = model.decoder.loss(params["decoder"], seen.imagined.features, target).mean(axis=1)
             errors["decoder_loss"] = jnp.where(seen.predictable, loss, jnp.nan)
-        disagreement = _disagreement(model, params, seen) if isinstance(model, Ensemble) else None
+        disagreement = (
+            _disagreement(model, params, indexed(windows, np.s_[:, context]), seen)
+            if isinstance(model, Ensemble)
+            else None
+        )
         if disagreement is not None:
             errors["spread"] = jnp.where(seen.predictable, seen.decoded.var(axis=1, ddof=1).mean(axis=-1), jnp.nan)
             errors["disagreement"] = jnp.where(seen.running, disagreement.mean(axis=1), jnp.nan)
@@ -101,10 +113,11 @@ def compare(
     )
 
 
-def _disagreement(model: Ensemble, params: Params, seen: OpenLoop) -> Array:
+def _disagreement(model: Ensemble, params: Params, starts: Transition, seen: OpenLoop) -> Array:
     """[H, S, E], about each imagined step."""
-    first = jnp.broadcast_to(seen.real.obs[0], seen.decoded.shape[1:])
-    before = jnp.concatenate([first[None], seen.decoded[:-1]])
+    states = dense(seen.imagined.features)
+    first = jnp.broadcast_to(dense(model.starts(params, starts, jax.random.key(0))), states.shape[1:])
+    before = jnp.concatenate([first[None], states[:-1]])
     obs, actions = (jax.lax.collapse(x, 0, 3) for x in (before, seen.imagined.actions))
     return model.disagreement(params, obs, actions).reshape(before.shape[:3])
 

@@ -17,6 +17,7 @@ from worldmodel.dream.actions import checked_actions, read_actions
 from worldmodel.dream.calibration import calibrate
 from worldmodel.dream.comparison import SAMPLES, Episode, compare
 from worldmodel.errors import InputError
+from worldmodel.forecasting.held_out import rows_to_test
 from worldmodel.host_memory import free_host_memory, in_words
 from worldmodel.loop.build import Setup
 from worldmodel.loop.keys import Stream, run_key, stream_key
@@ -28,7 +29,7 @@ from worldmodel.results.files import check_writable, replacing, with_nulls, writ
 from worldmodel.results.outputs import check_output, is_animation, is_dream_summary, is_figure, may_replace
 from worldmodel.runtime.failures import guarded
 from worldmodel.runtime.memory import copy_bytes
-from worldmodel.trained.stored import PathLike, StoredRun, require_environment
+from worldmodel.trained.stored import PathLike, StoredRun
 from worldmodel.trained.video import save_gif
 
 FORMAT = 1
@@ -58,6 +59,7 @@ def dream_run(
 
     The policy explores, as it does in imagination, unless `greedy` asks for the one that is evaluated.
     `actions` replace the policy's while the model imagines, and are repeated to fill a longer horizon.
+    A run with no environment dreams of held-out rows, or of those of the file at `dataset.path` in `overrides`.
     """
     _check_counts(horizon, context, episodes)
     if output is not None:
@@ -72,7 +74,9 @@ def dream_run(
             f"run {run} has no model that imagines; "
             "a model_based agent has one with model.kind ensemble, grid, latent, rssm or observation"
         )
-    require_environment(setup)
+    rows = None if setup.has_environment else rows_to_test(stored, policy)
+    if rows is not None and (actions is not None or greedy):
+        raise InputError("a file shows what followed its own actions only; for others, use `worldmodel forecast`")
     if not all(np.isfinite(x).all() for x in jax.tree.leaves(agent.params)):
         raise InputError(f"run {run} diverged; choose another with --run")
     script = None if actions is None else _script(setup, actions, context, horizon)
@@ -85,7 +89,7 @@ def dream_run(
     key = run_key(np.uint32(description["seed"] if seed is None else seed), description["index"])  # type: ignore[arg-type]
     compare_key, calibrate_key = jax.random.split(stream_key(key, Stream.DREAM))
     agent = jax.device_put(agent)
-    comparing = partial(compare, setup, agent, compare_key, episodes, context, horizon, not greedy, script)
+    comparing = partial(compare, setup, agent, compare_key, episodes, context, horizon, not greedy, script, rows)
     table, episode = guarded(comparing, setup.eval_task)
     report: dict[str, Any] = {
         "format": FORMAT,
@@ -99,7 +103,7 @@ def dream_run(
         "actions": None if script is None else setup.task.actions.numbers(script.actions[context:]).tolist(),
         "open_loop": table,
     }
-    report |= guarded(partial(calibrate, setup, agent, calibrate_key), setup.eval_task)
+    report |= guarded(partial(calibrate, setup, agent, calibrate_key, rows), setup.eval_task)
     report = with_nulls(report)
     if output is not None:
         _write(Path(output).expanduser(), report, episode, setup.eval_task)

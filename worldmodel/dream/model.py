@@ -14,7 +14,7 @@ from worldmodel.models.grid import GridModel
 from worldmodel.networks.one_hot import dense
 from worldmodel.trained.inputs import batch_of, observations_of
 from worldmodel.trained.policy import Policy
-from worldmodel.trained.stored import PathLike, load_policy
+from worldmodel.trained.stored import PathLike, StoredRun
 
 
 class Imagined(NamedTuple):
@@ -114,4 +114,4 @@ def load_model(
     trust_code: bool = False,
 ) -> WorldModel:
     """The model of one run; `at` takes the snapshot made at that many steps."""
-    return WorldModel(load_policy(path, run, env=env, at=at, plug_ins=plug_ins, trust_code=trust_code))
+    return WorldModel(StoredRun(path, {} if env is None else {"env.name": env}, trust_code, at, plug_ins).policy(run))

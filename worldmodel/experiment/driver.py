@@ -127,7 +127,8 @@ class Driver:
         row = {name: values[None] for name, values in metrics.items()}
         record.append(self.run_ids, row)
 
-        self.progress.scored(np.nan if diverged.all() else metrics["score"][~diverged].mean())
+        if wave.program.loop.setup.has_environment:
+            self.progress.scored(np.nan if diverged.all() else metrics["score"][~diverged].mean())
         if self.output:
             self.output.evaluated(wave, self.run_ids, row)
         evaluation = Evaluation(wave, self.run_ids, steps, metrics)

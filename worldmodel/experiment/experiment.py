@@ -18,7 +18,12 @@ from worldmodel.errors import InputError
 from worldmodel.experiment import budget
 from worldmodel.experiment.budget import Group
 from worldmodel.experiment.program import Program
-from worldmodel.experiment.suitability import likelihood_problems, warn_of_large_layers, warn_of_other_benchmarks
+from worldmodel.experiment.suitability import (
+    likelihood_problems,
+    warn_of_large_layers,
+    warn_of_other_benchmarks,
+    warn_of_raw_units,
+)
 from worldmodel.host_memory import free_host_memory, in_words
 from worldmodel.loop.build import Setup, Tasks, build, program_key, with_trace_cache
 from worldmodel.loop.loop import Loop
@@ -153,6 +158,7 @@ class Experiment:
                 try:
                     setup = self._setups[key] = build(point.config, tasks=self._tasks)
                     warn_of_other_benchmarks(setup)
+                    warn_of_raw_units(setup)
                     # A run that began before this check goes on.
                     problems[key] = tuple(likelihood_problems(setup)) if self._edition > FIRST_EDITION else ()
                 except InputError as error:

@@ -14,6 +14,7 @@ from worldmodel.loop.playback import Player
 from worldmodel.maths.pytrees import PyTree
 
 LARGE_OBSERVATION, LARGE_LAYER = 1024, 5_000_000  # entries, and weights
+RAW_UNITS = 30  # a root mean square far from the 1 that networks are made for
 _ADROIT = {
     "pen": "it lasts 200 steps and never terminates, where D4RL's lasts 100 and ends when the pen drops",
     **dict.fromkeys(("door", "hammer", "relocate"), "it pays +0.1 × the hand's distance, where D4RL's pays −0.1"),
@@ -49,6 +50,22 @@ def warn_of_other_benchmarks(setup: Setup) -> None:
                 "Its scores cannot be compared with published ones, nor its rewards with those in D4RL's data",
                 stacklevel=2,
             )
+
+
+def warn_of_raw_units(setup: Setup) -> None:
+    """With no environment, there is no score or open-loop error that would show the harm."""
+    model = getattr(setup.config.agent, "model", None)
+    if not setup.dataset or setup.has_environment or getattr(model, "normalize_data", True):
+        return
+    obs = setup.dataset.rows.obs
+    if getattr(model, "encoder", None) == "image" or getattr(model, "obs_loss", None) == "symlog":
+        return
+    if (size := np.sqrt(np.square(obs[:: len(obs) // 1000 + 1], dtype=float).mean(axis=0)).max()) > RAW_UNITS:
+        warnings.warn(
+            f"the dataset has observations of about {size:,.0f}, and a model learns poorly in such units; "
+            "set agent.model.normalize_data to true, or use `worldmodel fit`",
+            stacklevel=2,
+        )
 
 
 def _are_probabilities(values: np.ndarray) -> bool:

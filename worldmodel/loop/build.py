@@ -8,11 +8,13 @@ from functools import cached_property
 from typing import Any
 
 import jax
+import numpy as np
 
 from environments import Box, Discrete
 from environments.checker import check_structure, impurity
 from environments.host.task import HostEnvironment, HostTask
 from environments.registry import BUILT_IN
+from environments.spaces.actions import Actions
 from environments.spaces.nesting import name_of
 from environments.task import Task
 from environments.wrap import make_and_wrap
@@ -141,6 +143,7 @@ def build(config: Config, stored_dataset: dict[str, Any] | None = None, tasks: T
     if task is None:
         task = stand_in(dataset.spaces if dataset else spaces_of(stored_dataset or {}))
     elif stored_dataset:
+        _keep_within(task, spaces_of(stored_dataset).actions)
         _check_against_stored(task, stored_dataset)
     eval_task = task
     if config.eval.env is not None:
@@ -224,6 +227,14 @@ def _interface(task: Task) -> str:
     space: Any = task.action_space
     actions = f"continuous actions {list(space.shape)}" if isinstance(space, Box) else f"{space.n} actions"
     return f"observations {list(task.obs_spec.shape)} and {actions}"
+
+
+def _keep_within(task: Task, learned: Actions) -> None:
+    """A policy that learned within a log's bounds keeps them, in an environment that allows more."""
+    own = task.actions
+    is_alike = not (own.counts or learned.counts) and own.are_plain and own.shape == learned.shape
+    if is_alike and not own.are_outside(np.stack([learned.low, learned.high]).astype(np.float32)).any():
+        task.action_space = own.space = learned.space
 
 
 def _check_against_stored(task: Task, stored: dict[str, Any]) -> None:

@@ -15,14 +15,17 @@ from environments.contract import Discrete, Other
 from environments.spaces.nesting import as_box, nested
 from environments.task import Task
 from environments.wrap import Wrap
+from worldmodel.config.options.replay import DatasetOptions
 from worldmodel.config.options.schema import Config
 from worldmodel.datasets.fitting import Transitions, returns_to_go, transitions_of
 from worldmodel.datasets.reading import read_recording
 from worldmodel.datasets.recording import Recording
+from worldmodel.datasets.rewards import with_rewards
 from worldmodel.datasets.spaces import Spaces, described, inferred_spaces
 from worldmodel.errors import InputError
 from worldmodel.replay.offline import Offline, as_offline
 
+LAYOUT = ("observations", "actions", "episode", "time", "encoding", "reward")  # of a table
 ALIGNMENT = 64  # bytes: XLA on the CPU uses such an array where it lies
 
 
@@ -56,14 +59,19 @@ class Dataset:
     """The transitions, and the few facts about their file that outlive it."""
 
     def __init__(
-        self, path: str, limit: int | None, spaces: Spaces | None, discrete: bool | None, legacy: bool
+        self, options: DatasetOptions, limit: int | None, spaces: Spaces | None, discrete: bool | None, legacy: bool
     ) -> None:
-        recording = read_recording(path, limit, legacy)
+        path, bounds = options.path, (options.action_low, options.action_high)
+        recording = read_recording(path, limit, legacy, **layout_of(options))
         try:
-            self.spaces, guesses = (spaces, []) if spaces else inferred_spaces(recording, discrete, legacy)
+            recording = with_rewards(
+                recording.split(options.holdout)[0] if options.holdout else recording, options.reward
+            )
+            self.spaces, guesses = (spaces, []) if spaces else inferred_spaces(recording, discrete, legacy, *bounds)
             self.rows = Transitions(*map(_aligned, transitions_of(recording, self.spaces, guesses)))
         except InputError as error:
             raise InputError(f"{path}: {error}") from error
+        self.has_rewards = recording.has_rewards
         for note in (*recording.notes, *guesses):
             warnings.warn(f"{path}: {note}", stacklevel=2)
         self.checksum, self.reference_scores = recording.checksum, recording.reference_scores
@@ -73,6 +81,11 @@ class Dataset:
     def offline(self, config: Config, with_index: bool) -> Offline:
         agent, options, returns = config.agent, config.dataset, None
         assert options is not None
+        if agent.needs_rewards and not self.has_rewards:
+            raise InputError(
+                f"{options.path}: it has no column rewards; set dataset.reward to a table's column or to a function, "
+                "or learn only a model, with `worldmodel fit`"
+            )
         if len(self.rows.reward) < agent.rows_per_window():
             raise InputError(f"{options.path}: has fewer rows than agent.window_length")
         if wanted := agent.dataset_returns():
@@ -102,13 +115,18 @@ def dataset_of(config: Config, task: Task | None) -> Dataset:
     except (OSError, ValueError):  # a Minari id, or an error that reading will name
         version = (0, 0)
     discrete, legacy = None if task else config.agent.needs_discrete(), config.legacy_spaces
-    source = str(path.absolute()), version, limit, legacy, spaces and described(spaces)
+    source: tuple[Any, ...] = str(path.absolute()), version, limit, legacy, spaces and described(spaces)
+    source += ([getattr(config.dataset, name) for name in (*LAYOUT, "action_low", "action_high", "holdout")],)
     undecided = _IN_USE.get(repr((*source, None)))  # as `auto` read it
     if undecided and undecided.spaces.actions.suit(discrete):
         return undecided
     if (dataset := _IN_USE.get(identity := repr((*source, discrete)))) is None:
-        dataset = _IN_USE[identity] = Dataset(config.dataset.path, limit, spaces, discrete, legacy)
+        dataset = _IN_USE[identity] = Dataset(config.dataset, limit, spaces, discrete, legacy)
     return dataset
+
+
+def layout_of(options: DatasetOptions) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in LAYOUT}
 
 
 def spaces_of_task(task: Task) -> Spaces:

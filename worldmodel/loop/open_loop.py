@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from worldmodel.agents.contract import Agent, AgentState
+from worldmodel.datasets.recording import steps_into_episode
 from worldmodel.learners.contract import legal_actions
 from worldmodel.loop.acting import begin_episodes, copies_for
 from worldmodel.loop.build import Setup
@@ -16,6 +17,7 @@ from worldmodel.maths.pytrees import Metrics, Params, indexed, without_first
 from worldmodel.maths.returns import survival_weights
 from worldmodel.models.contract import ImaginingModel, Rollout
 from worldmodel.networks.one_hot import Features
+from worldmodel.replay.folds import windows_around
 from worldmodel.replay.ring import Transition
 
 CONTEXT, HORIZON = 5, 15
@@ -55,6 +57,13 @@ def record_windows(
     episodes, (rows, _, _) = play(setup.agent, agent, envs, episodes, play_key, steps, explore, script)
     envs.release(episodes.simulator)
     return jax.tree.map(lambda x: x.swapaxes(0, 1), rows)
+
+
+def draw_windows(rows: Transition, key: Array, count: int, context: int, steps: int) -> Transition:
+    """As `record_windows`, from a dataset's rows [N, ...]. Where it can, each has its context within its episode."""
+    ages = steps_into_episode(np.asarray(rows.terminated | rows.truncated))
+    starts = jax.random.choice(key, np.flatnonzero(ages >= min(context, ages.max() // 2)), (count,))
+    return windows_around(jax.tree.map(jnp.asarray, rows), starts, context, steps - context)
 
 
 def open_loop(

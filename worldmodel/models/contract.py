@@ -135,6 +135,10 @@ class Model:
         """Update the statistics with new real rows [E, ...]."""
         return params
 
+    def on_dataset(self, params: Params, rows: Transition) -> Params:
+        """See all of a dataset's rows [N, ...], in time order, before anything else."""
+        return self.on_rows(params, rows)
+
     def observe_windows(self, params: Params, windows: Transition, key: Array) -> Transition:
         """Real windows [B, L, ...]. A model with a memory adds its state at each row, as the row's `extras`."""
         return windows
@@ -166,6 +170,10 @@ class ImaginingModel(Model, ABC):
     @abstractmethod
     def outcomes(self, params: Params, states: State, actions: Array, next_states: State) -> tuple[Array, Array]:
         """Rewards and continuations of steps with any leading axes."""
+
+    def expected_step(self, params: Params, state: State, action: Array, key: Array) -> State:
+        """The step of a forecast, which is given a key that draws no noise."""
+        return self.step(params, state, action, key)
 
     def imagine_step(self, params: Params, hyper: Hyper, state: State, action: Array, key: Array) -> ImaginedStep:
         """One step as learners and planners meet it. Override it to add a bonus, or to give them extras."""

@@ -94,6 +94,9 @@ class Ensemble(ModelWithHeads):
         entries = jnp.where(along(real, scale["two_valued"]), flag, real)
 
         terms = self.head_losses(params, obs, rows, next_obs) | {"obs_loss": entries.sum(axis=(0, 2))}
+        return self._weighted(params, hyper, terms, predictions)
+
+    def _weighted(self, params: Params, hyper: Hyper, terms: Metrics, predictions: Prediction) -> tuple[Array, Metrics]:
         terms = jax.tree.map(jnp.mean, terms)
         disagreement, usual = stop_gradient(self._spread(params, predictions)).mean(), self._usual(params)
         loss = (
@@ -119,12 +122,12 @@ class Ensemble(ModelWithHeads):
         return self._spread(params, self.predict(params, obs, action)) / self._usual(params)
 
     def step(self, params: Params, state: Array, action: Array, key: Array) -> Array:
-        return self._sample(params, state, self.predict(params, state, action), 1.0, key)
+        return self._sample(params, state, action, self.predict(params, state, action), 1.0, key)
 
     def imagine_step(self, params: Params, hyper: Hyper, state: Array, action: Array, key: Array) -> ImaginedStep:
         """The reward gains (bonus · fading · (d − 1) − penalty · max(d − 1, 0)) typical rewards, at disagreement d."""
         predictions = self.predict(params, state, action)
-        next_state = self._sample(params, state, predictions, hyper["noise"], key)
+        next_state = self._sample(params, state, action, predictions, hyper["noise"], key)
         reward, continuation = self.outcomes(params, state, action, next_state)
         disagreement = self._spread(params, predictions) / self._usual(params)
         excess = jnp.minimum(disagreement, LARGEST_DISAGREEMENT) - 1
@@ -137,16 +140,12 @@ class Ensemble(ModelWithHeads):
             extras[WEIGHT] = jnp.full_like(reward, jnp.where(is_early, 1, weight))
         return ImaginedStep(next_state, reward + shaping * self.reward_unit(params), continuation, extras)
 
-    def _sample(self, params: Params, obs: Array, predictions: Prediction, noise: Array | float, key: Array) -> Array:
+    def _sample(
+        self, params: Params, obs: Array, action: Array, predictions: Prediction, noise: Array | float, key: Array
+    ) -> Array:
         """From a member drawn for each row. Entries stay within the range that they have really had."""
         scale, change = params[STATISTICS]["obs"], params[STATISTICS]["change"]
-        draws = jax.random.uniform(key, (len(obs), self.obs_size + 1), minval=1e-6, maxval=1 - 1e-6)
-        member, uniform = (draws[:, :1] * self.options.members).astype(jnp.int32), draws[:, 1:]
-        if least := self.options.least_chance:
-            uniform = jnp.clip(uniform, least, 1 - least)
-        chosen = member[None] == jnp.arange(self.options.members)[:, None, None]
-        mean, std, logit = (jnp.where(chosen, x, 0).sum(axis=0) for x in predictions)
-
+        mean, std, logit, uniform = self._of_one_member(predictions, key)
         low, high, unit = scale["low"][None], scale["high"][None], deviation(change)[None]
         expected = jnp.clip(obs + change["mean"][None] + unit * mean, low, high)
         real = expected + noise * unit * std * jnp.sqrt(2) * jax.lax.erf_inv(2 * uniform - 1)
@@ -159,6 +158,15 @@ class Ensemble(ModelWithHeads):
             drawn = inverse_cdf(logits, uniform[:, place.start])
             is_set = is_set.at[:, place].set(jax.nn.one_hot(drawn, logits.shape[1], dtype=bool))
         return jnp.where(scale["two_valued"][None], jnp.where(is_set, high, low), real)
+
+    def _of_one_member(self, predictions: Prediction, key: Array) -> tuple[Array, ...]:
+        """Each [B, O]: the prediction of a member drawn for each row, and a uniform draw for each entry."""
+        draws = jax.random.uniform(key, (predictions.mean.shape[1], self.obs_size + 1), minval=1e-6, maxval=1 - 1e-6)
+        member = (draws[:, :1] * self.options.members).astype(jnp.int32)
+        chosen = member[None] == jnp.arange(self.options.members)[:, None, None]
+        least, uniform = self.options.least_chance, draws[:, 1:]
+        uniform = jnp.clip(uniform, least, 1 - least) if least else uniform
+        return *(jnp.where(chosen, x, 0).sum(axis=0) for x in predictions), uniform
 
     def _spread(self, params: Params, predictions: Prediction) -> Array:
         """[B]: the root mean square over entries of the deviation among the members' expectations."""

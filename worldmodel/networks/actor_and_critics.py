@@ -37,7 +37,8 @@ class SquashedActor(MLP):
 
     def sample(self, params: Params, obs: Array, key: Array, noisy: bool = True) -> tuple[Array, Array]:
         """Actions [B, A] through which a gradient passes, and their log-probabilities [B]. Without noise, the mode."""
-        return squashed_gaussian(self(params, obs), jax.random.normal(key, (len(obs), self.actions)) * noisy)
+        shape = (len(obs), self.actions)
+        return squashed_gaussian(self(params, obs), jax.random.normal(key, shape) if noisy else jnp.zeros(shape))
 
     def loss(
         self,

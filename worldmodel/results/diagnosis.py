@@ -105,6 +105,8 @@ def _collapse(run: _Run) -> str | None:
 def _no_reward(run: _Run) -> str | None:
     seen = np.concatenate([run.curve("replay_lowest_reward"), run.curve("replay_highest_reward")])
     means = run.curve("train_reward")  # of rows that replay may have dropped between two evaluations
+    if trees.get(run.options, "agent.kind") == "model_only":
+        return None
     if not len(seen) or np.ptp(seen) > 0 or not np.allclose(means, seen[0], rtol=1e-4, atol=0):
         return None
     if seen[0] and run.curve("replay_terminations").any():  # then the episodes' lengths are the signal

@@ -32,6 +32,8 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.params = self.path / "params.pkl"
         self.curve = self.path / "curve.png"
+        self.fitted = self.path / "fitted.json"
+        self.fit_report = self.path / "fitted.html"
         self.checkpoints = self.path / "checkpoints"
         self.waves = self.checkpoints / "waves.json"
         self.snapshots = self.path / "snapshots"
@@ -73,7 +75,7 @@ class RunFolder:
 
     def contents(self, paper_files: bool = False) -> list[Path]:
         """Those of a run's files that exist, the results first. Anything else is the user's, and never touched."""
-        paths = [self.results, self.config, self.metrics, self.params, self.curve]
+        paths = [self.results, self.config, self.metrics, self.params, self.curve, self.fitted, self.fit_report]
         paths += [self.paper_results, self.paper_params] if paper_files else []
         return [path for path in paths if path.exists()] + self.entries(*_OWN_ENTRIES)
 

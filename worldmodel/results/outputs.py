@@ -87,6 +87,15 @@ def is_exported(path: Path) -> bool:
     return bool(re.match(rb"(source,)?run,seed,index,variant,status,", head))
 
 
+def is_forecast(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(re.search(rb'_low"?,.*_high"?\r?\n', file.readline(1 << 20)))
+
+
+def is_onnx(path: Path) -> bool:
+    return b"\x12\nworldmodel" in _head(path)[:20]  # its producer
+
+
 def is_report(path: Path) -> bool:
     return bool(re.match(rb'<!doctype html>\n<html lang="en"><head>.*?<title>Report: ', _head(path)))
 

@@ -71,7 +71,7 @@ class Policy:
         self.recurrent = bool(jax.tree.leaves(jax.eval_shape(lambda: actor.setup.agent.initial_carry(1))))
         self.recurrent |= bool(actor.setup.task.frames)
         self.members = dict(members or {})  # in a population, the member that acts for each run
-        self._actor = actor
+        self.actor = actor
         self._states = states
         self._calls = 0
         self._memories: dict[int, Memory] = {}  # by run
@@ -150,5 +150,5 @@ class Policy:
         mask = masks_of(task, action_mask, batch, single)
         if task.masks and mask is None:
             warnings.warn("this policy learned under masks, so without action_mask= it may act illegally", stacklevel=3)
-        memory, actions = self._actor.act(self.state(run), memory, batch, mask, first, key, explore)
+        memory, actions = self.actor.act(self.state(run), memory, batch, mask, first, key, explore)
         return memory, actions[0] if single else actions

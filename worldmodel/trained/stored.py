@@ -4,8 +4,6 @@ import json
 import os
 import warnings
 from collections.abc import Iterable, Mapping
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -22,22 +20,15 @@ from worldmodel.config.options.plug_ins import Trust, untrusted
 from worldmodel.config.options.schema import Config
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError
-from worldmodel.host_memory import in_words
 from worldmodel.loop.build import Setup, build, program_key
-from worldmodel.loop.evaluation import check_evaluation_fits, cut_warning, evaluate
-from worldmodel.loop.playback import Player
 from worldmodel.models.extra_losses import EXTRA
 from worldmodel.models.legality import LEGALITY
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.loading import load_beside_params, load_params
-from worldmodel.results.outputs import check_output, is_animation
 from worldmodel.results.record import run_options
 from worldmodel.runtime.devices import set_up_devices
-from worldmodel.runtime.failures import guarded
-from worldmodel.runtime.memory import free_device_memory
 from worldmodel.runtime.user_code import code_checksums, edited_code
 from worldmodel.trained.policy import Actor, Policy, best_member
-from worldmodel.trained.video import save_video
 
 PathLike = str | os.PathLike[str]
 
@@ -64,6 +55,11 @@ class StoredRun:
         self._configs: dict[str, Config] = {}
         set_up_devices()
 
+    @property
+    def has_new_dataset(self) -> bool:
+        """Whether the caller named a file, which is then one to test on."""
+        return any(trees.has(trees.nest(*item), "dataset.path") for item in self._overrides.items())
+
     def policy(self, run: int, member: int | None = None) -> Policy:
         """One run's policy. Of a population it is `member`, or else the one with the best last score."""
         runs = self.results["runs"]
@@ -76,8 +72,10 @@ class StoredRun:
             params["model"] = {}  # the learner read plain observations, as it will now
         key = program_key(config)
         if key not in self._actors:
-            datasets = self.results["meta"].get("datasets", {})
-            self._actors[key] = Actor(build(config, datasets.get(config.dataset and config.dataset.path, {})).member)
+            learned_from = trees.get(run_options(self.results["config"], runs[run]), "dataset.path")
+            self._actors[key] = Actor(
+                build(config, self.results["meta"].get("datasets", {}).get(learned_from, {})).member
+            )
             if edited := edited_code(self.results["meta"], code_checksums([config])):
                 warnings.warn(f"the code of {', '.join(edited)} was edited since this run began", stacklevel=2)
         actor, hyper, size = self._actors[key], hyper_of(config), config.population and config.population.size
@@ -153,76 +151,16 @@ def load_policy(
     again what was trained with as Python objects.
     """
     changes = dict(overrides or {}) | ({} if env is None else {"env.name": env})
-    return StoredRun(path, changes, trust_code, at, plug_ins).policy(run, member)
+    policy = StoredRun(path, changes, trust_code, at, plug_ins).policy(run, member)
+    require_policy(policy.setup, path)
+    return policy
+
+
+def require_policy(setup: Setup, path: PathLike) -> None:
+    if not setup.config.agent.has_policy:
+        raise InputError(f"{path} holds a model, and no policy; `worldmodel train --model {path}` learns one in it")
 
 
 def require_environment(setup: Setup) -> None:
     if not setup.has_environment:
         raise InputError("this run learned from a dataset alone; name an environment with --set env.name=...")
-
-
-def evaluate_run(
-    path: PathLike,
-    *,
-    run: int | None = None,
-    member: int | None = None,
-    episodes: int | None = None,
-    overrides: Mapping[str, Any] | None = None,
-    seed: int | None = None,
-    at: int | None = None,
-    video: PathLike | None = None,
-    plug_ins: Iterable[Any] = (),
-    trust_code: bool = False,
-    overwrite: bool = False,
-) -> dict[str, list[Any]]:
-    """Play stored parameters on fresh episodes. Each entry has a value per run played, all by default.
-
-    A population's are the means over its members, with their own scores in `member_score`; or those of `member`.
-    """
-    if video is not None:
-        check_output(Path(video).expanduser(), (".gif",), is_animation, overwrite)
-    given = {"eval.episodes": episodes, "seed": seed}
-    changes = dict(overrides or {}) | {key: value for key, value in given.items() if value is not None}
-    stored = StoredRun(path, changes, trust_code, at, plug_ins)
-    run_ids = range(len(stored.results["runs"])) if run is None else [run]
-    compiled: dict[int, Any] = {}
-    rows = []
-    for run_id in run_ids:
-        policy, description = stored.policy(run_id, member), stored.results["runs"][run_id]
-        setup = policy.setup
-        require_environment(setup)
-        key = Player.key(description["seed"] if seed is None else seed, description["index"])
-        if id(setup) not in compiled:
-            compiled[id(setup)] = _compiled_evaluation(setup, policy.state(), key)
-        scores = guarded(partial(_scores, compiled[id(setup)], policy, key, member is None), setup.eval_task)
-        scores = setup.without_unflagged(scores)
-        if scores.get("cut_episodes", 0) > 0:
-            warnings.warn(cut_warning(setup), stacklevel=2)
-        if description["status"] == "diverged" and at is None:
-            scores = dict.fromkeys(scores, float("nan"))
-        rows.append({"run": run_id, "episodes": setup.config.eval.episodes} | scores)
-        if video is not None and run_id == run_ids[0]:
-            save_video(Player(setup, setup.eval_task), policy.state(), key, Path(video).expanduser())
-    return {name: [row.get(name, float("nan")) for row in rows] for name in dict.fromkeys(k for r in rows for k in r)}
-
-
-def _compiled_evaluation(setup: Setup, agent: AgentState, key: jax.Array) -> Any:
-    devices = jax.local_devices()[:1]
-    check_evaluation_fits(setup, devices)
-    compiled = jax.jit(partial(evaluate, setup)).lower(agent, key).compile()
-    usage: Any = compiled.memory_analysis()
-    if (needed := usage.temp_size_in_bytes) > (free := free_device_memory(devices)):
-        raise InputError(
-            f"this evaluation needs {in_words(needed)} of memory, and {in_words(free)} is free; lower --episodes"
-        )
-    return compiled
-
-
-def _scores(play: Any, policy: Policy, key: jax.Array, all_members: bool) -> dict[str, Any]:
-    population = policy.setup.config.population
-    if not (population and all_members):
-        return {name: float(value) for name, value in play(policy.state(), key).items()}
-    played = [play(policy.state(member=member), key) for member in range(population.size)]
-    scores = {name: np.ma.masked_invalid([float(each[name]) for each in played]) for name in played[0]}
-    means = {name: float(np.ma.filled(values.mean(), np.nan)) for name, values in scores.items()}
-    return means | {"member_score": scores["score"].tolist()}

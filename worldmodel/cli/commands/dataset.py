@@ -5,17 +5,18 @@ import warnings
 from argparse import ArgumentParser, Namespace
 
 import worldmodel
-from worldmodel.cli.arguments import count
+from worldmodel.cli.arguments import add_columns, columns_of, count
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="an NPZ or HDF5 file, or a Minari dataset's folder or id")
+    parser.add_argument("file", metavar="FILE", help="a table, an NPZ or HDF5 file, or a Minari dataset's folder or id")
     parser.add_argument("--max-episode-steps", type=count, metavar="N", help="the time limit, if it marks no timeouts")
+    add_columns(parser)
     parser.add_argument("--json", action="store_true", help='print {"transitions", "episodes", "mean_return", ...}')
 
 
 def run(options: Namespace) -> None:
-    found = worldmodel.describe_dataset(options.file, options.max_episode_steps)
+    found = worldmodel.describe_dataset(options.file, options.max_episode_steps, **columns_of(options))
     for warning in found["warnings"]:
         warnings.warn(warning, stacklevel=1)
     if options.json:

@@ -1,4 +1,4 @@
-"""Play the stored parameters of a run on fresh episodes."""
+"""Play the stored parameters of a run on fresh episodes, or test its model on a file."""
 
 import json
 import math
@@ -32,6 +32,18 @@ def run(options: Namespace) -> None:
     if options.json:
         print(json.dumps(with_nulls(scores)))
         return
+    if "rmse" in scores:
+        _print_errors([dict(zip(scores, values, strict=True)) for values in zip(*scores.values(), strict=True)])
+        return
     for run_id, episodes, score in zip(scores["run"], scores["episodes"], scores["score"], strict=True):
         outcome = f"score {score:.4g} over {episodes} episodes" if math.isfinite(score) else "diverged"
         print(f"run {run_id}: {outcome}")
+
+
+def _print_errors(summaries: list[dict]) -> None:
+    from worldmodel.analysis.tables import as_text
+    from worldmodel.forecasting.scores import as_table, method_in_words
+
+    print(method_in_words(summaries[0]))
+    for summary in summaries:
+        print(f"run {summary['run']}:", as_text(as_table(summary)), *summary["verdicts"], sep="\n")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from environments.registry import GymnaxPair
+from worldmodel.data_frames import as_path
 from worldmodel.errors import InputError, brief
 
 MAX_BYTES = 1_000_000
@@ -72,7 +73,7 @@ def plain(value: Any, depth: int = 0) -> Any:
         return GymnaxPair(*value)
     if isinstance(value, list | tuple | range):
         return [plain(item, depth + 1) for item in value]
-    return value.tolist() if hasattr(value, "tolist") else value
+    return value.tolist() if hasattr(value, "tolist") else as_path(value)
 
 
 def is_finite(value: Any) -> bool:

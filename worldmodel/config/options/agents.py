@@ -25,7 +25,7 @@ from worldmodel.config.options.models import (
 from worldmodel.config.options.networks import NetworkOptions as NetworkOptions
 from worldmodel.config.options.networks import OptimiserOptions as OptimiserOptions
 from worldmodel.config.options.replay import HindsightOptions
-from worldmodel.config.options.section import ANY_PLUG_IN, Component, OnlyIf, PlugInOptions, Size
+from worldmodel.config.options.section import ANY_PLUG_IN, Component, OnlyIf, PlugInOptions, Probability, Size
 
 IF_IMAGINING = OnlyIf("model.kind", ("perfect", "observation", "latent", "rssm", "ensemble", "grid", ANY_PLUG_IN))
 IF_LEARNED = OnlyIf("model.kind", ("observation", "latent", "rssm", "ensemble", "grid", ANY_PLUG_IN))
@@ -44,7 +44,15 @@ def _n_step(learner: Any) -> int:
 
 
 def _history(model: Any) -> int:
-    return model.history if isinstance(model, GridModelOptions) else 1
+    return (model.history or 1) if isinstance(model, GridModelOptions | EnsembleOptions) else 1
+
+
+def _conflicts_of_history(agent: Any, model: Any, config: Any) -> Problems:
+    if isinstance(model, EnsembleOptions) and model.history:
+        if not config.dataset:
+            yield "agent.model.history", "needs a dataset, from which it takes its scales and its first linear fit"
+        if agent.batch_size % (share := model.members * config.loop.devices_per_run):
+            yield "agent.batch_size", f"must be a multiple of {share}, as each member learns from windows of its own"
 
 
 class ModelBasedOptions(Component, AgentOptions):
@@ -68,7 +76,7 @@ class ModelBasedOptions(Component, AgentOptions):
         default_factory=lambda options: max(
             16 if _kind(options, "model") == "rssm" else _history(options.get("model")), _n_step(options.get("learner"))
         ),
-        description="Consecutive rows in each window: 1, 16 for `rssm`, or the `history` of `grid`; "
+        description="Consecutive rows in each window: 1, 16 for `rssm`, or the model's `history`; "
         "and at least the learner's `real_n_step`.",
     )
     window_starts: Annotated[Size | None, IF_IMAGINING] = Field(
@@ -143,6 +151,39 @@ class ModelBasedOptions(Component, AgentOptions):
             yield "eval.env", "cannot be searched with the perfect model, which simulates `env`"
         if self.used_model.kind == "perfect" and config.dataset:
             yield "agent.model.kind", "perfect starts from the simulator's states, which a dataset does not hold"
+        yield from _conflicts_of_history(self, self.used_model, config)
+
+
+class ModelOnlyOptions(Component, AgentOptions):
+    """A model of a dataset, with no learner. `worldmodel fit` chooses these options."""
+
+    implementation = "worldmodel.agents.model_only:ModelOnlyAgent"
+    needs_rewards = has_policy = False
+
+    kind: Literal["model_only"] = "model_only"
+    model: ObservationModelOptions | LatentModelOptions | RSSMOptions | EnsembleOptions | PlugInOptions = (
+        EnsembleOptions()
+    )
+    batch_size: Size = Field(60, description="Windows of real rows per update.")
+    window_length: Size = Field(16, description="Consecutive rows in each window.")
+    check_every: Size = Field(
+        100, description="Updates between checks of its forecasts on rows that it does not learn."
+    )
+    check_steps: Size = Field(50, description="The length of those forecasts.")
+    averaging: Probability = Field(
+        0.02, description="What is checked is an average of the weights, which moves this fast."
+    )
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        if self.window_length < (history := _history(self.model)):
+            yield "window_length", f"must be at least agent.model.history ({history}), not {self.window_length}"
+        if getattr(self.model, "extra_losses", None) or getattr(self.model, "stored_states", False):
+            yield "model", "extra_losses and stored_states need the agent model_based"
+
+    def conflicts_with(self, config: Any) -> Problems:
+        if config.env or config.steps:
+            yield "agent.kind", "model_only has no policy, so it takes a dataset, no env, and 0 steps"
+        yield from _conflicts_of_history(self, self.model, config)
 
 
 class AutoOptions(ModelBasedOptions):

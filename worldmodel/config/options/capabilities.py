@@ -16,6 +16,8 @@ class AgentOptions(Section):
     splits_over_devices: ClassVar[bool] = False  # it averages its gradients over replicas, as `optimiser_step` does
     batch_options: ClassVar[tuple[str, ...]] = ("batch_size",)  # the sizes that the replicas divide among them
     loads_parts: ClassVar[bool] = False  # it takes the argument `init_from`, and keeps what that freezes
+    needs_rewards: ClassVar[bool] = True  # in a dataset
+    has_policy: ClassVar[bool] = True
     reads_dataset_extras: ClassVar[bool] = False  # a dataset's rows come with `DatasetExtras`
 
     def rows_per_window(self) -> int:

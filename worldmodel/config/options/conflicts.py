@@ -52,5 +52,8 @@ def _without_a_dataset(config: Any) -> Problems:
 def _with_a_dataset(config: Any) -> Problems:
     if not (config.steps or config.offline_updates):
         yield "offline_updates", "must be at least 1 when steps is 0"
+    for name in ("action_low", "action_high"):
+        if config.env and getattr(config.dataset, name):
+            yield f"dataset.{name}", "has no effect, as the bounds are the environment's"
     if config.env is None and (config.steps or config.eval.env or config.eval.video_every):
         yield "env", "required, unless steps is 0 and nothing is evaluated"

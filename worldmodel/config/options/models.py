@@ -1,10 +1,11 @@
 """The options of the models."""
 
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
+from environments.names import import_object
 from worldmodel.config.options.networks import (
     DreamerOptimiserOptions,
     Encoder,
@@ -104,6 +105,18 @@ class EnsembleOptions(_EnsembleDefaults):  # type: ignore[valid-type, misc]
     )
     bonus_steps: Positive = Field(10_000.0, description="The bonus falls to 0 as the model sees this many real rows.")
     penalty: Weight = Field(0.0, description="As `bonus`, but subtracted, and for good: for learning from a dataset.")
+    history: Whole | None = Field(
+        None,
+        ge=1,
+        le=256,
+        description="For a dataset with hidden state: read this many rows, and learn from the errors of forecasts "
+        "over the rest of each window. Null: one row, and one step.",
+    )
+
+    def build(self, task: Any, **more: Any) -> Any:
+        if self.history:
+            return import_object("worldmodel.models.history:HistoryEnsemble")(self, task, **more)
+        return super().build(task, **more)
 
 
 _GridDefaults = with_defaults(

@@ -1,8 +1,9 @@
 """The options of what a batch is drawn from, besides plain replay: a dataset, and goals chosen in hindsight."""
 
-from typing import Annotated, Literal
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from worldmodel.config.options.section import OnlyIf, Probability, Section, Size
 
@@ -10,7 +11,24 @@ from worldmodel.config.options.section import OnlyIf, Probability, Section, Size
 class DatasetOptions(Section):
     """Recorded transitions, for `offline_updates` and then for a share of every batch. Off unless given."""
 
-    path: str = Field(min_length=1, description="An NPZ or HDF5 file, or a Minari dataset's folder or id.")
+    path: str = Field(
+        min_length=1, description="A table (CSV or Parquet), an NPZ or HDF5 file, or a Minari dataset's folder or id."
+    )
+    observations: list[str] | None = Field(None, description="A table's observed columns, by name or from 0 by number.")
+    actions: list[str] | None = Field(None, description="Its columns of actions.")
+    episode: str | None = Field(None, description="Its column that names each row's episode. Null: all is one.")
+    time: str | None = Field("auto", description="Its column of time stamps. `auto` looks for one, and null for none.")
+    encoding: str | None = Field(None, description="That of a CSV file. Null: UTF-8 or UTF-16.")
+    reward: Any = Field(
+        None,
+        description="A table's column; or for any dataset a function (observations, actions, next_observations) "
+        "of all rows, as `module:name`.",
+    )
+    action_low: list[float] | None = Field(
+        None, description="With no `env`, the actions' lower bounds, or one for all. Null: from the data."
+    )
+    action_high: list[float] | None = Field(None, description="The same for their upper bounds.")
+    holdout: float = Field(0.0, ge=0, le=0.9, description="This share at the end of the data is never trained on.")
     max_episode_steps: Size | None = Field(
         None, description="Splits episodes where the file marks no timeouts. Null: the task's time limit."
     )
@@ -21,6 +39,29 @@ class DatasetOptions(Section):
     failure_reward: Annotated[float, OnlyIf("sparse_reward", (True,))] = Field(
         0.0, ge=-1e30, le=1e30, description="The reward of a step that does not succeed."
     )
+
+    @field_validator("observations", "actions", mode="before")
+    @classmethod
+    def _as_names(cls, given: Any) -> Any:
+        given = given.split(",") if isinstance(given, str) else [given] if type(given) is int else given
+        return [cls._as_name(each) for each in given] if isinstance(given, list) else given
+
+    @field_validator("episode", "time", "reward", mode="before")
+    @classmethod
+    def _as_name(cls, given: Any) -> Any:
+        return str(given).strip() if isinstance(given, str) or type(given) is int else given
+
+    @field_validator("action_low", "action_high", mode="before")
+    @classmethod
+    def _as_bounds(cls, given: Any) -> Any:
+        return [given] if type(given) in (int, float) else given
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        columns = [*(self.observations or ()), *(self.actions or ())]
+        if twice := [name for name in columns if columns.count(name) > 1]:
+            yield "observations", f"the column {twice[0]} is named twice, among these and the actions"
+        if not (self.reward is None or isinstance(self.reward, str) or callable(self.reward)):
+            yield "reward", "must be a column, or a function"
 
 
 class HindsightOptions(Section):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator
 
-from worldmodel.config.options.agents import AutoOptions, ModelBasedOptions
+from worldmodel.config.options.agents import AutoOptions, ModelBasedOptions, ModelOnlyOptions
 from worldmodel.config.options.capabilities import AgentOptions
 from worldmodel.config.options.conflicts import conflicts_between_sections
 from worldmodel.config.options.model_free import (
@@ -132,9 +132,16 @@ class ReportOptions(Section):
 
 class Config(Section):
     env: EnvOptions | None = None
-    agent: ModelBasedOptions | AutoOptions | SACOptions | CRLOptions | TD3Options | ReBRACOptions | AnyAgentPlugIn = (
-        AutoOptions()
-    )
+    agent: (
+        ModelBasedOptions
+        | AutoOptions
+        | SACOptions
+        | CRLOptions
+        | TD3Options
+        | ReBRACOptions
+        | ModelOnlyOptions
+        | AnyAgentPlugIn
+    ) = AutoOptions()
     steps: Steps = Field(20_000, description="Environment steps of each run, over all its environments and members.")
     offline_updates: Steps = Field(0, description="Updates on the `dataset` alone, before any step.")
     seed: Whole = Field(0, ge=0, lt=2**32, description="With its number, this fixes every draw of a run.")

@@ -1,0 +1,168 @@
+"""From a log to a model, its forecasts, and a policy."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import NETWORK, RSSM, assert_same_trees
+
+import worldmodel
+from environments import Box, Step
+from worldmodel import InputError
+from worldmodel.experiment.experiment import Experiment
+from worldmodel.replay.folds import OutsideFolds, left_out
+from worldmodel.replay.ring import Transition
+from worldmodel.results.loading import load_params
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+COLUMNS = {"observations": ["level"], "actions": ["pump"], "episode": "day"}
+BRIEFLY = {"offline_updates": 20, "agent.check_every": 10, "agent.batch_size": 20, "agent.window_length": 8}
+BRIEFLY |= {"agent.model.history": 4, "agent.check_steps": 10}
+
+
+def tank(days=8, noise=2.0):
+    """In raw units. The pump acts two rows late, so a row is not the whole state."""
+    random, rows = np.random.default_rng(0), []
+    for day in range(days):
+        pumps, level = random.uniform(10, 90, 100), 2000 + 10 * random.normal()
+        for step, pump in enumerate(pumps):
+            rows.append({"day": day, "note": "=1+1", "level": level, "pump": pump})
+            level += 0.2 * (1750 - level) + pumps[max(step - 2, 0)] + noise * random.normal()
+    return pd.DataFrame(rows)
+
+
+@pytest.fixture(scope="module")
+def fitted(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fit")
+    tank().to_csv(folder / "log.csv", index=False)
+    summary = worldmodel.fit(
+        folder / "log.csv", folder / "run", **COLUMNS, horizon=10, overrides=BRIEFLY, progress=False
+    )
+    return folder / "run", summary
+
+
+def test_it_finds_the_delay_and_its_intervals_hold(fitted):
+    run, summary = fitted
+    best = 2 * np.sqrt(np.mean(np.cumsum(0.64 ** np.arange(10))))  # the noise alone
+    assert summary["rmse"]["level"] == pytest.approx(best, rel=0.2) and summary["repeat_rmse"]["level"] > 10 * best
+    assert summary["linear_rmse"]["level"] == pytest.approx(best, rel=0.2) and 0.8 < summary["coverage"]["level"] < 0.99
+    assert "For level, the model is no better than a linear model." in (run / "fitted.html").read_text()
+
+
+def test_no_held_out_row_reaches_training_scaling_or_stopping(fitted):
+    spoiled = tank()
+    spoiled.loc[600:, ["level", "pump"]] *= -3
+    summary = worldmodel.fit(spoiled, "run", **COLUMNS, horizon=10, overrides=BRIEFLY, progress=False)
+    assert_same_trees(*(load_params(Path(run, "params.pkl")) for run in ("run", fitted[0])))
+    first, second = (json.loads(Path(run, "fitted.json").read_text()) for run in ("run", fitted[0]))
+    assert (first["widths"], first["linear"]) == (second["widths"], second["linear"])
+    assert summary["rmse"]["level"] > 100 * fitted[1]["rmse"]["level"] and "too narrow" in summary["verdicts"][-1]
+
+
+@pytest.mark.parametrize("rows", [60, 333, 1023, 5000])
+def test_no_member_learns_from_the_fold_that_checks_it(rows):
+    numbers = np.arange(rows)[:, None]
+    ring = jax.device_put(Transition(numbers, numbers, numbers, numbers, numbers < 0, numbers < 0, None))
+    drawn, folds = OutsideFolds(5000, 20, 5, 4)(jax.random.key(0), ring, None).reward.reshape(5, -1), left_out(5, rows)
+    assert (folds.sum(axis=0) == 1).all()
+    assert not any(fold[own].any() for fold, own in zip(folds, drawn, strict=True)) and len(np.unique(drawn)) == rows
+
+
+def next_days():
+    table = tank(days=2)
+    table.loc[(table.index % 100) >= 90, "level"] = np.nan
+    return table
+
+
+def test_a_forecast_fills_the_empty_cells_and_leaves_the_rest(fitted, cli):
+    next_days().to_csv("next.csv", index=False, sep=";", decimal=",")
+    assert cli("forecast", str(fitted[0]), "next.csv", "-o", "out.csv")[0] == 0
+    out, truth, empty = pd.read_csv("out.csv"), tank(days=2), next_days().level.isna()
+    assert list(out) == [*truth, "level_low", "level_high"] and set(out.note) == {"'=1+1"}
+    np.testing.assert_allclose(out.level[~empty], truth.level[~empty])
+    np.testing.assert_allclose(out.level[empty], truth.level[empty], atol=10)
+    assert (out.level_low < out.level).equals(empty) and (out.level_high > out.level).equals(empty)
+    np.testing.assert_allclose(worldmodel.forecast(fitted[0], next_days()).level, out.level)
+    with pytest.raises(InputError, match="row 95 has no action"):
+        worldmodel.forecast(fitted[0], next_days().assign(pump=lambda x: x.pump.where(x.index != 95)))
+    with pytest.raises(InputError, match="nothing to forecast"):
+        worldmodel.forecast(fitted[0], truth)
+
+
+FORECAST = """
+import json, sys, numpy as np, onnxruntime
+model, rows = onnxruntime.InferenceSession("model.onnx"), np.loadtxt("rows.txt", np.float32)
+memory, found = np.zeros((1, model.get_inputs()[2].shape[1]), np.float32), []
+for level, pump in rows:
+    given = {"observation": found[-1] if np.isnan(level) else [[level]], "action": [[pump]], "memory": memory}
+    level, memory = model.run(["next_observation", "next_memory"], given)
+    found.append(level)
+assert "jax" not in sys.modules
+print(json.dumps(np.ravel(found).tolist()))
+"""
+
+
+@pytest.mark.threefry
+def test_the_exported_model_gives_the_same_forecast(fitted):
+    worldmodel.export(fitted[0], "model.onnx")
+    np.savetxt("rows.txt", next_days()[["level", "pump"]][:100])
+    found = json.loads(subprocess.check_output([sys.executable, "-c", FORECAST]))
+    np.testing.assert_allclose(found[89:99], worldmodel.forecast(fitted[0], next_days()).level[90:100], rtol=1e-6)
+    with pytest.raises(InputError, match="no policy"):
+        worldmodel.export(fitted[0], "model.onnx", part="policy")
+
+
+def test_eval_and_dream_take_a_held_out_file(fitted, cli):
+    tank()[600:].to_csv("test.csv", index=False)
+    status, printed, _ = cli("eval", str(fitted[0]), "--set", "dataset.path=test.csv", "--json")
+    assert (status, json.loads(printed)["rmse"]) == (0, [fitted[1]["rmse"]])
+    dream = worldmodel.dream_run(fitted[0], "dream", overrides={"dataset.path": "test.csv"}, horizon=4)["open_loop"]
+    assert dream["obs_error"][-1] < dream["repeat_error"][-1] / 10
+
+
+class Plant:
+    observation_space, action_space, time_limit = Box(0, 5000, (1,)), Box(0, 100, (1,)), 5
+
+    def reset(self, key):
+        return 0, np.full(1, 2000, np.float32)
+
+    def step(self, key, state, action):
+        return Step(*self.reset(key), action[0], False)
+
+
+def test_a_policy_is_learned_in_the_fitted_model_within_the_logs_bounds(fitted):
+    small = {"offline_updates": 40, "agent.learner.network": NETWORK, "agent.rollout_batch_size": 16}
+    small |= {
+        "agent.horizon": 2,
+        "agent.learner.eval_averaging": None,
+        "agent.learner.actor_lr": 0.01,
+        "agent.learner.critic_lr": 0.01,
+        "agent.model.lr": 0.02,
+    }
+    worldmodel.train(
+        None, "run", model=fitted[0], overrides=small | {"dataset.reward": lambda _, x, __: -x}, progress=False
+    )
+    before, after = (load_params(Path(run, "params.pkl"))[0]["model"] for run in (fitted[0], "run"))
+    assert_same_trees(*((x["members"], x["statistics"]["history"]) for x in (before, after)))
+    assert 10 < worldmodel.evaluate_run("run", overrides={"env.name": Plant})["score"][0] / 5 < 30
+
+
+def test_another_model_is_fitted_by_the_same_loop():
+    changes = {"agent.model": RSSM, "offline_updates": 2, "agent.window_length": 4, "agent.batch_size": 4}
+    summary = worldmodel.fit(tank(2), **COLUMNS, horizon=3, overrides=changes, progress=False)
+    assert summary["rmse"]["level"] > summary["linear_rmse"]["level"] > 0
+
+
+@pytest.mark.parametrize(
+    ("unit", "normalize_data", "warned"), [(1, False, True), (1, True, False), (1000, False, False)]
+)
+def test_a_model_that_would_learn_in_raw_units_is_warned_of(unit, normalize_data, warned, recwarn):
+    tank(1).assign(level=lambda log: log.level / unit).to_csv("log.csv", index=False)
+    agent = {"kind": "model_only", "model": {"kind": "observation", "normalize_data": normalize_data}}
+    Experiment({"dataset": {"path": "log.csv", **COLUMNS}, "agent": agent, "offline_updates": 1, "steps": 0})
+    assert any("set agent.model.normalize_data" in str(each.message) for each in recwarn) == warned

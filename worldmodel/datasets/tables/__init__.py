@@ -1,0 +1,1 @@
+"""Logs kept as tables: CSV, Parquet and DataFrames."""

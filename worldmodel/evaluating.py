@@ -1,0 +1,96 @@
+"""`eval`: a stored run on fresh episodes; or if it has no environment, its model on a file."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from worldmodel.agents.contract import AgentState
+from worldmodel.errors import InputError
+from worldmodel.forecasting.held_out import errors_on_file
+from worldmodel.host_memory import in_words
+from worldmodel.loop.build import Setup
+from worldmodel.loop.evaluation import check_evaluation_fits, cut_warning, evaluate
+from worldmodel.loop.playback import Player
+from worldmodel.models.contract import TrainedModel
+from worldmodel.results.outputs import check_output, is_animation
+from worldmodel.runtime.failures import guarded
+from worldmodel.runtime.memory import free_device_memory
+from worldmodel.trained.policy import Policy
+from worldmodel.trained.stored import PathLike, StoredRun, require_environment
+from worldmodel.trained.video import save_video
+
+
+def evaluate_run(
+    path: PathLike,
+    *,
+    run: int | None = None,
+    member: int | None = None,
+    episodes: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+    at: int | None = None,
+    video: PathLike | None = None,
+    plug_ins: Iterable[Any] = (),
+    trust_code: bool = False,
+    overwrite: bool = False,
+) -> dict[str, list[Any]]:
+    """Play stored parameters on fresh episodes. Each entry has a value per run played, all by default.
+
+    A population's are the means over its members, with their own scores in `member_score`; or those of `member`.
+    A run with no environment gives the errors of its model's forecasts instead, as `fit` does.
+    """
+    if video is not None:
+        check_output(Path(video).expanduser(), (".gif",), is_animation, overwrite)
+    given = {"eval.episodes": episodes, "seed": seed}
+    changes = dict(overrides or {}) | {key: value for key, value in given.items() if value is not None}
+    stored = StoredRun(path, changes, trust_code, at, plug_ins)
+    run_ids = range(len(stored.results["runs"])) if run is None else [run]
+    compiled: dict[int, Any] = {}
+    rows = []
+    for run_id in run_ids:
+        policy, description = stored.policy(run_id, member), stored.results["runs"][run_id]
+        setup = policy.setup
+        if not setup.has_environment and isinstance(setup.agent.model, TrainedModel) and video is None:
+            rows.append({"run": run_id} | errors_on_file(stored, policy))
+            continue
+        require_environment(setup)
+        key = Player.key(description["seed"] if seed is None else seed, description["index"])
+        if id(setup) not in compiled:
+            compiled[id(setup)] = _compiled_evaluation(setup, policy.state(), key)
+        scores = guarded(partial(_scores, compiled[id(setup)], policy, key, member is None), setup.eval_task)
+        scores = setup.without_unflagged(scores)
+        if scores.get("cut_episodes", 0) > 0:
+            warnings.warn(cut_warning(setup), stacklevel=2)
+        if description["status"] == "diverged" and at is None:
+            scores = dict.fromkeys(scores, float("nan"))
+        rows.append({"run": run_id, "episodes": setup.config.eval.episodes} | scores)
+        if video is not None and run_id == run_ids[0]:
+            save_video(Player(setup, setup.eval_task), policy.state(), key, Path(video).expanduser())
+    return {name: [row.get(name, float("nan")) for row in rows] for name in dict.fromkeys(k for r in rows for k in r)}
+
+
+def _compiled_evaluation(setup: Setup, agent: AgentState, key: jax.Array) -> Any:
+    devices = jax.local_devices()[:1]
+    check_evaluation_fits(setup, devices)
+    compiled = jax.jit(partial(evaluate, setup)).lower(agent, key).compile()
+    usage: Any = compiled.memory_analysis()
+    if (needed := usage.temp_size_in_bytes) > (free := free_device_memory(devices)):
+        raise InputError(
+            f"this evaluation needs {in_words(needed)} of memory, and {in_words(free)} is free; lower --episodes"
+        )
+    return compiled
+
+
+def _scores(play: Any, policy: Policy, key: jax.Array, all_members: bool) -> dict[str, Any]:
+    population = policy.setup.config.population
+    if not (population and all_members):
+        return {name: float(value) for name, value in play(policy.state(), key).items()}
+    played = [play(policy.state(member=member), key) for member in range(population.size)]
+    scores = {name: np.ma.masked_invalid([float(each[name]) for each in played]) for name in played[0]}
+    means = {name: float(np.ma.filled(values.mean(), np.nan)) for name, values in scores.items()}
+    return means | {"member_score": scores["score"].tolist()}

@@ -1,0 +1,1 @@
+"""What leaves this package: metrics as tables, and policies and models as ONNX."""

@@ -1,0 +1,42 @@
+"""`export`, which loads JAX only for ONNX."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from worldmodel.analysis.curves import ResultsLike
+from worldmodel.analysis.export import export_metrics
+from worldmodel.errors import InputError
+
+
+def export(
+    results: ResultsLike,
+    output: str | os.PathLike[str],
+    format: str | None = None,
+    *,
+    overwrite: bool = False,
+    part: str | None = None,
+    run: int | None = None,
+    member: int | None = None,
+    env: Any = None,
+    plug_ins: Iterable[Any] = (),
+    trust_code: bool = False,
+) -> None:
+    """`format` is csv, npz or paper for the metrics, or onnx; by default the ending of `output` decides.
+
+    An ONNX file holds one `part` of one run: "policy", or "model". The other arguments are those of `load_policy`.
+    """
+    path = Path(output).expanduser()
+    if (format or path.suffix.lower().removeprefix(".")) != "onnx":
+        if (part, run, member) != (None, None, None):
+            raise InputError("--part, --run and --member are for ONNX files; a table holds all runs' metrics")
+        return export_metrics(results, path, format, overwrite)
+    folders: Any = results if isinstance(results, list | tuple) else [results]
+    if len(folders) != 1 or not isinstance(folders[0], str | os.PathLike):
+        raise InputError("an ONNX file is made from one run folder")
+    from worldmodel.exporting.onnx_files import export_onnx
+    from worldmodel.trained.stored import StoredRun
+
+    stored = StoredRun(folders[0], {} if env is None else {"env.name": env}, trust_code, None, plug_ins)
+    export_onnx(stored, path, part, run or 0, member, overwrite)

@@ -1,0 +1,1 @@
+"""A model of a log: forecasts with intervals, and how far they can be trusted."""

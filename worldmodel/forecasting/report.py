@@ -1,0 +1,74 @@
+"""The page that says how far a fitted model can be trusted."""
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from worldmodel.analysis.charts import COLOURS, NotebookFigure
+from worldmodel.analysis.page import Page
+from worldmodel.forecasting.scores import Tested, as_table, method_in_words
+from worldmodel.replay.ring import Transition
+
+MOST_COLUMNS, MOST_DRAWN = 24, 10
+_LINES = {"rmse": "the model", "repeat_rmse": "repeating the last value", "linear_rmse": "a linear model"}
+
+
+def fit_report(name: str, source: str, rows: Transition, tested: Tested, notes: list[str]) -> Page:
+    page, summary = Page(f"Forecasts: {name}", draws=True), tested.summary
+    page.note(f"Tested on {source}, which the model never saw. {method_in_words(summary)}")
+    page.table(as_table(summary))
+    for verdict in summary["verdicts"]:
+        page.note(verdict, "warning")
+    if not summary["verdicts"]:
+        page.note("The model is better than both simple forecasts, in every column.")
+    text = list(page.text)
+    for number, column in enumerate(list(summary["rmse"])[:MOST_COLUMNS]):
+        page.heading(column)
+        page.figure(_figure(rows, tested, number, column), f"Forecasts of {column} beside the truth, and their errors")
+    if notes:
+        page.aside("About the data", notes)
+    page.text = text
+    return page
+
+
+def _figure(rows: Transition, tested: Tested, number: int, column: str) -> Figure:
+    figure = NotebookFigure((7.5, 5.6), layout="constrained")
+    panels = figure.subplot_mosaic("aa;bc")
+    _draw_forecasts(panels["a"], rows, tested, number)
+    by_horizon, steps = tested.summary["by_horizon"], np.arange(tested.real.shape[1]) + 1
+    errors = {label: np.array(by_horizon[name][column], float) for name, label in _LINES.items()}
+    for (label, values), colour in zip(errors.items(), COLOURS, strict=False):
+        panels["b"].plot(steps, values, ".-" if len(steps) < 10 else "-", color=colour, label=label)
+    top = np.nanmax([*errors[_LINES["rmse"]], *errors[_LINES["repeat_rmse"]], 1e-12])  # a linear model may explode
+    panels["b"].set(xlabel="steps ahead", ylabel="root mean square error", ylim=(0, 1.45 * top))
+    panels["b"].legend(frameon=False, fontsize=8, loc="upper left")
+    panels["c"].plot(
+        steps, 100 * np.array(by_horizon["coverage"][column]), ".-" if len(steps) < 10 else "-", color=COLOURS[0]
+    )
+    panels["c"].axhline(90, linestyle=":", color="grey")
+    panels["c"].set(xlabel="steps ahead", ylabel="% in the 90% interval", ylim=(0, 102))
+    panels["a"].set_ylabel(column, parse_math=False)
+    for axes in panels.values():
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def _draw_forecasts(axes: Axes, rows: Transition, tested: Tested, number: int) -> None:
+    """Forecasts that follow each other, around the worst one."""
+    starts, horizon = tested.starts, tested.real.shape[1]
+    apart: list[int] = []
+    for index, start in enumerate(starts):
+        apart += [index] * bool(not apart or start >= starts[apart[-1]] + horizon)
+    worst = int(np.square(tested.mean - tested.real)[apart, :, number].mean(axis=1).argmax())
+    apart = apart[max(min(worst - MOST_DRAWN // 2, len(apart) - MOST_DRAWN), 0) :][:MOST_DRAWN]
+    shown = np.arange(max(starts[apart[0]] - tested.summary["context"], 0), starts[apart[-1]] + horizon)
+    truth = np.reshape(rows.next_obs[shown], (len(shown), -1))[:, number].astype(float)
+    cuts = np.flatnonzero((rows.terminated | rows.truncated)[shown]) + 1
+    axes.plot(np.insert(shown + 1.0, cuts, np.nan), np.insert(truth, cuts, np.nan), color="black", linewidth=1)
+    for index in apart:
+        steps, mean, half = starts[index] + 1 + np.arange(horizon), *(x[index, :, number] for x in tested[2:4])
+        axes.plot(steps, mean, color=COLOURS[0], marker="o", markevery=[0], markersize=3)
+        axes.fill_between(steps, mean - half, mean + half, color=COLOURS[0], alpha=0.2, linewidth=0)
+    axes.set_xlabel("held-out step")
+    axes.set_title("The truth in black; forecasts, each from its dot, with 90% intervals", fontsize=10)

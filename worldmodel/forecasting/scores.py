@@ -1,0 +1,91 @@
+"""How a model's forecasts do on rows that it never saw, beside two simple ones."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from worldmodel.datasets.recording import steps_into_episode
+from worldmodel.forecasting.forecaster import NUMBERS_AT_ONCE, Forecaster
+from worldmodel.forecasting.linear import linear_forecast
+from worldmodel.models.forecasts import CONTEXT
+from worldmodel.replay.ring import Transition
+
+HORIZON, STRIDE, FEWEST_FORECASTS, MOST_FORECASTS = 50, 12, 50, 2000
+WORTH_MENTIONING = 0.97  # of a baseline's error
+LEAST_COVERAGE = 0.8
+
+
+class Tested(NamedTuple):
+    starts: np.ndarray  # [B], among the rows
+    real: np.ndarray  # [B, T, O], as are the others
+    mean: np.ndarray
+    half_width: np.ndarray
+    summary: dict[str, Any]
+
+
+def test_forecasts(forecaster: Forecaster, rows: Transition, horizon: int) -> Tested:
+    """Each follows 20 observed rows, and one starts every 12. Where episodes are short or few, both numbers shrink."""
+    ends = rows.terminated | rows.truncated
+    ages, left = steps_into_episode(ends), steps_into_episode(np.roll(ends, 1)[::-1])[::-1] + 1
+    horizon = int(min(horizon, left.max()))
+    context = int(min(CONTEXT, left.max() - horizon))
+    possible = (ages >= context) & (left >= horizon)
+    starts = np.flatnonzero(possible & ((ages - context) % np.clip(possible.sum() // FEWEST_FORECASTS, 1, STRIDE) == 0))
+    most = min(MOST_FORECASTS, NUMBERS_AT_ONCE // (horizon * len(forecaster.columns)) + 1)
+    starts = starts[:: -(-len(starts) // most)]
+
+    real = np.asarray(rows.next_obs[starts[:, None] + np.arange(horizon)], float).reshape(len(starts), horizon, -1)
+    mean, half_width = forecaster(rows, starts, horizon)
+    guesses: dict[str, Any] = {"rmse": mean, "repeat_rmse": rows.obs[starts].reshape(len(starts), 1, -1)}
+    if forecaster.linear is not None:
+        guesses["linear_rmse"] = linear_forecast(forecaster.linear, rows, forecaster.task.action_space, starts, horizon)
+    with np.errstate(all="ignore"):
+        squares = {name: np.square(guess - real).mean(axis=0) for name, guess in guesses.items()}
+    overall = {name: np.sqrt(x.mean(axis=0)) for name, x in squares.items()}
+    by_step = {name: np.sqrt(x) for name, x in squares.items()}
+    if forecaster.widths is not None:
+        by_step["coverage"] = (np.abs(mean - real) <= half_width).mean(axis=0)
+        overall["coverage"] = by_step["coverage"].mean(axis=0)
+
+    def by_column(measures: dict[str, np.ndarray]) -> dict[str, Any]:
+        return {name: dict(zip(forecaster.columns, x.T.tolist(), strict=True)) for name, x in measures.items()}
+
+    summary = by_column(overall) | {"horizon": horizon, "context": context + 1, "forecasts": len(starts)}
+    return Tested(
+        starts, real, mean, half_width, summary | {"verdicts": _verdicts(summary), "by_horizon": by_column(by_step)}
+    )
+
+
+def _verdicts(summary: dict[str, Any]) -> list[str]:
+    """A line for each way in which the model disappoints."""
+    lines, errors = [], summary["rmse"]
+    for name, baseline in (("repeat_rmse", "repeating the last value"), ("linear_rmse", "a linear model")):
+        if poor := [
+            x
+            for x, error in summary.get(name, {}).items()
+            if not errors[x] < WORTH_MENTIONING * error and np.isfinite(error)
+        ]:
+            lines.append(f"For {', '.join(poor)}, the model is no better than {baseline}.")
+    if narrow := [x for x, share in summary.get("coverage", {}).items() if share < LEAST_COVERAGE]:
+        lines.append(
+            f"For {', '.join(narrow)}, the 90% intervals are too narrow: the test rows differ from the fitted ones."
+        )
+    return lines
+
+
+def as_table(summary: dict[str, Any]) -> list[list[str]]:
+    titles = {"rmse": "Model", "repeat_rmse": "Repeating", "linear_rmse": "Linear", "coverage": "In the 90% interval"}
+    shown = [name for name in titles if name in summary]
+
+    def cell(name: str, value: float | None) -> str:
+        return "–" if value is None else f"{value:.0%}" if name == "coverage" else f"{value:.3g}"
+
+    rows = [[column, *(cell(name, summary[name][column]) for name in shown)] for column in summary["rmse"]]
+    return [["Column", *(titles[name] for name in shown)], *rows]
+
+
+def method_in_words(summary: dict[str, Any]) -> str:
+    return (
+        "Root mean square errors, in each column's own units, of {forecasts:,} forecasts of {horizon:,} steps. "
+        "Each was made from at least {context} observed rows, and the true actions."
+    ).format(**summary)

@@ -1,0 +1,253 @@
+"""The ensemble for logs of real machines, which have hidden state, delays and noise.
+
+Each member is a non-linear autoregression on the last rows: a linear model, first fitted by least squares, plus a
+small network. It learns from the errors of its own forecasts over many steps (Forgione and Piga, 2021).
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.lax import stop_gradient
+
+from environments import Discrete
+from environments.batch import select
+from environments.task import Task
+from worldmodel.config.options.models import EnsembleOptions
+from worldmodel.errors import InputError
+from worldmodel.maths.distributions import gaussian_nll
+from worldmodel.maths.pytrees import Hyper, Metrics, Params, PyTree, indexed
+from worldmodel.maths.scales import along, no_scale
+from worldmodel.models.contract import STATISTICS, TimeStep, with_rows
+from worldmodel.models.ensemble import SMALLEST_STD, STD_WEIGHT, Ensemble, Prediction
+from worldmodel.networks.actions import within_bounds
+from worldmodel.networks.layers import MLP
+from worldmodel.networks.observations import flatten
+from worldmodel.networks.one_hot import Features, dense, width
+from worldmodel.replay.folds import windows_around
+from worldmodel.replay.ring import Transition
+from worldmodel.replay.samplers import as_windows, episode_starts
+
+MOST_INPUTS, MOST_FITTED_ROWS = 2048, 20_000
+FAINTEST = 1e-3  # a direction of the inputs with less variance than this is not magnified to 1
+RIDGE = 1e-5
+SATURATED_SHARE = 0.005  # of the rows: if more lie at a column's extreme, that is a limit of the machine's
+
+
+class HistoryEnsemble(Ensemble):
+    """Its state [B, S] holds the last K observations, the K − 1 actions between them, and whether any was taken.
+
+    All are standardised, by scales that the dataset fixes. Before an episode's start, the machine is taken to have
+    rested at its first observation and action. The members' parameters are stacked, [M, ...].
+    """
+
+    def __init__(self, options: EnsembleOptions, task: Task) -> None:
+        super().__init__(options, task)
+        self.rows, self.action_size = options.history or 1, width(self._numbers(self.no_action()))
+        self.inputs = self.rows * (self.obs_size + self.action_size)
+        if self.inputs > MOST_INPUTS:
+            raise InputError(
+                f"agent.model.history: its rows hold {self.inputs:,} numbers, and the limit is {MOST_INPUTS:,}"
+            )
+        self.member = MLP(options.network, 2 * self.obs_size, output_scale=0.0)
+
+    def init(self, key: Array) -> dict[str, Params]:
+        (heads_key, members_key), state, size = jax.random.split(key), self.initial_carry(1), self.obs_size
+
+        def member(key: Array) -> Params:
+            network = self.member.init(key, *(jnp.zeros((1, x)) for x in (self.inputs, size, self.action_size)))
+            return {"network": network, "linear": jnp.zeros((self.inputs + 1, 2 * size))}
+
+        scales = {name: jnp.ones(size) for name in ("obs_mean", "obs_unit", "change_unit", "low", "high")}
+        scales |= {name: jnp.ones(self.action_size) for name in ("action_mean", "action_unit")}
+        scales |= {"whitening": jnp.eye(self.inputs), "known": jnp.zeros(())}
+        return {
+            "members": jax.vmap(member)(jax.random.split(members_key, self.options.members)),
+            "usual_disagreement": {"log": jnp.zeros(())},
+            **self.init_heads(heads_key, state),
+            STATISTICS: {"reward": no_scale(1), "history": scales},
+        }
+
+    def on_rows(self, params: Params, rows: Transition) -> Params:
+        return params | {STATISTICS: with_rows(params[STATISTICS], rows)}
+
+    def on_dataset(self, params: Params, rows: Transition, left_out: np.ndarray | None = None) -> Params:
+        """Fix the scales, and fit each member's linear part on the rows [N, ...] that are not `left_out` [M, N].
+
+        A model that has been loaded keeps its own.
+        """
+        with jax.default_matmul_precision("highest"):
+            fitted = self._fitted(params, rows, np.zeros((1, len(rows.reward)), bool) if left_out is None else left_out)
+        known = params[STATISTICS]["history"]["known"]
+        return self.on_rows(jax.tree.map(lambda x, y: jnp.where(known, x, y), params, fitted), rows)
+
+    def initial_carry(self, num_envs: int) -> Array:
+        return jnp.zeros((num_envs, self.inputs - self.action_size + 1))
+
+    def observe(self, params: Params, carry: Array, percept: TimeStep, key: Array) -> tuple[Array, Array]:
+        obs = self._standardised(params, "obs", flatten(percept.obs))
+        resting = jnp.concatenate([jnp.tile(obs, (1, self.rows)), carry[:, self.rows * self.obs_size :] * 0], axis=1)
+        state = select(percept.first, resting, self._pushed(self._recent(params, carry, percept.last_action), obs))
+        return state, state
+
+    def observe_windows(self, params: Params, windows: Transition, key: Array) -> Transition:
+        def read(state: Array, timestep: TimeStep) -> tuple[Array, Array]:
+            return self.observe(params, state, timestep, key)
+
+        timesteps = TimeStep(windows.obs, jnp.roll(windows.action, 1, axis=1), episode_starts(windows))
+        _, states = jax.lax.scan(read, self.initial_carry(len(windows.reward)), _by_time(timesteps))
+        return windows._replace(extras=_by_time(states))
+
+    def starts(self, params: Params, rows: Transition, key: Array) -> Array:
+        return rows.extras
+
+    def features_after(self, params: Params, rows: Transition, key: Array) -> Array:
+        timestep = TimeStep(rows.next_obs, rows.action, jnp.zeros(len(rows.reward), bool))
+        return self.observe(params, rows.extras, timestep, key)[0]
+
+    def decode(self, params: Params, features: Features) -> Array:
+        obs, scales = self._newest(dense(features)), params[STATISTICS]["history"]
+        return along(obs, scales["obs_mean"]) + along(obs, scales["obs_unit"]) * obs
+
+    def head_inputs(self, states: Array, actions: Array, next_states: Array) -> tuple[Features, ...]:
+        return self._newest(states), self.action_input(actions), self._newest(next_states)
+
+    def window_loss(
+        self, params: Params, hyper: Hyper, windows: Transition, key: Array
+    ) -> tuple[Array, tuple[Metrics, Transition]]:
+        """Each member reads the first K rows of its own share of the windows, and forecasts the other T steps:
+
+            obs_weight · Σ over members and entries of ( mean over t of Huber((ôₜ − oₜ) / u) − 0.1 · log N(Δ; sg μ, σ) )
+
+        u is half of what T independent changes add up to, or at most half a deviation. The second term is of the first
+        step's change Δ, and only teaches the noise σ. The heads and the usual disagreement learn on that step too.
+        """
+        observed, scales = self.observe_windows(params, windows, key), params[STATISTICS]["history"]
+        rows, ahead = indexed(observed, np.s_[:, self.rows - 1]), indexed(windows, np.s_[:, self.rows - 1 :])
+        own, steps = as_windows(ahead, self.options.members), ahead.reward.shape[1]
+        states = self.member_paths(params, as_windows(rows, self.options.members).extras, own.action)
+        real = self._standardised(params, "obs", own.next_obs.reshape(*own.reward.shape, -1))
+        unit = jnp.minimum(scales["change_unit"] * math.sqrt(steps), 1) / 2
+        errors = optax.huber_loss((self._newest(states) - real) / along(real, unit)).sum(axis=-1)
+        running = (jnp.cumsum(episode_starts(ahead), axis=1) == 1).reshape(errors.shape)
+        forecast_loss = self.options.members * jnp.sum(errors * running) / running.sum()
+
+        after, predictions = self.features_after(params, rows, key), self.predict(params, rows.extras, rows.action)
+        change = (self._newest(after) - self._newest(rows.extras)) / scales["change_unit"][None]
+        noise_loss = gaussian_nll(stop_gradient(predictions.mean), predictions.std, change[None]).sum(axis=(0, 2))
+        terms = self.head_losses(params, rows.extras, rows, after) | {
+            "obs_loss": forecast_loss + STD_WEIGHT * noise_loss
+        }
+        loss, terms = self._weighted(params, hyper, terms, predictions)
+        return loss, (terms, observed)
+
+    def predict(self, params: Params, obs: Array, action: Array) -> Prediction:
+        """Every member's, each [M, B, O], at states [B, S]."""
+        return self._predictions(params, self._recent(params, obs, within_bounds(self.task.action_space, action)))
+
+    def expected_step(self, params: Params, state: Array, action: Array, key: Array) -> Array:
+        """The members' mean. The action may lie beyond the data's."""
+        recent = self._recent(params, state, action)
+        return self._changed(params, recent, self._predictions(params, recent).mean.mean(axis=0))
+
+    def member_paths(self, params: Params, states: Array, actions: Array) -> Array:
+        """Each member's own forecast [M, B, T, S], from its states [M, B, S] under its actions [M, B, T, ...]."""
+
+        def path(member: Params, state: Array, actions: Array) -> Array:
+            def advance(state: Array, action: Array) -> tuple[Array, Array]:
+                recent = self._recent(params, state, action)
+                state = self._changed(params, recent, self._outputs(params, member, recent)[:, : self.obs_size])
+                return state, state
+
+            return _by_time(jax.lax.scan(advance, state, _by_time(actions))[1])
+
+        return jax.vmap(path)(params["members"], states, actions)
+
+    def _sample(
+        self, params: Params, state: Array, action: Array, predictions: Prediction, noise: Array | float, key: Array
+    ) -> Array:
+        mean, std, _, uniform = self._of_one_member(predictions, key)
+        change = mean + noise * std * jnp.sqrt(2) * jax.lax.erf_inv(2 * uniform - 1)
+        return self._changed(params, self._recent(params, state, within_bounds(self.task.action_space, action)), change)
+
+    def _spread(self, params: Params, predictions: Prediction) -> Array:
+        return jnp.sqrt(predictions.mean.var(axis=0).mean(axis=-1) + 1e-8)
+
+    def _predictions(self, params: Params, recent: Array) -> Prediction:
+        outputs = jax.vmap(lambda member: self._outputs(params, member, recent))(params["members"])
+        mean, spread = jnp.split(outputs, 2, axis=-1)
+        return Prediction(mean, SMALLEST_STD + jax.nn.softplus(spread), mean)
+
+    def _outputs(self, params: Params, member: Params, recent: Array) -> Array:
+        """Neighbouring rows are nearly equal, and what matters is their difference; so the inputs are whitened."""
+        white, linear = recent @ params[STATISTICS]["history"]["whitening"], member["linear"]
+        present = self._newest(recent), recent[:, -self.action_size :]
+        return white @ linear[:-1] + linear[-1:] + self.member(member["network"], white, *present)
+
+    def _recent(self, params: Params, state: Array, action: Array) -> Array:
+        """[B, inputs]: the state's K observations, and K actions with this one as the last."""
+        action, end = self._standardised(params, "action", self._numbers(action)), self.rows * self.obs_size
+        earlier = jnp.where(state[:, -1:] > 0, state[:, end:-1], jnp.tile(action, (1, self.rows - 1)))
+        return jnp.concatenate([state[:, :end], earlier, action], axis=1)
+
+    def _changed(self, params: Params, recent: Array, change: Array) -> Array:
+        scales = params[STATISTICS]["history"]
+        obs = self._newest(recent) + scales["change_unit"][None] * change
+        return self._pushed(recent, jnp.clip(obs, scales["low"][None], scales["high"][None]))
+
+    def _pushed(self, recent: Array, obs: Array) -> Array:
+        end = self.rows * self.obs_size
+        parts = recent[:, self.obs_size : end], obs, recent[:, end + self.action_size :], jnp.ones((len(obs), 1))
+        return jnp.concatenate(parts, axis=1)
+
+    def _newest(self, state: Array) -> Array:
+        return state[..., (self.rows - 1) * self.obs_size : self.rows * self.obs_size]
+
+    def _numbers(self, action: Array) -> Array:
+        return dense(self.action_input(action)) if isinstance(self.task.action_space, Discrete) else flatten(action)
+
+    def _standardised(self, params: Params, name: str, values: Array) -> Array:
+        scales = params[STATISTICS]["history"]
+        return (values - along(values, scales[f"{name}_mean"])) / along(values, scales[f"{name}_unit"])
+
+    def _fitted(self, params: Params, rows: Transition, left_out: np.ndarray) -> Params:
+        scales, obs, next_obs = dict(params[STATISTICS]["history"]), flatten(rows.obs), flatten(rows.next_obs)
+        for name, values in (("obs", obs), ("action", self._numbers(rows.action))):
+            scales |= {f"{name}_mean": values.mean(axis=0), f"{name}_unit": _unit(values)}
+        params = params | {STATISTICS: params[STATISTICS] | {"history": scales}}
+        obs, next_obs = (self._standardised(params, "obs", x) for x in (obs, next_obs))
+        low, high = jnp.minimum(obs, next_obs).min(axis=0), jnp.maximum(obs, next_obs).max(axis=0)
+        for name, extreme, margin in (("low", low, low - high), ("high", high, high - low)):
+            scales[name] = extreme + 10 * margin * (
+                (obs == extreme[None]).mean(axis=0) <= max(SATURATED_SHARE, 3 / len(obs))
+            )
+        scales |= {"change_unit": _unit(next_obs - obs), "known": jnp.ones(())}
+
+        chosen = np.unique(np.linspace(0, len(obs) - 1, MOST_FITTED_ROWS).astype(int))
+        windows = self.observe_windows(params, windows_around(rows, chosen, self.rows - 1, 1), jax.random.key(0))
+        recent = self._recent(params, windows.extras[:, -1], rows.action[chosen])
+        variances, directions = jnp.linalg.eigh(recent.T @ recent / len(recent))
+        scales["whitening"] = directions / jnp.sqrt(jnp.maximum(variances, 0) + FAINTEST)[None]
+        inputs = jnp.concatenate([recent @ scales["whitening"], jnp.ones((len(recent), 1))], axis=1)
+        change = (next_obs - obs)[chosen] / scales["change_unit"][None]
+
+        def least_squares(weights: Array) -> Array:
+            weighted = inputs.T * weights[None] / weights.sum()
+            linear = jnp.linalg.solve(weighted @ inputs + RIDGE * jnp.eye(len(weighted)), weighted @ change)
+            noise = jnp.sqrt(weights @ jnp.square(inputs @ linear - change) / weights.sum()) + 1e-3
+            return jnp.concatenate([linear, jnp.zeros_like(linear).at[-1].set(jnp.log(jnp.expm1(noise)))], axis=1)
+
+        linear = jax.lax.map(least_squares, jnp.asarray(~left_out[:, chosen], jnp.float32))
+        return params | {"members": params["members"] | {"linear": linear + 0 * params["members"]["linear"]}}
+
+
+def _unit(values: Array) -> Array:
+    """Rounding gives a constant column a deviation too."""
+    return jnp.where(jnp.ptp(values, axis=0) > 0, values.std(axis=0), 1)
+
+
+def _by_time(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x.swapaxes(0, 1), tree)
