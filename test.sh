@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what is needed and runs every check. Flags go to pytest; --quick leaves out the slow tests.
+# Installs what is needed and runs the checks. Flags go to pytest; --quick runs fewer tests, and --thorough all of them.
 set -euo pipefail
 cd "$(dirname "$0")"
 source scripts/setup.sh

@@ -45,16 +45,22 @@ SLOWEST_FILES = ("docs", "adapters_train", "pairs", "examples", "every_option", 
 # What --quick runs: whole folders, or single files.
 QUICK = {"maths", "networks", "replay", "datasets", "results", "analysis", "models", "trained"}
 QUICK |= {"test_config", "test_flat", "test_dqn", "test_td3", "test_replacing", "test_wide_contracts"}
+THOROUGH = [x for x in Path(__file__).with_name("thorough.txt").read_text().splitlines() if x.startswith("test_")]
 
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="only the tests that are quick, for daily work")
+    parser.addoption("--thorough", action="store_true", help="also the slow tests that thorough.txt lists")
 
 
 def pytest_collection_modifyitems(config, items):
     """The slowest go first, so that no worker is left with one at the end."""
     if config.getoption("--quick"):
         items[:] = [item for item in items if {item.path.stem, item.path.parent.name} & QUICK]
+    if not config.getoption("--thorough"):
+        slow = [item for item in items if any(part in item.nodeid for part in THOROUGH)]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if item not in slow]
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in SLOWEST_FILES)
 
 
