@@ -9,4 +9,4 @@ trap 'rm -rf "$VENV"' EXIT
 touch "$VENV/no-constraints.txt"
 PYTHON=${PYTHON:-$(compgen -c python3. | grep -xE 'python3\.[0-9]+' | sort -ruV) python3} CONSTRAINTS=$VENV/no-constraints.txt set_up "[dev]"
 python -c 'import jax, platform; print("Python", platform.python_version(), "and jax", jax.__version__)'
-pytest -q "${PYTEST_WORKERS[@]}" "$@"
+pytest -q --thorough "${PYTEST_WORKERS[@]}" "$@"
