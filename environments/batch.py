@@ -63,7 +63,12 @@ class TaskBatch:
         return jax.vmap(self.task.step)(jax.random.split(key, self.size), state, action)
 
     def reset_where(self, key: Array, done: Array, state: TaskState, obs: Array) -> tuple[TaskState, Array]:
-        """Start new episodes where `done`, and spend nothing on making mazes when none is."""
+        """Start new episodes where `done`, and spend nothing on making mazes when none is.
+
+        An accelerator would wait for the host to decide that, which takes longer than most resets.
+        """
+        if jax.default_backend() != "cpu" and not (self.task.on_host or getattr(self.task.env, "slow_reset", False)):
+            return self._restarted(key, done, state, obs)
 
         def reset(pending: tuple[Array, Any]) -> tuple[Array, Any]:
             return pending[0] & False, self._restarted(key, done, *pending[1])

@@ -105,6 +105,7 @@ class Environment(Protocol):
         evaluation_steps: if there is no time limit, the score is of this many steps, not of a whole episode.
         one_hot_places: slices of the flat observation in each of which exactly one entry is set.
         grid_shape: (rows, columns, channels), if the observation is such a grid kept flat, in that order.
+        slow_reset: True if a reset costs many steps, so that an accelerator should skip those that it does not need.
         goal: a `Goal`, if observations end in one.
         is_truncated(state): a further reason to cut an episode short.
         action_masks(state): which actions are legal there.

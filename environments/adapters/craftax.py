@@ -19,6 +19,7 @@ LIMIT = "max_timesteps"
 
 class CraftaxEnvironment:
     physics_path = "params"
+    slow_reset = True
 
     def __init__(self, env: Any, params: Any) -> None:
         self.env = env

@@ -33,6 +33,7 @@ class ProcMaze:
 
     action_space = GRID_ACTIONS
     evaluation_steps = WINDOW_STEPS
+    slow_reset = True
 
     @validate_call
     def __init__(

@@ -335,6 +335,8 @@ def test_an_option_has_an_effect(path, field, config, folder, monkeypatch):
         assert behaviour_of(text).reads(path)
         return
     value = 1 if path == "init_from.point" else another_value(path, field, trees.get(resolved(config), path))
+    if path == "loop.deterministic":
+        pytest.skip("it acts only on a GPU; see runtime/test_accelerators.py")
     if path == "dataset.encoding":
         with pytest.raises(worldmodel.InputError, match="no text in utf-32"):
             Behaviour(make_plan(config, {path: "utf-32"}).points[0].config)

@@ -1,7 +1,7 @@
 """From a config to its agent."""
 
 import warnings
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -18,15 +18,24 @@ from worldmodel.maths.pytrees import Hyper
 from worldmodel.networks.layers import networks_in
 
 
+def _usable_precision(config: Config) -> Literal["float32", "bfloat16"]:
+    if config.precision == "bfloat16" and on_cpu():
+        warnings.warn("precision: bfloat16 gains nothing on a CPU, where XLA multiplies in float32", stacklevel=4)
+    elif config.precision == "bfloat16":
+        generation = str(getattr(jax.local_devices()[0], "compute_capability", "")).partition(".")[0]
+        if generation.isdecimal() and int(generation) < 8:
+            warnings.warn("precision: GPUs older than Ampere have no bfloat16, so this one uses float32", stacklevel=4)
+            return "float32"
+    return config.precision
+
+
 def build_agent(config: Config, task: Task) -> Agent:
     """Build and check the agent. In a run that is split over devices, it gets one replica's share of each batch."""
     options: Any = config.agent
     sizes = {name: getattr(options, name) for name in options.batch_options}
     shares = {name: size // config.loop.devices_per_run for name, size in sizes.items() if size}
-    if config.precision == "bfloat16" and on_cpu():
-        warnings.warn("precision: bfloat16 gains nothing on a CPU, where XLA multiplies in float32", stacklevel=3)
     init_from = {"init_from": config.init_from} if config.init_from and options.loads_parts else {}
-    with networks_in(config.precision):
+    with networks_in(_usable_precision(config)):
         agent = options.model_copy(update=shares).build(task, **init_from)
     if not (isinstance(agent, Agent) and hasattr(agent, "sampler")):
         raise InputError(

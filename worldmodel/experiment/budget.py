@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 
+from worldmodel.config.loading.plan import MAX_RUNS
 from worldmodel.errors import InputError
 from worldmodel.host_memory import free_host_memory, in_words
 from worldmodel.loop.evaluation import check_evaluation_fits
@@ -36,6 +37,7 @@ class Footprint(NamedTuple):
 class Group:
     loop: Loop
     run_ids: list[int]  # their places in the results
+    most_at_once: int = 2 * MAX_RUNS  # lowered where their working memory does not fit
 
     @property
     def devices_per_run(self) -> int:
@@ -54,6 +56,7 @@ class Group:
 
 # The share of free memory for the runs' states. On an accelerator, working memory grows with the runs too.
 CPU_SHARE, ACCELERATOR_SHARE = 0.8, 0.5
+WAVE_SHARE = 0.9  # for states and working memory together; the allocator loses some between arrays
 BYTES_PER_EVALUATION = 16 * 8 * 3  # about 16 metrics in float64, with room to grow
 
 

@@ -3,7 +3,7 @@
 import json
 import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from worldmodel.config import trees
 from worldmodel.config.loading.auto import Auto
 from worldmodel.config.loading.checking import Point
 from worldmodel.config.loading.editions import EDITION, FIRST_EDITION
-from worldmodel.config.loading.plan import MAX_RUNS, make_plan, storable
+from worldmodel.config.loading.plan import make_plan, storable
 from worldmodel.config.loading.sources import ConfigLike
 from worldmodel.errors import InputError
 from worldmodel.experiment import budget
@@ -58,6 +58,7 @@ class Experiment:
         self._edition = edition
         self._setups: dict[str, Setup] = {}
         self._keys: dict[int, str] = {}
+        self._programs: dict[int, Program] = {}
         self._tasks = Tasks()
         self.auto = Auto(self._tasks.facts_of, dict(choices or {}))
         with refusing_together():
@@ -92,13 +93,34 @@ class Experiment:
             room = budget.for_states(self.groups, self.devices)
         waves = []
         for group in self.groups:
-            fitting = int(from_every_host(int(min(room // sum(group.footprint), MAX_RUNS * 2))).min())
+            fitting = int(from_every_host(int(min(room // sum(group.footprint), group.most_at_once))).min())
             at_once = max(len(self.devices) // group.devices_per_run, 1)
             turn = min(at_once, fitting)  # a wave is padded to a multiple of the runs that its devices take at once
             count = math.ceil(len(group.run_ids) / (fitting // turn * turn))
             size = math.ceil(len(group.run_ids) / count / turn) * turn
             waves += [group.run_ids[start : start + size] for start in range(0, len(group.run_ids), size)]
         return waves
+
+    def fitted_waves(self, compiling: Callable[[], None]) -> list[list[int]]:
+        """As `waves`; but vmapped runs each need working memory too, which is known only after compiling."""
+        waves = self.waves()
+        for group in self.groups:
+            while (program := self._first_program(group, waves)).width > 1:
+                compiling()
+                needed = program.size * sum(group.footprint) + program.scratch_bytes() * len(program.devices)
+                if (share := budget.WAVE_SHARE * free_device_memory(program.devices) / needed) >= 1:
+                    break
+                group.most_at_once = max(int(share * program.width), 1) * len(program.devices)
+                waves = self.waves()
+            self._programs[id(group)] = program
+        return waves
+
+    def _first_program(self, group: Group, waves: list[list[int]]) -> Program:
+        return self.program(group, next(len(wave) for wave in waves if self.group_of(wave[0]) is group))
+
+    def program_for_wave(self, group: Group, runs: int) -> Program:
+        """The one that `fitted_waves` made, if it did."""
+        return self._programs.pop(id(group), None) or self.program(group, runs)
 
     def check_waves(self, waves: list[list[int]]) -> None:
         """Refuse waves that were laid out with more memory than there is now."""

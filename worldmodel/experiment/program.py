@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import jax
@@ -20,7 +21,9 @@ from worldmodel.maths.pytrees import PyTree
 from worldmodel.maths.replicas import AXIS
 from worldmodel.runtime.cache import keep_compilations
 from worldmodel.runtime.devices import compiler_options
+from worldmodel.runtime.memory import tree_bytes
 
+COPY_BYTES = 256_000_000
 _RUNS, _SHARED = PartitionSpec(("runs", AXIS)), PartitionSpec()
 
 
@@ -46,7 +49,8 @@ class Program:
         self.sharding = NamedSharding(Mesh(np.reshape(devices, (-1, split)), ("runs", AXIS)), _RUNS)
         self.compile_seconds = 0.0
         self._layout = str([width, [(device.id, device.device_kind) for device in self.devices]])
-        self._options = compiler_options(self.devices[0], loop.state_spec.agent.params)
+        deterministic = loop.setup.config.loop.deterministic
+        self._options = compiler_options(self.devices[0], loop.state_spec.agent.params, deterministic)
 
     @cached_property
     def compiled(self) -> Functions:
@@ -107,10 +111,18 @@ class Program:
             return jax.make_array_from_process_local_data(self.sharding, stacked)
         return jax.device_put(stacked, self.sharding)
 
-    def to_host(self, states: PyTree, spec: PyTree) -> list[PyTree]:
-        """The inverse of `to_devices`, for runs whose arrays have the shapes of `spec`."""
-        arrays = jax.tree.map(lambda x, like: local_copy(x).reshape(self.size, *like.shape), states, spec)
-        return [jax.tree.map(lambda x, row=row: x[row, ...], arrays) for row in range(self.size)]
+    def to_host(self, states: PyTree, spec: PyTree) -> Iterator[PyTree]:
+        """The inverse of `to_devices`, for runs whose arrays have the shapes of `spec`.
+
+        An accelerator may hold more than the host can, so its runs are copied a few at a time.
+        """
+        at_once = max(COPY_BYTES // max(tree_bytes(spec), 1), 1)
+        if self.width == 1 or at_once >= self.size:
+            yield from _rows(jax.tree.map(local_copy, states), spec, self.size)
+            return
+        for device, start in product(range(len(self.devices)), range(0, self.width, at_once)):
+            count = min(at_once, self.width - start)
+            yield from _rows(jax.tree.map(partial(_copy_of_rows, device, start, count), states), spec, count)
 
     def _slice_shape(self, run: Any, replicas: int) -> tuple[int, ...]:
         """Without vmap, runs are joined along their own first axis: dropping an axis would copy the replay."""
@@ -188,5 +200,17 @@ def _in_threads(make: Callable[[Any], Any], sources: Iterable[Any]) -> Functions
 
 def local_copy(array: jax.Array) -> np.ndarray:
     """This process's replicas. `np.asarray` would keep its copy alive, or share memory that is about to be donated."""
-    shards = sorted(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
-    return np.concatenate([shard.data for shard in shards])
+    return np.concatenate(_shards(array))
+
+
+def _shards(array: jax.Array) -> list[jax.Array]:
+    return [shard.data for shard in sorted(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)]
+
+
+def _copy_of_rows(device: int, start: int, count: int, array: jax.Array) -> np.ndarray:
+    return np.array(jax.lax.dynamic_slice_in_dim(_shards(array)[device], start, count))
+
+
+def _rows(arrays: PyTree, spec: PyTree, count: int) -> list[PyTree]:
+    arrays = jax.tree.map(lambda x, like: x.reshape(count, *like.shape), arrays, spec)
+    return [jax.tree.map(lambda x, row=row: x[row, ...], arrays) for row in range(count)]

@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
+from weakref import WeakSet
 
 import jax
 
@@ -61,6 +62,7 @@ class Training:
         self.had_finished = False  # so that resuming found nothing to do
         self._is_flat = plan.flat is not None
         self.has_written = self._speaks = False
+        self._checked: WeakSet[Program] = WeakSet()
         self._latest: dict[int, Checkpoint] = {}  # by wave
 
     def run(self, resume: bool = False, overwrite: bool = False, progress: bool = True) -> Results:
@@ -70,7 +72,7 @@ class Training:
         self._check_options_have_a_folder(resume)
         self._speaks = progress and is_leader()
         if (home := self.home) is None:
-            return self._train(self.experiment.waves(), progress)
+            return self._train(self._new_waves(), progress)
         with contextlib.ExitStack() as stack:
             with refusing_together():
                 self._check_folder(home, resume, overwrite)  # a refusal leaves not even a lock file
@@ -106,7 +108,7 @@ class Training:
 
     def _start(self, home: RunFolder, progress: bool) -> Results:
         try:
-            return self._train(self.experiment.waves(), progress, afresh=True)
+            return self._train(self._new_waves(), progress, afresh=True)
         except BaseException:
             if self.has_written and not self.record.has_trained and not self.record.meta["checkpointed"]:
                 home.discard_replacement() if self._replaces else home.clear(self._is_flat)
@@ -153,7 +155,7 @@ class Training:
             with refusing_together():
                 resuming.check_no_results_are_lost(folder, stored, set(self._latest), len(waves or [[]]), kept)
         if waves is None:
-            return self._train(self.experiment.waves(), progress)
+            return self._train(self._new_waves(), progress)
         if 0 < len(self._latest) < len(waves):
             resuming.check_same_origin(folder, stored_meta, meta)
         lasting = ["started", "compile_seconds"]
@@ -165,6 +167,9 @@ class Training:
             if self.output and len(params := load_params(folder.params)) == len(self.record.runs):
                 self.output.params = params
         return self._train(waves, progress)
+
+    def _new_waves(self) -> list[list[int]]:
+        return self.experiment.fitted_waves(lambda: self._say(["compiling, to see how many runs fit at once..."]))
 
     def _take_up(self, waves: list[list[int]], code_was_edited: bool) -> None:
         for number, run_ids in enumerate(waves):
@@ -208,7 +213,7 @@ class Training:
         for number, run_ids in enumerate(waves):
             group, latest = self.experiment.group_of(run_ids[0]), self._latest.get(number)
             if program is None or program.loop is not group.loop:
-                program = self.experiment.program(group, len(run_ids))
+                program = self.experiment.program_for_wave(group, len(run_ids))
             if not self.stop and (latest is None or latest.iteration < group.loop.setup.schedule.iterations):
                 self._compile(program, len(run_ids), progress)
             if from_every_host(bool(self.stop)).any():
@@ -224,7 +229,8 @@ class Training:
                 return
 
     def _compile(self, program: Program, runs: int, progress: Progress) -> None:
-        if not program.compile_seconds:
+        if program not in self._checked:
+            self._checked.add(program)
             progress.compiling()
             with refusing_together():
                 self.experiment.check_fits(program, runs)

@@ -103,7 +103,7 @@ class Wave:
         return islice(self.replicas(select), None, None, self.program.replicas_per_run)
 
     def replicas(self, select: Callable[[RunState], PyTree] = lambda state: state) -> Iterator[PyTree]:
-        """Some of each replica's state, copied to the host one slice at a time."""
+        """Some of each replica's state, copied to the host as it is asked for."""
         spec, count = select(self.program.loop.state_spec), self.size * self.program.replicas_per_run
         return islice((replica for each in self._slices for replica in self.program.to_host(select(each), spec)), count)
 

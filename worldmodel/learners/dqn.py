@@ -8,6 +8,7 @@ import numpy as np
 import optax
 from jax import Array
 
+from environments.batch import select
 from environments.spaces.masks import or_all
 from environments.task import Task
 from worldmodel.compatibility import offering
@@ -15,6 +16,7 @@ from worldmodel.config.options.learners import DQNOptions
 from worldmodel.learners.contract import RealSteps
 from worldmodel.learners.off_policy import OffPolicyLearner, networks_of
 from worldmodel.maths.distributions import sample_categorical
+from worldmodel.maths.kernels import on_cpu
 from worldmodel.maths.pytrees import Hyper, Metrics, Params, without_first, without_last
 from worldmodel.maths.returns import lambda_returns, survival_weights, value_of
 from worldmodel.models.contract import Rollout
@@ -100,7 +102,8 @@ class DQN(OffPolicyLearner):
         if target is not None:
             tau = self.options.target_tau
             moved = networks if tau == 1 else optax.incremental_update(networks, target, tau)
-            target = jax.lax.cond(updates % self.options.target_period == 0, lambda: moved, lambda: state.target)
+            due = updates % self.options.target_period == 0
+            target = jax.lax.cond(due, lambda: moved, lambda: state.target) if on_cpu() else select(due, moved, target)
 
         def mean_loss(trained: Params) -> tuple[Array, Metrics]:
             """Every row counts the same, real or imagined."""

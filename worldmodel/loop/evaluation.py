@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from environments.batch import select
 from worldmodel.agents.contract import AgentState
 from worldmodel.errors import InputError
 from worldmodel.host_memory import free_host_memory, in_words
@@ -16,11 +17,13 @@ from worldmodel.loop.keys import Stream, stream_key
 from worldmodel.loop.loop import RunState
 from worldmodel.loop.open_loop import model_errors
 from worldmodel.loop.tally import Tally, has_flag, succeeds
+from worldmodel.maths.kernels import on_cpu
 from worldmodel.maths.pytrees import Metrics, PyTree
 from worldmodel.maths.replicas import from_all_replicas, mean_over_replicas
 from worldmodel.models.contract import TrainedModel
 from worldmodel.runtime.memory import copy_bytes, free_device_memory, tree_bytes
 
+STEPS_BETWEEN_CHECKS = 25  # on an accelerator, which waits for the host whenever it asks if episodes still run
 BYTES_PER_EPISODE = 64  # its sums, flags and random keys
 SLOTS_AT_ONCE = 1024
 
@@ -108,10 +111,16 @@ def _play(setup: Setup, agent: AgentState, key: Array, count: int) -> tuple[Metr
         distance = jnp.where(play.running, values.get("env_distance", 0), play.final_distance)
         return _Play(play.step + 1, episodes, play.running & ~(episodic & episodes.timestep.first), sums, distance)
 
+    def advance_further(play: _Play) -> _Play:
+        return jax.lax.fori_loop(
+            0, STEPS_BETWEEN_CHECKS, lambda _, play: select(play.step < setup.eval_steps, advance(play), play), play
+        )
+
     episodes = begin_episodes(setup.agent, envs, reset_key)
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, episodes, key)[1])
     start = _Play(jnp.int32(0), episodes, jnp.ones(envs.size, bool), zeros, jnp.zeros(envs.size))
-    play = jax.lax.while_loop(lambda play: (play.step < setup.eval_steps) & envs.any(play.running), advance, start)
+    turn = advance if on_cpu() or envs.task.on_host else advance_further
+    play = jax.lax.while_loop(lambda play: (play.step < setup.eval_steps) & envs.any(play.running), turn, start)
     envs.release(play.episodes.simulator)
     return dict(play.sums), play.running, play.final_distance
 

@@ -16,6 +16,7 @@ from worldmodel.loop.exploration import Bursts, held_random_actions
 from worldmodel.loop.keys import Stream, run_key, stream_key
 from worldmodel.loop.schedule import Clock, Phase
 from worldmodel.loop.tally import Means, Successes, Tally
+from worldmodel.maths.kernels import on_cpu
 from worldmodel.maths.pytrees import Hyper, Metrics
 from worldmodel.maths.replicas import from_all_replicas, key_of_replica
 from worldmodel.networks.images import images_of, shifted
@@ -123,10 +124,19 @@ class Loop:
     def advance(
         self, state: RunState, clock: Clock, phase: Phase, iterations: Array, offline: Offline | None
     ) -> RunState:
-        def iterate(_: Array, now: tuple[RunState, Clock]) -> tuple[RunState, Clock]:
-            return self._iterate(*now, phase, offline)
+        """A CPU compiles one loop for all phases. An accelerator waits for the host at each turn of a loop whose
+        length is data, so it gets one for each kind of phase, of which all but one take no turns.
+        """
 
-        return jax.lax.fori_loop(0, iterations, iterate, (state, clock))[0]
+        def repeated(count: Array, phase: Phase, start: tuple[RunState, Clock]) -> tuple[RunState, Clock]:
+            return jax.lax.fori_loop(0, count, lambda _, now: self._iterate(*now, phase, offline), start)
+
+        if on_cpu():
+            return repeated(iterations, phase, (state, clock))[0]
+        for online, updates in self.setup.schedule.kinds_of_phase():
+            count = iterations * ((phase.online == online) & (phase.updates == updates))
+            state, clock = repeated(count, phase._replace(online=np.bool_(online), updates=updates), (state, clock))
+        return state
 
     def _iterate(self, state: RunState, clock: Clock, phase: Phase, offline: Offline | None) -> tuple[RunState, Clock]:
         key = stream_key(jax.random.wrap_key_data(state.key), Stream.TRAINING, clock.iteration)

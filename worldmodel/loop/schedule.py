@@ -76,6 +76,10 @@ class Schedule:
         length = np.float32(max(self._config.steps, 1))
         return Phase(np.int32(updates), np.bool_(iteration < self._random), np.bool_(online), length), end
 
+    def kinds_of_phase(self) -> list[tuple[bool, int]]:
+        """Each `online` and `updates` that a phase may have."""
+        return sorted({(True, 0), (True, self._loop.updates_per_iter), *[(False, 1)] * bool(self.offline)})
+
     def next_due(self, iteration: int, every: int, every_updates: int | None = None) -> int:
         """The first later iteration that reaches a new multiple of `every` steps.
 

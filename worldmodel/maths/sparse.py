@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from environments.batch import in_any_run
+from worldmodel.maths.kernels import on_cpu
 from worldmodel.maths.pytrees import PyTree, indexed
 
 
@@ -14,7 +15,10 @@ def only_where(flags: Array, function: Callable[..., Array], inputs: tuple[PyTre
     """`function(*inputs)` [N, ...] in the rows whose `flags` [N] are set; the others may be zeros.
 
     Those rows are sorted to the front, and each `chunk` of rows that has none of them is skipped.
+    An accelerator computes all rows in less time than it waits for those decisions.
     """
+    if not on_cpu():
+        return function(*inputs)
     order = jnp.argsort(~flags, stable=True)
     chunks = jax.tree.map(lambda x: x.reshape(-1, chunk, *x.shape[1:]), indexed((flags, inputs), order))
     skipped = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *indexed(chunks[1], 0)))

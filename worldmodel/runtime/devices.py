@@ -52,8 +52,10 @@ def set_up_devices(count: int | None = None) -> list[jax.Device]:
     return devices[:count]
 
 
-def compiler_options(device: jax.Device, params: Any = None) -> dict[str, Any]:
+def compiler_options(device: jax.Device, params: Any = None, deterministic: bool = False) -> dict[str, Any]:
     """Options for our own programs alone, less those that the user set in XLA_FLAGS."""
+    if device.platform == "gpu" and deterministic:
+        return {"xla_gpu_deterministic_ops": True}
     if device.platform != "cpu" or jax.__version_info__[:2] > NEWEST_TUNED_JAX:
         return {}
     # Eigen's products are the faster ones, except at widths whose rows collide in the cache. YNNPACK's reductions

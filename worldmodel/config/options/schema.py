@@ -70,6 +70,9 @@ class LoopOptions(Section):
         0, ge=0, le=64, description="Move each drawn window's images by up to this many pixels."
     )
     buffer_size: Size = Field(100_000, description="Rows of replay.")
+    deterministic: bool = Field(
+        False, description="On a GPU, give the same bits at every launch, so that resuming is exact. It is slower."
+    )
     devices_per_run: Size = Field(
         1, description="Split each run's environments, replay and batch over this many devices."
     )
