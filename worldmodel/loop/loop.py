@@ -129,7 +129,7 @@ class Loop:
         """
 
         def repeated(count: Array, phase: Phase, start: tuple[RunState, Clock]) -> tuple[RunState, Clock]:
-            return jax.lax.fori_loop(0, count, lambda _, now: self._iterate(*now, phase, offline), start)
+            return jax.lax.fori_loop(0, count, lambda _, now: self._iterate(now[0], now[1], phase, offline), start)
 
         if on_cpu():
             return repeated(iterations, phase, (state, clock))[0]
