@@ -110,7 +110,7 @@ class ModelOnlyAgent(Agent):
         if isinstance(self.model, HistoryEnsemble):
             model |= {"members": select(better, model["members"], kept["members"])}
         else:
-            model = jax.tree.map(lambda new, old: jnp.where(better[0], new, old), model, kept)
+            model = select(better[0], model, kept)
         training = state.training._replace(checks=checks._replace(best=best))
         return AgentState({"model": model}, state.hyper, training), {"check_error": best.mean()}
 

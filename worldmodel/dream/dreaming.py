@@ -29,7 +29,7 @@ from worldmodel.results.files import check_writable, replacing, with_nulls, writ
 from worldmodel.results.outputs import check_output, is_animation, is_dream_summary, is_figure, may_replace
 from worldmodel.runtime.failures import guarded
 from worldmodel.runtime.memory import copy_bytes
-from worldmodel.trained.stored import PathLike, StoredRun
+from worldmodel.trained.stored import PathLike, StoredRun, require_finite
 from worldmodel.trained.video import save_gif
 
 FORMAT = 1
@@ -77,8 +77,7 @@ def dream_run(
     rows = None if setup.has_environment else rows_to_test(stored, policy)
     if rows is not None and (actions is not None or greedy):
         raise InputError("a file shows what followed its own actions only; for others, use `worldmodel forecast`")
-    if not all(np.isfinite(x).all() for x in jax.tree.leaves(agent.params)):
-        raise InputError(f"run {run} diverged; choose another with --run")
+    require_finite(policy, run)
     script = None if actions is None else _script(setup, actions, context, horizon)
     horizon = (horizon or HORIZON) if script is None else len(script.forced) - context
     episodes = EPISODES_OF_IMAGES if episodes == EPISODES and setup.task.images else episodes

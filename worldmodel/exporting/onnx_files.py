@@ -18,7 +18,7 @@ from worldmodel.maths.medians import quiet_key
 from worldmodel.models.contract import TrainedModel
 from worldmodel.results.files import replacing
 from worldmodel.results.outputs import check_output, files_read, is_onnx
-from worldmodel.trained.stored import StoredRun, require_policy
+from worldmodel.trained.stored import StoredRun, require_finite, require_policy
 
 TOLERANCE = 1e-3  # of an output's size; a wrong operation is far beyond it, and rounding far below
 
@@ -39,8 +39,7 @@ def export_onnx(stored: StoredRun, path: Path, part: str | None, run: int, membe
             )
     elif not isinstance(policy.setup.agent.model, TrainedModel):
         raise InputError("--part model: this run has no learned model")
-    if not all(np.isfinite(x).all() for x in jax.tree.leaves(policy.params)):
-        raise InputError(f"run {run} diverged; choose another with --run")
+    require_finite(policy, run)
 
     graph, _ = converted((policy_step if part == "policy" else model_step)(policy, quiet_key()))
     columns = {name: getattr(config.dataset, name, None) for name in ("observations", "actions")}

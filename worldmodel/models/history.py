@@ -82,7 +82,7 @@ class HistoryEnsemble(Ensemble):
         with jax.default_matmul_precision("highest"):
             fitted = self._fitted(params, rows, np.zeros((1, len(rows.reward)), bool) if left_out is None else left_out)
         known = params[STATISTICS]["history"]["known"]
-        return self.on_rows(jax.tree.map(lambda x, y: jnp.where(known, x, y), params, fitted), rows)
+        return self.on_rows(select(known, params, fitted), rows)
 
     def initial_carry(self, num_envs: int) -> Array:
         return jnp.zeros((num_envs, self.inputs - self.action_size + 1))

@@ -161,6 +161,11 @@ def require_policy(setup: Setup, path: PathLike) -> None:
         raise InputError(f"{path} holds a model, and no policy; `worldmodel train --model {path}` learns one in it")
 
 
+def require_finite(policy: Policy, run: int) -> None:
+    if not all(np.isfinite(x).all() for x in jax.tree.leaves(policy.params)):
+        raise InputError(f"run {run} diverged; choose another with --run")
+
+
 def require_environment(setup: Setup) -> None:
     if not setup.has_environment:
         raise InputError("this run learned from a dataset alone; name an environment with --set env.name=...")

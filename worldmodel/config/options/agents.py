@@ -47,6 +47,11 @@ def _history(model: Any) -> int:
     return (model.history or 1) if isinstance(model, GridModelOptions | EnsembleOptions) else 1
 
 
+def _window_too_short(length: int, model: Any) -> Problems:
+    if length < (history := _history(model)):
+        yield "window_length", f"must be at least agent.model.history ({history}), not {length}"
+
+
 def _conflicts_of_history(agent: Any, model: Any, config: Any) -> Problems:
     if isinstance(model, EnsembleOptions) and model.history:
         if not config.dataset:
@@ -133,8 +138,7 @@ class ModelBasedOptions(Component, AgentOptions):
             yield "learner.encoder", "Q sees latents here, not a grid; set agent.model.encoder instead"
         if self.in_effect("value_gradient") and (learner != "actor_critic" or self.model_updates > 1):
             yield "value_gradient", "needs the learner actor_critic, and one model update for each of its rollouts"
-        if self.window_length < (history := _history(self.used_model)):
-            yield "window_length", f"must be at least agent.model.history ({history}), not {self.window_length}"
+        yield from _window_too_short(self.window_length, self.used_model)
         if getattr(self.learner, "anchors", 0) and model in ("latent", "rssm"):
             yield "learner.anchors", "the learner sees latents here, not a grid"
         if getattr(self.learner, "anchors", 0) and getattr(self.learner, "encoder", None) in ("conv", "image"):
@@ -175,8 +179,7 @@ class ModelOnlyOptions(Component, AgentOptions):
     )
 
     def conflicts(self) -> Iterator[tuple[str, str]]:
-        if self.window_length < (history := _history(self.model)):
-            yield "window_length", f"must be at least agent.model.history ({history}), not {self.window_length}"
+        yield from _window_too_short(self.window_length, self.model)
         if getattr(self.model, "extra_losses", None) or getattr(self.model, "stored_states", False):
             yield "model", "extra_losses and stored_states need the agent model_based"
 
