@@ -1,6 +1,7 @@
 """Results as tables for other tools."""
 
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,11 @@ def to_dataframe(results: ResultsLike) -> pd.DataFrame:
     return pd.concat(frames, names=["source", None]).reset_index("source").reset_index(drop=True)
 
 
-def export_metrics(results: ResultsLike, path: Path, format: str | None, overwrite: bool) -> None:
+def export(
+    results: ResultsLike, output: str | os.PathLike[str], format: str | None = None, *, overwrite: bool = False
+) -> None:
+    """`format` is csv, npz or paper; by default the ending of `output` decides."""
+    path = Path(output).expanduser()
     format = format or FORMATS.get(path.suffix.lower())
     if format not in FORMATS.values():
         raise InputError("--format must be csv, npz, paper or onnx, unless the file ends in .csv, .npz, .out or .onnx")

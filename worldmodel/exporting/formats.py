@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from worldmodel.analysis.curves import ResultsLike
-from worldmodel.analysis.export import export_metrics
+from worldmodel.analysis.export import export as export_metrics
 from worldmodel.errors import InputError
 
 
@@ -31,7 +31,7 @@ def export(
     if (format or path.suffix.lower().removeprefix(".")) != "onnx":
         if (part, run, member) != (None, None, None):
             raise InputError("--part, --run and --member are for ONNX files; a table holds all runs' metrics")
-        return export_metrics(results, path, format, overwrite)
+        return export_metrics(results, path, format, overwrite=overwrite)
     folders: Any = results if isinstance(results, list | tuple) else [results]
     if len(folders) != 1 or not isinstance(folders[0], str | os.PathLike):
         raise InputError("an ONNX file is made from one run folder")
