@@ -42,6 +42,12 @@ def test_cumulative_sum_is_cumsum(classes):
     np.testing.assert_allclose(kernels.cumulative_sum(jnp.asarray(x)), x.cumsum(-1), rtol=1e-5)
 
 
+def test_the_global_norm_counts_every_entry_of_large_and_small_tensors():
+    tree = {"large": jnp.full((101, 41), 2.0), "even": jnp.ones((64, 64)), "small": [jnp.full(3, -3.0), jnp.ones(())]}
+    assert kernels.global_norm(tree) == pytest.approx(np.sqrt(4 * 101 * 41 + 4096 + 27 + 1))
+    assert kernels.global_norm({}) == 0
+
+
 def test_inverse_cdf_gives_each_class_its_share():
     probabilities = np.array([0.0, 0.1, 0.0, 0.6, 0.3, 0.0])
     uniform = (jnp.arange(1000) + 0.5) / 1000

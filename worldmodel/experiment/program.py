@@ -19,7 +19,7 @@ from worldmodel.loop.evaluation import measure, select_members
 from worldmodel.loop.loop import Loop
 from worldmodel.maths.pytrees import PyTree
 from worldmodel.maths.replicas import AXIS
-from worldmodel.runtime import threefry
+from worldmodel.runtime import lowering
 from worldmodel.runtime.cache import keep_compilations
 from worldmodel.runtime.devices import compiler_options
 from worldmodel.runtime.memory import tree_bytes
@@ -162,7 +162,7 @@ class Program:
         )
         # Left to itself, XLA returns empty arrays unsharded, and the next call refuses them.
         traced = jax.jit(sharded, out_shardings=self.sharding, **options).trace(*slices, *shared)
-        return threefry.lowered(traced, self.devices[0])
+        return lowering.lowered(traced, self.devices[0])
 
 
 @jax.tree_util.register_static

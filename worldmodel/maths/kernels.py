@@ -18,6 +18,7 @@ MIN_CLASSES_TO_GATHER = 16
 MAX_VARIABLES_TO_GATHER = 64
 LARGE_TENSOR = 4096
 ROW = 64
+PARTS = 16
 DIRECTIONS = [(down, across) for down in (-1, 0, 1) for across in (-1, 0, 1) if down or across]
 
 
@@ -145,16 +146,23 @@ def _shifted(x: Array, down: int, across: int) -> Array:
 
 
 def global_norm(tree: PyTree) -> Array:
-    """Small tensors are joined, to save kernels. Large ones are not, to save a copy."""
-    leaves = [x.ravel() for x in jax.tree.leaves(tree)]
-    small = jnp.concatenate([jnp.zeros(0), *(x for x in leaves if x.size < LARGE_TENSOR)])
-    # Halving keeps these squares apart from Adam's, which XLA would otherwise store to share them.
-    return 2 * jnp.sqrt(sum(jnp.square(x / 2).sum() for x in (small, *(x for x in leaves if x.size >= LARGE_TENSOR))))
+    """A large tensor's squares are first added part by part, in one pass. The rest are joined, to save kernels."""
+    squares = [jnp.zeros(0)]
+    for x in map(jnp.ravel, jax.tree.leaves(tree)):
+        whole = x.size - x.size % PARTS if on_cpu() and x.size >= LARGE_TENSOR else 0
+        if whole:
+            squares.append(sum(map(jnp.square, jnp.split(x[:whole], PARTS)), jnp.zeros(())))
+        squares.append(jnp.square(x[whole:]))
+    return jnp.sqrt(jnp.concatenate(squares).sum())
 
 
 def once_known(gradients: PyTree, number: Array) -> Array:
     """`number`, once every gradient is known. Otherwise XLA copies the weights, in case one still needs them."""
-    return number + 0 * sum(x.ravel()[0] for x in jax.tree.leaves(gradients) if x.ndim > 1) if on_cpu() else number
+    if not on_cpu():
+        return number
+    firsts = jnp.array([x.ravel()[0] for x in jax.tree.leaves(gradients) if x.ndim > 1], jnp.float32)
+    # A reduction is one kernel. A chain of additions would be compiled again into every tensor's update.
+    return number + 0 * jax.lax.optimization_barrier(firsts).sum()
 
 
 class Flat:

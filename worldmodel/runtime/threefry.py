@@ -11,25 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.random import threefry2x32_p
 from jax.interpreters import mlir
-
-from worldmodel.runtime.devices import is_tuned_for
 
 ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 PARITY = np.uint32(0x1BD11BDA)
 _HALF = np.uint64(32)
 
 
-def lowered(traced: jax.stages.Traced, device: jax.Device) -> jax.stages.Lowered:
-    """Only this program is changed, not the user's others."""
-    if not is_tuned_for(device):
-        return traced.lower()
-    rules = ((threefry2x32_p, _lowering),)
-    return traced.lower(_private_parameters=mlir.LoweringParameters(override_lowering_rules=rules))
-
-
-def _lowering(context: Any, *arguments: Any) -> Any:
+def lowering(context: Any, *arguments: Any) -> Any:
     with jax.enable_x64():
         return mlir.lower_fun(_threefry, multiple_results=True)(context, *arguments)
 

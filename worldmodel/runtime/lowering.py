@@ -1,0 +1,85 @@
+"""How training's programs are handed to XLA on a CPU: four of JAX's operations get a faster form.
+
+Doing it here reaches the operations that differentiating makes, and leaves the formulas plain for all other uses.
+"""
+
+import math
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.mlir.dialects import stablehlo
+from jax.extend.random import threefry2x32_p
+from jax.interpreters import mlir
+
+from worldmodel.runtime import threefry
+from worldmodel.runtime.devices import is_tuned_for
+
+SHORT_AXIS = 32  # XLA sums a longer one in three kernels, and does not vectorise exp along one this short
+MOST_PARTS = 16  # each is compiled apart
+MANY = 8192
+LOG_2_ROUNDED = 355 / 512  # so few bits that its multiples are exact
+
+_as_rule = partial(mlir.lower_fun, multiple_results=False)
+
+
+def lowered(traced: jax.stages.Traced, device: jax.Device) -> jax.stages.Lowered:
+    """Only this program is changed, not the user's others."""
+    if not is_tuned_for(device):
+        return traced.lower()
+    rules = (
+        (threefry2x32_p, threefry.lowering),
+        (jax.lax.reduce_sum_p, _as_rule(_sum)),
+        (jax.lax.reduce_max_p, _as_rule(_max)),
+        (jax.lax.exp_p, _exp_rule),
+    )
+    return traced.lower(_private_parameters=mlir.LoweringParameters(override_lowering_rules=rules))
+
+
+def _sum(x: Array, *, axes: tuple[int, ...], **_: Any) -> Array:
+    """A last axis as wide as a layer is cut into parts, which are added first. Norms are mostly such sums."""
+    if x.ndim - 1 in axes and (width := x.shape[-1]) > SHORT_AXIS:
+        counts = range(-(-width // SHORT_AXIS), MOST_PARTS + 1)
+        x = reduce(jnp.add, jnp.split(x, next((count for count in counts if width % count == 0), 1), axis=-1))
+    return _reduced(x, 0, jax.lax.add, axes)
+
+
+def _max(x: Array, *, axes: tuple[int, ...], **_: Any) -> Array:
+    """By way of integers that sort as the floats do: their maximum is vectorised, and that of floats is not."""
+
+    def in_order(bits: Array) -> Array:
+        return bits ^ (bits >> 31 & 0x7FFFFFFF)
+
+    if axes == (x.ndim - 1,) and _are_many_logits(x):
+        bits = jnp.where(jnp.isnan(x), jnp.nan, x).view(jnp.int32)  # one with its sign set would sort first
+        return in_order(_max(in_order(bits), axes=axes)).view(jnp.float32)
+    lowest = jnp.iinfo(x.dtype).min if jnp.issubdtype(x.dtype, jnp.integer) else x.dtype != bool and -math.inf
+    return _reduced(x, lowest, jax.lax.max, axes)
+
+
+def _exp_rule(context: Any, x: Any, **_: Any) -> Any:
+    return _as_rule(_exp)(context, x) if _are_many_logits(context.avals_in[0]) else [stablehlo.exponential(x)]
+
+
+def _exp(x: Array) -> Array:
+    """2ⁿ · exp(r), with Taylor's series for the small r."""
+    x = jnp.where(x < -88, -88, jnp.where(x > 89, 89, x))  # where the result is 0, and infinite
+    n = jnp.floor(x / math.log(2) + 0.5)
+    n = jnp.where(n > 127, 127, n)
+    r = x - n * LOG_2_ROUNDED - n * (math.log(2) - LOG_2_ROUNDED)
+    series = jnp.full_like(r, 1 / math.factorial(7))
+    for power in reversed(range(7)):
+        series = series * r + 1 / math.factorial(power)
+    # Adding 2²³ leaves a whole number in the lowest bits, from where it is moved to the exponent's.
+    return series * ((n + (2**23 + 127)).view(jnp.int32) << 23).view(jnp.float32)
+
+
+def _are_many_logits(x: Any) -> bool:
+    return x.dtype == jnp.float32 and x.size >= MANY and SHORT_AXIS // 2 <= x.shape[-1] <= SHORT_AXIS
+
+
+def _reduced(x: Array, start: float, combine: Any, axes: tuple[int, ...]) -> Array:
+    """Given a function that it knows, JAX would make the very operation that is being replaced."""
+    return jax.lax.reduce(x, jnp.asarray(start, x.dtype), lambda total, entry: combine(total, entry), axes)
