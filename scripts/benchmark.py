@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 from speed.arithmetic import flops_per_step, rate_meter
-from speed.sides import Side, our_command
+from speed.sides import Side, our_command, spread
 from speed.work import WORK, Work
 
 import worldmodel
@@ -49,10 +49,6 @@ def peer_command(work: Work, warm_up: int, options: argparse.Namespace, folder: 
         (python, checkout), updates = options.dreamerv3, work.config["loop"]["updates_per_iter"] * options.seeds
         return [python, Path(__file__).parent / "speed/dreamerv3_side.py", checkout, work.dreamerv3, updates]
     return None
-
-
-def spread(values: np.ndarray, form: str) -> str:
-    return f"{np.median(values):{form}} ({values.min():{form}}–{values.max():{form}})"
 
 
 def measure(name: str, options: argparse.Namespace, folder: Path, meter: Callable[[], float]) -> dict[str, str]:

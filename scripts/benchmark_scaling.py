@@ -1,18 +1,15 @@
-"""How the cost of a run-step and the memory grow with seeds, replay and steps, and how soon a second launch trains.
+"""How the cost of a run-step and the memory grow with seeds, replay and steps.
 
 The agent is the benchmark's cheapest, DQN on CartPole, where any overhead shows most. Each side fills its replay,
 or takes its million steps, in a warm-up with evaluations. Then they take turns at blocks with updates.
 """
 
 import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
-from speed.sides import Side, our_command
+from speed.sides import Side, our_command, spread
 from speed.work import WORK
 
 from worldmodel.config import trees
@@ -48,32 +45,15 @@ def scaling(folder: Path) -> None:
     times = [np.array(side.seconds[-BLOCKS:]) / case[0] for side, case in zip(sides, CASES.values(), strict=True)]
     print("|Case|µs per run-step|Against the first (range)|The runs' states|Peak memory|\n" + "|-" * 5 + "|")
     for name, seconds, state, peak in zip(CASES, times, states, peaks, strict=True):
-        ratios = seconds / times[0]
-        ratio = f"{np.median(ratios):.2f} ({ratios.min():.2f}–{ratios.max():.2f})"
+        ratio = spread(seconds / times[0], ".2f")
         cost = f"{np.median(seconds) / BLOCK * 1e6:.0f}"
         print("", name, cost, ratio, in_words(state), in_words(peak), "", sep="|")
 
 
-def seconds_until_training(output: Path, cache: Path) -> float:
-    """From the launch of `quickstart` until its first evaluation is on disk."""
-    started, command = time.perf_counter(), [sys.executable, "-m", "worldmodel", "train", "quickstart", "-o", output]
-    environment = os.environ | {"WORLDMODEL_CACHE": str(cache)}
-    with subprocess.Popen(list(map(str, command)), env=environment, stderr=subprocess.DEVNULL) as process:
-        while not (output / "results.pkl").exists():
-            if process.poll() is not None:
-                sys.exit("quickstart ended early")
-            time.sleep(0.02)
-        process.kill()
-    return time.perf_counter() - started
-
-
 def main() -> None:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        first, *later = (seconds_until_training(folder / f"launch-{n}", folder / "cache") for n in range(4))
-        print(f"quickstart trains after {first:.1f} s, and from the cache after", *(f"{x:.1f}" for x in later), "s\n")
-        os.environ["WORLDMODEL_CACHE"] = "off"  # so that every side's peak includes the compiler
-        scaling(folder)
+    os.environ["WORLDMODEL_CACHE"] = "off"  # so that every side's peak includes the compiler
+    with tempfile.TemporaryDirectory() as folder:
+        scaling(Path(folder))
 
 
 if __name__ == "__main__":

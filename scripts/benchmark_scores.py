@@ -16,7 +16,7 @@ from typing import Any
 from speed.peers import EVERY, RACES, SHEEPRL
 from speed.racing import Finish, race
 
-EPISODES, PATIENCE = 16, 5
+EPISODES = 16
 OUR_SIDE = """
 import json, sys, worldmodel
 def report(steps, metrics, _):
@@ -64,6 +64,7 @@ def main() -> None:
     for peer in ("rejax", "sbx", "sheeprl"):
         parser.add_argument(f"--{peer}", metavar="PYTHON", type=os.path.abspath, help="of an environment that has it")
     parser.add_argument("--seeds", type=int, default=4)
+    parser.add_argument("--patience", type=float, default=5, help="times our seconds, after which a peer is stopped")
     options = parser.parse_args()
     if unknown := set(options.tasks) - set(RACES):
         parser.error(f"unknown tasks: {', '.join(unknown)}")
@@ -78,7 +79,7 @@ def main() -> None:
         for name, commands in sides(task, options).items():
             if (key := f"{task}; {name}; {options.seeds} seeds") not in kept:
                 with tempfile.TemporaryDirectory() as folder:
-                    limit = PATIENCE * ours.seconds if ours else None
+                    limit = options.patience * ours.seconds if ours else None
                     kept[key] = race(commands, options.seeds, RACES[task].score, limit, Path(folder))
                 options.kept.write_text(json.dumps(kept, indent=1))
             finish = Finish(*kept[key])

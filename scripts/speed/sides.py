@@ -9,6 +9,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 OUR_SIDE = """
 import json, sys, worldmodel
 def report(steps, *_):
@@ -19,6 +21,10 @@ worldmodel.train(json.loads(sys.argv[1]), sys.argv[2], on_eval=report, progress=
 
 def our_command(config: dict[str, Any], output: Path) -> list[Any]:
     return [sys.executable, "-c", OUR_SIDE, json.dumps(config), output]
+
+
+def spread(values: np.ndarray, form: str) -> str:
+    return f"{np.median(values):{form}} ({values.min():{form}}–{values.max():{form}})"
 
 
 class Side:

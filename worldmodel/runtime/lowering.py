@@ -29,7 +29,7 @@ def lowered(traced: jax.stages.Traced, device: jax.Device) -> jax.stages.Lowered
     """Only this program is changed, not the user's others."""
     if not is_tuned_for(device):
         return traced.lower()
-    rules = (
+    rules: Any = (
         (threefry2x32_p, threefry.lowering),
         (jax.lax.reduce_sum_p, _as_rule(_sum)),
         (jax.lax.reduce_max_p, _as_rule(_max)),
