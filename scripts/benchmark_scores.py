@@ -14,6 +14,7 @@ from statistics import mean
 from typing import Any
 
 from speed.peers import EVERY, RACES, SHEEPRL
+from speed.race_figure import draw_races
 from speed.racing import Finish, race
 
 EPISODES = 16
@@ -65,6 +66,7 @@ def main() -> None:
         parser.add_argument(f"--{peer}", metavar="PYTHON", type=os.path.abspath, help="of an environment that has it")
     parser.add_argument("--seeds", type=int, default=4)
     parser.add_argument("--patience", type=float, default=5, help="times our seconds, after which a peer is stopped")
+    parser.add_argument("--figure", type=Path, help="where to draw the races")
     options = parser.parse_args()
     if unknown := set(options.tasks) - set(RACES):
         parser.error(f"unknown tasks: {', '.join(unknown)}")
@@ -74,7 +76,8 @@ def main() -> None:
     titles = ["Task", "Agent", "Seeds that reach it", "Real steps of each", "Seconds", "Steps, to ours"]
     titles += ["Seconds, to ours", "We finish first if a step costs over"]
     print("", *titles, "\n" + "|-" * len(titles) + "|", sep="|")
-    for task in options.tasks or RACES:
+    races: dict[str, dict[str, Finish]] = {task: {} for task in options.tasks or RACES}
+    for task, finishes in races.items():
         ours: Finish | None = None
         for name, commands in sides(task, options).items():
             if (key := f"{task}; {name}; {options.seeds} seeds") not in kept:
@@ -82,9 +85,11 @@ def main() -> None:
                     limit = options.patience * ours.seconds if ours else None
                     kept[key] = race(commands, options.seeds, RACES[task].score, limit, Path(folder))
                 options.kept.write_text(json.dumps(kept, indent=1))
-            finish = Finish(*kept[key])
+            finish = finishes[name] = Finish(*kept[key])
             ours = ours or finish
             print("", *row(task, name, finish, ours), "", sep="|", flush=True)
+    if options.figure:
+        draw_races(races, options.figure)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The page of all options, written from the schema."""
 
+import inspect
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from worldmodel.config import trees
+from worldmodel.config.options.agents import AutoOptions, ModelBasedOptions
 from worldmodel.config.options.schema import Config
 from worldmodel.config.options.section import TRACED, OnlyIf, PlugIn, Section, choices_of, section_classes
 
@@ -28,13 +30,15 @@ def _tables(cls: type[Section], prefix: str, shown: Shown) -> Iterator[str]:
     title = (f"`{prefix.rstrip('.')}`" if prefix else "Top level") + (f", kind `{kind.default}`" if kind else "")
     yield f"## {title}\n"
     if cls.__doc__:
-        yield f"{cls.__doc__}\n"
+        yield f"{inspect.cleandoc(cls.__doc__)}\n"
     if len(cls.model_fields) > 1 and (reference := _as_an_earlier_table(cls, shown)):
         yield f"{reference}\n"
         return
     shown[cls] = title
     rows, below = [], []
     for name, field in cls.model_fields.items():
+        if cls is AutoOptions and name in ModelBasedOptions.model_fields:  # whose defaults it does not use
+            continue
         classes = section_classes(field)
         reference = _as_an_earlier_table(classes[0], shown) if len(classes) == 1 else None
         if classes and not reference:
