@@ -26,8 +26,9 @@ def has_trained(metrics: Path) -> bool:
 
 def seconds_until_trained(checkout: Path, arguments: str, output: Path, cache: Path) -> float:
     command = [sys.executable, "-m", "worldmodel", "train", *arguments.split(), "-o", str(output)]
-    environment, started = os.environ | {"WORLDMODEL_CACHE": str(cache)}, time.perf_counter()
-    with subprocess.Popen(command, cwd=checkout, env=environment, stderr=subprocess.DEVNULL) as process:
+    environment = os.environ | {"PYTHONPATH": str(checkout.resolve()), "WORLDMODEL_CACHE": str(cache)}
+    started = time.perf_counter()
+    with subprocess.Popen(command, cwd=cache.parent, env=environment, stderr=subprocess.DEVNULL) as process:
         while not has_trained(output / "metrics.jsonl"):
             if process.poll() is not None:
                 sys.exit(f"`worldmodel train {arguments}` ended early in {checkout}")
