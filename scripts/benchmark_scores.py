@@ -78,16 +78,14 @@ def main() -> None:
     print("", *titles, "\n" + "|-" * len(titles) + "|", sep="|")
     races: dict[str, dict[str, Finish]] = {task: {} for task in options.tasks or RACES}
     for task, finishes in races.items():
-        ours: Finish | None = None
         for name, commands in sides(task, options).items():
             if (key := f"{task}; {name}; {options.seeds} seeds") not in kept:
                 with tempfile.TemporaryDirectory() as folder:
-                    limit = options.patience * ours.seconds if ours else None
+                    limit = options.patience * finishes["auto"].seconds if finishes else None
                     kept[key] = race(commands, options.seeds, RACES[task].score, limit, Path(folder))
                 options.kept.write_text(json.dumps(kept, indent=1))
-            finish = finishes[name] = Finish(*kept[key])
-            ours = ours or finish
-            print("", *row(task, name, finish, ours), "", sep="|", flush=True)
+            finishes[name] = Finish(*kept[key])
+            print("", *row(task, name, finishes[name], finishes["auto"]), "", sep="|", flush=True)
     if options.figure:
         draw_races(races, options.figure)
 

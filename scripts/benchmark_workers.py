@@ -4,6 +4,7 @@ import time
 
 import gymnasium
 import numpy as np
+from speed.sides import spread
 
 import worldmodel
 
@@ -44,4 +45,4 @@ if __name__ == "__main__":
     turns = np.array([[seconds_per_step(workers) for workers in (None, 1, 2)] for _ in range(TURNS)])
     print("ms a step with no worker, one and two:", *(f"{1000 * x:.2f}" for x in np.median(turns, axis=0)))
     for name, ratios in (("none", turns[:, 0] / turns[:, 2]), ("one", turns[:, 1] / turns[:, 2])):
-        print(f"two against {name}: {np.median(ratios):.2f}× ({ratios.min():.2f}–{ratios.max():.2f})")
+        print(f"two against {name}: {spread(ratios, '.2f')} times as fast")

@@ -149,7 +149,7 @@ def global_norm(tree: PyTree) -> Array:
     """A large tensor's squares are first added part by part, in one pass. The rest are joined, to save kernels."""
     squares = [jnp.zeros(0)]
     for x in map(jnp.ravel, jax.tree.leaves(tree)):
-        whole = x.size - x.size % PARTS if on_cpu() and x.size >= LARGE_TENSOR else 0
+        whole = x.size - x.size % PARTS if x.size >= LARGE_TENSOR else 0
         if whole:
             squares.append(sum(map(jnp.square, jnp.split(x[:whole], PARTS)), jnp.zeros(())))
         squares.append(jnp.square(x[whole:]))

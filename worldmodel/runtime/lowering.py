@@ -55,7 +55,9 @@ def _max(x: Array, *, axes: tuple[int, ...], **_: Any) -> Array:
     if axes == (x.ndim - 1,) and _are_many_logits(x):
         bits = jnp.where(jnp.isnan(x), jnp.nan, x).view(jnp.int32)  # one with its sign set would sort first
         return in_order(_max(in_order(bits), axes=axes)).view(jnp.float32)
-    lowest = jnp.iinfo(x.dtype).min if jnp.issubdtype(x.dtype, jnp.integer) else x.dtype != bool and -math.inf
+    if x.dtype == bool:
+        return _reduced(x, False, jax.lax.max, axes)
+    lowest = jnp.iinfo(x.dtype).min if jnp.issubdtype(x.dtype, jnp.integer) else -math.inf
     return _reduced(x, lowest, jax.lax.max, axes)
 
 
