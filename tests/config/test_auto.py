@@ -135,6 +135,20 @@ def test_more_environments_get_the_same_updates_for_each_step(envs):
     assert loop["steps_per_iter"] * envs / loop["updates_per_iter"] == 5
 
 
+@pytest.mark.parametrize(("steps", "updates"), [(100, 4), (1000, 4), (1200, 3), (2000, 2), (2001, 1), (50_000, 1)])
+@pytest.mark.parametrize("imagine", [True, False])
+def test_a_short_run_gets_more_updates_and_says_so(steps, updates, imagine):
+    plan, (line,) = planned(PENDULUM, steps=steps, agent__imagine=imagine)
+    loop = plan.points[0].config.loop
+    assert (loop.steps_per_iter, loop.updates_per_iter) == (5, updates)
+    assert (f"{updates} times the usual updates" in line) == (updates > 1)
+
+
+def test_a_short_run_keeps_the_updates_that_it_is_given():
+    plan, (line,) = planned(PENDULUM, steps=1000, loop__updates_per_iter=1)
+    assert plan.points[0].config.loop.updates_per_iter == 1 and "updates" not in line
+
+
 @pytest.mark.filterwarnings("ignore:.*with no environment")
 def test_with_a_dataset_disagreement_is_a_penalty():
     np.savez("data.npz", **line_data())

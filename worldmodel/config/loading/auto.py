@@ -35,6 +35,7 @@ REAL_N_STEP = 3
 EVALUATIONS = 20
 LONGEST_WARM_UP, LONGEST_EXPLORATION, LARGEST_REPLAY = 500, 20_000, 1_000_000
 OFFLINE_UPDATES = 4000
+SHORT_RUN, MOST_EFFORT = 4000, 4
 
 
 class TaskFacts(NamedTuple):
@@ -160,8 +161,21 @@ def _choose(config: Config, raw: Tree, facts_of: Callable[[Config], TaskFacts]) 
         for part, usual in (("model", usual_model), ("learner", LEARNERS[facts.actions]))
     )
     options = _with_windows(_settings_for(config, raw, facts, model, learner), config, raw)
-    options = trees.merge(options, _schedule(config, raw, options))
-    return {"options": _in_equal_shares(options, config), "why": _reasons(raw, facts, model, learner, memory)}
+    effort, why = _effort(config, facts), _reasons(raw, facts, model, learner, memory)
+    if effort > 1 and not trees.has(raw, "loop.updates_per_iter"):
+        why += f"; {effort} times the usual updates, as there are only {config.steps:,} steps"
+    options = trees.merge(options, _schedule(config, raw, options, effort))
+    return {"options": _in_equal_shares(options, config), "why": why}
+
+
+def _effort(config: Config, facts: TaskFacts) -> int:
+    """A multiple of the usual updates. A short run lacks updates before it lacks data, and can afford more.
+
+    A dataset has updates of its own, and images are neither cheap nor learned from so few steps.
+    """
+    if config.dataset or facts.has_images:
+        return 1
+    return min(max(SHORT_RUN // max(config.steps, 1), 1), MOST_EFFORT)
 
 
 def _settings_for(config: Config, raw: Tree, facts: TaskFacts, model: str, learner: str) -> Tree:
@@ -242,7 +256,7 @@ def _with_windows(options: Tree, config: Config, raw: Tree) -> Tree:
     return options | {"agent": agent if n_step else trees.without(agent, "real_batch_size")}
 
 
-def _schedule(config: Config, raw: Tree, options: Tree) -> Tree:
+def _schedule(config: Config, raw: Tree, options: Tree, effort: int) -> Tree:
     """The same updates for each real step, however many environments take them; but one an iteration at least."""
     loop, steps = config.loop, config.steps
     window, per_update = options["agent"]["window_length"], options["loop"]["steps_per_iter"]
@@ -256,7 +270,7 @@ def _schedule(config: Config, raw: Tree, options: Tree) -> Tree:
         "offline_updates": config.offline_updates,
         "loop": {
             "steps_per_iter": each,
-            "updates_per_iter": max(round(iteration / per_update), 1),
+            "updates_per_iter": max(round(effort * iteration / per_update), 1),
             "learning_starts": warm_up,
             "random_steps": 0 if config.dataset else warm_up,
             "buffer_size": min(max(steps, loop.buffer_size), LARGEST_REPLAY),
