@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from speed.peers import EVERY, RACES, SHEEPRL
+from speed.peers import EVERY, OUR_SIDES, RACES, SHEEPRL
 from speed.race_figure import draw_races
 from speed.racing import Finish, race
 
@@ -32,7 +32,9 @@ def sides(task: str, options: argparse.Namespace) -> dict[str, list[list[Any]]]:
     entry, here, seeds = RACES[task], Path(__file__).resolve().parent / "speed", range(options.seeds)
     ours = {"env": {"name": f"gymnax/{task}"}, "agent": {"kind": "auto"}, "steps": entry.steps}
     ours |= {"num_seeds": options.seeds, "eval": {"every": EVERY, "episodes": EPISODES}}
-    found: dict[str, list[list[Any]]] = {"auto": [[sys.executable, "-c", OUR_SIDE, json.dumps(ours)]]}
+    found: dict[str, list[list[Any]]] = {
+        name: [[sys.executable, "-c", OUR_SIDE, json.dumps(ours | changes)]] for name, changes in OUR_SIDES.items()
+    }
     for name, theirs in entry.rejax.items() if options.rejax else ():
         command = [options.rejax, here / "rejax_to_score.py", name, task, json.dumps(theirs)]
         found[f"rejax, {name.upper()}"] = [[*command, options.seeds, EPISODES]]
@@ -50,7 +52,7 @@ def row(task: str, name: str, finish: Finish, ours: Finish) -> list[str]:
     more = "" if all(finish.reached) else "over "
     steps = f"{more}{mean(finish.steps):,.0f} ({min(finish.steps):,}–{max(finish.steps):,})"
     cells = [task, name, f"{sum(finish.reached)} of {len(finish.reached)}", steps, f"{more}{finish.seconds:.0f}"]
-    if finish is ours or not all(ours.reached):
+    if name in OUR_SIDES or not all(ours.reached):
         return [*cells, "", "", ""]
     saved, lost = sum(finish.steps) - sum(ours.steps), ours.seconds - finish.seconds
     cost = "any" if lost <= 0 <= saved else f"{1000 * lost / saved:.2g} ms" if saved > 0 < lost and not more else ""

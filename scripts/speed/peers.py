@@ -16,6 +16,8 @@ class Race(NamedTuple):
     rejax: dict[str, Options]
 
 
+# The first is what peers are compared with. `auto` updates more often when it is told that steps are few.
+OUR_SIDES: dict[str, Options] = {"auto": {}, "auto, 1,000 steps": {"steps": 1000}}
 EVERY = 200  # steps between evaluations, where a learner learns that often
 
 _WIDE = {"policy_kwargs": {"net_arch": [256, 256]}}

@@ -5,7 +5,7 @@ from statistics import mean
 
 from matplotlib.figure import Figure
 
-from speed.peers import RACES
+from speed.peers import OUR_SIDES, RACES
 from speed.racing import Finish
 
 MEASURES = {"real steps": lambda finish: mean(finish.steps), "seconds": lambda finish: finish.seconds}
@@ -17,11 +17,11 @@ def draw_races(races: dict[str, dict[str, Finish]], output: Path) -> None:
     rows = figure.subplots(len(MEASURES), len(races), squeeze=False)
     for row, (unit, measure) in zip(rows, MEASURES.items(), strict=True):
         for axes, (task, sides) in zip(row, races.items(), strict=True):
-            for place, finish in enumerate(sides.values()):
-                colour, reached, value = "0.6" if place else "C0", all(finish.reached), measure(finish)
+            for place, (name, finish) in enumerate(sides.items()):
+                colour, reached, value = "C0" if name in OUR_SIDES else "0.6", all(finish.reached), measure(finish)
                 bar = axes.barh(-place, value, color=colour if reached else "white", edgecolor=colour)
                 axes.bar_label(bar, [f"{value:,.0f}" if reached else f"stopped at {value:,.0f}"], padding=3, fontsize=9)
-            axes.set_yticks(range(0, -len(sides), -1), ["worldmodel", *list(sides)[1:]])
+            axes.set_yticks(range(0, -len(sides), -1), list(sides))
             axes.set(xticks=[], xlim=(0, 1.7 * max(map(measure, sides.values()))))
             goal = f"{RACES[task].score:g}".replace("-", "−")
             axes.set_title(f"{task.partition('-')[0]}: {unit} to {goal}", loc="left", fontsize=10, fontweight="bold")
