@@ -20,9 +20,9 @@ def draw_races(races: dict[str, dict[str, Finish]], output: Path) -> None:
             for place, (name, finish) in enumerate(sides.items()):
                 colour, reached, value = "C0" if name in OUR_SIDES else "0.6", all(finish.reached), measure(finish)
                 bar = axes.barh(-place, value, color=colour if reached else "white", edgecolor=colour)
-                axes.bar_label(bar, [f"{value:,.0f}" if reached else f"stopped at {value:,.0f}"], padding=3, fontsize=9)
+                axes.bar_label(bar, [f"{value:,.0f}" if reached else f"over {value:,.0f}"], padding=3, fontsize=9)
             axes.set_yticks(range(0, -len(sides), -1), list(sides))
-            axes.set(xticks=[], xlim=(0, 1.7 * max(map(measure, sides.values()))))
+            axes.set(xticks=[], xlim=(0, 1.5 * max(map(measure, sides.values()))))
             goal = f"{RACES[task].score:g}".replace("-", "−")
             axes.set_title(f"{task.partition('-')[0]}: {unit} to {goal}", loc="left", fontsize=10, fontweight="bold")
             axes.spines[["top", "right", "bottom"]].set_visible(False)
