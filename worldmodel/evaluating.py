@@ -17,7 +17,7 @@ from worldmodel.loop.build import Setup
 from worldmodel.loop.evaluation import check_evaluation_fits, cut_warning, evaluate
 from worldmodel.loop.playback import Player
 from worldmodel.models.contract import TrainedModel
-from worldmodel.results.outputs import check_output, is_animation
+from worldmodel.results.outputs import check_output
 from worldmodel.runtime.failures import guarded
 from worldmodel.runtime.memory import free_device_memory
 from worldmodel.trained.policy import Policy
@@ -45,7 +45,7 @@ def evaluate_run(
     A run with no environment gives the errors of its model's forecasts instead, as `fit` does.
     """
     if video is not None:
-        check_output(Path(video).expanduser(), (".gif",), is_animation, overwrite)
+        check_output(Path(video).expanduser(), (".gif",), "eval", overwrite)
     given = {"eval.episodes": episodes, "seed": seed}
     changes = dict(overrides or {}) | {key: value for key, value in given.items() if value is not None}
     stored = StoredRun(path, changes, trust_code, at, plug_ins)
@@ -70,7 +70,7 @@ def evaluate_run(
             scores = dict.fromkeys(scores, float("nan"))
         rows.append({"run": run_id, "episodes": setup.config.eval.episodes} | scores)
         if video is not None and run_id == run_ids[0]:
-            save_video(Player(setup, setup.eval_task), policy.state(), key, Path(video).expanduser())
+            save_video(Player(setup, setup.eval_task), policy.state(), key, Path(video).expanduser(), "eval")
     return {name: [row.get(name, float("nan")) for row in rows] for name in dict.fromkeys(k for r in rows for k in r)}
 
 

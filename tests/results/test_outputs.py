@@ -1,4 +1,4 @@
-"""A command replaces an empty file or its own kind of output. Anything else needs --overwrite, and its input never."""
+"""A command replaces an empty file or its own unchanged output. Anything else needs --overwrite, and its input never."""
 
 import json
 from pathlib import Path
@@ -53,6 +53,18 @@ def test_the_rule(cli, command):
     assert (status, "--overwrite" in error, snapshot(".")) == (2, True, before)
     assert cli(verb, "run", "-o", name, "--overwrite")[0] == 0
     assert snapshot(".") != before
+
+
+@pytest.mark.parametrize("command", ["export a.csv", "plot a.svg", "report a.html"])
+def test_a_file_that_only_looks_like_ours_is_the_users(cli, command):
+    store("run")
+    verb, name = command.split()
+    assert cli(verb, "run", "-o", name)[0] == 0
+    Path(f"copy-{name}").write_bytes(Path(name).read_bytes())
+    Path(name).write_bytes(Path(name).read_bytes() + b"my remark\n")
+    before = snapshot(".")
+    assert [cli(verb, "run", "-o", each)[0] for each in (name, f"copy-{name}")] == [2, 2]
+    assert snapshot(".") == before
 
 
 def test_an_input_is_never_replaced(cli):

@@ -15,9 +15,9 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from worldmodel.analysis.curves import Curve, show
 from worldmodel.analysis.statistics import Estimate, mean_with_interval
-from worldmodel.results.outputs import FIGURE_DPI
 
 # Okabe and Ito's colours, which readers with colour blindness can tell apart.
+FIGURE_DPI = 130
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333", "#999999")
 DASHES = ("-", "--", ":", "-.")
 MAX_POINTS = 400  # per line: more would not be seen

@@ -12,7 +12,7 @@ import pandas as pd
 from worldmodel.analysis.curves import ResultsLike, files_of, named_results
 from worldmodel.errors import InputError
 from worldmodel.results.files import replacing, write_pickle
-from worldmodel.results.outputs import check_output, is_exported
+from worldmodel.results.outputs import check_output
 from worldmodel.results.paper import to_paper_results
 from worldmodel.results.record import Results
 
@@ -40,15 +40,15 @@ def export(
         raise InputError("--format must be csv, npz, paper or onnx, unless the file ends in .csv, .npz, .out or .onnx")
     if path.name in ("results.pkl", "params.pkl", "config.json", "metrics.jsonl"):
         raise InputError(f"{path.name} is the name of a run's own file; choose another")
-    check_output(path, (), is_exported, overwrite, files_of(results))
+    check_output(path, (), "export", overwrite, files_of(results))
     named = named_results(results)
     if format != "csv" and len(named) > 1:
         raise InputError(f"the {format} format holds one run folder; `merge` them first")
     first = next(iter(named.values()))
     if format == "paper":
-        write_pickle(path, to_paper_results(first))
+        write_pickle(path, to_paper_results(first), "export")
         return
-    with replacing(path) as file:
+    with replacing(path, "export") as file:
         if format == "npz":
             np.savez_compressed(file, allow_pickle=False, **_arrays(first))
         else:

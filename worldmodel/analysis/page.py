@@ -1,11 +1,9 @@
 """A page of HTML that needs no other file, built together with its plain text."""
 
 import base64
-import contextlib
 import io
 import json
-import re
-from html import escape, unescape
+from html import escape
 
 from matplotlib.figure import Figure
 
@@ -76,15 +74,6 @@ class Page:
             + "\n".join(self._body)
             + "\n</body></html>\n"
         )
-
-
-def configs_shown(html: str) -> list[dict]:
-    """The configs that `Page.folded` put into a page."""
-    configs = []
-    for text in re.findall(r"<pre>(.*?)</pre>", html, re.DOTALL):
-        with contextlib.suppress(ValueError):
-            configs.append(json.loads(unescape(text)))
-    return configs
 
 
 def _table_html(table: tables.Table) -> str:

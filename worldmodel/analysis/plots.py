@@ -26,7 +26,7 @@ from worldmodel.analysis.selection import choose_best
 from worldmodel.analysis.statistics import Estimate, mean_with_interval
 from worldmodel.errors import InputError
 from worldmodel.results.files import replacing
-from worldmodel.results.outputs import check_output, is_figure
+from worldmodel.results.outputs import check_output
 from worldmodel.results.record import Results
 
 MAX_PANELS = 36
@@ -57,7 +57,7 @@ def plot(
     if window < 1 or (window > 1 and x):
         raise InputError("--window must be at least 1, and applies to learning curves, not to --x")
     if output is not None:
-        check_output(Path(output).expanduser(), (".png", ".pdf", ".svg"), is_figure, overwrite, files_of(results))
+        check_output(Path(output).expanduser(), (".png", ".pdf", ".svg"), "plot", overwrite, files_of(results))
     if members and (by or panel or x or best_over):
         raise InputError(
             "--members draws a panel for each run, and cannot be combined with --by, --panel, --x or --best-over"
@@ -70,7 +70,7 @@ def plot(
     for caveat in caveats(named):
         warnings.warn(caveat, stacklevel=2)
     if output is not None:
-        _save(figure, Path(output).expanduser())
+        _save(figure, Path(output).expanduser(), "plot")
     return figure
 
 
@@ -82,8 +82,8 @@ def plot_progress(results: Results, output: Path) -> None:
     _save(_runs_figure(named_results(results), metric, 1, (None,) * 4, 0.1), output)
 
 
-def _save(figure: Figure, path: Path) -> None:
-    with replacing(path) as file:
+def _save(figure: Figure, path: Path, command: str | None = None) -> None:
+    with replacing(path, command) as file:
         save_figure(figure, file, path.suffix[1:].lower())
 
 

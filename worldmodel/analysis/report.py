@@ -1,6 +1,5 @@
 """One self-contained page of statistics and plots."""
 
-import json
 import os
 from dataclasses import replace
 from functools import partial
@@ -24,13 +23,13 @@ from worldmodel.analysis.curves import (
     resolve_keys,
     varying_labels,
 )
-from worldmodel.analysis.page import Page, configs_shown
+from worldmodel.analysis.page import Page
 from worldmodel.analysis.plots import Keys, check_final, counted
 from worldmodel.analysis.statistics import Scores
 from worldmodel.errors import InputError
 from worldmodel.results.diagnosis import findings
 from worldmodel.results.files import write_json, write_text
-from worldmodel.results.outputs import check_output, is_report
+from worldmodel.results.outputs import check_output
 from worldmodel.results.record import Results
 
 # These bound the page's size and its time. The tables still hold every method and task.
@@ -57,7 +56,7 @@ def report(
     """Write the page, and beside it the winning configs of any sweep. Returns the tables as text."""
     check_final(final)
     if output is not None:
-        check_output(Path(output).expanduser(), (".html", ".htm"), is_report, overwrite, files_of(results))
+        check_output(Path(output).expanduser(), (".html", ".htm"), "report", overwrite, files_of(results))
     named = named_results(results)
     curves = curves_of(named)
     if not any(curve.options.get("env") or np.isfinite(curve.values).any() for curve in curves):
@@ -81,7 +80,7 @@ def report(
     _explanation(page, comparison, named)
     if output is not None:
         page.text += _write_winners(winners)
-        write_text(Path(output).expanduser(), page.html())
+        write_text(Path(output).expanduser(), page.html(), "report")
     return "\n".join(page.text).strip()
 
 
@@ -252,19 +251,17 @@ def _explanation(page: Page, comparison: Comparison, named: dict[str, Results]) 
 
 
 def _winners(comparison: Comparison, page: Path, overwrite: bool) -> dict[Path, Cell]:
-    """By the file that each config goes to. One that is there must be unedited: as the old page shows it."""
+    """By the file that each config goes to."""
     cells = [cell for cell in comparison.cells if cell.choice.settings > 1]
     winners = {page.with_name(f"{page.stem}-best-{number}.json"): cell for number, cell in enumerate(cells, 1)}
-    shown = configs_shown(page.read_text(encoding="utf-8", errors="replace")) if winners and page.exists() else []
-    for path, cell in winners.items():
-        unedited = [json.dumps(config, indent=2) + "\n" for config in (*shown, cell.config())]
-        check_output(path, (), lambda file, texts=unedited: file.read_text(encoding="utf-8") in texts, overwrite)  # type: ignore[misc]
+    for path in winners:
+        check_output(path, (), "report", overwrite)
     return winners
 
 
 def _write_winners(winners: dict[Path, Cell]) -> list[str]:
     lines = ["\nWinning configs"] if winners else []
     for path, cell in winners.items():
-        write_json(path, cell.config())
+        write_json(path, cell.config(), "report")
         lines.append(f"{path}: {cell.method} on {cell.task}, {cell.setting}")
     return lines

@@ -25,8 +25,8 @@ from worldmodel.loop.open_loop import CONTEXT, HORIZON
 from worldmodel.loop.playback import Script
 from worldmodel.models.contract import ImaginingModel
 from worldmodel.models.latent_variables import LatentVariableModel
-from worldmodel.results.files import check_writable, replacing, with_nulls, write_json, writing
-from worldmodel.results.outputs import check_output, is_animation, is_dream_summary, is_figure, may_replace
+from worldmodel.results.files import check_writable, is_marked, mark_of, replacing, with_nulls, write_json, writing
+from worldmodel.results.outputs import check_output
 from worldmodel.runtime.failures import guarded
 from worldmodel.runtime.memory import copy_bytes
 from worldmodel.trained.stored import PathLike, StoredRun, require_finite
@@ -132,9 +132,9 @@ def _check_outputs(folder: Path, setup: Setup, overwrite: bool) -> None:
         "curves.png": not _is_vector(setup.eval_task),
         "latents.png": not isinstance(setup.agent.model, LatentVariableModel),
     }
-    kinds = {name: is_figure for name in FIGURES if not unused.get(name)}
-    for name, is_ours in (kinds | {"dream.gif": is_animation, "dream.json": is_dream_summary}).items():
-        check_output(folder / name, (), is_ours, overwrite)
+    for name in (*FIGURES, "dream.gif", "dream.json"):
+        if not unused.get(name):
+            check_output(folder / name, (), "dream", overwrite)
 
 
 def _is_vector(task: Task) -> bool:
@@ -164,10 +164,7 @@ def _labels(task: Task) -> list[str]:
 
 
 def _write(folder: Path, report: dict[str, Any], episode: Episode, task: Task) -> None:
-    pictures, follows_a_dream = (
-        frames.frames_of(task, episode),
-        may_replace(folder / "dream.json", is_dream_summary),
-    )
+    pictures = frames.frames_of(task, episode)
     drawn = (
         frames.strip(pictures, episode),
         figures.curves_figure(episode, _labels(task)) if _is_vector(task) else None,
@@ -177,10 +174,12 @@ def _write(folder: Path, report: dict[str, Any], episode: Episode, task: Task) -
     )
     for name, figure in zip(FIGURES, drawn, strict=True):
         if figure is not None:
-            with replacing(folder / name) as file:
+            with replacing(folder / name, "dream") as file:
                 save_figure(figure, file, "png")
-        elif follows_a_dream and may_replace(folder / name, is_figure):
+        elif is_marked(folder / name, "dream"):
             with writing(folder / name):
                 (folder / name).unlink()  # it would be taken for a part of this dream
-    save_gif(frames.animation(pictures, episode), folder / "dream.gif", 400 if len(episode.real) <= 50 else 100)
-    write_json(folder / "dream.json", report)
+                mark_of(folder / name).unlink()
+    milliseconds = 400 if len(episode.real) <= 50 else 100
+    save_gif(frames.animation(pictures, episode), folder / "dream.gif", milliseconds, "dream")
+    write_json(folder / "dream.json", report, "dream")

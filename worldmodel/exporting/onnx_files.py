@@ -17,7 +17,7 @@ from worldmodel.extras import require_extra
 from worldmodel.maths.medians import quiet_key
 from worldmodel.models.contract import TrainedModel
 from worldmodel.results.files import replacing
-from worldmodel.results.outputs import check_output, files_read, is_onnx
+from worldmodel.results.outputs import check_output, files_read
 from worldmodel.trained.stored import StoredRun, require_finite, require_policy
 
 TOLERANCE = 1e-3  # of an output's size; a wrong operation is far beyond it, and rounding far below
@@ -26,7 +26,7 @@ TOLERANCE = 1e-3  # of an output's size; a wrong operation is far beyond it, and
 def export_onnx(stored: StoredRun, path: Path, part: str | None, run: int, member: int | None, overwrite: bool) -> None:
     for module in ("jax2onnx", "onnxruntime"):
         require_extra(module, "onnx", "an ONNX file")
-    check_output(path, (), is_onnx, overwrite, files_read([stored.folder.path]))
+    check_output(path, (), "export", overwrite, files_read([stored.folder.path]))
     policy = stored.policy(run, member)
     config = policy.setup.config
     if (part := part or ("policy" if config.agent.has_policy else "model")) not in ("policy", "model"):
@@ -45,7 +45,7 @@ def export_onnx(stored: StoredRun, path: Path, part: str | None, run: int, membe
     columns = {name: getattr(config.dataset, name, None) for name in ("observations", "actions")}
     for name, value in ({"part": part} | {name: json.dumps(x) for name, x in columns.items() if x}).items():
         graph.metadata_props.add(key=name, value=value)
-    with replacing(path) as file:
+    with replacing(path, "export") as file:
         file.write(graph.SerializeToString())
 
 

@@ -19,7 +19,7 @@ from worldmodel.forecasting.held_out import warn_of_new_actions
 from worldmodel.loop.data import spaces_of_task
 from worldmodel.replay.ring import Transition
 from worldmodel.results.files import replacing
-from worldmodel.results.outputs import check_output, files_read, is_forecast
+from worldmodel.results.outputs import check_output, files_read
 from worldmodel.trained.stored import PathLike, StoredRun
 
 MOST_STEPS = 100_000
@@ -46,7 +46,7 @@ def forecast(
     assert options is not None
     if output is not None:
         read = files_read([path, source, options.path])
-        check_output(Path(output).expanduser(), (".csv",), is_forecast, overwrite, read)
+        check_output(Path(output).expanduser(), (".csv",), "forecast", overwrite, read)
     if not options.observations:
         raise InputError("this model was fitted on arrays, not on a table; forecast with worldmodel.load_model")
     options = options.model_copy(update={"path": source, "reward": None})
@@ -71,7 +71,7 @@ def forecast(
         filled = filled.drop(columns=filled.columns[table.shape[1] : log.cells.frame.shape[1]])
         filled = filled.set_axis(names, axis=1).set_axis(table.index)
     if output is not None:
-        with replacing(Path(output).expanduser()) as file:
+        with replacing(Path(output).expanduser(), "forecast") as file:
             inert_text(filled).to_csv(file, index=not isinstance(filled.index, pd.RangeIndex))
     return filled
 

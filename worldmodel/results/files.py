@@ -1,5 +1,6 @@
 """Writing files so that a reader, a crash or a full disk never meets half of one."""
 
+import hashlib
 import json
 import os
 import pickle
@@ -22,8 +23,8 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once it is whole."""
+def replacing(path: Path, command: str | None = None) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` only once it is whole. With a `command`, it is marked as that one's."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with writing(path):
@@ -32,26 +33,47 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
+            if command:  # the old version stays in the mark, in case the next line is never reached
+                versions = [partial, path] if is_marked(path, command) else [partial]
+                write_text(mark_of(path), "".join(_mark_line(version, command) for version in versions))
             partial.replace(path)
     finally:
         with suppress(OSError):
             partial.unlink()
 
 
-def write_pickle(path: Path, value: Any) -> None:
-    with replacing(path) as file:
+def mark_of(path: Path) -> Path:
+    """The hidden file that says which command wrote `path`, and with what checksum. CSV has no room for that inside."""
+    return path.with_name(f".{path.name}.worldmodel")
+
+
+def is_marked(path: Path, command: str) -> bool:
+    """Whether that command wrote the file, and nobody has changed it since."""
+    try:
+        return _mark_line(path, command).encode() in mark_of(path).read_bytes()
+    except OSError:
+        return False
+
+
+def _mark_line(path: Path, command: str) -> str:
+    with path.open("rb") as file:
+        return f"{command} {hashlib.file_digest(file, 'sha256').hexdigest()}\n"
+
+
+def write_pickle(path: Path, value: Any, command: str | None = None) -> None:
+    with replacing(path, command) as file:
         pickler = pickle.Pickler(file, protocol=4)
         pickler.fast = True  # no memo, which would keep a second copy of every array until the end
         pickler.dump(value)
 
 
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as file:
+def write_text(path: Path, text: str, command: str | None = None) -> None:
+    with replacing(path, command) as file:
         file.write(text.encode(errors="replace"))
 
 
-def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2) + "\n")
+def write_json(path: Path, value: Any, command: str | None = None) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n", command)
 
 
 def with_nulls(value: Any) -> Any:

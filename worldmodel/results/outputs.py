@@ -1,50 +1,37 @@
-"""Which files a command may replace: an empty one, or one of the kind that it writes. Never one that it reads.
-
-Our files carry no mark, so each kind is known by how we write it.
-"""
+"""Which files a command may replace: an empty one, or one that it wrote itself. Never one that it reads."""
 
 import contextlib
 import itertools
 import json
 import os
-import re
 import warnings
-import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-
-from PIL import Image
 
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError
-from worldmodel.results.files import check_output_file, writing
+from worldmodel.results.files import check_output_file, is_marked, writing
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.loading import load
-from worldmodel.results.safe_pickle import read_pickle
-
-FIGURE_DPI = 130
-SMALLEST_GIF_SIDE = 192
-GIF_MILLISECONDS = (40, 100, 200, 400)
-
-Recogniser = Callable[[Path], bool]
 
 
 def check_output(
-    path: Path, suffixes: tuple[str, ...], is_ours: Recogniser, overwrite: bool, inputs: Iterable[Path] = ()
+    path: Path, suffixes: tuple[str, ...], command: str, overwrite: bool, inputs: Iterable[Path] = ()
 ) -> None:
+    """Refuse, before any work, a `path` that the `command` may not write."""
     check_output_file(path, suffixes)
     if not path.exists():
         return
     if any(os.path.exists(each) and path.samefile(each) for each in inputs):  # noqa: PTH110 (never raises)
         raise InputError(f"{path} is an input of this command; choose another name")
-    if not (overwrite or may_replace(path, is_ours)):
-        raise InputError(f"{path} exists, and this command did not write it; choose another name, or pass --overwrite")
+    if not (overwrite or is_empty(path) or is_marked(path, command)):
+        raise InputError(
+            f"{path} exists, and is not as this command wrote it; choose another name, or pass --overwrite"
+        )
 
 
-def may_replace(path: Path, is_ours: Recogniser) -> bool:
-    with contextlib.suppress(OSError, ValueError, zipfile.BadZipFile, Image.DecompressionBombError):
-        return path.is_file() and (path.stat().st_size == 0 or is_ours(path))
-    return False
+def is_empty(path: Path) -> bool:
+    return os.path.isfile(path) and path.stat().st_size == 0  # noqa: PTH113 (never raises)
 
 
 def files_read(sources: Iterable[object]) -> list[Path]:
@@ -70,60 +57,3 @@ def keep_written_config(folder: RunFolder, new: Tree) -> None:
         if not kept.exists():
             kept.write_bytes(text)
             warnings.warn(f"{folder.config} was written or edited by hand, so it is kept as {kept.name}", stacklevel=2)
-
-
-def is_exported(path: Path) -> bool:
-    """Whether `export` wrote the file. The paper's own code writes no `format`."""
-    head = _head(path)
-    if head.startswith(b"PK"):
-        with zipfile.ZipFile(path) as arrays:
-            return {"run_seed.npy", "run_status.npy", "config.npy"} <= set(arrays.namelist())
-    if head.startswith(b"\x80"):
-        return isinstance(stored := read_pickle(path), dict) and set(stored) - {"edition"} == {
-            "config",
-            "metrics",
-            "format",
-        }
-    return bool(re.match(rb"(source,)?run,seed,index,variant,status,", head))
-
-
-def is_forecast(path: Path) -> bool:
-    with path.open("rb") as file:
-        return bool(re.search(rb'_low"?,.*_high"?\r?\n', file.readline(1 << 20)))
-
-
-def is_onnx(path: Path) -> bool:
-    return b"\x12\nworldmodel" in _head(path)[:20]  # its producer
-
-
-def is_report(path: Path) -> bool:
-    return bool(re.match(rb'<!doctype html>\n<html lang="en"><head>.*?<title>Report: ', _head(path)))
-
-
-def is_dream_summary(path: Path) -> bool:
-    return bool(re.match(rb'\{\n  "format": \d+,\n  "run": \d+,\n  "episodes": ', _head(path)))
-
-
-def is_figure(path: Path) -> bool:
-    """Whether Matplotlib saved the file with the settings of `save_figure`, which are not its defaults."""
-    if path.suffix.lower() == ".png":
-        with Image.open(path) as image:
-            return "Matplotlib" in image.info.get("Software", "") and round(image.info.get("dpi", [0])[0]) == FIGURE_DPI
-    content = path.read_bytes()
-    if path.suffix.lower() == ".svg":
-        return b"Matplotlib" in content[:2000] and b"<text" in content and b"stroke: #0072b2" in content
-    return b"/Creator (Matplotlib" in content and b"/CIDFontType2" in content and b"/CA 0.25" in content
-
-
-def is_animation(path: Path) -> bool:
-    with Image.open(path) as image:
-        if image.format != "GIF" or image.info.get("loop") != 0 or "comment" in image.info:
-            return False
-        # Pillow joins equal frames, and adds up their times.
-        duration = image.info.get("duration", 0)
-        return max(image.size) >= SMALLEST_GIF_SIDE and any(duration and not duration % x for x in GIF_MILLISECONDS)
-
-
-def _head(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(1000)

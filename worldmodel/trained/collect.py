@@ -19,7 +19,7 @@ from worldmodel.loop.data import spaces_of_task
 from worldmodel.loop.playback import BLOCK_STEPS, Player
 from worldmodel.results.files import check_output_file, replacing
 from worldmodel.results.folder import RunFolder
-from worldmodel.results.outputs import check_output, may_replace
+from worldmodel.results.outputs import check_output, is_empty
 from worldmodel.runtime.devices import set_up_devices
 from worldmodel.runtime.memory import tree_bytes
 from worldmodel.trained.stored import PathLike, StoredRun, require_environment
@@ -59,12 +59,12 @@ def collect(
         raise InputError("choose one of --random and --explore")
     if output is not None:
         path = Path(output).expanduser()  # recorded steps may be dear, so even a dataset of ours needs --overwrite
-        check_output_file(path, (".npz",), overwrite or may_replace(path, lambda _: False))
+        check_output_file(path, (".npz",), overwrite or is_empty(path))
     if not isinstance(source, dict) and os.path.isfile(RunFolder.holding(source).results):  # noqa: PTH113 (never raises)
         policy = StoredRun(source, overrides, trust_code, plug_ins=plug_ins).policy(run)
         require_environment(policy.setup)
         if output is not None and (dataset := policy.setup.config.dataset):
-            check_output(path, (), lambda _: False, True, [Path(dataset.path).expanduser()])
+            check_output(path, (), "collect", True, [Path(dataset.path).expanduser()])
         player, agent = Player(None if random else policy.setup, policy.setup.task, explore), policy.state()
     else:
         player, agent = _random_player(source, overrides, random), None

@@ -17,21 +17,20 @@ from environments.task import Task
 from worldmodel.agents.contract import AgentState
 from worldmodel.loop.playback import Player
 from worldmodel.results.files import replacing
-from worldmodel.results.outputs import SMALLEST_GIF_SIDE
 from worldmodel.runtime.signals import impatiently
 
 MAX_FRAMES = 1000
-SMALLEST_SIDE = SMALLEST_GIF_SIDE
+SMALLEST_SIDE = 192
 
 
-def save_video(player: Player, agent: AgentState, key: Array, path: Path) -> None:
+def save_video(player: Player, agent: AgentState, key: Array, path: Path, command: str | None = None) -> None:
     """Record until the episode ends, or for as many steps as an evaluation plays."""
     moments = list(islice(_episode(player, agent, key), min(player.setup.eval_steps + 1, MAX_FRAMES)))
     states, observations, actions = zip(*moments, strict=True)
     pictures = _own_pictures(player.task, states, actions[:-1])
     shown = player.task.frames.newest(np.array(observations)) if player.task.frames else np.array(observations)
     pictures = pictures or draw_observations(player.task, shown, shown)
-    save_gif([enlarged(picture) for picture in pictures], path)
+    save_gif([enlarged(picture) for picture in pictures], path, command=command)
 
 
 def _own_pictures(task: Task, states: Sequence[Any], actions: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -66,9 +65,11 @@ def enlarged(picture: np.ndarray) -> Image.Image:
     return image.resize((image.width * factor, image.height * factor), Image.Resampling.NEAREST)
 
 
-def save_gif(frames: list[Image.Image], path: Path, milliseconds: int | None = None) -> None:
+def save_gif(
+    frames: list[Image.Image], path: Path, milliseconds: int | None = None, command: str | None = None
+) -> None:
     duration = milliseconds or (200 if len(frames) <= 101 else 40)
-    with replacing(path) as file:
+    with replacing(path, command) as file:
         frames[0].save(file, "GIF", save_all=True, append_images=frames[1:], duration=duration, loop=0)
 
 
