@@ -17,7 +17,7 @@ from worldmodel.config.options.section import PlugInOptions
 from worldmodel.errors import InputError
 from worldmodel.expectations import ANY, METRICS, expect, floats, shapes_in_words
 from worldmodel.maths.pytrees import Hyper, Params
-from worldmodel.models.contract import ImaginedStep, ImaginingModel, Model, TimeStep
+from worldmodel.models.contract import ImaginedStep, ImaginingModel, Model, TimeStep, TrainedModel
 from worldmodel.models.extra_losses import EXTRA
 from worldmodel.models.legality import LEGALITY
 from worldmodel.planners.contract import Planner
@@ -174,10 +174,14 @@ class _PartsTrial(_Trial):
                 (state, floats(size), floats(size)),
                 "an ImaginedStep, which begins with the next state, rewards and continuations",
             )
-        if agent.trains_model:
+        if agent.trains_model and type(model).window_loss is TrainedModel.window_loss:
             arguments = [params, self.hyper["model"], rows, key]
             loss = call("loss(params, hyper, rows, key)", arguments, (floats(), METRICS), "a loss and metrics")
             self._check_names("model", loss[1])
+        elif agent.trains_model:  # then training may never call its `loss`
+            arguments, meaning = [params, self.hyper["model"], windows, key], "a loss, and metrics with the windows"
+            loss = call("window_loss(params, hyper, windows, key)", arguments, (floats(), (METRICS, ANY)), meaning)
+            self._check_names("model", loss[1][0])
 
     def decoder(self) -> None:
         features = jax.tree.map(lambda x: x.update(shape=(2, *x.shape)), self.features)

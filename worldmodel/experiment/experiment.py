@@ -19,6 +19,7 @@ from worldmodel.experiment import budget
 from worldmodel.experiment.budget import Group
 from worldmodel.experiment.program import Program
 from worldmodel.experiment.suitability import (
+    history_problems,
     likelihood_problems,
     warn_of_large_layers,
     warn_of_other_benchmarks,
@@ -183,6 +184,7 @@ class Experiment:
                     warn_of_raw_units(setup)
                     # A run that began before this check goes on.
                     problems[key] = tuple(likelihood_problems(setup)) if self._edition > FIRST_EDITION else ()
+                    problems[key] += tuple(history_problems(setup))
                 except InputError as error:
                     problems[key] = error.problems
         splits = sorted({point.config.loop.devices_per_run for point in points if self._runs_here})

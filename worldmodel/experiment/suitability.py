@@ -12,6 +12,8 @@ from worldmodel.config import trees
 from worldmodel.loop.build import Setup
 from worldmodel.loop.playback import Player
 from worldmodel.maths.pytrees import PyTree
+from worldmodel.models.ensemble import Ensemble
+from worldmodel.models.history import HistoryEnsemble
 
 LARGE_OBSERVATION, LARGE_LAYER = 1024, 5_000_000  # entries, and weights
 RAW_UNITS = 30  # a root mean square far from the 1 that networks are made for
@@ -39,6 +41,12 @@ def likelihood_problems(setup: Setup) -> Iterator[str]:
             return
     if not _are_probabilities(declared[np.isfinite(declared)]):
         warnings.warn("agent.model.obs_loss: bernoulli counts every observation outside [0, 1] as 0 or 1", stacklevel=2)
+
+
+def history_problems(setup: Setup) -> Iterator[str]:
+    model = setup.agent.model
+    if isinstance(model, Ensemble) and model.options.history and not isinstance(model, HistoryEnsemble):
+        yield "agent.model.history: has no effect on a subclass of Ensemble, which reads one row; set it to null"
 
 
 def warn_of_other_benchmarks(setup: Setup) -> None:

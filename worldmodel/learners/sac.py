@@ -62,7 +62,7 @@ class SAC(OffPolicyLearner):
         inputs = self._embedded(trunk, inputs)
         networks = {
             "actor": self.actor.init(actor_key, inputs),
-            "critic": self.critics.init(critic_key, inputs, jnp.zeros((1, self.actions.size))) | trunk,
+            "critic": self.critics.init(critic_key, inputs, jnp.zeros((len(inputs), self.actions.size))) | trunk,
             "alpha": {"log": jnp.full((), math.log(FIRST_ALPHA), jnp.float32)},
         }
         params = self.with_own_parts(networks, features)
