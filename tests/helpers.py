@@ -13,6 +13,7 @@ from worldmodel.config.loading.plan import make_plan
 from worldmodel.loop.acting import begin_episodes, take_step
 from worldmodel.loop.build import build
 from worldmodel.results.loading import load, load_params
+from worldmodel.trained.policy import Actor, Policy
 
 COMMAND = [sys.executable, str(Path(__file__).with_name("cheap_random.py"))]  # draws as the tests' own process does
 BRIEFLY = {"steps": 60, "num_seeds": 2, "loop.learning_starts": 20, "eval.every": 30, "eval.model_errors": False}
@@ -78,6 +79,20 @@ def agent_of(config):
     checked = make_plan(config).points[0].config
     agent = build(checked).agent
     return agent, jax.jit(agent.init)(jax.random.key(0), hyper_of(checked))
+
+
+def untrained(config):
+    """A policy whose weights are all in play."""
+    setup, random = build(make_plan(config).points[0].config), np.random.default_rng(0)
+    state = jax.eval_shape(setup.agent.init, jax.random.key(0), hyper_of(setup.config))._replace(
+        hyper=hyper_of(setup.config), training=None
+    )
+
+    def drawn(path, x):
+        values = random.normal(0, 0.3, x.shape)
+        return (1 + np.abs(values) if "statistics" in str(path) else values).astype(x.dtype)
+
+    return Policy(Actor(setup), {0: state._replace(params=jax.tree.map_with_path(drawn, state.params))})
 
 
 def play(task, steps, actions=None):

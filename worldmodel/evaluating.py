@@ -20,9 +20,13 @@ from worldmodel.models.contract import TrainedModel
 from worldmodel.results.outputs import check_output
 from worldmodel.runtime.failures import guarded
 from worldmodel.runtime.memory import free_device_memory
+from worldmodel.trained.overrides import Use
 from worldmodel.trained.policy import Policy
 from worldmodel.trained.stored import PathLike, StoredRun, require_environment
 from worldmodel.trained.video import save_video
+
+_OF_SCORES = ("eval.episodes", "eval.max_steps", "eval.step_cap", "eval.reference_scores", "dataset.sparse_reward")
+_EVAL = Use("this evaluation", plays="eval.env", reads=_OF_SCORES)
 
 
 def evaluate_run(
@@ -46,15 +50,14 @@ def evaluate_run(
     """
     if video is not None:
         check_output(Path(video).expanduser(), (".gif",), "eval", overwrite)
-    given = {"eval.episodes": episodes, "seed": seed}
-    changes = dict(overrides or {}) | {key: value for key, value in given.items() if value is not None}
-    stored = StoredRun(path, changes, trust_code, at, plug_ins)
+    changes = dict(overrides or {}) | ({} if episodes is None else {"eval.episodes": episodes})
+    stored = StoredRun(path, changes, trust_code, at, plug_ins, _EVAL, {} if seed is None else {"seed": seed})
     run_ids = range(len(stored.results["runs"])) if run is None else [run]
+    policies = {run_id: stored.policy(run_id, member) for run_id in run_ids}  # any refusal precedes the first step
     compiled: dict[int, Any] = {}
     rows = []
-    for run_id in run_ids:
-        policy, description = stored.policy(run_id, member), stored.results["runs"][run_id]
-        setup = policy.setup
+    for run_id, policy in policies.items():
+        setup, description = policy.setup, stored.results["runs"][run_id]
         if not setup.has_environment and isinstance(setup.agent.model, TrainedModel) and video is None:
             rows.append({"run": run_id} | errors_on_file(stored, policy))
             continue

@@ -15,8 +15,14 @@ from environments.spaces.observations import Observations
 class Masks:
     """A mask [..., width] has a flag for each value of each whole number in turn; if `joint`, for each combination."""
 
-    def __init__(self, actions: Actions, joint: bool, place: slice | None = None, two_valued: bool = True) -> None:
-        """`place` is where the flat observation holds the mask, if it does; `two_valued`, that it has no 2 there."""
+    def __init__(
+        self, actions: Actions, joint: bool, place: slice | None = None, two_valued: bool = True, switches: Any = None
+    ) -> None:
+        """`place` is where the flat observation holds the mask, if it does; `two_valued`, that it has no 2 there.
+
+        `switches` is the dtype of a mask that the environment gives as one number for each switch.
+        """
+        self.switches = switches
         self.actions, self.joint, self.place, self._two_valued = actions, joint, place, two_valued
         self.width = math.prod(actions.counts) if joint else sum(actions.counts)
         self.shape = actions.counts if joint else (self.width,)  # in which `find_masks` knows it again
@@ -82,13 +88,14 @@ def find_masks(actions: Actions, observations: Observations, example: Any) -> Ma
     if not counts or (entry is None and example is None):
         return None
     example = np.zeros(entry.shape) if entry else example
-    size, by_combination = _rows(example, actions, np, ()).size, getattr(example, "shape", None) == counts
+    flags = _rows(example, actions, np, ())
+    size, by_combination = flags.size, getattr(example, "shape", None) == counts
     switches = len(counts) if set(counts) == {2} else None
     joint = len(counts) > 1 and size == actions.combinations and (by_combination or size != sum(counts))
     if not joint and size not in (sum(counts), switches):
         raise Misfit(f"with {size} flags, where its actions need {sum(counts)}")
     two_valued = not entry or observations.bounds[1][entry.place].max() < 2
-    return Masks(actions, joint, entry.place if entry else None, two_valued)
+    return Masks(actions, joint, entry.place if entry else None, two_valued, flags.dtype if size == switches else None)
 
 
 def or_all(mask: Any) -> Any:
@@ -118,4 +125,6 @@ def _rows(given: Any, actions: Actions, xp: Any, leading: tuple[int, ...]) -> An
     rows = xp.asarray(given)
     if rows.dtype.kind not in "biuf" or rows.size % math.prod(leading):
         raise Misfit(f"that is {rows.dtype} of shape {rows.shape}, where flags are needed")
+    if xp is np and not np.isfinite(rows).all():
+        raise Misfit("that is not finite")
     return rows.reshape(math.prod(leading), -1)

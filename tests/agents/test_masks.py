@@ -120,7 +120,7 @@ def test_a_mask_that_is_not_observed_is_learned_for_imagination():
     assert (metrics["replay_highest_reward"][-1], metrics["mask_error"][-1] < 0.02) == (0.75, True)
     policy = worldmodel.load_policy("run", env=Alternating)
     assert set(policy(np.zeros((50, 1)), explore=True, action_mask=np.tile([1, 0, 0, 0], (50, 1))).tolist()) == {0}
-    with pytest.warns(UserWarning, match="may act illegally"):
+    with pytest.raises(worldmodel.InputError, match="may act illegally"):
         policy([0.0])
     agent, rows = policy.setup.agent, blank_rows(policy.setup.task, 64, 1)
     rollout, _ = agent.imagine(policy.state(), rows, KEY, KEY)

@@ -3,23 +3,21 @@
 import zipfile
 from pathlib import Path
 
+import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
 import onnxruntime
 import pytest
-from helpers import tiny, tiny_soft
+from helpers import assert_same_trees, tiny, tiny_soft, untrained
 
 import worldmodel
 from environments import Box, Discrete, MultiDiscrete, Step
 from worldmodel import InputError
-from worldmodel.agents.building import hyper_of
-from worldmodel.config.loading.plan import make_plan
 from worldmodel.dream.model import WorldModel
+from worldmodel.exporting import onnx_files
 from worldmodel.exporting.onnx_files import converted
-from worldmodel.exporting.steps import model_step, policy_step
-from worldmodel.loop.build import build
-from worldmodel.trained.policy import Actor, Policy
+from worldmodel.exporting.steps import Exportable, model_step, policy_step
 
 pytestmark = pytest.mark.threefry
 KEY, PENDULUM = jax.random.key(3), {"name": "gymnax/Pendulum-v1"}
@@ -54,20 +52,6 @@ FAMILIES = {
     "crl": tiny_soft("crl"),
     "td3": tiny_soft("td3", agent__normalize_states=True),
 }
-
-
-def untrained(config):
-    """With weights that are all in play."""
-    setup, random = build(make_plan(config).points[0].config), np.random.default_rng(0)
-    state = jax.eval_shape(setup.agent.init, KEY, hyper_of(setup.config))._replace(
-        hyper=hyper_of(setup.config), training=None
-    )
-
-    def drawn(path, x):
-        values = random.normal(0, 0.3, x.shape)
-        return (1 + np.abs(values) if "statistics" in str(path) else values).astype(x.dtype)
-
-    return Policy(Actor(setup), {0: state._replace(params=jax.tree.map_with_path(drawn, state.params))})
 
 
 def in_onnx(step):
@@ -133,6 +117,81 @@ def test_a_model_imagines_as_ours_does(config):
             [*seen, found["reward"][0]], [*model.decode(state)[: len(seen)], reward], rtol=1e-4, atol=1e-4
         )
         given |= {"memory": found["next_memory"]} if "memory" in given else {}
+
+
+@pytest.mark.parametrize("family", ["dqn, with spaces and masks", "recurrent", "td3"])
+def test_at_a_bad_reading_a_policy_keeps_its_memory_and_its_last_action(family):
+    config = FAMILIES.get(family) or tiny("rssm", PENDULUM, agent__learner__kind="actor_critic")
+    (run, given, _), random = in_onnx(policy_step(untrained(config), KEY)), np.random.default_rng(1)
+    inputs = observations(given, random)[0]
+    first, name = run(given | inputs), next(iter(inputs))
+    bad = inputs | {name: inputs[name].copy()}
+    bad[name][:, 0] = np.nan, np.inf, 9.9e37
+    at_start = run(given | bad)
+    assert not any(x.any() for x in at_start.values()), "the resting action, and an episode that has not begun"
+    if "memory" in given:
+        assert first["action"].any()
+        assert_same_trees(run(given | bad | {"memory": first["next_memory"]}), first)
+        assert_same_trees(run(given | inputs | {"memory": first["next_memory"] * np.nan}), first)
+
+
+def test_at_a_bad_reading_a_model_keeps_its_memory_and_forecasts_nan():
+    config = tiny("rssm", PENDULUM | {"frame_stack": 2}, agent__learner__kind="actor_critic")
+    run, given, _ = in_onnx(model_step(untrained(config), worldmodel.quiet_key()))
+    given["memory"] = run(given)["next_memory"]
+    right = run(given)
+    given["observation"][[0, 2], 0], given["action"][1], given["observed"][:2] = np.nan, np.nan, True
+    found = run(given)
+    np.testing.assert_array_equal(found["next_memory"], [*given["memory"][:2], right["next_memory"][2]])
+    np.testing.assert_array_equal(found["reward"], [np.nan, np.nan, right["reward"][2]])
+
+
+class Switches(gymnasium.Env):
+    action_space = gymnasium.spaces.MultiBinary(3)
+    observation_space = gymnasium.spaces.Box(0, 2**40, (1,), np.int64)
+
+    def reset(self, seed=None, options=None):
+        return np.zeros(1, np.int64), {"action_mask": np.full(3, 2, np.int8)}
+
+    def step(self, action):
+        return self.reset()[0], 0.0, False, False, self.reset()[1]
+
+
+def test_the_file_takes_the_environments_own_mask_and_large_whole_numbers():
+    policy = untrained(tiny(env={"name": Switches}))
+    run, obs = in_onnx(policy_step(policy, KEY))[0], np.array([[0], [2**32], [2**40]])
+    for mask in ([2, 2, 2], [0, 1, 2], [1, 0, 0]):
+        masks = np.array([mask] * 3, np.int8)
+        actions = run({"observation": obs, "action_mask": masks})["action"]
+        np.testing.assert_array_equal(actions, policy(obs, action_mask=masks))
+        np.testing.assert_array_equal(actions[masks < 2], masks[masks < 2])
+
+
+def test_every_noise_from_0_to_1_gives_a_finite_draw():
+    step = Exportable(
+        lambda given: {"action": given["mean"] + jax.random.normal(KEY, (1,))}, {"mean": np.zeros(1, "f")}
+    )
+    noise = np.array([[0], [0.5], [0.9], [1 - 2**-24], [1]], np.float32)
+    session = onnxruntime.InferenceSession(converted(step)[0].SerializeToString())
+    found = session.run(None, {"mean": 0 * noise, "noise": noise})[0]
+    np.testing.assert_allclose(found[:, 0], [-5.42, 0, 1.28, 5.25, 5.25], atol=0.05)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda x: x[[0] * len(x)],  # every row gets the first's answer
+        lambda x: x + np.float32([0, 0.01]),  # a small entry is wrong, beside a large one
+        lambda x: x * np.float32([1.0001, 1]),  # a large one has lost digits
+    ],
+)
+def test_a_file_that_differs_is_refused(monkeypatch, damage):
+    step = Exportable(lambda given: {"action": given["x"] + np.float32([1e6, 0])}, {"x": np.zeros(2, "f")})
+    converted(step)
+    sound = onnx_files._in_onnx_runtime
+    monkeypatch.setattr(onnx_files, "_in_onnx_runtime", lambda *given: map(damage, sound(*given)))
+    with pytest.raises(InputError, match="action differs"):
+        converted(step)
 
 
 def test_a_planner_is_refused():

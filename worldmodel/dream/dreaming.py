@@ -29,6 +29,7 @@ from worldmodel.results.files import check_writable, is_marked, mark_of, replaci
 from worldmodel.results.outputs import check_output
 from worldmodel.runtime.failures import guarded
 from worldmodel.runtime.memory import copy_bytes
+from worldmodel.trained.overrides import Use
 from worldmodel.trained.stored import PathLike, StoredRun, require_finite
 from worldmodel.trained.video import save_gif
 
@@ -72,8 +73,9 @@ def dream_run(
     if output is not None:
         check_writable(Path(output).expanduser())
     # With `model_errors`, a plug-in's decoder is checked.
-    changes = {"eval.model_errors": True} | dict(overrides or {}) | ({} if seed is None else {"seed": seed})
-    stored = StoredRun(path, changes, trust_code, at, plug_ins)
+    own_changes = {"eval.model_errors": True} | ({} if seed is None else {"seed": seed})
+    use = Use("this dream", (False, not greedy), "eval.env", ("eval.max_steps", "eval.step_cap"), dreams=True)
+    stored = StoredRun(path, overrides, trust_code, at, plug_ins, use, own_changes)
     policy = stored.policy(run)
     setup, agent, description = policy.setup, policy.state(), stored.results["runs"][run]
     if not isinstance(setup.agent.model, ImaginingModel):

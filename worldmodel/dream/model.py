@@ -1,19 +1,21 @@
 """A stored world model, as functions of NumPy arrays."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from worldmodel.dream.actions import checked_actions
 from worldmodel.errors import InputError
 from worldmodel.models.contract import TimeStep, TrainedModel
-from worldmodel.models.grid import GridModel
-from worldmodel.networks.one_hot import dense
-from worldmodel.trained.inputs import batch_of, observations_of
+from worldmodel.replay.ring import blank_rows
+from worldmodel.trained.inputs import batch_of, in_order, observations_of
 from worldmodel.trained.policy import Policy
+from worldmodel.trained.states import Packing, are_alike, dense_state, observed_state
 from worldmodel.trained.stored import PathLike, StoredRun
 
 
@@ -35,39 +37,48 @@ class WorldModel:
                 "this run has no learned model; train with agent.model.kind ensemble, grid, observation, latent or rssm"
             )
         self.params = policy.params["model"]
-        self._model, self._task, self._calls = agent.model, policy.setup.task, 0
+        self._model, self._setup, self._task, self._calls = agent.model, policy.setup, policy.setup.task, 0
+        self._columns = getattr(policy.setup.config.dataset, "actions", None)
+        start = TimeStep.at_start(blank_rows(self._task, 1).obs, self._task.action_space)
+        observe = partial(observed_state, self._model, self.params, self._model.initial_carry(1))
+        carry, state = jax.eval_shape(observe, start, jax.random.key(0))
+        # A carry that is not the state travels beside it, with a flag that says whether it is up to date.
+        self._carry_is_state = are_alike(carry, state)
+        self._keeps_carry = bool(jax.tree.leaves(carry)) and not self._carry_is_state
+        self._packing = Packing((state, (np.ones(1, bool), carry) if self._keeps_carry else None))
+        self.state_size: int = self._packing.size
         self._observe = jax.jit(self._state_after)
         self._step = jax.jit(self._imagine_one_step)
-        self._decode = jax.jit(lambda params, states: self._model.decode(params, self._features(states)))
-        self.state_size: int = self.encode(np.zeros(self._task.obs_spec.shape), key=jax.random.key(0)).size
+        self._decode = jax.jit(self._expected_observations)
 
     def encode(self, obs: Any, previous: Any = None, action: Any = None, *, key: Array | None = None) -> np.ndarray:
         """The state after one observation, or a batch.
 
         Alone, `obs` begins an episode. To go on with one, give the `previous` state and the `action` taken in it;
-        only a recurrent model reads them.
+        only a recurrent model reads them. A Series or a DataFrame is read by name.
         """
-        batch, single = observations_of(self._task, obs, "the model")
+        batch, single = observations_of(self._setup, obs, "the model")
         if batch.shape[1:] != self._task.obs_spec.shape:
             raise InputError(f"the model takes stacks of frames, of shape {self._task.obs_spec.shape}")
         timestep, carry = TimeStep.at_start(batch, self._task.action_space), self._model.initial_carry(len(batch))
         if (previous is None) != (action is None):
             raise InputError("encode needs both the previous state and the action taken in it, or neither")
         if previous is not None:
-            carry, _ = batch_of(previous, (self.state_size,), "the model takes states")
+            previous, _ = batch_of(previous, (self.state_size,), "the model takes states")
+            action = self._in_order(action)
             actions = checked_actions([action] if single else action, self._task.actions, "action")
-            if not len(carry) == len(actions) == len(batch):
+            if not len(previous) == len(actions) == len(batch):
                 raise InputError(
-                    f"encode got {len(batch)} observations, {len(carry)} states and {len(actions)} actions"
+                    f"encode got {len(batch)} observations, {len(previous)} states and {len(actions)} actions"
                 )
-            timestep = TimeStep(batch, jax.numpy.asarray(actions), ~timestep.first)
+            timestep, carry = TimeStep(batch, jnp.asarray(actions), ~timestep.first), self._carry_in(previous)
         states = np.asarray(self._observe(self.params, carry, timestep, self._key(key)))
         return states[0] if single else states
 
     def imagine(self, state: Any, actions: Any, *, key: Array | None = None) -> Imagined:
         """Take `actions` [H, ...] in the environment's units; for a batch of states, also [H, B, ...]."""
         starts, single = batch_of(state, (self.state_size,), "the model takes states")
-        space, shape = self._task.actions, self._task.actions.shape
+        space, shape, actions = self._task.actions, self._task.actions.shape, self._in_order(actions)
         if not single and np.shape(actions)[1:] == (len(starts), *shape):
             taken = checked_actions(np.reshape(actions, (-1, *shape)), space, "actions")
             taken = taken.reshape(-1, len(starts), *taken.shape[1:])
@@ -84,20 +95,35 @@ class WorldModel:
         states = np.asarray(states, np.float32)
         if states.shape[-1:] != (self.state_size,):
             raise InputError(f"the model takes states of shape [..., {self.state_size}], not {list(states.shape)}")
-        return np.asarray(self._decode(self.params, states)).reshape(states.shape[:-1] + self._task.obs_spec.shape)
+        batch, _ = batch_of(states.reshape(-1, self.state_size), (self.state_size,), "the model takes states")
+        return np.asarray(self._decode(self.params, batch)).reshape(states.shape[:-1] + self._task.obs_spec.shape)
+
+    def _in_order(self, actions: Any) -> Any:
+        """A table's actions may be given by name."""
+        ordered = in_order(actions, self._columns, "the model was given actions")
+        return ordered if ordered is actions or self._task.actions.shape else ordered[..., 0]
+
+    def _carry_in(self, vectors: Array) -> Any:
+        state, beside = self._packing.unpack(vectors)
+        if not self._keeps_carry:
+            return state if self._carry_is_state else None
+        if not beside[0].all():
+            raise InputError("this model's memory is not its state, so `previous` must come from encode, not imagine")
+        return beside[1]
 
     def _state_after(self, params: Any, carry: Any, timestep: TimeStep, key: Array) -> Array:
-        """A model's features, unless its state is one vector that holds more than they do."""
-        carry, features = self._model.observe(params, carry, timestep, key)
-        return carry if isinstance(self._model, GridModel) else dense(features)
+        carry, state = observed_state(self._model, params, carry, timestep, key)
+        return self._packing.pack((state, (jnp.ones_like(timestep.first), carry) if self._keeps_carry else None))
 
-    def _features(self, states: Array) -> Any:
-        return self._model.features(states) if isinstance(self._model, GridModel) else states
+    def _expected_observations(self, params: Any, vectors: Array) -> Array:
+        return self._model.decode(params, self._model.features(self._packing.unpack(vectors)[0]))
 
-    def _imagine_one_step(self, params: Any, state: Array, action: Array, key: Array) -> tuple[Array, ...]:
+    def _imagine_one_step(self, params: Any, vectors: Array, action: Array, key: Array) -> tuple[Array, ...]:
         """Only a single step is compiled, so that a new horizon needs no new compilation."""
-        next_state = dense(self._model.step(params, state, action, key))
-        return next_state, *self._model.outcomes(params, state, action, next_state)
+        state, beside = self._packing.unpack(vectors)
+        next_state = dense_state(self._model.step(params, state, action, key))
+        next_vectors = self._packing.pack((next_state, jax.tree.map(jnp.zeros_like, beside)))
+        return next_vectors, *self._model.outcomes(params, state, action, next_state)
 
     def _key(self, key: Array | None) -> Array:
         self._calls += key is None

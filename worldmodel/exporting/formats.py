@@ -31,6 +31,8 @@ def export(
     if (format or path.suffix.lower().removeprefix(".")) != "onnx":
         if (part, run, member) != (None, None, None):
             raise InputError("--part, --run and --member are for ONNX files; a table holds all runs' metrics")
+        if env is not None or list(plug_ins):
+            raise InputError("env and plug_ins are for ONNX files; they have no effect on a table of metrics")
         return export_metrics(results, path, format, overwrite=overwrite)
     folders: Any = results if isinstance(results, list | tuple) else [results]
     if len(folders) != 1 or not isinstance(folders[0], str | os.PathLike):
@@ -38,5 +40,6 @@ def export(
     from worldmodel.exporting.onnx_files import export_onnx
     from worldmodel.trained.stored import StoredRun
 
-    stored = StoredRun(folders[0], {} if env is None else {"env.name": env}, trust_code, None, plug_ins)
+    changes = {} if env is None else {"env.name": env}
+    stored = StoredRun(folders[0], changes, trust_code, None, plug_ins, own_changes={"precision": "float32"})
     export_onnx(stored, path, part, run or 0, member, overwrite)

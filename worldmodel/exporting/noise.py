@@ -16,6 +16,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from worldmodel.errors import InputError
 
+_BELOW_TWO = np.nextafter(np.float32(2), np.float32(0))  # JAX never draws 2, at which a normal number is infinite
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "remat2")
 _CHOOSING = {"select_n": slice(1, None), "gather": slice(1)}  # with the inputs that they choose from
 
@@ -75,7 +76,9 @@ class GivenNoise:
         if name == "bitcast_convert_type" and are_known and (inputs[0].dtype, found.dtype) == (np.uint32, np.float32):
             start = sum(map(len, self._drawn))
             self._drawn.append(np.asarray(found).ravel() - 1)
-            return [found if noise is None else 1 + noise[start : start + found.size].reshape(found.shape)]
+            if noise is None:
+                return [found]
+            return [jnp.clip(1 + noise[start : start + found.size], 1, _BELOW_TWO).reshape(found.shape)]
         return found if equation.primitive.multiple_results else [found]
 
 

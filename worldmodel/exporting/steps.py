@@ -1,6 +1,7 @@
 """One step of a policy or a model, for one episode, as a function of named arrays in the user's own units."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,107 +9,135 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from environments.batch import select, zero_action
+from environments.batch import select
 from environments.contract import Box, Discrete, MultiDiscrete, Other
 from environments.spaces.nesting import Part, as_box, name_of, nested, value_at
 from environments.task import Task
 from worldmodel.errors import InputError
 from worldmodel.maths.pytrees import PyTree
-from worldmodel.models.contract import TimeStep
+from worldmodel.models.contract import TimeStep, TrainedModel
 from worldmodel.models.latent_variables import LatentVariableModel
-from worldmodel.networks.one_hot import dense
+from worldmodel.networks.one_hot import width
+from worldmodel.replay.ring import blank_rows
+from worldmodel.trained.inputs import are_usable
 from worldmodel.trained.policy import Policy
+from worldmodel.trained.states import Packing, dense_state, observed_state
 
 Arrays = dict[str, Any]
+TRIED_ROWS = 32
 
 
 class Exportable(NamedTuple):
     function: Callable[[Arrays], Arrays]
-    examples: Arrays  # of its inputs, with no batch axis
+    examples: Arrays  # of its inputs, in the file's dtypes, with no batch axis
+    rows: Arrays | None = None  # [TRIED_ROWS, ...] of some inputs, on which to try the file. The others are made up.
 
 
 def policy_step(policy: Policy, key: Array) -> Exportable:
     task: Any = policy.setup.task
-    agent, spaces = policy.setup.agent, _Spaces(policy)
-    blank = (agent.initial_carry(1), zero_action(task.action_space)[None], *spaces.blank_stack())
-    memory, examples = _Memory(blank), spaces.observations()
+    spaces, memory = _Spaces(policy), _Memory(policy.actor.blank_memory(1))
+    examples, rows = spaces.observations(), spaces.observed_rows()
     if task.masks and not task.masks.place:
-        examples["action_mask"] = np.ones(task.masks.shape, bool)
+        switches = task.masks.switches
+        shape = task.masks.shape if switches is None else len(task.actions.counts)
+        examples["action_mask"] = np.ones(shape, bool if switches is None else switches)
+        rows["action_mask"] = np.random.default_rng(0).integers(0, 3, (TRIED_ROWS, *examples["action_mask"].shape))
 
     def step(given: Arrays) -> Arrays:
-        first, before = memory.read(given["memory"]) if policy.recurrent else (jnp.ones(1, bool), blank)
-        obs = spaces.stacked(given, first, before[-1])
-        mask = (
-            task.masks.read(given["action_mask"], jnp, ()).reshape(1, -1)
-            if "action_mask" in given
-            else task.mask_in(obs)
-        )
-        after, action = policy.actor.act(policy.state(), before, obs, mask, first, key, False)
+        before = memory.read(given["memory"]) if policy.recurrent else None
+        mask = task.masks.read(given["action_mask"], jnp, ()).reshape(1, -1) if "action_mask" in given else None
+        frame = spaces.frame(given)
+        after, action, _ = policy.actor.act(policy.state(), before, frame, mask, np.False_, key, False)
         return spaces.shown_action(action[0]) | ({"next_memory": memory.write(after)} if policy.recurrent else {})
 
-    return Exportable(step, examples | ({"memory": memory.empty} if policy.recurrent else {}))
+    return Exportable(step, examples | ({"memory": memory.empty} if policy.recurrent else {}), rows)
+
+
+class _ModelMemory(NamedTuple):
+    begun: Array  # [1]
+    carry: Any
+    action: Array
+    expected: Any  # a latent model's prediction of the present state
+    frames: Array | None
 
 
 def model_step(policy: Policy, key: Array) -> Exportable:
-    """A latent model's forecast goes on from its own state, not from a decoded one; so it also takes `observed`."""
+    """A latent model's forecast goes on from its own state, not from a decoded one; so it also takes `observed`.
+
+    Inputs that cannot be used leave the memory as it was, and give a forecast of NaN.
+    """
     task, model, params, spaces = policy.setup.task, policy.setup.agent.model, policy.params["model"], _Spaces(policy)
     is_latent, (observe_key, step_key) = isinstance(model, LatentVariableModel), jax.random.split(key)
-
-    def observe(carry: Any, timestep: TimeStep) -> tuple[Any, Any]:
-        carry, features = model.observe(params, carry, timestep, observe_key)
-        state = model.present_state(carry, features, timestep)
-        return carry, dense(state) if is_latent else state
-
-    start = TimeStep.at_start(jnp.zeros((1, *task.obs_spec.shape), task.obs_spec.dtype), task.action_space)
-    expected = (
-        jax.tree.map(jnp.zeros_like, jax.eval_shape(observe, model.initial_carry(1), start)[1]) if is_latent else None
+    observe = partial(observed_state, model, params, key=observe_key)
+    start = TimeStep.at_start(blank_rows(task, 1).obs, task.action_space)
+    expected = jax.eval_shape(observe, model.initial_carry(1), start)[1] if is_latent else None
+    blank = _ModelMemory(
+        begun=jnp.zeros(1, bool),
+        carry=model.initial_carry(1),
+        action=start.last_action,
+        expected=jax.tree.map(jnp.zeros_like, expected),
+        frames=start.obs if task.frames else None,
     )
-    blank = (model.initial_carry(1), start.last_action, expected, *spaces.blank_stack())
-    memory, recurrent = _Memory(blank), len(jax.tree.leaves(blank)) > 1
+    memory, recurrent = _Memory(blank), bool(jax.tree.leaves((blank.carry, blank.expected, blank.frames)))
 
     def step(given: Arrays) -> Arrays:
-        first, before = memory.read(given["memory"]) if recurrent else (start.first, blank)
-        obs, action = spaces.stacked(given, first, before[-1]), spaces.read_action(given)
-        carry, state = observe(before[0], TimeStep(obs, before[1], first))
+        before = memory.read(given["memory"]) if recurrent else blank
+        before = select(before.begun, before, blank)
+        obs, numbers = spaces.frame(given), spaces.action_numbers(given)
+        observed = given["observed"] | ~before.begun if is_latent else jnp.ones(1, bool)
+        usable = (are_usable(obs) | ~observed) & are_usable(numbers[None])
+        if task.frames:
+            obs = select(before.begun, task.frames.pushed(before.frames, obs), task.frames.first(obs))
+            obs = select(observed, obs, before.frames)
+        carry, state = observe(before.carry, TimeStep(obs, before.action, ~before.begun))
         if is_latent:
-            state = select(given["observed"] | first, state, before[2])
+            state = select(observed, state, before.expected)
             carry = None if carry is None else state
+        action = spaces.agents_action(numbers)
         next_state = model.expected_step(params, state, action, step_key)
         reward, continuation = model.outcomes(params, state, action, next_state)
-        found = spaces.shown_observation(model.decode(params, model.features(next_state)))
-        after = (carry, action, dense(next_state) if is_latent else None, *[obs] * bool(task.frames))
-        found |= {"reward": reward[0], "continuation": continuation[0]}
-        return found | ({"next_memory": memory.write(after)} if recurrent else {})
+        forecast = model.decode(params, model.features(next_state)), reward, continuation
+        next_obs, reward, continuation = select(usable, forecast, (np.float32("nan"),) * 3)
+        found = spaces.shown_observation(next_obs) | {"reward": reward[0], "continuation": continuation[0]}
+        expected = dense_state(next_state) if is_latent else None
+        after = _ModelMemory(jnp.ones(1, bool), carry, action, expected, obs if task.frames else None)
+        return found | ({"next_memory": memory.write(select(usable, after, before))} if recurrent else {})
 
     examples = spaces.observations() | spaces.actions() | ({"observed": np.True_} if is_latent else {})
-    return Exportable(step, examples | ({"memory": memory.empty} if recurrent else {}))
+    rows = spaces.observed_rows() | spaces.action_rows()
+    return Exportable(step, examples | ({"memory": memory.empty} if recurrent else {}), rows)
 
 
 class _Memory:
-    """Any arrays as one float32 vector, behind a flag that is 0 at an episode's start."""
+    """One episode's memory as a float32 vector. Zeros, in which `begun` is false, start an episode."""
 
     def __init__(self, blank: PyTree) -> None:
-        self._leaves, self._structure = jax.tree.flatten(blank)
-        self._ends = np.cumsum([1, *(x.size for x in self._leaves)])
-        self.empty = np.zeros(self._ends[-1], np.float32)
+        self._packing = Packing(_as_one_row(blank))
+        self.empty = np.zeros(self._packing.size, np.float32)
 
-    def read(self, vector: Array) -> tuple[Array, PyTree]:
-        places = zip(self._leaves, self._ends, self._ends[1:], strict=False)
-        leaves = [vector[start:end].reshape(x.shape).astype(x.dtype) for x, start, end in places]
-        return vector[:1] == 0, jax.tree.unflatten(self._structure, leaves)
+    def read(self, vector: Array) -> Any:
+        """A NaN would stay in a memory for ever, so it starts an episode too."""
+        vector = jnp.where(jnp.where(jnp.isnan(vector), 1.0, 0.0).sum() == 0, vector, 0)
+        return jax.tree.map(lambda x: x[0], self._packing.unpack(vector[None]))
 
-    def write(self, tree: PyTree) -> Array:
-        return jnp.concatenate([jnp.ones(1), *(x.ravel().astype(jnp.float32) for x in jax.tree.leaves(tree))])
+    def write(self, memory: PyTree) -> Array:
+        return self._packing.pack(_as_one_row(memory))[0]
+
+
+def _as_one_row(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x[None], tree)
 
 
 class _Spaces:
     """An array for each entry of a dict or a tuple; but a table's columns stay one row."""
 
     def __init__(self, policy: Policy) -> None:
+        self._policy = policy
         self._task: Task = policy.setup.task
         dataset, observations = policy.setup.config.dataset, self._task.observations
         self._is_row = bool(dataset and dataset.observations and not policy.setup.has_environment)
-        self._observed = [Part((), Box(0, 0, observations.shape), slice(None))] if self._is_row else observations.parts
+        row = Part((), Box(-np.inf, np.inf, observations.shape), slice(None))
+        self._observed = [row] if self._is_row else observations.parts
         if other := [name_of(part.path) for part in self._observed if isinstance(part.space, Other)]:
             raise InputError(f"its observations' entry {other[0]} is of a space that only Gymnasium can translate")
 
@@ -118,15 +147,26 @@ class _Spaces:
     def actions(self) -> Arrays:
         return {_name("action", part): _example(part) for part in self._task.actions.parts}
 
-    def blank_stack(self) -> list[Array]:
-        return [jnp.zeros((1, *self._task.obs_spec.shape), self._task.obs_spec.dtype)] * bool(self._task.frames)
+    def observed_rows(self) -> Arrays:
+        """A model that has states of its own knows what is typical, which may be far from 0, as a meter is."""
+        rows = {_name("observation", part): _rows_within(part) for part in self._observed}
+        model, random = self._policy.setup.agent.model, np.random.default_rng(0)
+        if not (self._is_row and isinstance(model, TrainedModel)) or model.features_are_observations:
+            return rows
+        params, start = self._policy.params["model"], blank_rows(self._task, TRIED_ROWS).obs
+        timestep = TimeStep.at_start(start, self._task.action_space)
+        like = jax.eval_shape(model.observe, params, model.initial_carry(TRIED_ROWS), timestep, jax.random.key(0))[1]
+        features = jnp.asarray(random.normal(size=(TRIED_ROWS, width(like))), jnp.float32)
+        return {"observation": np.asarray(model.decode(params, features))}
 
-    def stacked(self, given: Arrays, first: Array, stack: Any) -> Array:
-        """The agent's observation [1, ...]."""
+    def action_rows(self) -> Arrays:
+        return {_name("action", part): _rows_within(part) for part in self._task.actions.parts}
+
+    def frame(self, given: Arrays) -> Array:
+        """The agent's observation [1, ...], before any stacking."""
         task, by_path = self._task, {part.path: given[_name("observation", part)] for part in self._observed}
         own = by_path[()] if () in by_path else nested(task.observations.space, lambda path, _: by_path.get(path))
-        obs = (own if self._is_row else task.observations.encode(own, jnp))[None].astype(task.obs_spec.dtype)
-        return select(first, task.frames.first(obs), task.frames.pushed(stack, obs)) if task.frames else obs
+        return (own if self._is_row else task.observations.encode(own, jnp))[None].astype(task.obs_spec.dtype)
 
     def shown_observation(self, flat: Array) -> Arrays:
         """Of an expected one [1, O]. A discrete entry takes its likeliest value, and any other stays real."""
@@ -144,10 +184,13 @@ class _Spaces:
         own = self._task.actions.to_env(action)
         return {_name("action", part): value_at(own, part.path) for part in self._task.actions.parts}
 
-    def read_action(self, given: Arrays) -> Array:
-        """The agent's [1, ...]."""
+    def action_numbers(self, given: Arrays) -> Array:
+        parts = self._task.actions.parts
+        return jnp.concatenate([given[_name("action", part)].ravel().astype(jnp.float32) for part in parts])
+
+    def agents_action(self, numbers: Array) -> Array:
+        """[1, ...]."""
         actions = self._task.actions
-        numbers = jnp.concatenate([given[_name("action", part)].ravel().astype(jnp.float32) for part in actions.parts])
         if isinstance(actions.space, Box):
             return numbers.reshape(1, *actions.shape)
         strides = actions.space.n // np.cumprod(actions.counts)
@@ -160,5 +203,26 @@ def _name(kind: str, part: Part) -> str:
 
 def _example(part: Part) -> np.ndarray:
     box = as_box(part.space)
-    dtype = box.dtype if box.dtype in (bool, np.uint8) else np.int32 if box.dtype.kind in "iu" else np.float32
-    return np.asarray(np.clip(np.ones(box.shape), box.low, box.high), dtype)
+    return np.asarray(np.clip(np.ones(box.shape), box.low, box.high), _dtype_in_file(box))
+
+
+def _dtype_in_file(box: Box) -> Any:
+    if box.dtype in (bool, np.uint8):
+        return box.dtype
+    if box.dtype.kind not in "iu":
+        return np.float32
+    own, int32 = np.iinfo(box.dtype), np.iinfo(np.int32)
+    if max(np.min(box.low), own.min) >= int32.min and min(np.max(box.high), own.max) <= int32.max:
+        return np.int32
+    return np.uint64 if box.dtype == np.uint64 and np.max(box.high) > 2.0**63 else np.int64
+
+
+def _rows_within(part: Part) -> np.ndarray:
+    """[TRIED_ROWS, ...], spread over the part's bounds; where those say little, of sizes from 0.1 to 100."""
+    box, random = as_box(part.space), np.random.default_rng([part.place.start or 0, 1])
+    shape, is_whole = (TRIED_ROWS, *box.shape), box.dtype.kind in "biu"
+    sizes = 10 ** random.uniform(-1, 2, (TRIED_ROWS, *[1] * len(box.shape)))
+    bounded = np.maximum(np.abs(box.low), np.abs(box.high)) < 1e15
+    spread = random.uniform(np.where(bounded, box.low, 0), np.where(bounded, box.high, 0) + is_whole, shape)
+    rows = np.where(bounded, spread, np.clip(sizes * random.normal(size=shape), box.low, box.high))
+    return np.floor(rows) if is_whole else rows

@@ -22,6 +22,7 @@ from worldmodel.results.folder import RunFolder
 from worldmodel.results.outputs import check_output, is_empty
 from worldmodel.runtime.devices import set_up_devices
 from worldmodel.runtime.memory import tree_bytes
+from worldmodel.trained.overrides import Use, refuse_beside_random_play
 from worldmodel.trained.stored import PathLike, StoredRun, require_environment
 
 # D4RL's names for a row's fields.
@@ -61,7 +62,8 @@ def collect(
         path = Path(output).expanduser()  # recorded steps may be dear, so even a dataset of ours needs --overwrite
         check_output_file(path, (".npz",), overwrite or is_empty(path))
     if not isinstance(source, dict) and os.path.isfile(RunFolder.holding(source).results):  # noqa: PTH113 (never raises)
-        policy = StoredRun(source, overrides, trust_code, plug_ins=plug_ins).policy(run)
+        use = Use("what is collected", explores=() if random else (explore,), plays="env")
+        policy = StoredRun(source, overrides, trust_code, None, plug_ins, use).policy(run)
         require_environment(policy.setup)
         if output is not None and (dataset := policy.setup.config.dataset):
             check_output(path, (), "collect", True, [Path(dataset.path).expanduser()])
@@ -108,6 +110,7 @@ def _random_player(config: ConfigLike, overrides: Mapping[str, Any] | None, rand
     points = make_plan(config, overrides, auto=Auto(tasks.facts_of)).points
     if not random:
         raise InputError("a config has no trained policy; pass --random, or give a run folder")
+    refuse_beside_random_play(overrides or {})
     if any(point.config.env != points[0].config.env for point in points):
         raise InputError("the config has several environments; pick one with --set")
     if points[0].config.env is None:

@@ -1,6 +1,6 @@
-"""What users give a policy or a model: as their environment showed it, or flat; one, or a batch."""
+"""What users give a policy or a model: as their environment showed it, by name, or flat; one, or a batch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,45 +9,141 @@ import numpy as np
 from jax import Array
 
 from environments.contract import Box
-from environments.spaces.nesting import Misfit
+from environments.spaces.nesting import Misfit, name_of
 from environments.task import Task
 from worldmodel.errors import InputError
+from worldmodel.loop.build import Setup
+
+# Beyond this a square overflows float32. Every int64 lies within it, and an instrument's "overload" (9.9e37) does not.
+LARGEST = 1e19
 
 
-def batch_of(values: Any, shape: tuple[int, ...], what: str) -> tuple[Array, bool]:
-    """[B, *shape], and whether `values` was a single one."""
+def are_usable(*batches: Array) -> Array:
+    """[B]: whether a row holds no NaN, no infinity and nothing beyond `LARGEST`, in any of the arrays [B, ...]."""
+    usable = jnp.ones(len(batches[0]), bool)
+    for values in batches:
+        if jnp.issubdtype(values.dtype, jnp.floating):
+            unusable = jnp.where(jnp.abs(values) < LARGEST, 0.0, 1.0)
+            usable &= unusable.reshape(len(values), -1).sum(axis=1) == 0
+    return usable
+
+
+def batch_of(values: Any, shape: tuple[int, ...], what: str, task: Task | None = None) -> tuple[Array, bool]:
+    """[B, *shape], and whether `values` was a single one. A `task` names the entries, for messages."""
     try:
-        values = jnp.asarray(values)
+        values = _module_for(values).asarray(values)
     except (TypeError, ValueError):
-        raise InputError(f"{what} of shape {shape}, or a batch of them, not this {type(values).__name__}") from None
+        values = np.asarray(None)
+    if values.dtype.kind == "O":
+        values = _as_reals(values)
+    if not (jnp.issubdtype(values.dtype, jnp.number) or values.dtype == bool):
+        raise InputError(f"{what} of shape {shape}, or a batch of them, that hold only numbers")
     if shape not in (values.shape, values.shape[1:]):
         raise InputError(f"{what} of shape {shape}, or a batch of them, not {values.shape}")
-    return values.reshape(-1, *shape), values.shape == shape
+    batch, single = values.reshape(-1, *shape), values.shape == shape
+    if isinstance(batch, np.ndarray):
+        _refuse_unusable(batch, single, what, task)
+        if batch.dtype.kind in "iu" and (batch.astype(np.int32) != batch).any():  # JAX would wrap them around
+            batch = batch.astype(np.float32)
+    return jnp.asarray(batch), single
 
 
-def observations_of(task: Task, obs: Any, who: str) -> tuple[Array, bool]:
+def observations_of(setup: Setup, obs: Any, who: str) -> tuple[Array, bool]:
     """[B, ...] as the agent sees them, except that single frames are not yet stacked; and whether it was one."""
-    observations, xp = task.observations, _module_for(obs)
+    task, observations = setup.task, setup.task.observations
+    if isinstance(observations.space, Box):
+        obs = in_order(obs, getattr(setup.config.dataset, "observations", None), f"{who} was given an observation")
+    elif isinstance(observations.space, dict):
+        keys = {str(part.path[0]): part.path[0] for part in observations.parts}
+        named = _by_name(obs, list(keys), f"{who} was given an observation")
+        obs = obs if named is None else {keys[name]: value for name, value in named.items()}
     if _is_in_own_form(task, obs):
         try:
-            obs = observations.encode(obs, xp, observations.leading_axes(obs))
+            with np.errstate(over="ignore"):  # what overflows is refused below
+                obs = observations.encode(obs, _module_for(obs), observations.leading_axes(obs))
         except Misfit as misfit:
             raise InputError(f"{who} was given an observation {misfit}") from None
     shape = _shape(obs)
     is_frame = task.obs_spec.shape not in (shape, shape[1:]) and task.frame_spec.shape in (shape, shape[1:])
-    return batch_of(obs, (task.frame_spec if is_frame else task.obs_spec).shape, f"{who} takes observations")
+    return batch_of(obs, (task.frame_spec if is_frame else task.obs_spec).shape, f"{who} takes observations", task)
 
 
-def masks_of(task: Task, given: Any, obs: Array, single: bool) -> Array | None:
-    """[B, width], from what was `given`, or else from the observations [B, ...]."""
+def in_order(values: Any, columns: Sequence[str] | None, what: str) -> Any:
+    """[..., columns], if the values carry names, and a table's `columns` are known. Anything else stays as it is."""
+    named = _by_name(values, columns, what) if columns else None
+    if not (named and columns):
+        return values
+    try:
+        return _module_for(named).stack([named[name] for name in columns], axis=-1)
+    except (TypeError, ValueError):
+        raise InputError(f"{what} whose entries {', '.join(columns)} are not equally many numbers") from None
+
+
+def masks_of(task: Task, given: Any, count: int, single: bool) -> Array | None:
+    """[B, width], from what was `given`. None if there are no masks, or the observations hold them."""
     if given is None:
-        return task.mask_in(obs)
+        if task.masks and not task.masks.place:
+            raise InputError(
+                "this policy learned under masks, and without one it may act illegally; "
+                "give the environment's as action_mask=, with every flag set if all actions are legal"
+            )
+        return None
     if task.masks is None:
         raise InputError("action_mask: this policy was trained without masks")
     try:
-        return jnp.reshape(task.masks.read(given, _module_for(given), () if single else (len(obs),)), (len(obs), -1))
+        return jnp.reshape(task.masks.read(given, _module_for(given), () if single else (count,)), (count, -1))
     except Misfit as misfit:
         raise InputError(f"the policy was given an action mask {misfit}") from None
+
+
+def _by_name(values: Any, names: Sequence[str], what: str) -> Mapping[Any, Any] | None:
+    """The entries `names` of a mapping, a Series, a DataFrame, a record or a named tuple. None if it has no names."""
+    if hasattr(values, "_asdict"):
+        values = values._asdict()
+    if isinstance(values, Mapping):
+        labels = list(values)
+    elif hasattr(values, "columns"):
+        labels = list(values.columns)
+    elif hasattr(values, "iloc"):
+        labels = list(values.index)
+    else:
+        labels = list(getattr(getattr(values, "dtype", None), "names", None) or ())
+    found = {name: _called(name, labels) for name in names}
+    missing = [name for name in names if not found[name]]
+    are_only_numbered = not isinstance(values, Mapping) and labels == list(range(len(labels)))
+    if missing and are_only_numbered:
+        return None
+    if missing:
+        raise InputError(f"{what} with no entry {missing[0]}; it needs {', '.join(names)}")
+    if twice := [name for name in names if found[name][1:]]:
+        raise InputError(f"{what} with two entries {twice[0]}")
+    return {name: values[found[name][0]] for name in names}
+
+
+def _called(name: str, labels: list[Any]) -> list[Any]:
+    """As a table's columns are found: exactly, or else in any letter case."""
+    exact = [label for label in labels if str(label) == name]
+    return exact or [label for label in labels if str(label).strip().casefold() == name.casefold()]
+
+
+def _as_reals(objects: np.ndarray) -> np.ndarray:
+    """A row of a table with mixed types holds objects, though they may all be numbers. None becomes NaN."""
+    try:
+        return objects.astype(float) if objects.ndim else objects
+    except (TypeError, ValueError):
+        return objects
+
+
+def _refuse_unusable(batch: np.ndarray, single: bool, what: str, task: Task | None) -> None:
+    if batch.dtype.kind in "biu" or not batch.size:
+        return
+    rows = batch.reshape(len(batch), -1).astype(float)
+    if len(found := np.argwhere(~(np.abs(rows) < LARGEST))):
+        row, index = found[0]
+        parts = task.observations.parts if task and rows.shape[1] == task.observations.size else []
+        names = [name_of(part.path) for part in parts if part.path and part.place.start <= index < part.place.stop]
+        place = (names[0] if names else f"entry {index}") + ("" if single else f" of row {row}")
+        raise InputError(f"{what} that are finite, and within ±{LARGEST:g}, but {place} is {rows[row, index]:g}")
 
 
 def _module_for(values: Any) -> Any:
@@ -56,7 +152,7 @@ def _module_for(values: Any) -> Any:
 
 def _shape(values: Any) -> tuple[int, ...]:
     try:
-        return jnp.shape(values) if hasattr(values, "shape") else jax.eval_shape(lambda: jnp.asarray(values)).shape
+        return values.shape if hasattr(values, "shape") else _module_for(values).asarray(values, float).shape
     except (TypeError, ValueError):
         return (-1,)
 

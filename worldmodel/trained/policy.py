@@ -1,9 +1,8 @@
 """Trained agents as plain functions from observations to actions."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +14,18 @@ from worldmodel.agents.contract import AgentState, decide
 from worldmodel.errors import InputError
 from worldmodel.expectations import blaming
 from worldmodel.loop.build import Setup
-from worldmodel.maths.pytrees import Params
+from worldmodel.maths.pytrees import Carry, Params
 from worldmodel.models.contract import TimeStep
-from worldmodel.trained.inputs import masks_of, observations_of
+from worldmodel.trained.inputs import are_usable, masks_of, observations_of
 
-Memory = tuple[Any, ...]  # the agent's carry, its last actions [B, ...], and if the policy stacks frames, the stack
+
+class Memory(NamedTuple):
+    """What a policy keeps of B episodes."""
+
+    carry: Carry
+    action: Array  # [B, ...], the agent's last
+    frames: Array | None  # the stack, if the policy stacks frames
+    begun: Array  # [B], false until an episode has had a usable observation
 
 
 def best_member(scores: np.ndarray) -> int:
@@ -36,31 +42,52 @@ class Actor:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
 
+    def blank_memory(self, size: int) -> Memory:
+        task = self.setup.task
+        resting = jnp.repeat(task.actions.resting[None], size, axis=0)
+        frames = jnp.zeros((size, *task.obs_spec.shape), task.obs_spec.dtype) if task.frames else None
+        return Memory(self.setup.agent.initial_carry(size), resting, frames, jnp.zeros(size, bool))
+
     @cached_property
-    def act(self) -> Callable[..., tuple[Memory, Array]]:
-        """It gives the next memory, and the agent's actions [B, ...] within the masks."""
-        agent: Any = self.setup.agent
+    def act(self) -> Callable[..., tuple[Memory, Array, Array]]:
+        """It gives the next memory, the agent's actions [B, ...] within the masks, and which rows it could use.
+
+        Compiled code cannot raise. So a row that it cannot use keeps its memory, and repeats its last action.
+        """
+        return jax.jit(self._act, static_argnums=6)
+
+    def _act(
+        self, state: AgentState, memory: Memory | None, obs: Array, mask: Any, first: Array, key: Array, explore: bool
+    ) -> tuple[Memory, Array, Array]:
         task: Any = self.setup.task
+        blank, usable = self.blank_memory(len(obs)), are_usable(obs)
+        memory = memory or blank
+        begun = memory.begun & ~first
+        memory = memory._replace(begun=begun, action=select(begun, memory.action, blank.action))
+        if task.frames and obs.shape[1:] != task.obs_spec.shape:
+            obs = select(begun, task.frames.pushed(memory.frames, obs), task.frames.first(obs))
+        mask = task.mask_in(obs) if mask is None else mask
+        agents_mask = None if mask is None else task.masks.of_agent(mask)
+        timestep = TimeStep(obs, memory.action, ~begun, action_mask=agents_mask)
+        with blaming("the agent must act on these observations alone, with None for `timestep.extras`"):
+            carry, action, _ = decide(self.setup.agent, state, memory.carry, timestep, key, explore)
+        usable &= are_usable(action)
+        frames = obs.astype(task.obs_spec.dtype) if task.frames else None
 
-        def act(state: AgentState, memory: Any, obs: Array, mask: Any, first: Any, key: Array, explore: bool) -> Any:
-            first = jnp.broadcast_to(first, len(obs))
-            timestep = TimeStep.at_start(obs, task.action_space, None if mask is None else task.masks.of_agent(mask))
-            carry = agent.initial_carry(len(obs))
-            if memory is not None:
-                carry, timestep = memory[0], timestep._replace(last_action=memory[1], first=first)
-            with blaming("the agent must act on these observations alone, with None for `timestep.extras`"):
-                carry, action, _ = decide(agent, state, carry, timestep, key, explore)
-            memory = (carry, action, obs) if task.frames else (carry, action)
-            return memory, action if mask is None else task.masks.enforced(action, mask)
+        def kept(new: Array, old: Array) -> Array:
+            """A plug-in's carry may have parts that all rows share."""
+            return select(usable if jnp.shape(new)[:1] == usable.shape else usable.all(), new, old)
 
-        return jax.jit(act, static_argnums=6)
+        memory = jax.tree.map(kept, Memory(carry, action, frames, jnp.ones_like(usable)), memory)
+        return memory, memory.action if mask is None else task.masks.enforced(memory.action, mask), usable
 
 
 class Policy:
     """Call it with one observation or a batch [B, ...], to get one action or [B, ...] as the environment takes them.
 
-    An observation may be flat, or as the environment shows it. A recurrent one, or one that stacks frames,
-    remembers its earlier calls, so tell it where episodes begin: with `reset()`, or `first`.
+    An observation may be flat, or as the environment shows it; a Series or a DataFrame is read by name. A recurrent
+    policy, or one that stacks frames, remembers its earlier calls, so tell it where episodes begin: with `reset()`,
+    or `first`. A reading that is not finite raises `InputError`, and a call that raises changes nothing.
     """
 
     def __init__(
@@ -105,13 +132,12 @@ class Policy:
 
         `action_mask` is the environment's, where that is no part of the observation.
         """
-        if key is None:
-            key, self._calls = jax.random.key(self._calls), self._calls + 1
-        run = self.runs[0] if run is None else run
-        memory, actions = self._decide(self._memories.get(run), obs, key, run, explore, first, action_mask)
+        run, draws = self.runs[0] if run is None else run, jax.random.key(self._calls) if key is None else key
+        memory, actions = self._decide(self._memories.get(run), obs, draws, run, explore, first, action_mask)
         traced = isinstance(actions, jax.core.Tracer)
         if self.recurrent and traced:
             raise InputError("a recurrent policy cannot keep its memory under jit or vmap; use policy.step")
+        self._calls += key is None
         if self.recurrent:
             self._memories[run] = memory
         translation = self.setup.task.actions
@@ -130,25 +156,24 @@ class Policy:
         first: Any = False,
         action_mask: Any = None,
     ) -> tuple[Memory, Any]:
-        """The pure form: (next memory, action). The memory starts as None, and is forgotten where `first` [B] holds."""
+        """The pure form: (next memory, action). The memory starts as None, and is forgotten where `first` [B] holds.
+
+        Under `jit` nothing can raise, so a row whose reading is not finite keeps its memory and its last action.
+        """
         memory, actions = self._decide(memory, obs, key, run, explore, first, action_mask)
         return memory, self.setup.task.actions.to_env(actions)
 
     def _decide(
         self, memory: Memory | None, obs: Any, key: Array, run: int | None, explore: bool, first: Any, action_mask: Any
     ) -> tuple[Memory, Array]:
-        task = self.setup.task
-        batch, single = observations_of(task, obs, "the policy")
-        if memory is not None and len(memory[1]) != len(batch):
-            raise InputError(f"the policy remembers {len(memory[1])} episodes, not {len(batch)}; call reset() first")
+        batch, single = observations_of(self.setup, obs, "the policy")
+        if memory is not None and len(memory.begun) != len(batch):
+            raise InputError(f"the policy remembers {len(memory.begun)} episodes, not {len(batch)}; call reset() first")
         if np.shape(first) not in ((), (len(batch),)):
             raise InputError(f"first must be one flag, or {len(batch)} of them, not of shape {np.shape(first)}")
+        mask = masks_of(self.setup.task, action_mask, len(batch), single)
         first = jnp.asarray(first, bool)
-        if task.frames and batch.shape[1:] != task.obs_spec.shape:
-            fresh = task.frames.first(batch)
-            batch = fresh if memory is None else select(first, fresh, task.frames.pushed(memory[2], batch))
-        mask = masks_of(task, action_mask, batch, single)
-        if task.masks and mask is None:
-            warnings.warn("this policy learned under masks, so without action_mask= it may act illegally", stacklevel=3)
-        memory, actions = self.actor.act(self.state(run), memory, batch, mask, first, key, explore)
+        memory, actions, usable = self.actor.act(self.state(run), memory, batch, mask, first, key, explore)
+        if not isinstance(usable, jax.core.Tracer) and not np.all(usable):
+            raise InputError("the policy has no finite action: its run diverged, or the readings are far too large")
         return memory, actions[0] if single else actions

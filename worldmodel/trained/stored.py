@@ -4,6 +4,8 @@ import json
 import os
 import warnings
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -28,9 +30,11 @@ from worldmodel.results.loading import load_beside_params, load_params
 from worldmodel.results.record import run_options
 from worldmodel.runtime.devices import set_up_devices
 from worldmodel.runtime.user_code import code_checksums, edited_code
+from worldmodel.trained.overrides import Use, refuse_idle_overrides
 from worldmodel.trained.policy import Actor, Policy, best_member
 
 PathLike = str | os.PathLike[str]
+_ONLY_FOR_TRAINING = ("init_from", f"agent.model.{EXTRA}", "dataset.action_low", "dataset.action_high")
 
 
 class StoredRun:
@@ -41,18 +45,22 @@ class StoredRun:
         trust_code: bool = False,
         at: int | None = None,
         plug_ins: Iterable[Any] = (),
+        use: Use | None = None,
+        own_changes: Mapping[str, Any] | None = None,
     ) -> None:
+        """The user's `overrides` must each have an effect on the `use`. `own_changes` are a command's, and need not."""
         self.folder = RunFolder.holding(path)
         self.results = load_beside_params(self.folder)
         if not self.folder.params.is_file():
             raise InputError(f"{path} has no params.pkl; give a run folder (after `merge`, for shards)")
-        self._overrides = dict(overrides or {})
+        self._overrides, self._own_changes, self._use = dict(overrides or {}), dict(own_changes or {}), use
         self._trust_code = trust_code
         self._trust = Trust(trust_code, [*plug_ins, *(value for _, value in trees.leaves(self._overrides))])
         self._at = at
         self._params = load_params(self.folder.params) if at is None else []
         self._actors: dict[str, Actor] = {}
         self._configs: dict[str, Config] = {}
+        self._checked: set[int] = set()  # the ids of the configs on which the overrides are known to have an effect
         set_up_devices()
 
     @property
@@ -89,6 +97,10 @@ class StoredRun:
         shapes = jax.tree.map(lambda x: members + x.shape, expected), jax.tree.map(np.shape, params)
         if changed := trees.changed_paths(*shapes):
             raise InputError(f"the stored parameters do not fit this set-up, first at {changed[0]}")
+        if self._use and id(config) not in self._checked:
+            setup = replace(actor.setup, config=config)  # an actor is shared by configs that differ in traced options
+            refuse_idle_overrides(self._use, self._overrides, setup, partial(self._config_under, runs[run]))
+            self._checked.add(id(config))
         hyper = jax.tree.map(lambda x: np.broadcast_to(x, members), hyper)
         chosen = {run: self._best_member(run) if member is None else member} if size else {}
         return Policy(actor, {run: AgentState(params, hyper, None)}, chosen)
@@ -102,16 +114,18 @@ class StoredRun:
     def _config(self, run: Tree) -> Config:
         identity = json.dumps([run["variant"], run["sweep"]])
         if identity not in self._configs:
-            options = trees.without(run_options(self.results["config"], run), "extends", "variants")
-            options = trees.without(options, "init_from", f"agent.model.{EXTRA}")  # only training needs them
-            if self.results["meta"].get("edition", FIRST_EDITION) == FIRST_EDITION and not is_flat(options):
-                options = {"legacy_spaces": True} | options  # or its parameters may not fit
-            with self._trust.applied():
-                options = without_idle(options)  # those of other points of its sweep
-            config = make_plan(options, self._overrides, trust=self._trust).points[0].config
+            config = self._config_under(run, self._overrides)
             self._refuse_untrusted_code(config)
             self._configs[identity] = config
         return self._configs[identity]
+
+    def _config_under(self, run: Tree, overrides: Mapping[str, Any]) -> Config:
+        options = trees.without(run_options(self.results["config"], run), "extends", "variants", *_ONLY_FOR_TRAINING)
+        if self.results["meta"].get("edition", FIRST_EDITION) == FIRST_EDITION and not is_flat(options):
+            options = {"legacy_spaces": True} | options  # or its parameters may not fit
+        with self._trust.applied():
+            options = without_idle(options)  # those of other points of its sweep
+        return make_plan(options, {**overrides, **self._own_changes}, trust=self._trust).points[0].config
 
     def _refuse_untrusted_code(self, config: Config) -> None:
         """What the caller names is trusted; what comes from the file, by whatever key, is not."""
@@ -148,11 +162,13 @@ def load_policy(
     """The policy of one run; `at` takes the snapshot made at that many steps.
 
     Of a population it is `member`, or else the one with the best last score. `env` and `plug_ins` give
-    again what was trained with as Python objects.
+    again what was trained with as Python objects. An override that would not change how it acts is refused.
     """
     changes = dict(overrides or {}) | ({} if env is None else {"env.name": env})
-    policy = StoredRun(path, changes, trust_code, at, plug_ins).policy(run, member)
+    use = Use("a stored policy", explores=(False, True))
+    policy = StoredRun(path, changes, trust_code, at, plug_ins, use).policy(run, member)
     require_policy(policy.setup, path)
+    require_finite(policy, run)
     return policy
 
 
