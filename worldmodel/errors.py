@@ -1,7 +1,11 @@
 """The one error that users are meant to see."""
 
 import contextlib
+import zipfile
+import zlib
 from collections.abc import Iterator
+
+_DAMAGE = (OSError, EOFError, ValueError, KeyError, TypeError, IndexError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
 class InputError(ValueError):
@@ -21,6 +25,20 @@ def as_input_errors(prefix: str = "") -> Iterator[None]:
         yield
     except EnvError as error:
         raise InputError(*(prefix + problem for problem in error.problems)) from error
+
+
+@contextlib.contextmanager
+def blaming_file(path: object) -> Iterator[None]:
+    """Whatever goes wrong in reading becomes a message that begins with the `path`, unless that is None."""
+    prefix = "" if path is None else f"{path}: "
+    try:
+        yield
+    except InputError as error:
+        raise InputError(*(prefix + problem for problem in error.problems)) from error
+    except (PermissionError, FileNotFoundError, IsADirectoryError) as error:
+        raise InputError(f"{prefix}{error.strerror}") from error
+    except _DAMAGE as error:
+        raise InputError(f"{prefix}the file is cut short or damaged ({type(error).__name__}: {error})") from error
 
 
 def brief(value: object) -> str:

@@ -1,32 +1,42 @@
-"""`fit`: a model of a log, with nothing to tune; and the config that then learns a policy in it."""
+"""`fit`: a model of a log, with nothing to tune."""
 
 import contextlib
 import math
 import os
+import shutil
 import sys
 import tempfile
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import reduce
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from worldmodel.api import train
 from worldmodel.config import trees
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.config.loading.presets import presets_folder
 from worldmodel.config.loading.reading import plain, read_config_file
+from worldmodel.config.options.schema import Config
 from worldmodel.config.trees import Tree
 from worldmodel.data_frames import as_path
+from worldmodel.datasets.account import Step
 from worldmodel.errors import InputError
-from worldmodel.forecasting.forecaster import FORMAT, Forecaster
-from worldmodel.forecasting.held_out import held_out_rows
+from worldmodel.forecasting.fingerprints import fingerprints
+from worldmodel.forecasting.forecaster import Forecaster
+from worldmodel.forecasting.held_out import as_rows, new_rows, read_to_test
 from worldmodel.forecasting.linear import fit_linear
 from worldmodel.forecasting.report import fit_report
 from worldmodel.forecasting.scores import HORIZON, test_forecasts
-from worldmodel.loop.data import Dataset, dataset_of
+from worldmodel.loop.data import Dataset, dataset_of, recording_of
 from worldmodel.replay.ring import Transition
-from worldmodel.results.files import with_nulls, write_json, write_text
+from worldmodel.results.files import with_nulls, write_json, write_text, writing
+from worldmodel.results.fitted import FORMAT
+from worldmodel.results.folder import RunFolder
+from worldmodel.results.loading import load
+from worldmodel.results.outputs import keep_written_config
 from worldmodel.runtime.devices import set_up_devices
 from worldmodel.trained.stored import PathLike, StoredRun
 
@@ -51,67 +61,155 @@ def fit(
     progress: bool = True,
     **options: Any,
 ) -> dict[str, Any]:
-    """Learn a model of `data`, which is a DataFrame or any dataset, and return the errors of its forecasts by column.
+    """Learn a model of `data`, and return the errors of its forecasts by column.
 
-    They are on `test`, or else on the last quarter of the data. The columns, and any further `options`, are those
-    of a config's `dataset`. `output` is the run folder, which `forecast` and `export` need, and holds the report.
+    `data` is a DataFrame, any dataset, or a list of tables. The errors are on `test`, which is never learned from. Or
+    else they are on the last quarter of the data, and the model for use is then fitted again on all of it.
+    The columns, and any further `options`, are those of a config's `dataset`. `output` is the run folder, which
+    `forecast` and `export` need, and holds the report. A run that is there stays until the new one is whole.
     """
     if not 1 <= horizon <= LONGEST_HORIZON:
         raise InputError(f"--horizon must be between 1 and {LONGEST_HORIZON:,}, not {horizon}")
     columns = {"observations": observations, "actions": actions, "episode": episode, "reward": reward}
     dataset = {"path": _name(data), "holdout": HOLDOUT * (test is None), **columns, **options}
     given: Tree = reduce(trees.merge, (trees.nest(*item) for item in plain(overrides or {}).items()), {})
-    config = trees.merge(
-        read_config_file(presets_folder() / "auto" / "fit.json"), plain({"dataset": dataset, "seed": seed})
-    )
-    if trees.get(given, "agent.model.kind", "ensemble") != "ensemble":
-        config = trees.merge(
-            trees.without(config, "agent.model"), {"agent": {"model": {"normalize_data": True, "lr": 0.002}}}
-        )
-    points = make_plan(trees.merge(config, given)).points
-    if len(points) > 1 or points[0].config.num_seeds > 1:
-        raise InputError("fit makes one model; to compare several, give its config.json to `train`")
-    chosen, test_path = points[0].config.dataset, None if test is None else _name(test)
-    if chosen is None or not (test_path or chosen.holdout):
+    defaults, test_path = _defaults(dataset, seed, given), None if test is None else _name(test)
+    config = _only_config(trees.merge(defaults, given))
+    if config.dataset is None or not (test_path or config.dataset.holdout):
         raise InputError("there is nothing to test on; give --test, or a dataset.holdout above 0")
+    chosen, home = config.dataset, None if output is None else RunFolder(output)
+    if home:
+        _check_folder(home, overwrite)
+
     with warnings.catch_warnings(record=True, action="always") as noted:
-        rows = dataset_of(points[0].config, None)  # held here, so that training does not read it again
-        held_out = held_out_rows(chosen, rows.spaces, test_path)
+        recording = recording_of(chosen, chosen.max_episode_steps, False)  # held, so that it is read only once
+        step = recording.table.account.step if recording.table else None
+        first = last = _Fit(defaults, given)
+        if test_path:
+            held_out, source = _test_rows(first, test_path, step)
+        else:
+            held_out = as_rows(recording.split(chosen.holdout)[1], first.dataset.spaces, chosen.name)
+            source = f"the last {chosen.holdout:.0%} of the data"
+            noted.clear()  # the next says the same, of all rows
+            last = _Fit(defaults, trees.merge(given, {"dataset": {"holdout": 0}}))
     for warning in noted:
         warnings.warn(warning.message, stacklevel=2)
-    if len(rows.rows.reward) < FEWEST_STEPS:
-        raise InputError(
-            f"{chosen.path}: has {len(rows.rows.reward)} steps to learn from, and fit needs {FEWEST_STEPS}"
-        )
 
-    config = reduce(trees.merge, [config, _sizes(rows, points[0].config.agent), given])
     set_up_devices()
-    with tempfile.TemporaryDirectory() if output is None else contextlib.nullcontext(output) as folder:
-        results = train(config, folder, overwrite=overwrite, progress=progress)
-        if not results["meta"]["finished"]:
-            raise KeyboardInterrupt
-        stored = StoredRun(folder, trust_code=True, plug_ins=[value for _, value in trees.leaves(given)])
-        if results["runs"][0]["status"] == "diverged":
-            raise InputError("the fit diverged; look for faulty cells, or lower agent.model.lr")
-        forecaster, learned = Forecaster(stored.policy(0)), Transition(*rows.rows[:6])
-        forecaster.calibrate(learned, horizon)
-        forecaster.linear = fit_linear(learned, forecaster.task.action_space)
-        tested = test_forecasts(forecaster, held_out, horizon)
-        source = Path(test_path).name if test_path else f"the last {chosen.holdout:.0%} of the data"
-        page = fit_report(Path(chosen.path).name, source, held_out, tested, [str(x.message) for x in noted])
-        write_text(stored.folder.fit_report, page.html())
-        kept = {name: getattr(forecaster, name).tolist() for name in ("widths", "linear")}
-        record = {"format": FORMAT, "test_path": test_path, "horizon": horizon, "test": tested.summary}
-        write_json(stored.folder.fitted, with_nulls(record | kept))
+    with _replacing_run(home, overwrite) as folder:
+        record = {"format": FORMAT, "test_path": test_path, "horizon": horizon, "step": step and step._asdict()}
+        if last is not first:  # before the other, as training clears its folder
+            last.train(folder, horizon, progress)
+        first_folder = folder if first is last else folder.tested
+        tested = test_forecasts(first.train(first_folder, horizon, progress), held_out, horizon)
+        tested.summary.update({"data": recording.table.account.as_dict()} if recording.table else {})
+        first.store(first_folder, record | {"test": tested.summary})
+        last.store(folder, record | {"test": tested.summary})
+        notes = [str(warning.message) for warning in noted]
+        page = fit_report(_short(chosen.paths), source, last is not first, held_out, tested, notes)
+        write_text(folder.fit_report, page.html())
     if progress:
         print(*page.text, sep="\n", file=sys.stderr)
     return tested.summary
 
 
+class _Fit:
+    """One model, of the rows that its config does not hold out."""
+
+    def __init__(self, defaults: Tree, given: Tree) -> None:
+        config = _only_config(trees.merge(defaults, given))
+        assert config.dataset is not None
+        self.options, self.dataset = config.dataset, dataset_of(config, None)
+        obs, next_obs = self.dataset.precise_observations
+        self.rows = Transition(*self.dataset.rows[:6])._replace(obs=obs, next_obs=next_obs)
+        if len(obs) < FEWEST_STEPS:
+            raise InputError(f"{self.options.name}: has {len(obs)} steps to learn from, and fit needs {FEWEST_STEPS}")
+        self._config = reduce(trees.merge, [defaults, _sizes(self.dataset, config.agent), given])
+        self._plug_ins = [value for _, value in trees.leaves(given)]
+        self._measured: dict[str, np.ndarray] = {}
+
+    def train(self, folder: RunFolder, horizon: int, progress: bool) -> Forecaster:
+        results = train(self._config, folder.path, overwrite=True, progress=progress)
+        if not results["meta"]["finished"]:
+            raise KeyboardInterrupt
+        if results["runs"][0]["status"] == "diverged":
+            raise InputError("the fit diverged; look for faulty cells, or lower agent.model.lr")
+        forecaster = Forecaster(StoredRun(folder.path, trust_code=True, plug_ins=self._plug_ins).policy(0))
+        intervals = forecaster.calibrate(self.rows, horizon)
+        forecaster.linear = fit_linear(self.rows, forecaster.task.action_space)
+        self._measured = intervals._asdict() | {"linear": forecaster.linear}
+        return forecaster
+
+    def store(self, folder: RunFolder, record: dict[str, Any]) -> None:
+        write_json(folder.fitted, with_nulls(record | {name: x.tolist() for name, x in self._measured.items()}))
+        with writing(folder.fitted_steps):
+            np.save(folder.fitted_steps, fingerprints(self.rows))
+
+
+def _defaults(dataset: Tree, seed: int, given: Tree) -> Tree:
+    preset = read_config_file(presets_folder() / "auto" / "fit.json")
+    if trees.get(given, "agent.model.kind", "ensemble") != "ensemble":
+        model = {"agent": {"model": {"normalize_data": True, "lr": 0.002}}}
+        preset = trees.merge(trees.without(preset, "agent.model"), model)
+    return trees.merge(preset, plain({"dataset": dataset, "seed": seed}))
+
+
+def _only_config(tree: Tree) -> Config:
+    points = make_plan(tree).points
+    if len(points) > 1 or points[0].config.num_seeds > 1:
+        raise InputError("fit makes one model; to compare several, give its config.json to `train`")
+    return points[0].config
+
+
+def _test_rows(learned: _Fit, path: Any, step: Step | None) -> tuple[Transition, str]:
+    """And what the report calls them."""
+    options = learned.options.model_copy(update={"path": path})
+    recording = read_to_test(options, False, step)
+    for note in recording.notes:
+        warnings.warn(f"{options.name}: {note}", stacklevel=2)
+    rows = as_rows(recording, learned.dataset.spaces, options.name)
+    return new_rows(rows, fingerprints(learned.rows), options.name), _short(options.paths)
+
+
+def _check_folder(home: RunFolder, overwrite: bool) -> None:
+    home.check_writable()
+    if not overwrite and (found := home.contents() or home.replacement.contents() * home.is_half_replaced):
+        raise InputError(f"{found[0]} exists; choose another --output, or pass --overwrite")
+
+
+@contextlib.contextmanager
+def _replacing_run(home: RunFolder | None, overwrite: bool) -> Iterator[RunFolder]:
+    """A scratch folder. Only if nothing goes wrong does its run take the place of the one at `home`."""
+    with tempfile.TemporaryDirectory() as scratch, home.locked() if home else contextlib.nullcontext():
+        if home:
+            _check_folder(home, overwrite)
+        yield (folder := RunFolder(scratch))
+        if home is None:
+            return
+        new = home.begin_replacement()
+        try:
+            with writing(home.path):
+                for path in folder.contents():
+                    place = new.path / path.relative_to(folder.path)
+                    place.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.move(path, place)
+            keep_written_config(home, load(new.path)["config"])
+        except BaseException:
+            home.discard_replacement()
+            raise
+        home.complete_replacement()
+
+
 def _name(data: Any) -> Any:
     """Absolute, so that the run finds its data from any folder. A Minari id stays as it is."""
     path = as_path(data)
-    return os.path.abspath(path) if isinstance(path, str | os.PathLike) and os.path.exists(path) else str(path)  # noqa: PTH100, PTH110
+    if isinstance(path, list):
+        return _name(path[0]) if len(path) == 1 else list(map(_name, path))
+    return os.path.abspath(path) if isinstance(path, str) and os.path.exists(path) else str(path)  # noqa: PTH100, PTH110
+
+
+def _short(paths: list[str]) -> str:
+    return Path(paths[0]).name + (f" and {len(paths) - 1} more" if paths[1:] else "")
 
 
 def _sizes(dataset: Dataset, agent: Any) -> Tree:
@@ -126,4 +224,5 @@ def _sizes(dataset: Dataset, agent: Any) -> Tree:
     model = {"history": history, "network": {"hidden_units": min(max(8 * obs_size, 32), 128)}}
     model |= {"optimiser": {"halving": updates // 3}}
     window = history - 1 + min(STEPS_AHEAD, rows // 4)
-    return lengths | {"agent": {"model": model, "window_length": window}}
+    origin = None if dataset.exact is None else dataset.exact[:, 0].mean(axis=0).astype(np.float32).tolist()
+    return lengths | {"agent": {"model": model, "window_length": window, "origin": origin}}

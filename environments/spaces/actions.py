@@ -33,6 +33,13 @@ class Combinations(Discrete):
         return choices.reshape(*index.shape, len(self.counts))
 
 
+@dataclass(frozen=True, eq=False)
+class BoxWithSwitches(Box):
+    """A vector of reals, of which some can only be set to 0 or 1. In data, those may be shares of a step."""
+
+    switches: tuple[bool, ...] = ()
+
+
 class Actions:
     """`space` is the agent's. An action's *numbers* are in the environment's units, as one array of `shape`."""
 
@@ -52,6 +59,7 @@ class Actions:
             np.concatenate([[], *(getattr(x, end).ravel() for x in boxes)]) for end in ("low", "high")
         )
         self.whole = np.repeat([box.dtype.kind in "biu" for box in boxes], [part.size for part in self.parts])
+        self.switches = np.array(own.switches) if isinstance(own, BoxWithSwitches) else np.zeros_like(self.whole)
         self._check_bounds()
         self.whole &= rounds or not isinstance(own, Box)
         self.shape = self._boxes[()].shape if () in self._boxes else self.low.shape
@@ -71,7 +79,9 @@ class Actions:
     @property
     def are_plain(self) -> bool:
         """Whether the agent's actions are the environment's."""
-        return not self.own.start if isinstance(self.own, Discrete) else isinstance(self.own, Box) and not self.counts
+        if isinstance(self.own, Discrete):
+            return not self.own.start
+        return isinstance(self.own, Box) and not (self.counts or self.switches.any())
 
     def suit(self, discrete: bool | None) -> bool:
         """Whether they are what an agent with that need would get. Only whole numbers can be either kind."""
@@ -95,8 +105,12 @@ class Actions:
             rows = choices.reshape(-1, low.size) + low.astype(np.int32)
         else:
             leading, rows = action.shape[: action.ndim - len(self.shape)], action.reshape(-1, low.size)
-            rows = xp.clip(xp.where(self.whole[None], xp.round(rows), rows), low, high)
+            rows = xp.clip(xp.where((self.whole | self.switches)[None], xp.round(rows), rows), low, high)
         return rows.astype(np.int32 if self.whole.all() else np.float32).reshape(leading + self.shape)
+
+    def switched(self, action: Any) -> Any:
+        """The agent's actions [...], with each switch as it would really be set."""
+        return self.numbers(action) if self.switches.any() else action
 
     def from_numbers(self, numbers: np.ndarray) -> np.ndarray:
         """The agent's actions [N, ...], for numbers [N, *shape] that are within the bounds."""

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from environments.contract import AnySpace, Box, Discrete, MultiBinary, MultiDiscrete, Other
+from environments.spaces.actions import BoxWithSwitches
 from environments.spaces.nesting import as_box, nested
 from environments.spaces.observations import Observations
 
@@ -26,6 +27,7 @@ def stored_space(space: AnySpace) -> dict[str, Any]:
     if isinstance(space, MultiDiscrete):
         return found | {"nvec": np.asarray(space.nvec).tolist(), "start": box.low.astype(int).tolist()}
     low, high = (x.flat[0].item() if len(np.unique(x)) == 1 else x.tolist() for x in (box.low, box.high))
+    found |= {"type": "Box", "switches": list(space.switches)} if isinstance(space, BoxWithSwitches) else {}
     return found | {"shape": list(box.shape), "low": low, "high": high}
 
 
@@ -55,5 +57,7 @@ def space_from(stored: dict[str, Any]) -> AnySpace:
             return MultiBinary(tuple(np.atleast_1d(stored["n"]).tolist()))
         case "Box":
             low, high = (np.array(stored[end], np.float64) for end in ("low", "high"))
+            if "switches" in stored:
+                return BoxWithSwitches(low, high, tuple(stored["shape"]), switches=tuple(stored["switches"]))
             return Box(low, high, tuple(stored["shape"]), stored.get("dtype", "float32"))
     return Other(stored["type"])

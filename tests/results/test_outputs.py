@@ -1,4 +1,4 @@
-"""A command replaces an empty file or its own unchanged output. Anything else needs --overwrite, and its input never."""
+"""A command replaces an empty file or its own output. Anything else needs --overwrite, and its input never."""
 
 import json
 from pathlib import Path

@@ -51,6 +51,9 @@ class ModelOnlyAgent(Agent):
             raise InputError("agent.model: model_only needs a model that is learned, a subclass of TrainedModel")
         self._members, self._optimiser = members_of(self.model), getattr(options.model, "optimiser", ADAMW)
         history = self.model.rows if isinstance(self.model, HistoryEnsemble) else 1
+        self._origin = np.asarray(options.origin or 0, np.float32)
+        if self._origin.shape not in ((), (self.model.obs_size,)):
+            raise InputError(f"agent.origin: needs a number for each of {self.model.obs_size} observations")
         self.sampler = OutsideFolds(options.batch_size, options.window_length, self._members, history)
 
     def init(self, key: Array, hyper: Hyper) -> AgentState:
@@ -64,7 +67,7 @@ class ModelOnlyAgent(Agent):
             raise InputError(f"agent.window_length: is too long for {count:,} rows, of which a fifth only check")
         folds, model = left_out(self._members, count), state.params["model"]
         if isinstance(self.model, HistoryEnsemble):
-            model = self.model.on_dataset(model, rows, folds)
+            model = self.model.on_dataset(model, rows, folds, self._origin)
         else:
             model = self.model.on_dataset(model, rows)
         spread = np.linspace(0, 1, CHECKED_STARTS, endpoint=False)
@@ -87,7 +90,9 @@ class ModelOnlyAgent(Agent):
         (params, hyper, training), every = state, self.options.check_every
 
         def loss_of(trainable: Params) -> tuple[Array, Metrics]:
-            loss, (terms, _) = self.model.window_loss(params["model"] | trainable, hyper["model"], batch, key)
+            loss, (terms, _) = self.model.window_loss(
+                self._centred(params["model"] | trainable), hyper["model"], batch, key
+            )
             return loss, {"model_loss": loss, **terms}
 
         gradients, metrics = jax.grad(loss_of, has_aux=True)(training.current)
@@ -104,7 +109,7 @@ class ModelOnlyAgent(Agent):
         kept, checks = state.params["model"], state.training.checks
         model = kept | state.training.average
         real = checks.windows.next_obs[:, :, context_of(self.model) :].reshape(checks.weights.shape)
-        squares = jnp.square(member_forecasts(self.model, model, checks.windows) - real)
+        squares = jnp.square(member_forecasts(self.model, self._centred(model), checks.windows) - real)
         errors = jnp.where(checks.weights > 0, checks.weights * squares, 0).sum(axis=(1, 2, 3))
         better, best = errors < checks.best, jnp.fmin(errors, checks.best)
         if isinstance(self.model, HistoryEnsemble):
@@ -117,6 +122,10 @@ class ModelOnlyAgent(Agent):
     def act(self, state: AgentState, carry: Carry, timestep: TimeStep, key: Array, explore: bool) -> Decision:
         """The loop is traced with this, but never takes a step."""
         return Decision(carry, timestep.last_action)
+
+    def _centred(self, model: Params) -> Params:
+        """For the rows that it trains on, from which `origin` has been subtracted."""
+        return self.model.measured_from(model, self._origin) if isinstance(self.model, HistoryEnsemble) else model
 
 
 def _trainable(model: Params) -> Params:

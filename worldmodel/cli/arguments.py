@@ -41,14 +41,23 @@ def add_columns(parser: ArgumentParser) -> None:
     table.add_argument("--actions", metavar="C,D", help="what was set; it acts between its row and the next")
     table.add_argument("--episode", metavar="E", help="names each row's episode (default: all is one)")
     table.add_argument("--reward", metavar="R", help="a column, or a function as module:name")
-    table.add_argument("--time", metavar="T", help="the time stamps, or none (default: look for them)")
+    table.add_argument("--step", help="resample at this step, such as 5min (default: the table's own)")
+    add_reading(parser)
+
+
+def add_reading(parser: ArgumentParser) -> None:
+    table = parser.add_argument_group("how a table is read, where it leaves that open")
+    table.add_argument("--time", metavar="T", help="the column of time stamps, or none (default: look for it)")
+    table.add_argument("--missing", metavar="A,B", help="what stands for no reading, or none (default: such as -999)")
+    table.add_argument("--decimal", choices=[".", ","], metavar="MARK", help=". or , where 1.000 could mean either")
+    table.add_argument("--sheet", help="of a workbook (default: the one that has the columns)")
     table.add_argument("--encoding", help="such as cp1252 (default: UTF-8 or UTF-16)")
 
 
 def columns_of(options: Namespace) -> dict[str, Any]:
-    names = ("observations", "actions", "episode", "reward", "time", "encoding")
-    given = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
-    return given | ({"time": None} if given.get("time", "").lower() == "none" else {})
+    """The flags of `add_columns` or `add_reading` that were given."""
+    names = ("observations", "actions", "episode", "reward", "step", "time", "missing", "decimal", "sheet", "encoding")
+    return {name: value for name in names if (value := getattr(options, name, None)) is not None}
 
 
 def add_experiment(parser: ArgumentParser) -> None:

@@ -2,81 +2,83 @@
 
 import os
 import zipfile
-import zlib
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from worldmodel.config.options.plug_ins import is_users
-from worldmodel.config.options.replay import DatasetOptions
-from worldmodel.data_frames import data_frame_at
+from worldmodel.config.options.replay import DatasetOptions, parse_dataset
+from worldmodel.data_frames import as_path, data_frame_at
+from worldmodel.datasets.account import Step
 from worldmodel.datasets.arrow import read_arrow
 from worldmodel.datasets.columns import read_columns
 from worldmodel.datasets.hdf5 import open_hdf5
 from worldmodel.datasets.npz import open_npz, read_npz_folder
 from worldmodel.datasets.recording import Recording, split_into_episodes
 from worldmodel.datasets.source import Source
-from worldmodel.errors import InputError
+from worldmodel.errors import InputError, blaming_file
 
 HDF5_MARK = b"\x89HDF\r\n\x1a\n"
-PICKLE_MARK = b"\x80"
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
-_DAMAGE = (OSError, EOFError, ValueError, KeyError, TypeError, IndexError, RuntimeError, zipfile.BadZipFile, zlib.error)
+PICKLE_MARK, ZIP_MARK = b"\x80", b"PK"
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".xls", ".mat")
 
 
 def read_recording(
-    path: str | os.PathLike[str], max_episode_steps: int | None = None, legacy: bool = False, **options: Any
+    path: Any, max_episode_steps: int | None = None, legacy: bool = False, like: Step | None = None, **options: Any
 ) -> Recording:
-    """From a table, an NPZ or HDF5 file, a folder of NPZ episodes, a Minari dataset's folder, or its id.
+    """From one table or a list of them, an NPZ or HDF5 file, a folder of NPZ episodes, or a Minari dataset.
 
     The `options` are those of a config's `dataset`. With `legacy`, it ignores what the first release did: stated
-    spaces of observations, and the further names.
+    spaces of observations, and the further names. With `like`, a table is read in those steps.
     """
-    with blaming_file(path):
-        with _opened(DatasetOptions(path=os.fspath(path), **options), legacy) as source:
+    chosen = parse_dataset({"path": as_path(path), **options})
+    with blaming_file(chosen.name if not chosen.paths[1:] else None):
+        with _opened(chosen, legacy, like) as source:
             columns, names = read_columns(source, legacy)
         return split_into_episodes(source, columns, names, max_episode_steps)
 
 
-@contextmanager
-def blaming_file(path: str | os.PathLike[str]) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(*(f"{path}: {problem}" for problem in error.problems)) from error
-    except (PermissionError, FileNotFoundError, IsADirectoryError) as error:
-        raise InputError(f"{path}: {error.strerror}") from error
-    except _DAMAGE as error:
-        raise InputError(f"{path}: the file is cut short or damaged ({type(error).__name__}: {error})") from error
+def _opened(options: DatasetOptions, legacy: bool, like: Step | None) -> AbstractContextManager[Source]:
+    are_tables = [_is_table(source, options) for source in options.paths]
+    if all(are_tables):
+        from worldmodel.datasets.tables.transitions import read_transitions  # pandas is slow to import
+
+        return nullcontext(read_transitions(options, like))
+    if options.paths[1:]:
+        raise InputError("only tables can be read several at once")
+    names_reward = isinstance(options.reward, str) and not is_users(options.reward)
+    if options.observations or options.actions or options.episode or options.step or names_reward:
+        raise InputError("it is no table, so its columns cannot be chosen; leave their names out")
+    path = _located(options.paths[0])
+    if path.is_dir():
+        return nullcontext(read_arrow(path) if _is_arrow(path) else read_npz_folder(_episode_files(path)))
+    return open_hdf5(path, legacy) if _mark(path) == HDF5_MARK else open_npz(path)
 
 
-def _opened(options: DatasetOptions, legacy: bool) -> AbstractContextManager[Source]:
+def _is_table(source: str, options: DatasetOptions) -> bool:
     """A file's content decides, not its name; but text counts as a table only by its name, or by naming columns."""
-    if data_frame_at(options.path) is None:
-        path, mark = _located(options.path), b"PK"
-        if not path.is_dir():
-            with path.open("rb") as start:
-                mark = start.read(len(HDF5_MARK))
-        if mark == HDF5_MARK or mark.startswith(b"PK"):
-            _refuse_columns(options, path)
-            if path.is_dir():
-                return nullcontext(read_arrow(path) if _is_arrow(path) else read_npz_folder(_episode_files(path)))
-            return open_hdf5(path, legacy) if mark == HDF5_MARK else open_npz(path)
+    with blaming_file(source) if options.paths[1:] else nullcontext():
+        if data_frame_at(source) is not None:
+            return True
+        path = _located(source)
+        if path.is_dir() or (mark := _mark(path)) == HDF5_MARK:
+            return False
+        if mark.startswith(ZIP_MARK):
+            return zipfile.is_zipfile(path) and _is_workbook(path)
         kind = {b"": "it is empty", PICKLE_MARK: "it is a pickle, which is never loaded"}.get(mark[:1])
         if kind or not (options.observations or options.actions or path.suffix.lower() in TABLE_SUFFIXES):
             raise InputError(f"a dataset must be a table, or an NPZ or HDF5 file, and {kind or 'it is neither'}")
-    from worldmodel.datasets.tables.logs import read_table  # pandas is slow to import
-
-    return nullcontext(read_table(options))
+        return True
 
 
-def _refuse_columns(options: DatasetOptions, path: Path) -> None:
-    if path.suffix.lower() in (".xlsx", ".xlsm", ".ods"):
-        raise InputError("workbooks are not read; save the table as CSV")
-    names_reward = isinstance(options.reward, str) and not is_users(options.reward)
-    if options.observations or options.actions or options.episode or names_reward:
-        raise InputError("it is no table, so its columns cannot be chosen; leave their names out")
+def _mark(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(len(HDF5_MARK))
+
+
+def _is_workbook(path: Path) -> bool:
+    with zipfile.ZipFile(path) as archive:
+        return any(name.endswith(".xml") for name in archive.namelist())
 
 
 def _episode_files(folder: Path) -> list[Path]:

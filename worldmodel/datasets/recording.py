@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from worldmodel.datasets.columns import NAMES, first_row_where
-from worldmodel.datasets.source import Source, StatedSpaces
+from worldmodel.datasets.source import Source, StatedSpaces, TableFacts
 from worldmodel.errors import InputError
 
 
@@ -30,7 +30,8 @@ class Recording:
     notes: list[str]  # what had to be inferred
     action_masks: np.ndarray | None = None  # as the environment gave them
     next_action_masks: np.ndarray | None = None
-    labels: list[str] | None = None  # of a table's observed columns
+    table: TableFacts | None = None
+    exact: np.ndarray | None = None  # [N, 2, O]: observations and next ones in float64, if float32 blurs them
 
     @property
     def has_rewards(self) -> bool:
@@ -72,6 +73,7 @@ class Recording:
             next_observations=None,
             action_masks=None,
             next_action_masks=None,
+            exact=None,
         )
 
     @cached_property
@@ -144,7 +146,7 @@ def split_into_episodes(
     return Recording(
         source.format, observations, columns["actions"], rewards, following, terminals & ends, ends,
         source.spaces, source.reference_scores, names, notes,
-        columns.get("action_masks"), columns.get("next_action_masks"), source.labels,
+        columns.get("action_masks"), columns.get("next_action_masks"), source.table, source.exact,
     )  # fmt: skip
 
 

@@ -14,7 +14,7 @@ from worldmodel.errors import InputError, as_input_errors
 
 def with_rewards(recording: Recording, reward: Any) -> Recording:
     """If `reward` is such a function, or names one, its rewards take the place of any that were stored."""
-    if not is_users(reward) or (recording.labels and recording.has_rewards):  # a column's name may hold a colon
+    if not is_users(reward) or (recording.table and recording.has_rewards):  # a column's name may hold a colon
         return recording
     name = shown_name(reward)
     if isinstance(reward, str) and reward.startswith(OBJECT_PREFIX):
@@ -23,6 +23,7 @@ def with_rewards(recording: Recording, reward: Any) -> Recording:
         function = import_object(reward) if isinstance(reward, str) else reward
     obs, following, rows = recording.observations, recording.next_observations, np.arange(len(recording.ends))
     following = obs[rows + ~recording.ends] if following is None else following
+    obs, following = (obs, following) if recording.exact is None else recording.exact.swapaxes(0, 1)
     try:
         rewards = np.asarray(function(obs.copy(), recording.actions.copy(), following.copy()), np.float32)
     except Exception as error:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from environments.contract import AnySpace
+from worldmodel.datasets.account import Account
 
 
 class Column(NamedTuple):
@@ -29,6 +30,13 @@ class StatedSpaces(NamedTuple):
     one_hot: bool = False  # whether the discrete parts of observations are, or each is its number
 
 
+class TableFacts(NamedTuple):
+    labels: list[str]  # of the observed columns
+    switches: list[bool]  # for each action, whether it is only ever 0 or 1
+    are_all_switches: bool  # whether every step's actions are 0 or 1
+    account: Account
+
+
 @dataclass
 class Source:
     format: str
@@ -36,7 +44,8 @@ class Source:
     spaces: StatedSpaces = field(default_factory=StatedSpaces)
     reference_scores: tuple[float, float] | None = None
     notes: list[str] = field(default_factory=list)
-    labels: list[str] | None = None  # of a table's observed columns
+    table: TableFacts | None = None
+    exact: np.ndarray | None = None  # [N, 2, O]: observations and next ones in float64, if float32 blurs them
 
 
 def in_memory(values: np.ndarray) -> Column:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from environments.contract import Box, Discrete, EnvError, MultiBinary
-from environments.spaces.actions import Actions
+from environments.spaces.actions import Actions, BoxWithSwitches
 from environments.spaces.frames import Frames
 from environments.spaces.masks import Masks, find_masks
 from environments.spaces.nesting import Misfit
@@ -45,8 +45,8 @@ def inferred_spaces(
 ) -> tuple[Spaces, list[str]]:
     """With a note on each guess. `discrete` is what the agent needs, if it cares. Bounds may be given."""
     obs, (stated, stated_actions, _), notes = recording.observations, recording.spaces, list[str]()
-    if recording.labels:
-        stated = dict.fromkeys(recording.labels, Box(-np.inf, np.inf, ()))
+    if recording.table:
+        stated = dict.fromkeys(recording.table.labels, Box(-np.inf, np.inf, ()))
     elif stated is None or isinstance(stated, Box):
         stated = Box(-np.inf, np.inf, obs.shape[1:], obs.dtype)
     if legacy and isinstance(stated_actions, Discrete) and stated_actions.start:
@@ -103,13 +103,16 @@ def _is_usable(space: Any, legacy: bool) -> bool:
 
 def _whole_actions(recording: Recording, discrete: bool | None, notes: list[str]) -> Any:
     """In a table, whole numbers are usually amounts, such as a valve's per cent; so only switches count there."""
-    actions, largest = recording.actions, 1 if recording.labels and not discrete else MAX_INFERRED_ACTIONS
+    actions, largest = recording.actions, 1 if recording.table and not discrete else MAX_INFERRED_ACTIONS
     if first_row_where(actions, lambda x: (x < 0) | (1.0 * x > largest) | (x % 1 != 0)) is not None:
         return None
-    if actions[0].size == 1 and not (recording.labels and discrete is False):
-        notes.append(f"with no environment, the actions are taken to be {int(actions.max()) + 1} discrete ones")
-        return Discrete(int(actions.max()) + 1)
-    if recording.labels and actions.max() == 1:
+    if recording.table and not discrete and not recording.table.are_all_switches:  # also in rows that are held out
+        return None
+    if actions[0].size == 1 and not (recording.table and discrete is False):
+        count = max(int(actions.max()) + 1, 2 if recording.table and recording.table.switches[0] else 1)
+        notes.append(f"with no environment, the actions are taken to be {count} discrete ones")
+        return Discrete(count)
+    if recording.table and actions.max() == 1:
         notes.append("with no environment, the actions are taken to be switches, each 0 or 1")
         return MultiBinary(actions.shape[1])
     return None
@@ -119,7 +122,7 @@ def _real_actions(recording: Recording, legacy: bool, low: Any, high: Any, notes
     """Where they have both signs, and are no table's, they are most likely a simulator's, with symmetric bounds."""
     shape, rows = recording.actions.shape[1:] or (1,), recording.actions.reshape(len(recording.actions), -1)
     least, most = rows.min(axis=0).astype(np.float32), rows.max(axis=0).astype(np.float32)
-    if not (low or high or recording.labels) and (legacy or least.min() < 0 < most.max()):
+    if not (low or high or recording.table) and (legacy or least.min() < 0 < most.max()):
         bound = max(float(np.abs(rows).max()), 1.0)
         notes.append(f"with no environment, the actions are taken to be continuous, within ±{bound:.4g}")
         return Box(-bound, bound, shape)
@@ -129,12 +132,25 @@ def _real_actions(recording: Recording, legacy: bool, low: Any, high: Any, notes
     least, most = (
         np.resize(given, own.shape).astype(np.float32) if given else own for given, own in ((low, least), (high, most))
     )
+    switches = _switches(recording, least, most, low, high)
+    least, most = np.where(switches, 0, least), np.where(switches, 1, most)
     if low and high and (least >= most).any():
         raise InputError("dataset.action_low must be below dataset.action_high")
     if (outside := (rows < least[None]) | (rows > most[None])).any():
         raise InputError(f"it holds an action of {rows[outside][0]:g}, outside dataset.action_low and action_high")
     most = np.maximum(most, least + 1e-5 * np.maximum(np.abs(least), 1e-3))  # one that never changes stays so
     if not (low and high):
-        ranges = ", ".join(f"{a:.4g} to {b:.4g}" for a, b in zip(least[:8], most, strict=False))
-        notes.append(f"with no environment, the actions are taken to be continuous, within the data's {ranges}")
+        ranges = ["0 or 1" if x else f"{a:.4g} to {b:.4g}" for x, a, b in zip(switches[:8], least, most, strict=False)]
+        notes.append(f"with no environment, the actions are taken to lie within the data's {', '.join(ranges)}")
+    if switches.any():
+        return BoxWithSwitches(least, most, shape, switches=tuple(switches.tolist()))
     return Box(least.reshape(shape), most.reshape(shape), shape)
+
+
+def _switches(recording: Recording, least: np.ndarray, most: np.ndarray, low: Any, high: Any) -> np.ndarray:
+    """Another bound makes a switch a real; but one bound for all is meant for the reals, if there are any."""
+    switches = np.array(recording.table.switches if recording.table else [False] * len(least))
+    if switches.all() and (low or high):
+        return ~switches
+    is_freed = ((least != 0) & (len(low or ()) > 1)) | ((most != 1) & (len(high or ()) > 1))
+    return switches & ~is_freed

@@ -17,7 +17,7 @@ from worldmodel.dream.actions import checked_actions, read_actions
 from worldmodel.dream.calibration import calibrate
 from worldmodel.dream.comparison import SAMPLES, Episode, compare
 from worldmodel.errors import InputError
-from worldmodel.forecasting.held_out import rows_to_test
+from worldmodel.forecasting.held_out import unseen_rows
 from worldmodel.host_memory import free_host_memory, in_words
 from worldmodel.loop.build import Setup
 from worldmodel.loop.keys import Stream, run_key, stream_key
@@ -83,7 +83,10 @@ def dream_run(
             f"run {run} has no model that imagines; "
             "a model_based agent has one with model.kind ensemble, grid, latent, rssm or observation"
         )
-    rows = None if setup.has_environment else rows_to_test(stored, policy)
+    rows = None
+    if not setup.has_environment:
+        stored, policy, rows = unseen_rows(stored, policy)
+        setup, agent = policy.setup, policy.state()
     if rows is not None and (actions is not None or greedy):
         raise InputError("a file shows what followed its own actions only; for others, use `worldmodel forecast`")
     require_finite(policy, run)

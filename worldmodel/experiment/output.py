@@ -159,7 +159,7 @@ def _datasets(experiment: Experiment) -> dict[str, Any]:
     """For each dataset's path, enough to notice a changed file, and to play the run without it."""
     setups = (group.loop.setup for group in experiment.groups)
     return {
-        setup.config.dataset.path: {
+        str(setup.config.dataset.path): {
             "checksum": setup.dataset.checksum,
             "reference_scores": storable(setup.dataset.reference_scores),
             **described(setup.dataset.spaces),

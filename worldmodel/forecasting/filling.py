@@ -1,5 +1,6 @@
 """`forecast`: filling in the observations that a table leaves empty."""
 
+import math
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,20 +10,20 @@ import numpy as np
 import pandas as pd
 
 from worldmodel.analysis.export import inert_text
-from worldmodel.config.options.replay import DatasetOptions
+from worldmodel.config.options.replay import DatasetOptions, parse_dataset
 from worldmodel.data_frames import as_path
-from worldmodel.datasets.reading import blaming_file
+from worldmodel.datasets.tables.cells import FLAGS, as_text
 from worldmodel.datasets.tables.logs import Log, read_log
-from worldmodel.errors import InputError
-from worldmodel.forecasting.forecaster import Forecaster, read_fitted
-from worldmodel.forecasting.held_out import warn_of_new_actions
-from worldmodel.loop.data import spaces_of_task
-from worldmodel.replay.ring import Transition
+from worldmodel.errors import InputError, blaming_file
+from worldmodel.forecasting.forecaster import Forecaster
+from worldmodel.forecasting.plans import Filled, fill
 from worldmodel.results.files import replacing
+from worldmodel.results.fitted import read_fitted
 from worldmodel.results.outputs import check_output, files_read
 from worldmodel.trained.stored import PathLike, StoredRun
 
-MOST_STEPS = 100_000
+READING = ("time", "missing", "decimal", "sheet", "encoding")
+DIGITS = 7  # that float32 has
 
 
 def forecast(
@@ -33,10 +34,12 @@ def forecast(
     plug_ins: Iterable[Any] = (),
     trust_code: bool = False,
     overwrite: bool = False,
+    **reading: Any,
 ) -> pd.DataFrame:
-    """The `table`, with a fitted run's forecasts in each episode's rows after the last observed one.
+    """The `table`, with a fitted run's forecasts in its empty observations.
 
-    It is laid out as the fitted one was. `NAME_low` and `NAME_high` are added, for a 90% interval.
+    It is laid out as the fitted one was. `NAME_low` and `NAME_high` are added, for a 90% interval. `reading` takes
+    `time`, `missing`, `decimal`, `sheet` and `encoding`, as a config's `dataset` does.
     """
     stored = StoredRun(path, trust_code=trust_code, plug_ins=plug_ins)
     if (fitted := read_fitted(stored.folder)) is None:
@@ -45,88 +48,74 @@ def forecast(
     options = forecaster.setup.config.dataset
     assert options is not None
     if output is not None:
-        read = files_read([path, source, options.path])
+        read = files_read([path, source, *options.paths])
         check_output(Path(output).expanduser(), (".csv",), "forecast", overwrite, read)
     if not options.observations:
         raise InputError("this model was fitted on arrays, not on a table; forecast with worldmodel.load_model")
-    options = options.model_copy(update={"path": source, "reward": None})
+    plan_options = _for_a_plan(options, source, reading)
     with blaming_file(source):
-        log = read_log(options)
-        starts, lengths = _spans(log, options)
-        rows = _as_rows(log, starts, lengths, forecaster)
-    for note in log.cells.notes:
+        log = read_log(plan_options, fitted["step"], is_plan=True)
+        _check_names_are_free(log)
+        found = fill(log, forecaster)
+    for note in (*log.notes, *found.notes, *_rows_left_out(log)):
         warnings.warn(f"{source}: {note}", stacklevel=2)
-    taken = np.concatenate([np.arange(start, start + length) for start, length in zip(starts, lengths, strict=True)])
-    warn_of_new_actions(rows.action[taken], spaces_of_task(forecaster.task), source)
-    if lengths.max() > len(fitted["widths"]):
-        warnings.warn(
-            f"intervals were measured for {len(fitted['widths'])} steps, and may be too narrow beyond", stacklevel=2
-        )
 
-    means, halves = forecaster(rows, starts, int(lengths.max()))
-    counted = np.arange(lengths.max()) < lengths[:, None]
-    filled = _filled(log, options, taken + 1, means[counted], halves[counted])
-    if isinstance(table, pd.DataFrame):
-        names = [*table.columns, *filled.columns[log.cells.frame.shape[1] :]]
-        filled = filled.drop(columns=filled.columns[table.shape[1] : log.cells.frame.shape[1]])
-        filled = filled.set_axis(names, axis=1).set_axis(table.index)
+    filled, width = _filled_table(log, found), log.tables[0].cells.frame.shape[1]
+    if isinstance(table, pd.DataFrame):  # its index was read as further columns
+        filled = filled.iloc[:, np.r_[: table.shape[1], width : filled.shape[1]]]
+        filled = filled.set_axis([*table.columns, *filled.columns[table.shape[1] :]], axis=1).set_axis(table.index)
     if output is not None:
         with replacing(Path(output).expanduser(), "forecast") as file:
             inert_text(filled).to_csv(file, index=not isinstance(filled.index, pd.RangeIndex))
     return filled
 
 
-def _spans(log: Log, options: DatasetOptions) -> tuple[np.ndarray, np.ndarray]:
-    """The last observed row of each episode that goes on after it, and by how many rows it does."""
-    firsts = np.flatnonzero(log.order.starts)
-    lasts, observed = np.append(firsts[1:], len(log.actions)) - 1, ~np.isnan(log.observations).any(axis=1)
-    starts = np.maximum.reduceat(np.where(observed, np.arange(len(observed)), -1), firsts)
-    if (starts < 0).any():
-        where = log.cells.where(log.order.rows[firsts[starts.argmin()]])
-        raise InputError(f"the episode that begins in {where} has no row with all its observations to start from")
-    if not (open_ended := starts < lasts).any():
-        raise InputError(
-            f"there is nothing to forecast: add rows with {', '.join(options.actions or ())}, and empty observations"
-        )
-    if (lasts - starts).max() > MOST_STEPS:
-        raise InputError(f"a forecast is limited to {MOST_STEPS:,} steps")
-    return starts[open_ended], (lasts - starts)[open_ended]
+def _for_a_plan(fitted: DatasetOptions, source: str, reading: dict[str, Any]) -> DatasetOptions:
+    """Its columns are the log's, but it may have been saved by another program, and need not have the time."""
+    if unknown := sorted(set(reading) - set(READING)):
+        raise InputError(f"forecast takes no argument {unknown[0]}")
+    kept = {name: getattr(fitted, name) for name in ("observations", "actions", "episode", "missing", "encoding")}
+    return parse_dataset(kept | {"path": source, "time": fitted.time and "auto"} | reading)
 
 
-def _as_rows(log: Log, starts: np.ndarray, lengths: np.ndarray, forecaster: Forecaster) -> Transition:
-    """One for each of the table's. What is missing before a start cuts its history there."""
-    actions, needed = forecaster.task.actions, np.zeros(len(log.actions), bool)
-    for start, length in zip(starts, lengths, strict=True):
-        needed[start : start + length] = True
-    known, breaks = ~np.isnan(log.actions).any(axis=1), np.append((log.order.starts | log.order.after_gap)[1:], True)
-    numbers = np.where(known[:, None], log.actions, actions.low[None]).reshape(-1, *actions.shape)
-    illegal = actions.are_outside(numbers).any(axis=1) & bool(actions.counts)
-    for wrong, problem in (
-        (needed & ~known, "has no action, and the forecast needs it"),
-        (needed & breaks, "is followed by a gap in time, which the model cannot step across"),
-        (illegal, f"has an action that the model does not know; its are {actions.in_words()}"),
-    ):
-        if wrong.any():
-            raise InputError(f"{log.cells.where(log.order.rows[wrong.argmax()])} {problem}")
-    obs, lost = np.nan_to_num(log.observations).astype(np.float32), ~known | np.isnan(log.observations).any(axis=1)
-    zeros = np.zeros(len(obs), np.float32)
-    columns = obs, actions.from_numbers(numbers), zeros, np.roll(obs, -1, axis=0), zeros > 0, breaks | (lost & ~needed)
-    return Transition(*columns)
+def _check_names_are_free(log: Log) -> None:
+    cells = log.tables[0].cells
+    own = [cells.frame.columns[cells.position(name)] for name in log.tables[0].names[: np.sum(~log.is_action)]]
+    if taken := [f"{name}_{end}" for name in own for end in ("low", "high") if f"{name}_{end}" in cells.frame]:
+        raise InputError(f"its column {taken[0]} has the name that an interval's end gets; rename or remove it")
 
 
-def _filled(log: Log, options: DatasetOptions, rows: np.ndarray, means: np.ndarray, halves: np.ndarray) -> pd.DataFrame:
+def _rows_left_out(log: Log) -> list[str]:
+    cells = log.tables[0].cells
+    firsts = {why: row for row, why in sorted(cells.left_out.items(), reverse=True)}
+    return [f"rows {why} are passed over, the first in {cells.where(row)}" for why, row in firsts.items()]
+
+
+def _filled_table(log: Log, found: Filled) -> pd.DataFrame:
     """In the table's own order. Its other columns stay as they were written."""
-    frame, back = log.cells.frame.reset_index(drop=True), np.argsort(log.order.rows)
-    mean, half = np.full((2, *log.observations.shape), np.nan)
-    mean[rows], half[rows] = (
-        x.astype(np.float32).astype(str).astype(float) for x in (means, halves)
-    )  # no false digits
-    for name, values in zip(options.actions or (), log.actions[back].T, strict=True) if log.cells.delimiter else ():
-        frame.isetitem(log.cells.position(name), values)
-    for name, real, own, width in zip(
-        options.observations or (), *(x[back].T for x in (log.observations, mean, half)), strict=True
-    ):
-        frame.isetitem(position := log.cells.position(name), np.where(np.isnan(real), own, real))
-        for end, values in (("low", own - width), ("high", own + width)):
-            frame[f"{frame.columns[position]}_{end}"] = values.astype(np.float32)
+    table = log.tables[0]
+    frame = table.cells.frame.reset_index(drop=True)
+    for column, (name, written) in enumerate(zip(table.names, table.values.T, strict=True)):
+        position = table.cells.position(name)
+        if log.is_action[column]:
+            is_text = frame.dtypes.iloc[position].kind == "O" and table.cells.format != "DataFrame"
+            if is_text and not as_text(frame.iloc[:, position]).str.lower().isin(FLAGS).any():
+                frame.isetitem(position, written)  # with decimal points, as the forecasts have
+            continue
+        mean, low, high = np.where(np.isnan(written), _at_rows(log, found, column), np.nan)
+        frame.isetitem(position, np.where(np.isnan(written), mean, written))
+        frame[[f"{frame.columns[position]}_{end}" for end in ("low", "high")]] = np.column_stack([low, high])
     return frame
+
+
+def _at_rows(log: Log, found: Filled, column: int) -> np.ndarray:
+    """[3, the table's rows]: the forecast and its interval's ends. NaN between two readings that are a step apart."""
+    times, means = log.rows.times, found.means[:, column]
+    is_forecast = np.interp(times, log.grid.times, np.isnan(log.values[:, column])) > 0
+    is_forecast &= times >= log.grid.times[np.searchsorted(log.grid.episodes, log.rows.episodes)]
+    mean = np.where(is_forecast, np.interp(times, log.grid.times, means), np.nan)
+    half_width = np.sqrt(np.interp(times, log.grid.times, found.half_widths[:, column] ** 2))
+    at_rows = np.full((3, len(log.tables[0].values)), np.nan)
+    at_rows[:, log.rows.rows] = mean, mean - half_width, mean + half_width
+    scale = max(np.nanmax(means) - np.nanmin(means), 1e-6 * np.nanmax(np.abs(means)))
+    return at_rows.round(DIGITS - math.ceil(math.log10(scale or 1)))  # no false digits

@@ -1,7 +1,7 @@
-"""A stored model's forecasts, and their 90% intervals."""
+"""A stored model's forecasts, with their intervals."""
 
-import json
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,86 +9,134 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from environments.contract import Discrete
 from environments.spaces.observations import labels_of
 from worldmodel.datasets.recording import steps_into_episode
 from worldmodel.errors import InputError
+from worldmodel.forecasting.intervals import DEVIATIONS, LEVEL, Intervals
 from worldmodel.maths.pytrees import Params
-from worldmodel.models.contract import TrainedModel
-from worldmodel.models.forecasts import context_of, forecast, member_forecasts, members_of, outcomes
+from worldmodel.models.contract import STATISTICS, TrainedModel
+from worldmodel.models.forecasts import context_of, forecast, member_forecasts, members_of, one_step_forecasts, outcomes
+from worldmodel.models.history import ROUNDING, UNBOUNDED, HistoryEnsemble, are_counters, with_scales
 from worldmodel.replay.folds import left_out, windows_around
 from worldmodel.replay.ring import Transition
-from worldmodel.results.folder import RunFolder
 from worldmodel.trained.policy import Policy
 
-FORMAT = 1
-LEVEL, DEVIATIONS = 0.9, 1.645  # a normal value is within so many of its mean that often
 CALIBRATED_STEPS, CALIBRATED_STARTS, FEWEST_ERRORS = 200, 1024, 20
 NUMBERS_AT_ONCE = 20_000_000
 
 
 class Forecaster:
-    """An interval's half-width is √(w² + (1.645 s)²), where s is the deviation among the members' forecasts.
-
-    `widths` [steps, O] holds w: the least with which intervals cover nine in ten of the errors that members made that
-    far ahead, on rows that they did not learn from. Further ahead, the last is kept.
-    """
+    """Its rows [N, ...] are NumPy's. Observations may be float64, and are centred before they are rounded."""
 
     def __init__(self, policy: Policy, fitted: dict[str, Any] | None = None) -> None:
         self.setup, self.model, self.task = policy.setup, policy.setup.agent.model, policy.setup.task
         if not isinstance(self.model, TrainedModel):
             raise InputError("this run has no learned model; `worldmodel fit` makes one")
         self.columns = labels_of(self.task.observations, self.task.obs_entries, math.prod(self.task.obs_spec.shape))
-        self.widths, self.linear = (np.array(fitted[x], float) if fitted else None for x in ("widths", "linear"))
-        self._forecasts = partial(jax.jit(self._mean_and_members), policy.params["model"])
+        self.intervals = Intervals.stored(fitted, len(self.columns) + self.task.actions.low.size) if fitted else None
+        self.linear = np.array(fitted["linear"], float) if fitted else None
+        self._params, self._origin = policy.params["model"], np.zeros(len(self.columns))
+        self._scales = self._params[STATISTICS]["history"] if isinstance(self.model, HistoryEnsemble) else None
+        if self._scales:
+            self._origin = np.asarray(self._scales["obs_mean"], float)
+            self._params = self.model.measured_from(self._params, self._scales["obs_mean"])  # type: ignore[attr-defined]
+        self._forecasts = jax.jit(self._mean_and_members)
+        self._one_step_forecasts = jax.jit(partial(one_step_forecasts, self.model))
 
-    def __call__(self, rows: Transition, starts: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
-        """The forecasts [B, T, O] from the rows `starts` [B], and their intervals' half-widths, or NaN."""
-        mean, members = self._of(rows, starts, steps)
-        if self.widths is None:
+    def __call__(
+        self, rows: Transition, starts: np.ndarray, steps: int, ages: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The forecasts [B, T, O] from the rows `starts` [B], and their intervals' half-widths, or NaN.
+
+        If a start was partly filled in, `ages` [B] says how many steps ago the last whole row was.
+        """
+        mean, members = self._in_pieces(self._forecasts, rows, starts, steps)
+        mean = self._in_own_units(mean, rows, starts)
+        if self.intervals is None:
             return mean, np.full(mean.shape, np.nan)
-        widths = self.widths[np.minimum(np.arange(steps), len(self.widths) - 1)]
-        return mean, np.hypot(widths[None], DEVIATIONS * members.std(axis=1))
+        stale = np.zeros((len(starts), 1), int) if ages is None else ages[:, None]
+        ahead, spreads = stale + np.arange(1, steps + 1), members.std(axis=1)
+        spreads = np.maximum(spreads, (stale > 0)[..., None] * self.intervals.usual_spreads(ahead))
+        actions = windows_around(rows._replace(obs=None, next_obs=None), starts, 0, steps).action
+        outside = np.maximum.accumulate(self.outside(mean, actions).max(axis=-1), axis=1)
+        outside = np.maximum(outside, self._outside_before(rows, starts)[:, None])
+        return mean, self.intervals.half_widths(ahead, spreads, outside)
 
-    def calibrate(self, rows: Transition, horizon: int) -> None:
+    def following(self, rows: Transition, starts: np.ndarray, steps: int) -> np.ndarray:
+        """[B, T, O]: each row's forecast from those before it, with all of their readings that are not NaN."""
+        return self._in_own_units(self._in_pieces(self._one_step_forecasts, rows, starts, steps), rows, starts)
+
+    def outside(self, obs: Any, actions: Any) -> np.ndarray:
+        """[..., O + A], for flat observations [..., O] and the agent's actions: see `Intervals.outside`."""
+        assert self.intervals is not None
+        return self.intervals.outside(self._numbers(obs, actions))
+
+    def drop_limits_passed_by(self, obs: np.ndarray) -> None:
+        """What the model took for a limit of the machine's is none if one of these readings [N, O] lies beyond it."""
+        if self._scales:
+            low, high = self._scales["low"], self._scales["high"]
+            readings = (obs - self._origin) / self._scales["obs_unit"]
+            floor = np.where((readings < low - ROUNDING).any(axis=0) & (low < high), -UNBOUNDED / 2, low)
+            ceiling = np.where((readings > high + ROUNDING).any(axis=0) & (low < high), UNBOUNDED / 2, high)
+            self._params = with_scales(self._params, low=floor, high=ceiling)
+
+    def calibrate(self, rows: Transition, horizon: int) -> Intervals:
         """On the rows that the model was fitted on."""
         count, longest = len(rows.reward), steps_into_episode(rows.terminated | rows.truncated).max() + 1
         steps = int(min(max(horizon, CALIBRATED_STEPS), longest))
         size = min(CALIBRATED_STARTS, NUMBERS_AT_ONCE // (steps * len(self.columns) * members_of(self.model)) + 1)
         starts = np.unique(np.random.default_rng(0).permutation(count)[:size])
-        real, running = map(
-            np.asarray, outcomes(self.model, windows_around(rows, starts, context_of(self.model), steps))
-        )
-        members = self._of(rows, starts, steps)[1]
-        unexplained = np.square(members - real[:, None]) - DEVIATIONS**2 * members.var(axis=1, keepdims=True)
-        errors = np.sqrt(unexplained.clip(0))
+        windows = self._centred(windows_around(rows, starts, context_of(self.model), steps))
+        real, running = map(np.asarray, outcomes(self.model, windows))
+        members = self._in_pieces(self._forecasts, rows, starts, steps)[1]
+        spreads = members.std(axis=1)
+        errors = np.sqrt((np.square(members - real[:, None]) - np.square(DEVIATIONS * spreads[:, None])).clip(0))
         unseen = left_out(members_of(self.model), count)[:, (starts[:, None] + np.arange(steps)) % count].swapaxes(0, 1)
         each = (errors[:, :, step][unseen[:, :, step] & running[:, None, step]] for step in range(steps))
         widths = [np.quantile(x, LEVEL, axis=0) for step, x in enumerate(each) if len(x) >= FEWEST_ERRORS or not step]
-        self.widths = np.maximum.accumulate(widths)
+        usual = [spreads[running[:, step], step].mean(axis=0) for step in range(len(widths))]
 
-    def _of(self, rows: Transition, starts: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
+        obs, next_obs = (np.reshape(x, (count, -1)).astype(float) for x in (rows.obs, rows.next_obs))
+        numbers = np.concatenate([self._numbers(x, rows.action) for x in (obs, next_obs)])
+        numbers[:, : len(self.columns)][:, np.asarray(are_counters(self._scales)) if self._scales else []] = np.nan
+        self.intervals = Intervals(
+            widths=np.maximum.accumulate(widths),
+            spreads=np.array(usual),
+            low=numbers.min(axis=0),
+            high=numbers.max(axis=0),
+            changes=(next_obs - obs).std(axis=0),
+        )
+        return self.intervals
+
+    def _numbers(self, obs: Any, actions: Any) -> np.ndarray:
+        own = self.task.actions.numbers(actions) if isinstance(self.task.action_space, Discrete) else actions
+        return np.concatenate([obs, np.reshape(own, (*obs.shape[:-1], -1))], axis=-1)
+
+    def _outside_before(self, rows: Transition, starts: np.ndarray) -> np.ndarray:
+        """[B]: the farthest among the rows that the model remembers at the starts."""
+        ages = steps_into_episode(rows.terminated | rows.truncated)[starts, None]
+        places = starts[:, None] - np.minimum(np.arange(getattr(self.model, "rows", 1)), ages)
+        return self.outside(rows.obs[places].reshape(*places.shape, -1), rows.action[places]).max(axis=(1, 2))
+
+    def _centred(self, windows: Transition) -> Transition:
+        if not self._scales:
+            return windows
+        origin = self._origin.reshape(self.task.obs_spec.shape)
+        return windows._replace(obs=np.float32(windows.obs - origin), next_obs=np.float32(windows.next_obs - origin))
+
+    def _in_own_units(self, centred: np.ndarray, rows: Transition, starts: np.ndarray) -> np.ndarray:
+        """[B, T, O]. What has not moved but for rounding is the start's own reading, to its last digit."""
+        found, start = centred + self._origin, rows.obs[starts].reshape(len(starts), 1, -1)
+        return np.where(np.abs(found - start) <= 3e-7 * np.abs(centred), start, found)
+
+    def _in_pieces(self, function: Callable[..., Any], rows: Transition, starts: np.ndarray, steps: int) -> Any:
         size = max(NUMBERS_AT_ONCE // (steps * (len(self.columns) + 8) * 10 * members_of(self.model)), 1)
-        pieces = np.array_split(starts, -(-len(starts) // size))
-        found = (self._forecasts(windows_around(rows, x, context_of(self.model), steps)) for x in pieces)
-        mean, members = (np.concatenate(x) for x in zip(*found, strict=True))
-        return mean, members
+        pieces = np.array_split(starts, math.ceil(len(starts) / size))
+        windows = (self._centred(windows_around(rows, x, context_of(self.model), steps)) for x in pieces)
+        return jax.tree.map(lambda *x: np.concatenate(x), *(function(self._params, each) for each in windows))
 
     def _mean_and_members(self, params: Params, windows: Transition) -> tuple[Any, Any]:
         """[B, T, O] and [B, M, T, O]."""
         for_each = jax.tree.map(lambda x: jnp.stack([x] * members_of(self.model)), windows)
         return forecast(self.model, params, windows), member_forecasts(self.model, params, for_each).swapaxes(0, 1)
-
-
-def read_fitted(folder: RunFolder) -> dict[str, Any] | None:
-    """What `fit` added to the run, if it made it."""
-    if not folder.fitted.is_file():
-        return None
-    try:
-        fitted = json.loads(folder.fitted.read_bytes())
-        if fitted["format"] > FORMAT:
-            raise InputError(f"{folder.fitted} was written by a later release; upgrade worldmodel")
-        return {name: fitted[name] for name in ("widths", "linear", "test_path", "horizon")}
-    except InputError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{folder.fitted} is damaged ({type(error).__name__}: {error}); fit again") from error

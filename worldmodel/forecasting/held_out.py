@@ -1,59 +1,111 @@
 """Rows that a stored run never learned from, and its errors on them."""
 
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from worldmodel.config.options.plug_ins import is_users
 from worldmodel.config.options.replay import DatasetOptions
+from worldmodel.datasets.account import Step
 from worldmodel.datasets.fitting import transitions_of
-from worldmodel.datasets.reading import blaming_file, read_recording
+from worldmodel.datasets.reading import read_recording
+from worldmodel.datasets.recording import Recording
 from worldmodel.datasets.spaces import Spaces
-from worldmodel.errors import InputError
-from worldmodel.forecasting.forecaster import Forecaster, read_fitted
+from worldmodel.errors import InputError, blaming_file
+from worldmodel.forecasting.fingerprints import WINDOW, without_seen
+from worldmodel.forecasting.forecaster import Forecaster
 from worldmodel.forecasting.scores import HORIZON, test_forecasts
 from worldmodel.loop.data import layout_of, spaces_of_task
 from worldmodel.replay.ring import Transition
+from worldmodel.results.fitted import read_fitted
+from worldmodel.results.folder import RunFolder
 from worldmodel.trained.policy import Policy
 from worldmodel.trained.stored import StoredRun
 
 
-def held_out_rows(options: DatasetOptions, spaces: Spaces, path: str | None) -> Transition:
-    """[N, ...]: all of the file at `path`, which is laid out as the dataset is; or else the dataset's held-out end.
+class Unseen(NamedTuple):
+    """A stored model, and rows [N, ...] that its weights never saw."""
 
-    No code is run for them, so rewards that a function gave are zeros here.
-    """
+    stored: StoredRun
+    policy: Policy
+    rows: Transition
+
+
+class AllSeen(InputError):
+    """A file that has nothing new to test on."""
+
+
+def read_to_test(options: DatasetOptions, legacy: bool, step: Step | None) -> Recording:
+    """No code is run for it, so rewards that a function gave are zeros here."""
     layout = layout_of(options) | ({"reward": None} if is_users(options.reward) else {})
-    recording = read_recording(path or options.path, options.max_episode_steps, spaces.legacy, **layout)
-    with blaming_file(path or options.path):
-        rows = transitions_of(recording if path else recording.split(options.holdout)[1], spaces, bounded=False)
-    for note in recording.notes if path else ():
-        warnings.warn(f"{path}: {note}", stacklevel=2)
-    warn_of_new_actions(rows.action, spaces, path or options.path)
-    return Transition(*rows[:6])
+    return read_recording(options.path, options.max_episode_steps, legacy, step, **layout)
 
 
-def warn_of_new_actions(actions: Any, spaces: Spaces, path: str) -> None:
-    if not spaces.actions.counts and (outside := spaces.actions.are_outside(actions, 0.1).any(axis=1)).any():
-        warnings.warn(
-            f"{path}: {outside.sum():,} actions lie well outside the range that the model learned from, "
-            "so its forecasts there are guesses",
-            stacklevel=2,
-        )
+def as_rows(recording: Recording, spaces: Spaces, name: str) -> Transition:
+    """[N, ...], with the observations in float64 if float32 blurs them. Actions may lie outside the spaces' bounds."""
+    with blaming_file(name):
+        rows = Transition(*transitions_of(recording, spaces, bounded=False)[:6])
+    exact = recording.exact
+    return rows if exact is None else rows._replace(obs=exact[:, 0], next_obs=exact[:, 1])
 
 
-def rows_to_test(stored: StoredRun, policy: Policy) -> Transition:
-    """For a run with no environment: the file that was named anew, or else what was held out of its fit."""
-    options, fitted = policy.setup.config.dataset, read_fitted(stored.folder)
+def new_rows(rows: Transition, learned: np.ndarray, name: str) -> Transition:
+    """Without those of which there are `learned` fingerprints."""
+    new = without_seen(rows, learned)
+    if seen := len(rows.reward) - len(new.reward):
+        if len(new.reward) < WINDOW:
+            raise AllSeen(f"{name}: the model learns from these same rows, so errors on them would flatter it")
+        warnings.warn(f"{name}: {seen:,} of its steps are learned from, and are left out of the test", stacklevel=2)
+    return new
+
+
+def unseen_rows(stored: StoredRun, policy: Policy) -> Unseen:
+    """For a run with no environment: the file that was named anew, or else what was held out.
+
+    A fit's model for use has learned from its held-out rows too. For those, the model that was tested takes its place.
+    """
+    has_tested = stored.folder.tested.results.is_file()
+    if stored.has_new_dataset or not has_tested:
+        try:
+            return Unseen(stored, policy, _rows_to_test(stored, policy))
+        except AllSeen:
+            if not has_tested:
+                raise
+    tested = stored.of_folder(stored.folder.tested)
+    policy = tested.policy(0)
+    rows = _rows_to_test(tested, policy)
+    warnings.warn("the model for use has learned from these rows, so this is the one that fit tested", stacklevel=2)
+    return Unseen(tested, policy, rows)
+
+
+def errors_on_file(stored: StoredRun, policy: Policy) -> dict[str, Any]:
+    stored, policy, rows = unseen_rows(stored, policy)
+    fitted = read_fitted(stored.folder)
+    return test_forecasts(Forecaster(policy, fitted), rows, fitted["horizon"] if fitted else HORIZON).summary
+
+
+def _rows_to_test(stored: StoredRun, policy: Policy) -> Transition:
+    config, spaces = policy.setup.config, spaces_of_task(policy.setup.task)
+    options, fitted = config.dataset, read_fitted(stored.folder) or {}
     assert options is not None
-    path = options.path if stored.has_new_dataset else fitted and fitted["test_path"]
+    path = options.path if stored.has_new_dataset else fitted.get("test_path")
     if not (path or options.holdout):
         raise InputError(
             "this run learned from a dataset alone; name an environment with --set env.name=..., "
             "or a file to test its model on with --set dataset.path=..."
         )
-    return held_out_rows(options, spaces_of_task(policy.setup.task), path or None)
-
-
-def errors_on_file(stored: StoredRun, policy: Policy) -> dict[str, Any]:
-    rows, fitted = rows_to_test(stored, policy), read_fitted(stored.folder)
-    return test_forecasts(Forecaster(policy, fitted), rows, fitted["horizon"] if fitted else HORIZON).summary
+    if path:
+        options = options.model_copy(update={"path": path})
+        recording = read_to_test(options, spaces.legacy, fitted.get("step"))
+        for note in recording.notes:
+            warnings.warn(f"{options.name}: {note}", stacklevel=2)
+    else:
+        recording = read_to_test(options, spaces.legacy, None).split(options.holdout)[1]
+    rows = as_rows(recording, spaces, options.name)
+    fits = [stored.folder] * bool(path) + ([RunFolder.holding(config.init_from.run)] if config.init_from else [])
+    for file in (fit.fitted_steps for fit in fits if fit.fitted_steps.is_file()):
+        with blaming_file(file):
+            learned = np.load(file)
+        rows = new_rows(rows, learned, options.name)
+    return rows

@@ -19,7 +19,10 @@ def fit_linear(rows: Transition, space: Box | Discrete) -> np.ndarray:
     chosen = chosen if len(chosen) > 3 * lags * width else np.arange(len(ages))
     chosen = chosen[:: -(-len(chosen) // MOST_ROWS)]
     places = _places(chosen, ages, lags)
-    return np.linalg.lstsq(_inputs(obs[places], actions[places]), rows.next_obs[chosen].reshape(len(chosen), -1))[0]
+    inputs, targets = _inputs(obs[places], actions[places])[:, :-1], rows.next_obs[chosen].reshape(len(chosen), -1)
+    centre, level = inputs.mean(axis=0), targets.mean(axis=0, dtype=float)
+    slopes = np.linalg.lstsq(inputs - centre, targets - level, rcond=1e-10)[0]
+    return np.vstack([slopes, level - centre @ slopes])
 
 
 def linear_forecast(

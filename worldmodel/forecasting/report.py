@@ -6,21 +6,26 @@ from matplotlib.figure import Figure
 
 from worldmodel.analysis.charts import COLOURS, NotebookFigure
 from worldmodel.analysis.page import Page
-from worldmodel.forecasting.scores import Tested, as_table, method_in_words
+from worldmodel.datasets.account import account_lines
+from worldmodel.forecasting.scores import Tested, as_table, method_in_words, not_overlapping
 from worldmodel.replay.ring import Transition
 
 MOST_COLUMNS, MOST_DRAWN = 24, 10
 _LINES = {"rmse": "the model", "repeat_rmse": "repeating the last value", "linear_rmse": "a linear model"}
 
 
-def fit_report(name: str, source: str, rows: Transition, tested: Tested, notes: list[str]) -> Page:
+def fit_report(name: str, source: str, is_refitted: bool, rows: Transition, tested: Tested, notes: list[str]) -> Page:
     page, summary = Page(f"Forecasts: {name}", draws=True), tested.summary
+    for title, line in account_lines(summary["data"]).items() if "data" in summary else ():
+        page.note(f"{title.capitalize()}: {line}.")
     page.note(f"Tested on {source}, which the model never saw. {method_in_words(summary)}")
     page.table(as_table(summary))
     for verdict in summary["verdicts"]:
         page.note(verdict, "warning")
     if not summary["verdicts"]:
         page.note("The model is better than both simple forecasts, in every column.")
+    if is_refitted:
+        page.note("The model for use was fitted in the same way, on those rows too.")
     text = list(page.text)
     for number, column in enumerate(list(summary["rmse"])[:MOST_COLUMNS]):
         page.heading(column)
@@ -57,9 +62,7 @@ def _figure(rows: Transition, tested: Tested, number: int, column: str) -> Figur
 def _draw_forecasts(axes: Axes, rows: Transition, tested: Tested, number: int) -> None:
     """Forecasts that follow each other, around the worst one."""
     starts, horizon = tested.starts, tested.real.shape[1]
-    apart: list[int] = []
-    for index, start in enumerate(starts):
-        apart += [index] * bool(not apart or start >= starts[apart[-1]] + horizon)
+    apart = not_overlapping(starts, horizon)
     worst = int(np.square(tested.mean - tested.real)[apart, :, number].mean(axis=1).argmax())
     apart = apart[max(min(worst - MOST_DRAWN // 2, len(apart) - MOST_DRAWN), 0) :][:MOST_DRAWN]
     shown = np.arange(max(starts[apart[0]] - tested.summary["context"], 0), starts[apart[-1]] + horizon)

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import stdtrit
 
 from worldmodel.datasets.recording import steps_into_episode
 from worldmodel.forecasting.forecaster import NUMBERS_AT_ONCE, Forecaster
@@ -13,6 +14,9 @@ from worldmodel.replay.ring import Transition
 HORIZON, STRIDE, FEWEST_FORECASTS, MOST_FORECASTS = 50, 12, 50, 2000
 WORTH_MENTIONING = 0.97  # of a baseline's error
 LEAST_COVERAGE = 0.8
+FEWEST_APART, CHANCE = 5, 0.05
+EXPLODED = 3.0  # times the error of repeating
+BASELINES = {"repeat_rmse": "repeating the last value", "linear_rmse": "a linear model"}
 
 
 class Tested(NamedTuple):
@@ -40,10 +44,12 @@ def test_forecasts(forecaster: Forecaster, rows: Transition, horizon: int) -> Te
     if forecaster.linear is not None:
         guesses["linear_rmse"] = linear_forecast(forecaster.linear, rows, forecaster.task.action_space, starts, horizon)
     with np.errstate(all="ignore"):
-        squares = {name: np.square(guess - real).mean(axis=0) for name, guess in guesses.items()}
+        each = {name: np.square(guess - real) for name, guess in guesses.items()}
+        squares = {name: x.mean(axis=0) for name, x in each.items()}
+        apart = {name: x[not_overlapping(starts, horizon)].mean(axis=1) for name, x in each.items()}
     overall = {name: np.sqrt(x.mean(axis=0)) for name, x in squares.items()}
     by_step = {name: np.sqrt(x) for name, x in squares.items()}
-    if forecaster.widths is not None:
+    if forecaster.intervals is not None:
         by_step["coverage"] = (np.abs(mean - real) <= half_width).mean(axis=0)
         overall["coverage"] = by_step["coverage"].mean(axis=0)
 
@@ -52,35 +58,69 @@ def test_forecasts(forecaster: Forecaster, rows: Transition, horizon: int) -> Te
 
     summary = by_column(overall) | {"horizon": horizon, "context": context + 1, "forecasts": len(starts)}
     return Tested(
-        starts, real, mean, half_width, summary | {"verdicts": _verdicts(summary), "by_horizon": by_column(by_step)}
+        starts,
+        real,
+        mean,
+        half_width,
+        summary | {"verdicts": _verdicts(summary, apart), "by_horizon": by_column(by_step)},
     )
 
 
-def _verdicts(summary: dict[str, Any]) -> list[str]:
-    """A line for each way in which the model disappoints."""
-    lines, errors = [], summary["rmse"]
-    for name, baseline in (("repeat_rmse", "repeating the last value"), ("linear_rmse", "a linear model")):
-        if poor := [
-            x
-            for x, error in summary.get(name, {}).items()
-            if not errors[x] < WORTH_MENTIONING * error and np.isfinite(error)
-        ]:
-            lines.append(f"For {', '.join(poor)}, the model is no better than {baseline}.")
+def not_overlapping(starts: np.ndarray, horizon: int) -> list[int]:
+    """The places among the `starts` of forecasts that follow each other."""
+    apart: list[int] = []
+    for place, start in enumerate(starts):
+        if not apart or start >= starts[apart[-1]] + horizon:
+            apart.append(place)
+    return apart
+
+
+def _verdicts(summary: dict[str, Any], apart: dict[str, np.ndarray]) -> list[str]:
+    """A line for each way in which the model is not shown to be better. `apart` has mean squares [forecasts, O]."""
+    found: dict[str, list[str]] = {}
+    for number, (column, error) in enumerate(summary["rmse"].items()):
+        for name in filter(summary.__contains__, BASELINES):
+            if name == "linear_rmse" and _exploded(summary, column):
+                verdict = "the linear model explodes, so beating it shows nothing"
+            elif not error < WORTH_MENTIONING * summary[name][column]:
+                verdict = f"the model is no better than {BASELINES[name]}"
+            elif not _is_surely_less(apart["rmse"][:, number], apart[name][:, number]):
+                verdict = (
+                    f"the forecasts that do not overlap are too few ({len(apart[name])}) "
+                    f"to show that the model is better than {BASELINES[name]}"
+                )
+            else:
+                continue
+            found.setdefault(verdict, []).append(column)
     if narrow := [x for x, share in summary.get("coverage", {}).items() if share < LEAST_COVERAGE]:
-        lines.append(
-            f"For {', '.join(narrow)}, the 90% intervals are too narrow: the test rows differ from the fitted ones."
-        )
-    return lines
+        found["the 90% intervals are too narrow on these rows"] = narrow
+    return [f"For {', '.join(columns)}, {verdict}." for verdict, columns in found.items()]
+
+
+def _exploded(summary: dict[str, Any], column: str) -> bool:
+    linear, repeating = summary["linear_rmse"][column], summary["repeat_rmse"][column]
+    return repeating > 0 and not (linear is not None and linear <= EXPLODED * repeating)
+
+
+def _is_surely_less(own: np.ndarray, other: np.ndarray) -> bool:
+    """By a one-sided t-test on the differences of the forecasts' errors."""
+    gains = np.sqrt(other) - np.sqrt(own)
+    if len(gains) < FEWEST_APART:
+        return False
+    return bool(gains.mean() > stdtrit(len(gains) - 1, 1 - CHANCE) * gains.std(ddof=1) / np.sqrt(len(gains)))
 
 
 def as_table(summary: dict[str, Any]) -> list[list[str]]:
     titles = {"rmse": "Model", "repeat_rmse": "Repeating", "linear_rmse": "Linear", "coverage": "In the 90% interval"}
     shown = [name for name in titles if name in summary]
 
-    def cell(name: str, value: float | None) -> str:
+    def cell(name: str, column: str) -> str:
+        if name == "linear_rmse" and _exploded(summary, column):
+            return "explodes"
+        value = summary[name][column]
         return "–" if value is None else f"{value:.0%}" if name == "coverage" else f"{value:.3g}"
 
-    rows = [[column, *(cell(name, summary[name][column]) for name in shown)] for column in summary["rmse"]]
+    rows = [[column, *(cell(name, column) for name in shown)] for column in summary["rmse"]]
     return [["Column", *(titles[name] for name in shown)], *rows]
 
 

@@ -235,6 +235,7 @@ def _keep_within(task: Task, learned: Actions) -> None:
     is_alike = not (own.counts or learned.counts) and own.are_plain and own.shape == learned.shape
     if is_alike and not own.are_outside(np.stack([learned.low, learned.high]).astype(np.float32)).any():
         task.action_space = own.space = learned.space
+        own.switches = learned.switches
 
 
 def _check_against_stored(task: Task, stored: dict[str, Any]) -> None:

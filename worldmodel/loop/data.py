@@ -1,5 +1,6 @@
 """The dataset of a set-up: read once, fitted to the task, and shared by every run and every CPU device."""
 
+import contextlib
 import warnings
 import weakref
 from pathlib import Path
@@ -25,7 +26,18 @@ from worldmodel.datasets.spaces import Spaces, described, inferred_spaces
 from worldmodel.errors import InputError
 from worldmodel.replay.offline import Offline, as_offline
 
-LAYOUT = ("observations", "actions", "episode", "time", "encoding", "reward")  # of a table
+LAYOUT = (
+    "observations",
+    "actions",
+    "episode",
+    "reward",
+    "time",
+    "step",
+    "missing",
+    "decimal",
+    "sheet",
+    "encoding",
+)  # of a table
 ALIGNMENT = 64  # bytes: XLA on the CPU uses such an array where it lies
 
 
@@ -61,8 +73,8 @@ class Dataset:
     def __init__(
         self, options: DatasetOptions, limit: int | None, spaces: Spaces | None, discrete: bool | None, legacy: bool
     ) -> None:
-        path, bounds = options.path, (options.action_low, options.action_high)
-        recording = read_recording(path, limit, legacy, **layout_of(options))
+        path, bounds = options.name, (options.action_low, options.action_high)
+        recording = recording_of(options, limit, legacy)
         try:
             recording = with_rewards(
                 recording.split(options.holdout)[0] if options.holdout else recording, options.reward
@@ -71,23 +83,28 @@ class Dataset:
             self.rows = Transitions(*map(_aligned, transitions_of(recording, self.spaces, guesses)))
         except InputError as error:
             raise InputError(f"{path}: {error}") from error
-        self.has_rewards = recording.has_rewards
+        self.has_rewards, self.exact = recording.has_rewards, recording.exact
         for note in (*recording.notes, *guesses):
             warnings.warn(f"{path}: {note}", stacklevel=2)
         self.checksum, self.reference_scores = recording.checksum, recording.reference_scores
         # Enough of the recording for its returns, without its observations.
         self._rewards: Recording = recording.without_observations()
 
+    @property
+    def precise_observations(self) -> tuple[np.ndarray, np.ndarray]:
+        """Those before and after each step, in float64 if float32 blurs them."""
+        return (self.rows.obs, self.rows.next_obs) if self.exact is None else (self.exact[:, 0], self.exact[:, 1])
+
     def offline(self, config: Config, with_index: bool) -> Offline:
         agent, options, returns = config.agent, config.dataset, None
         assert options is not None
         if agent.needs_rewards and not self.has_rewards:
             raise InputError(
-                f"{options.path}: it has no column rewards; set dataset.reward to a table's column or to a function, "
+                f"{options.name}: it has no column rewards; set dataset.reward to a table's column or to a function, "
                 "or learn only a model, with `worldmodel fit`"
             )
         if len(self.rows.reward) < agent.rows_per_window():
-            raise InputError(f"{options.path}: has fewer rows than agent.window_length")
+            raise InputError(f"{options.name}: has fewer rows than agent.window_length")
         if wanted := agent.dataset_returns():
             gamma, scale, shift = wanted["gamma"], wanted["reward_scale"], wanted["reward_shift"]
             failure = options.failure_reward if options.sparse_reward else None
@@ -98,10 +115,23 @@ class Dataset:
                     "their rewards are negative. Turn it off, or shift the rewards.",
                     stacklevel=2,
                 )
-        return jax.tree.map(_aligned, as_offline(self.rows, returns, agent.reads_dataset_extras, with_index))
+        rows = self.rows
+        if origin := getattr(agent, "origin", None):
+            obs, next_obs = ((x - np.float32(origin)).astype(np.float32) for x in self.precise_observations)
+            rows = rows._replace(obs=obs, next_obs=next_obs)
+        return jax.tree.map(_aligned, as_offline(rows, returns, agent.reads_dataset_extras, with_index))
 
 
 _IN_USE: weakref.WeakValueDictionary[str, Dataset] = weakref.WeakValueDictionary()
+_READ: weakref.WeakValueDictionary[str, Recording] = weakref.WeakValueDictionary()
+
+
+def recording_of(options: DatasetOptions, limit: int | None, legacy: bool) -> Recording:
+    """All of the file, which is read once for as long as someone holds it."""
+    identity = repr((_version(options), limit, legacy))
+    if (recording := _READ.get(identity)) is None:
+        recording = _READ[identity] = read_recording(options.path, limit, legacy, **layout_of(options))
+    return recording
 
 
 def dataset_of(config: Config, task: Task | None) -> Dataset:
@@ -109,20 +139,25 @@ def dataset_of(config: Config, task: Task | None) -> Dataset:
     assert config.dataset is not None
     spaces = spaces_of_task(task) if task else None
     limit = config.dataset.max_episode_steps or (task.decisions_per_episode if task else None)
-    path = Path(config.dataset.path).expanduser()
-    try:
-        version = path.stat().st_mtime_ns, path.stat().st_size
-    except (OSError, ValueError):  # a Minari id, or an error that reading will name
-        version = (0, 0)
     discrete, legacy = None if task else config.agent.needs_discrete(), config.legacy_spaces
-    source: tuple[Any, ...] = str(path.absolute()), version, limit, legacy, spaces and described(spaces)
-    source += ([getattr(config.dataset, name) for name in (*LAYOUT, "action_low", "action_high", "holdout")],)
+    source: tuple[Any, ...] = _version(config.dataset), limit, legacy, spaces and described(spaces)
+    source += ([getattr(config.dataset, name) for name in ("action_low", "action_high", "holdout")],)
     undecided = _IN_USE.get(repr((*source, None)))  # as `auto` read it
     if undecided and undecided.spaces.actions.suit(discrete):
         return undecided
     if (dataset := _IN_USE.get(identity := repr((*source, discrete)))) is None:
         dataset = _IN_USE[identity] = Dataset(config.dataset, limit, spaces, discrete, legacy)
     return dataset
+
+
+def _version(options: DatasetOptions) -> list[Any]:
+    """It changes with the files, and with how they are read."""
+    found: list[Any] = [layout_of(options)]
+    for path in (Path(each).expanduser() for each in options.paths):
+        found.append(str(path.absolute()))
+        with contextlib.suppress(OSError, ValueError):  # a Minari id, or an error that reading will name
+            found += path.stat().st_mtime_ns, path.stat().st_size
+    return found
 
 
 def layout_of(options: DatasetOptions) -> dict[str, Any]:

@@ -218,10 +218,11 @@ class ImaginingModel(Model, ABC):
         def advance(state: State, inputs: tuple[Array, Array]) -> tuple[State, PyTree]:
             step, keys = inputs
             action = choose(step, keys[0], self.features(state))
+            taken = self.task.actions.switched(action)
             if stepwise:
-                next_state, *outcome = ImaginedStep(*imagine_step(self, params, hyper or {}, state, action, keys[1]))
+                next_state, *outcome = ImaginedStep(*imagine_step(self, params, hyper or {}, state, taken, keys[1]))
                 return next_state, (action, self.features(next_state), outcome)
-            next_state = self.step(params, state, action, keys[1])
+            next_state = self.step(params, state, taken, keys[1])
             return next_state, (action, next_state, None)
 
         inputs = jnp.arange(horizon), jax.random.split(key, (horizon, 2))
@@ -229,7 +230,7 @@ class ImaginingModel(Model, ABC):
         if stepwise:
             return Rollout(_prepended(self.features(starts), kept), actions, *outcome[:2], extras=outcome[2])
         states = _prepended(starts, kept)
-        rewards, continuations = self.outcomes(params, without_last(states), actions, kept)
+        rewards, continuations = self.outcomes(params, without_last(states), self.task.actions.switched(actions), kept)
         return Rollout(self.features(states), actions, rewards, continuations)
 
 

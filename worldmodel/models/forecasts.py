@@ -1,5 +1,7 @@
 """What a model expects under given actions, with no noise. Windows [B, C + T, ...] have C rows before the start."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ from jax import Array
 
 from worldmodel.maths.medians import quiet_key
 from worldmodel.maths.pytrees import Params, State, indexed
-from worldmodel.models.contract import ImaginingModel
+from worldmodel.models.contract import ImaginingModel, TimeStep
 from worldmodel.models.history import HistoryEnsemble
 from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import as_rows, as_windows, episode_starts
@@ -33,6 +35,28 @@ def forecast(model: ImaginingModel, params: Params, windows: Transition) -> Arra
 
     actions = windows.action[:, context_of(model) :].swapaxes(0, 1)
     return jax.lax.scan(advance, _start(model, params, windows), actions)[1].swapaxes(0, 1)
+
+
+def one_step_forecasts(model: ImaginingModel, params: Params, windows: Transition) -> Array:
+    """[B, T, O]: each from the rows before it, in which it has filled in what `next_obs` leaves NaN."""
+    context, key = context_of(model), quiet_key()
+    rows = indexed(windows, np.s_[:, context:])
+
+    def observe(carry: Any, timestep: TimeStep) -> tuple[Any, State]:
+        carry, features = model.observe(params, carry, timestep, key)
+        return carry, model.present_state(carry, features, timestep)
+
+    def advance(before: tuple[Any, State], row: tuple[Array, Array]) -> tuple[tuple[Any, State], Array]:
+        action, reading = row
+        expected = model.decode(params, model.features(model.expected_step(params, before[1], action, key)))
+        obs = jnp.where(jnp.isnan(reading), expected, reading)
+        return observe(before[0], TimeStep(obs, action, jnp.zeros(len(obs), bool))), expected
+
+    seen = TimeStep(windows.obs, jnp.roll(windows.action, 1, axis=1), episode_starts(windows))
+    carry = model.initial_carry(len(windows.reward))
+    carry, states = jax.lax.scan(observe, carry, jax.tree.map(lambda x: x[:, : context + 1].swapaxes(0, 1), seen))
+    steps = rows.action.swapaxes(0, 1), rows.next_obs.swapaxes(0, 1)
+    return jax.lax.scan(advance, (carry, indexed(states, -1)), steps)[1].swapaxes(0, 1)
 
 
 def member_forecasts(model: ImaginingModel, params: Params, windows: Transition) -> Array:

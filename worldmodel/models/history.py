@@ -5,6 +5,7 @@ small network. It learns from the errors of its own forecasts over many steps (F
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +35,10 @@ from worldmodel.replay.samplers import as_windows, episode_starts
 MOST_INPUTS, MOST_FITTED_ROWS = 2048, 20_000
 FAINTEST = 1e-3  # a direction of the inputs with less variance than this is not magnified to 1
 RIDGE = 1e-5
-SATURATED_SHARE = 0.005  # of the rows: if more lie at a column's extreme, that is a limit of the machine's
+ROUNDING = 1e-3  # deviations
+SATURATED_SHARE = 0.005  # of the rows: fewer at a column's extreme show no limit of the machine's
+COUNTING_SHARE = 0.05  # of the steps: a column that rises in fewer is a set point, and no counter
+UNBOUNDED, UNKNOWN_UNIT = 1e30, 1e12
 
 
 class HistoryEnsemble(Ensemble):
@@ -42,6 +46,9 @@ class HistoryEnsemble(Ensemble):
 
     All are standardised, by scales that the dataset fixes. Before an episode's start, the machine is taken to have
     rested at its first observation and action. The members' parameters are stacked, [M, ...].
+
+    A column that only ever rose is a counter: it has no bounds, and members see how it changes, but not its level.
+    One that never changed has equal bounds: it stays as it is observed, and members do not see it.
     """
 
     def __init__(self, options: EnsembleOptions, task: Task) -> None:
@@ -74,15 +81,23 @@ class HistoryEnsemble(Ensemble):
     def on_rows(self, params: Params, rows: Transition) -> Params:
         return params | {STATISTICS: with_rows(params[STATISTICS], rows)}
 
-    def on_dataset(self, params: Params, rows: Transition, left_out: np.ndarray | None = None) -> Params:
+    def on_dataset(
+        self, params: Params, rows: Transition, left_out: np.ndarray | None = None, origin: Any = 0.0
+    ) -> Params:
         """Fix the scales, and fit each member's linear part on the rows [N, ...] that are not `left_out` [M, N].
 
-        A model that has been loaded keeps its own.
+        A model that has been loaded keeps its own. The rows' observations are measured from `origin` [O].
         """
         with jax.default_matmul_precision("highest"):
-            fitted = self._fitted(params, rows, np.zeros((1, len(rows.reward)), bool) if left_out is None else left_out)
+            left_out = np.zeros((1, len(rows.reward)), bool) if left_out is None else left_out
+            fitted = self.measured_from(self._fitted(params, rows, left_out, origin), -origin)
         known = params[STATISTICS]["history"]["known"]
         return self.on_rows(select(known, params, fitted), rows)
+
+    def measured_from(self, params: Params, origin: Any) -> Params:
+        """The same model, for observations from which `origin` [O] has been subtracted."""
+        scales = params[STATISTICS]["history"]
+        return with_scales(params, obs_mean=scales["obs_mean"] - origin)
 
     def initial_carry(self, num_envs: int) -> Array:
         return jnp.zeros((num_envs, self.inputs - self.action_size + 1))
@@ -183,9 +198,17 @@ class HistoryEnsemble(Ensemble):
 
     def _outputs(self, params: Params, member: Params, recent: Array) -> Array:
         """Neighbouring rows are nearly equal, and what matters is their difference; so the inputs are whitened."""
+        recent = self._visible(params[STATISTICS]["history"], recent)
         white, linear = recent @ params[STATISTICS]["history"]["whitening"], member["linear"]
         present = self._newest(recent), recent[:, -self.action_size :]
         return white @ linear[:-1] + linear[-1:] + self.member(member["network"], white, *present)
+
+    def _visible(self, scales: Params, recent: Array) -> Array:
+        """Without the counters' levels and the constants, of whose other values the data say nothing."""
+        levels = jnp.where(are_counters(scales)[None], self._newest(recent), 0)
+        varies, end = scales["low"] < scales["high"], self.rows * self.obs_size
+        obs = (recent[:, :end] - jnp.tile(levels, (1, self.rows))) * jnp.tile(varies, self.rows)[None]
+        return jnp.concatenate([obs, recent[:, end:]], axis=1)
 
     def _recent(self, params: Params, state: Array, action: Array) -> Array:
         """[B, inputs]: the state's K observations, and K actions with this one as the last."""
@@ -194,9 +217,13 @@ class HistoryEnsemble(Ensemble):
         return jnp.concatenate([state[:, :end], earlier, action], axis=1)
 
     def _changed(self, params: Params, recent: Array, change: Array) -> Array:
-        scales = params[STATISTICS]["history"]
-        obs = self._newest(recent) + scales["change_unit"][None] * change
-        return self._pushed(recent, jnp.clip(obs, scales["low"][None], scales["high"][None]))
+        """A bound that a reading has passed was none."""
+        scales, newest = params[STATISTICS]["history"], self._newest(recent)
+        low, high = scales["low"][None], scales["high"][None]
+        obs = newest + scales["change_unit"][None] * change
+        floor = jnp.where(newest < low - ROUNDING, -UNBOUNDED, low)
+        ceiling = jnp.where(newest > high + ROUNDING, UNBOUNDED, high)
+        return self._pushed(recent, jnp.where(low < high, jnp.clip(obs, floor, ceiling), newest))
 
     def _pushed(self, recent: Array, obs: Array) -> Array:
         end = self.rows * self.obs_size
@@ -213,22 +240,22 @@ class HistoryEnsemble(Ensemble):
         scales = params[STATISTICS]["history"]
         return (values - along(values, scales[f"{name}_mean"])) / along(values, scales[f"{name}_unit"])
 
-    def _fitted(self, params: Params, rows: Transition, left_out: np.ndarray) -> Params:
+    def _fitted(self, params: Params, rows: Transition, left_out: np.ndarray, origin: Any) -> Params:
         scales, obs, next_obs = dict(params[STATISTICS]["history"]), flatten(rows.obs), flatten(rows.next_obs)
-        for name, values in (("obs", obs), ("action", self._numbers(rows.action))):
-            scales |= {f"{name}_mean": values.mean(axis=0), f"{name}_unit": _unit(values)}
+        actions, mean = self._numbers(rows.action), jax.lax.optimization_barrier(obs.mean(axis=0) + origin)
+        scales |= {"obs_mean": mean - origin, "obs_unit": _unit(obs)}  # a mean that float32 can store
+        scales |= {"action_mean": actions.mean(axis=0), "action_unit": _unit(actions, UNKNOWN_UNIT)}
         params = params | {STATISTICS: params[STATISTICS] | {"history": scales}}
         obs, next_obs = (self._standardised(params, "obs", x) for x in (obs, next_obs))
-        low, high = jnp.minimum(obs, next_obs).min(axis=0), jnp.maximum(obs, next_obs).max(axis=0)
-        for name, extreme, margin in (("low", low, low - high), ("high", high, high - low)):
-            scales[name] = extreme + 10 * margin * (
-                (obs == extreme[None]).mean(axis=0) <= max(SATURATED_SHARE, 3 / len(obs))
-            )
+        never_falls = (next_obs >= obs).all(axis=0) & (obs[1:] >= next_obs[:-1]).all(axis=0)
+        counts = never_falls & ((next_obs > obs).mean(axis=0) > COUNTING_SHARE)
+        scales["low"] = jnp.where(counts, -UNBOUNDED, -_ceilings(-obs, -next_obs))
+        scales["high"] = jnp.where(counts, UNBOUNDED, _ceilings(obs, next_obs))
         scales |= {"change_unit": _unit(next_obs - obs), "known": jnp.ones(())}
 
         chosen = np.unique(np.linspace(0, len(obs) - 1, MOST_FITTED_ROWS).astype(int))
         windows = self.observe_windows(params, windows_around(rows, chosen, self.rows - 1, 1), jax.random.key(0))
-        recent = self._recent(params, windows.extras[:, -1], rows.action[chosen])
+        recent = self._visible(scales, self._recent(params, windows.extras[:, -1], rows.action[chosen]))
         variances, directions = jnp.linalg.eigh(recent.T @ recent / len(recent))
         scales["whitening"] = directions / jnp.sqrt(jnp.maximum(variances, 0) + FAINTEST)[None]
         inputs = jnp.concatenate([recent @ scales["whitening"], jnp.ones((len(recent), 1))], axis=1)
@@ -244,9 +271,32 @@ class HistoryEnsemble(Ensemble):
         return params | {"members": params["members"] | {"linear": linear + 0 * params["members"]["linear"]}}
 
 
-def _unit(values: Array) -> Array:
+def with_scales(params: Params, **changed: Any) -> Params:
+    return params | {STATISTICS: params[STATISTICS] | {"history": params[STATISTICS]["history"] | changed}}
+
+
+def are_counters(scales: Params) -> Array:
+    return scales["high"] >= UNBOUNDED
+
+
+def _ceilings(obs: Array, next_obs: Array) -> Array:
+    """[O], of standardised rows [N, O]. Without a limit of the machine's, they only keep a forecast from exploding.
+
+    A limit shows as a column's greatest value, at which far more rows lie than just below it, and to which it returns.
+    """
+    high = jnp.maximum(obs, next_obs).max(axis=0)
+    width = high - jnp.minimum(obs, next_obs).min(axis=0)
+    below = high[None] - obs
+    is_at = below == 0
+    is_near = ~is_at & (below <= jnp.maximum(width / 100, jnp.where(is_at, jnp.inf, below).min(axis=0))[None])
+    visits = (is_at & (next_obs < obs)).sum(axis=0)
+    is_limit = (is_at.mean(axis=0) > max(SATURATED_SHARE, 3 / len(obs))) & (is_at.sum(axis=0) > 2 * is_near.sum(axis=0))
+    return high + 10 * width * ~(is_limit & (visits >= 2))
+
+
+def _unit(values: Array, if_constant: float = 1.0) -> Array:
     """Rounding gives a constant column a deviation too."""
-    return jnp.where(jnp.ptp(values, axis=0) > 0, values.std(axis=0), 1)
+    return jnp.where(jnp.ptp(values, axis=0) > 0, values.std(axis=0), if_constant)
 
 
 def _by_time(tree: PyTree) -> PyTree:

@@ -20,6 +20,7 @@ _OWN_ENTRIES = {
     "snapshots": re.compile(r"run-\d+/\d+\.pkl"),
     "videos": re.compile(r"run-\d+/\d+\.gif"),
     "tensorboard": re.compile(r"run-\d+/events\.out\.tfevents\.worldmodel"),
+    "tested-model": re.compile(r"config\.json|results\.pkl|params\.pkl|fitted\.(json|npy)"),
 }
 _OWNER = ".owner"
 
@@ -34,6 +35,7 @@ class RunFolder:
         self.curve = self.path / "curve.png"
         self.fitted = self.path / "fitted.json"
         self.fit_report = self.path / "fitted.html"
+        self.fitted_steps = self.path / "fitted.npy"
         self.checkpoints = self.path / "checkpoints"
         self.waves = self.checkpoints / "waves.json"
         self.snapshots = self.path / "snapshots"
@@ -52,6 +54,11 @@ class RunFolder:
     def replacement(self) -> "RunFolder":
         """Where a run that is to replace this one lies until it is whole."""
         return RunFolder(self.path / REPLACEMENT)
+
+    @property
+    def tested(self) -> "RunFolder":
+        """Of a fit: the model that was tested, before another learned from the held-out rows too."""
+        return RunFolder(self.path / "tested-model")
 
     @property
     def is_half_replaced(self) -> bool:
@@ -75,7 +82,8 @@ class RunFolder:
 
     def contents(self, paper_files: bool = False) -> list[Path]:
         """Those of a run's files that exist, the results first. Anything else is the user's, and never touched."""
-        paths = [self.results, self.config, self.metrics, self.params, self.curve, self.fitted, self.fit_report]
+        paths = [self.results, self.config, self.metrics, self.params, self.curve]
+        paths += [self.fitted, self.fit_report, self.fitted_steps]
         paths += [self.paper_results, self.paper_params] if paper_files else []
         return [path for path in paths if path.exists()] + self.entries(*_OWN_ENTRIES)
 

@@ -66,7 +66,7 @@ def collect(
         policy = StoredRun(source, overrides, trust_code, None, plug_ins, use).policy(run)
         require_environment(policy.setup)
         if output is not None and (dataset := policy.setup.config.dataset):
-            check_output(path, (), "collect", True, [Path(dataset.path).expanduser()])
+            check_output(path, (), "collect", True, [Path(each).expanduser() for each in dataset.paths])
         player, agent = Player(None if random else policy.setup, policy.setup.task, explore), policy.state()
     else:
         player, agent = _random_player(source, overrides, random), None

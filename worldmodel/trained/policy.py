@@ -72,6 +72,7 @@ class Actor:
         with blaming("the agent must act on these observations alone, with None for `timestep.extras`"):
             carry, action, _ = decide(self.setup.agent, state, memory.carry, timestep, key, explore)
         usable &= are_usable(action)
+        action = task.actions.switched(action)
         frames = obs.astype(task.obs_spec.dtype) if task.frames else None
 
         def kept(new: Array, old: Array) -> Array:

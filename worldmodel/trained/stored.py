@@ -54,8 +54,8 @@ class StoredRun:
         if not self.folder.params.is_file():
             raise InputError(f"{path} has no params.pkl; give a run folder (after `merge`, for shards)")
         self._overrides, self._own_changes, self._use = dict(overrides or {}), dict(own_changes or {}), use
-        self._trust_code = trust_code
-        self._trust = Trust(trust_code, [*plug_ins, *(value for _, value in trees.leaves(self._overrides))])
+        self._trust_code, self._plug_ins = trust_code, list(plug_ins)
+        self._trust = Trust(trust_code, [*self._plug_ins, *(value for _, value in trees.leaves(self._overrides))])
         self._at = at
         self._params = load_params(self.folder.params) if at is None else []
         self._actors: dict[str, Actor] = {}
@@ -67,6 +67,11 @@ class StoredRun:
     def has_new_dataset(self) -> bool:
         """Whether the caller named a file, which is then one to test on."""
         return any(trees.has(trees.nest(*item), "dataset.path") for item in self._overrides.items())
+
+    def of_folder(self, folder: RunFolder) -> "StoredRun":
+        """Another run, opened as this one was."""
+        plug_ins, use = self._plug_ins, self._use
+        return StoredRun(folder.path, self._overrides, self._trust_code, self._at, plug_ins, use, self._own_changes)
 
     def policy(self, run: int, member: int | None = None) -> Policy:
         """One run's policy. Of a population it is `member`, or else the one with the best last score."""
@@ -82,7 +87,7 @@ class StoredRun:
         if key not in self._actors:
             learned_from = trees.get(run_options(self.results["config"], runs[run]), "dataset.path")
             self._actors[key] = Actor(
-                build(config, self.results["meta"].get("datasets", {}).get(learned_from, {})).member
+                build(config, self.results["meta"].get("datasets", {}).get(str(learned_from), {})).member
             )
             if edited := edited_code(self.results["meta"], code_checksums([config])):
                 warnings.warn(f"the code of {', '.join(edited)} was edited since this run began", stacklevel=2)

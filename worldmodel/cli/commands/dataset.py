@@ -6,17 +6,20 @@ from argparse import ArgumentParser, Namespace
 
 import worldmodel
 from worldmodel.cli.arguments import add_columns, columns_of, count
+from worldmodel.datasets.account import account_lines
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a table, an NPZ or HDF5 file, or a Minari dataset's folder or id")
+    parser.add_argument(
+        "files", nargs="+", metavar="FILE", help="tables, an NPZ or HDF5 file, or a Minari dataset's folder or id"
+    )
     parser.add_argument("--max-episode-steps", type=count, metavar="N", help="the time limit, if it marks no timeouts")
     add_columns(parser)
     parser.add_argument("--json", action="store_true", help='print {"transitions", "episodes", "mean_return", ...}')
 
 
 def run(options: Namespace) -> None:
-    found = worldmodel.describe_dataset(options.file, options.max_episode_steps, **columns_of(options))
+    found = worldmodel.describe_dataset(options.files, options.max_episode_steps, **columns_of(options))
     for warning in found["warnings"]:
         warnings.warn(warning, stacklevel=1)
     if options.json:
@@ -24,6 +27,7 @@ def run(options: Namespace) -> None:
         return
     lines = {
         "format": found["format"],
+        **(account_lines(found) if "rows" in found else {}),
         "transitions": f"{found['transitions']:,}",
         "episodes": "{episodes:,}: {terminated_episodes:,} terminated, {truncated_episodes:,} cut off".format(**found),
         "return": "{mean_return:.5g} ± {std_return:.3g}, from {min_return:.5g} to {max_return:.5g}".format(**found),

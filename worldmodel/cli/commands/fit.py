@@ -13,7 +13,7 @@ from worldmodel.results.folder import RunFolder
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a CSV or Parquet table, or any other dataset")
+    parser.add_argument("files", nargs="+", metavar="FILE", help="one table or several, or any other dataset")
     parser.add_argument("-o", "--output", metavar="DIR", help="the run folder (default: runs/NAME)")
     add_columns(parser)
     parser.add_argument("--test", metavar="FILE", help="test on this (default: on the last quarter of FILE)")
@@ -25,9 +25,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    folder = RunFolder(options.output or Path("runs") / (Path(options.file).stem.strip(".") or "fit"))
+    folder = RunFolder(options.output or Path("runs") / (Path(options.files[0]).stem.strip(".") or "fit"))
     given = {name: getattr(options, name) for name in ("test", "horizon", "seed", "overwrite")} | columns_of(options)
-    summary = worldmodel.fit(options.file, folder.path, overrides=parse_assignments(options.set), **given)
+    summary = worldmodel.fit(options.files, folder.path, overrides=parse_assignments(options.set), **given)
     print(f"report: {folder.fit_report}", file=sys.stderr if options.json else sys.stdout)
     if options.json:
         print(json.dumps(with_nulls(summary)))

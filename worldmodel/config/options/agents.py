@@ -177,9 +177,14 @@ class ModelOnlyOptions(Component, AgentOptions):
     averaging: Probability = Field(
         0.02, description="What is checked is an average of the weights, which moves this fast."
     )
+    origin: list[float] | None = Field(
+        None, description="Is subtracted from the observations in float64, so that a large meter's steps are learned."
+    )
 
     def conflicts(self) -> Iterator[tuple[str, str]]:
         yield from _window_too_short(self.window_length, self.model)
+        if self.origin and not getattr(self.model, "history", None):
+            yield "origin", "needs an ensemble with a history"
         if getattr(self.model, "extra_losses", None) or getattr(self.model, "stored_states", False):
             yield "model", "extra_losses and stored_states need the agent model_based"
 

@@ -3,21 +3,32 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, ValidationError, field_validator
 
 from worldmodel.config.options.section import OnlyIf, Probability, Section, Size
+from worldmodel.errors import InputError, brief
+
+Name = Annotated[str, Field(min_length=1)]
 
 
 class DatasetOptions(Section):
     """Recorded transitions, for `offline_updates` and then for a share of every batch. Off unless given."""
 
-    path: str = Field(
-        min_length=1, description="A table (CSV or Parquet), an NPZ or HDF5 file, or a Minari dataset's folder or id."
+    path: Name | Annotated[list[Name], Field(min_length=1)] = Field(
+        description="A table or a list of them, an NPZ or HDF5 file, or a Minari dataset's folder or id."
     )
     observations: list[str] | None = Field(None, description="A table's observed columns, by name or from 0 by number.")
     actions: list[str] | None = Field(None, description="Its columns of actions.")
     episode: str | None = Field(None, description="Its column that names each row's episode. Null: all is one.")
     time: str | None = Field("auto", description="Its column of time stamps. `auto` looks for one, and null for none.")
+    step: Annotated[float, Field(gt=0, le=1e30)] | str | None = Field(
+        None, description="The step that it is resampled at, as `5min` or in its time's own unit. Null: its own."
+    )
+    missing: list[str] | None = Field(
+        None, description="What stands for no reading in it. Null: numbers such as −999, far from all others."
+    )
+    decimal: Literal[".", ","] | None = Field(None, description="Its decimal mark, where a number could have either.")
+    sheet: str | None = Field(None, description="That of a workbook. Null: the one that has the columns.")
     encoding: str | None = Field(None, description="That of a CSV file. Null: UTF-8 or UTF-16.")
     reward: Any = Field(
         None,
@@ -40,16 +51,41 @@ class DatasetOptions(Section):
         0.0, ge=-1e30, le=1e30, description="The reward of a step that does not succeed."
     )
 
-    @field_validator("observations", "actions", mode="before")
+    @property
+    def paths(self) -> list[str]:
+        return [self.path] if isinstance(self.path, str) else self.path
+
+    @property
+    def name(self) -> str:
+        return ", ".join(self.paths)
+
+    @field_validator("observations", "actions", "missing", mode="before")
     @classmethod
     def _as_names(cls, given: Any) -> Any:
-        given = given.split(",") if isinstance(given, str) else [given] if type(given) is int else given
-        return [cls._as_name(each) for each in given] if isinstance(given, list) else given
+        given = given.split(",") if isinstance(given, str) else [given] if type(given) in (int, float) else given
+        return (
+            [cls._as_name(str(each) if type(each) is float else each) for each in given]
+            if isinstance(given, list)
+            else given
+        )
 
-    @field_validator("episode", "time", "reward", mode="before")
+    @field_validator("episode", "time", "reward", "sheet", mode="before")
     @classmethod
     def _as_name(cls, given: Any) -> Any:
         return str(given).strip() if isinstance(given, str) or type(given) is int else given
+
+    @field_validator("time")
+    @classmethod
+    def _as_time(cls, given: str | None) -> str | None:
+        return None if given and given.lower() == "none" else given
+
+    @field_validator("step", mode="before")
+    @classmethod
+    def _as_step(cls, given: Any) -> Any:
+        try:
+            return float(given)
+        except (TypeError, ValueError):
+            return given
 
     @field_validator("action_low", "action_high", mode="before")
     @classmethod
@@ -60,8 +96,22 @@ class DatasetOptions(Section):
         columns = [*(self.observations or ()), *(self.actions or ())]
         if twice := [name for name in columns if columns.count(name) > 1]:
             yield "observations", f"the column {twice[0]} is named twice, among these and the actions"
+        if len(set(self.paths)) < len(self.paths):
+            yield "path", "names a table twice"
         if not (self.reward is None or isinstance(self.reward, str) or callable(self.reward)):
             yield "reward", "must be a column, or a function"
+
+
+def parse_dataset(given: dict[str, Any]) -> DatasetOptions:
+    """For those who read a dataset with no config around it."""
+    try:
+        options = DatasetOptions(**given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{first['loc'][0]}: {first['msg']}, not {brief(first['input'])}") from None
+    if conflicts := [f"{name}: {problem}" for name, problem in options.conflicts()]:
+        raise InputError(*conflicts)
+    return options
 
 
 class HindsightOptions(Section):

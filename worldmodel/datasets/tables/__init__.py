@@ -1,1 +1,1 @@
-"""Logs kept as tables: CSV, Parquet and DataFrames."""
+"""Logs kept as tables: CSV, workbooks, MATLAB's files, Parquet and DataFrames."""

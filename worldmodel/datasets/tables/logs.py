@@ -1,88 +1,227 @@
-"""From a table to the observations, actions and rewards of its steps."""
+"""From one table or several to a log: their rows in time order, read at equal steps."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
-from worldmodel.config.options.plug_ins import is_users
 from worldmodel.config.options.replay import DatasetOptions
-from worldmodel.data_frames import data_frame_at
-from worldmodel.datasets.source import Source, in_memory
-from worldmodel.datasets.tables.cells import Cells, of_data_frame, read_csv, read_parquet
-from worldmodel.datasets.tables.order import Order, order_of
-from worldmodel.errors import InputError
+from worldmodel.datasets.account import Step, label_of
+from worldmodel.datasets.tables import steps
+from worldmodel.datasets.tables.order import Order, by_first_time
+from worldmodel.datasets.tables.spacing import GAP, JITTER, usual
+from worldmodel.datasets.tables.steps import Grid, intervals_of
+from worldmodel.datasets.tables.table import Table, read_table
+from worldmodel.datasets.tables.times import IN_SECONDS
+from worldmodel.errors import InputError, blaming_file, brief
 
-PARQUET_MARK = b"PAR1"
-FAR_OUT = 100  # times the range of the middle 98% of a column
+
+class Rows(NamedTuple):
+    """All tables' rows that are data, [R] each."""
+
+    tables: np.ndarray  # which each is from
+    rows: np.ndarray  # and its place there
+    times: np.ndarray
+    episodes: np.ndarray  # counted up from 0
+    values: np.ndarray  # [R, C]
+
+    def at(self, places: np.ndarray) -> "Rows":
+        return Rows(*(column[places] for column in self))
 
 
 class Log(NamedTuple):
-    """A table's rows in time order, with NaN for what is missing."""
+    tables: list[Table]
+    rows: Rows
+    grid: Grid
+    values: np.ndarray  # [G, C]: observations, actions and any reward at the grid's times, with NaN for what is missing
+    is_action: np.ndarray  # [C]
+    step: Step
+    notes: list[str]
 
-    cells: Cells
-    order: Order
-    observations: np.ndarray  # [N, O]
-    actions: np.ndarray  # [N, A]
-    rewards: np.ndarray | None  # [N, 1]
+    def where(self, row: int) -> str:
+        return where(self.tables, self.rows, row)
 
-
-def read_log(options: DatasetOptions) -> Log:
-    observed, acted = options.observations or [], options.actions or []
-    cells = _cells(options, [*observed, *acted])
-    if not (observed and acted):
-        has = ", ".join(list(cells.frame)[:20])
-        raise InputError(f"a table needs the names of its observations and of its actions (its columns: {has})")
-    if cells.frame.empty:
-        raise InputError("it has no rows")
-    reward = options.reward
-    is_column = isinstance(reward, str) and (not is_users(reward) or cells.position(reward) is not None)
-    names = [*observed, *acted, *([reward] if is_column else [])]
-    values = cells.numbers(names)
-    if len(values) > 3 and values[-1].all() and np.allclose(values[-1], np.nansum(values[:-1], axis=0), 1e-4, 0):
-        cells.notes.append(f"{cells.where(-1)} holds the totals of the rows above, and is left out")
-        cells.frame, values = cells.frame.iloc[:-1], values[:-1]
-    _check_sizes(cells, names, values)
-    order = order_of(cells, options.episode, options.time, [*names, *filter(None, [options.episode])])
-    observations, actions, rewards = np.split(values[order.rows], np.cumsum([len(observed), len(acted)]), axis=1)
-    return Log(cells, order, observations, actions, rewards if is_column else None)
+    def row_at(self, place: int) -> int:
+        """The last one up to that place of the grid."""
+        return int(np.searchsorted(self.rows.times, self.grid.times[place], "right")) - 1
 
 
-def read_table(options: DatasetOptions) -> Source:
-    """A step leads from each row to the next. One that lacks a cell is left out, which cuts its episode in two."""
-    cells, order, observations, actions, rewards = read_log(options)
-    columns = {"observations": observations[:-1], "actions": actions[:-1], "next_observations": observations[1:]}
-    columns |= {} if rewards is None else {"rewards": rewards[:-1]}
-    follows = ~(order.starts | order.after_gap)[1:]
-    whole = ~np.any([np.isnan(x).any(axis=1) for x in columns.values()], axis=0)
-    if not (kept := np.flatnonzero(follows & whole)).size:
-        raise InputError("no two rows follow each other in one episode with all their cells, so it holds no step")
-    if (lost := np.flatnonzero(follows & ~whole & (np.arange(len(whole)) < kept[-1]))).size:
-        first = cells.where(order.rows[lost[0] + np.isnan(observations[lost[0] + 1]).any()])
-        cells.notes.append(f"{lost.size:,} steps have an empty cell, the first in {first}, and are left out")
-    columns = {name: values[kept] for name, values in columns.items()}
-    columns |= {"terminals": np.zeros(len(kept), bool), "timeouts": np.diff(kept, append=-1) != 1}
-    stored = {name: in_memory(values) for name, values in columns.items()}
-    return Source(cells.format, stored, notes=cells.notes, labels=options.observations)
+def read_log(options: DatasetOptions, like: Step | None = None, is_plan: bool = False) -> Log:
+    """With `like`, it is read in the steps of the log that a model was fitted on.
+
+    A plan's last rows have no observations, and a forecast goes on across a change of the clocks.
+    """
+    tables = _tables(options, like)
+    rows = _joined(tables, is_plan, overlaps=not (is_plan or options.episode))
+    notes = [note for table in tables for note in _notes_of(table, tables)]
+    observed, acted = len(options.observations or ()), len(options.actions or ())
+    own, between_rows = _own_time(tables), usual(intervals_of(rows.times, rows.episodes))
+    size = _size_like(like, own, between_rows) if like else _given_size(options, own)
+    rows = rows._replace(times=_on_one_axis(rows, size or 0))
+
+    pacing = (
+        np.arange(len(rows.times))
+        if is_plan
+        else steps.pacing_rows(rows.times, rows.episodes, rows.values[:, :observed])
+    )
+    times, episodes = rows.times[pacing], rows.episodes[pacing]
+    _check_fine_enough(intervals_of(times, episodes), own._replace(size=size or np.inf), like is not None)
+    anchors = ~np.isnan(rows.values[:, :observed]).all(axis=1) if is_plan else None
+    grid = steps.grid_of(times, episodes, size, like is None or like.is_even, anchors)
+    step = own._replace(size=float(np.nan_to_num(grid.step, nan=1)), is_even=grid.is_even)
+    step = step._replace(rows=float(round(ratio)) if (ratio := step.size / between_rows) >= GAP else 1.0)
+
+    names, stretches = tables[0].names, np.cumsum(~(intervals_of(rows.times, rows.episodes) <= grid.reach))
+    columns = [steps.interpolated(grid, rows.times, rows.episodes, x) for x in rows.values.T[:observed]]
+    for name, column in list(zip(names, rows.values.T, strict=True))[observed : observed + acted]:
+        if steps.is_written_on_change(column):
+            notes.append(f"{name} is not written in every row, so each value holds until the next")
+            column = steps.held(column, stretches)
+        elif is_plan:  # its last row's action comes too late to matter
+            column = np.where(np.diff(stretches, append=0) != 0, steps.held(column, stretches), column)
+        columns.append(steps.averaged(grid, rows.times, column))
+    columns += [_rewards(grid, rows.times, column) for column in rows.values.T[observed + acted :]]
+    is_action = np.isin(np.arange(len(columns)), range(observed, observed + acted))
+    log = Log(tables, rows, grid, np.column_stack(columns), is_action, step, notes)
+    notes += _notes_on_steps(log, len(pacing) < len(rows.times) and step.rows > 1)
+    return log
 
 
-def _cells(options: DatasetOptions, wanted: list[str]) -> Cells:
-    if (frame := data_frame_at(options.path)) is not None:
-        return of_data_frame(frame)
-    with (path := Path(options.path).expanduser()).open("rb") as file:
-        mark = file.read(len(PARQUET_MARK))
-    return read_parquet(path) if mark == PARQUET_MARK else read_csv(path, wanted, options.encoding)
+def where(tables: list[Table], rows: Rows, row: int) -> str:
+    table = tables[rows.tables[row]]
+    return table.cells.where(rows.rows[row]) + f" of {table.source}" * (len(tables) > 1)
 
 
-def _check_sizes(cells: Cells, names: list[str], values: np.ndarray) -> None:
-    for name, column in zip(names, values.T, strict=True):
-        if np.isnan(column).all():
-            raise InputError(f"its column {name} is empty")
-        if (large := np.abs(column) > np.finfo(np.float32).max).any():
-            raise InputError(f"{name} is infinite, or too large for float32, in {cells.where(int(large.argmax()))}")
-        low, high = np.nanpercentile(column, [1, 99])
-        if high > low and (far := np.abs(column - (low + high) / 2) > FAR_OUT * (high - low)).any():
-            cells.notes.append(
-                f"{name} is {column[far][0]:.4g} in {cells.where(int(far.argmax()))}, far from its other values; "
-                "if that is a fault, empty the cell, or it will spoil the column's scale"
+def _tables(options: DatasetOptions, like: Step | None) -> list[Table]:
+    if not options.paths[1:]:
+        return [read_table(options.paths[0], options, like)]
+    tables = []
+    for path in options.paths:
+        with blaming_file(path):
+            tables.append(read_table(path, options, like))
+    if other := [table for table in tables if table.names != tables[0].names]:
+        raise InputError(f"only one of {tables[0].source} and {other[0].source} has the column {options.reward}")
+    return tables
+
+
+def _notes_of(table: Table, tables: list[Table]) -> list[str]:
+    return [f"in {table.source}, " * (len(tables) > 1) + note for note in table.cells.notes]
+
+
+def _own_time(tables: list[Table]) -> Step:
+    """Its name and unit."""
+    found = [Step(x.time, "seconds" if x.order.unit in IN_SECONDS else x.order.unit) for x in tables]  # type: ignore[arg-type]
+    for table, step in zip(tables, found, strict=True):
+        if step.unit != found[0].unit or (
+            step.unit == "numbers" and str(step.time).lower() != str(found[0].time).lower()
+        ):
+            raise InputError(
+                f"the time of {tables[0].source} is {found[0].time or 'absent'}, and that of {table.source} is "
+                f"{step.time or 'absent'}, so their steps cannot be compared; if they are equal, give --time none"
             )
+    return found[0]
+
+
+def _joined(tables: list[Table], is_plan: bool, overlaps: bool) -> Rows:
+    """Each table begins an episode. With dates, the oldest episodes come first, so that the newest are held out.
+
+    Exports may have `overlaps`; episodes that the user has named are different ones, whatever they hold.
+    """
+    orders: list[Order] = [table.order for table in tables]
+    starts = np.concatenate([x.starts if is_plan else x.starts | x.clock_changes for x in orders])
+    rows = Rows(
+        np.repeat(np.arange(len(tables)), [len(order.rows) for order in orders]),
+        np.concatenate([order.rows for order in orders]),
+        np.concatenate([order.times for order in orders]),
+        np.cumsum(starts) - 1,
+        np.concatenate([table.values[table.order.rows] for table in tables]),
+    )
+    has_dates = all(order.unit.endswith("dates") for order in orders)
+    rows = rows.at(by_first_time(rows.times, starts)) if has_dates else rows
+    is_repeated = _are_replaced(rows)
+    if has_dates and overlaps:
+        is_repeated |= _are_exported_twice(rows)
+    for number, table in enumerate(tables):
+        table.cells.leave_out(rows.rows[is_repeated & (rows.tables == number)], "with the same time as another")
+    rows = rows.at(~is_repeated)
+    return rows._replace(episodes=np.cumsum(np.diff(rows.episodes, prepend=-1) != 0) - 1)
+
+
+def _are_replaced(rows: Rows) -> np.ndarray:
+    """By the next row, which has the same time, and every cell that this one has."""
+    has_all = ~(np.isnan(rows.values[1:]) & ~np.isnan(rows.values[:-1])).any(axis=1)
+    return np.append((intervals_of(rows.times, rows.episodes)[1:] == 0) & has_all, False)
+
+
+def _are_exported_twice(rows: Rows) -> np.ndarray:
+    """Where exports overlap, an episode begins with the dates and numbers that an earlier one has."""
+    returns = pd.DataFrame(np.column_stack([rows.times, rows.values])).duplicated()
+    return returns.groupby(rows.episodes).cummin().to_numpy(bool)
+
+
+def _on_one_axis(rows: Rows, step: float) -> np.ndarray:
+    """Times from 0 on, with the episodes one after another, and more than a step apart."""
+    firsts = np.flatnonzero(np.diff(rows.episodes, prepend=-1))
+    elapsed = rows.times - rows.times[firsts][rows.episodes]
+    return elapsed + rows.episodes * 2.0 ** np.ceil(np.log2(4 * max(elapsed.max(), step, 1)))
+
+
+def _given_size(options: DatasetOptions, own: Step) -> float | None:
+    if options.step is None or (isinstance(options.step, float) and (own.time or options.time is None)):
+        return options.step
+    if own.unit != "seconds":
+        has = f"its time, {own.time}, has no unit" if own.time else "it has no time"
+        raise InputError(f"a step of {options.step} means nothing, as {has}; give a number, and see --time")
+    try:
+        size = pd.Timedelta(options.step).total_seconds()
+    except ValueError:
+        size = 0
+    if not size > 0:
+        raise InputError(f"--step must be a number, or a length such as 30s or 5min, not {brief(options.step)}")
+    return size
+
+
+def _size_like(like: Step, own: Step, between_rows: float) -> float | None:
+    """The model's step, in this table's unit."""
+    has_same_name = str(like.time).lower() == str(own.time).lower()
+    if own.unit == like.unit and (own.unit != "numbers" or has_same_name):
+        return like.size
+    if "rows" in (own.unit, like.unit) or np.isnan(between_rows):
+        return None if like.rows == 1 else like.rows * between_rows
+    if abs(between_rows * like.rows / like.size - 1) <= steps.SAME_STEP:
+        return like.size
+    raise InputError(
+        f"the model's step is {like}, which cannot be compared with this table's {own._replace(size=between_rows)}; "
+        "if its rows are as far apart as the fitted ones, give --time none"
+    )
+
+
+def _check_fine_enough(intervals: np.ndarray, wanted: Step, is_the_models: bool) -> None:
+    positive = intervals[intervals > 0]
+    if positive.size and np.quantile(positive, 0.1) > (1 + JITTER) * wanted.size:
+        whose = "the model's step" if is_the_models else "--step"
+        raise InputError(
+            f"its readings are {wanted._replace(size=float(f'{usual(positive):.3g}'))} apart, and {whose} is {wanted}; "
+            "what happened between them is unknown, so give a row for each step"
+        )
+
+
+def _rewards(grid: Grid, times: np.ndarray, column: np.ndarray) -> np.ndarray:
+    """The mean of those that are given."""
+    share = steps.averaged(grid, times, 1.0 * ~np.isnan(column))
+    return steps.averaged(grid, times, np.nan_to_num(column)) / np.where(share > 1e-9, share, np.nan)
+
+
+def _notes_on_steps(log: Log, has_slow_sensor: bool) -> list[str]:
+    grid, name, notes = log.grid, label_of(log.step.time) if log.step.time else "it", []
+    if has_slow_sensor:
+        notes.append(
+            f"not every observation is in every row, so a step is {log.step}, and actions are averaged over it"
+        )
+    elif log.step.rows > 1 or not np.isin(grid.times, log.rows.times).all():
+        why = "" if grid.is_even else f"the steps of {name} are uneven, so "
+        notes.append(f"{why}its rows are resampled at steps of {log.step}")
+    if (gaps := np.flatnonzero(~grid.follows & (np.diff(grid.episodes, prepend=-1) == 0))).size:
+        first = log.where(log.row_at(gaps[0]))
+        notes.append(f"{name} has {gaps.size:,} gaps, the first before {first}; no step is taken across them")
+    return notes

@@ -1,125 +1,178 @@
-"""Which of a table's rows follow each other: by their episodes, and by their time stamps."""
+"""Which of a table's rows follow each other. The file's order holds, unless its time plainly contradicts it."""
 
-import contextlib
-import re
-import warnings
+import zoneinfo
+from datetime import UTC, datetime
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from worldmodel.datasets.tables.cells import STAMP, Cells
+from worldmodel.datasets.account import label_of
+from worldmodel.datasets.tables.cells import Cells, as_text
+from worldmodel.datasets.tables.spacing import FEW, GAP, OUTAGE, are_even, are_usual, usual
+from worldmodel.datasets.tables.times import Time, Unit
 from worldmodel.errors import InputError
 
-_TIME_NAME = re.compile(r"(t|(?i:(date.?)?time(.?stamp)?))(_m?s| ?[(\[].*)?")
-GAP, GAP_IF_UNEVEN = 1.5, 5.0  # usual steps
-FEW = 0.05  # of all steps
+HOUR = 3600
 
 
 class Order(NamedTuple):
-    rows: np.ndarray  # [N], the table's, in time order
-    starts: np.ndarray  # [N], true where one of those begins an episode
-    after_gap: np.ndarray  # [N], true where the row before it is too long ago
+    """Each array is [N], for the rows that are data."""
+
+    rows: np.ndarray  # the table's, in time order
+    times: np.ndarray  # which never fall within an episode
+    unit: Unit
+    starts: np.ndarray  # true where an episode begins
+    clock_changes: np.ndarray  # true after the clocks were put forward or back
+
+    def at(self, places: np.ndarray) -> "Order":
+        return Order(self.rows[places], self.times[places], self.unit, self.starts[places], self.clock_changes[places])
 
 
-def order_of(cells: Cells, episode: str | None, time: str | None, used: list[str]) -> Order:
-    """What has to be guessed is added to the notes of the `cells`."""
-    rows = np.arange(len(cells.frame))
-    ids = _episode_numbers(cells.column(episode)) if episode else np.zeros(len(rows), int)
-    runs, (name, times) = 1 + np.count_nonzero(np.diff(ids)), _times(cells, time, used)
-    recur = runs > len(np.unique(ids))
-    if times is None:
-        rows = np.argsort(ids, kind="stable") if recur and runs > len(rows) / 2 else rows  # machines that take turns
-        return Order(rows, np.diff(ids[rows], prepend=-1) != 0, np.zeros(len(rows), bool))
-
-    back = np.append(False, (np.diff(times) < 0) & (np.diff(ids) == 0))
-    if (recur or back.any()) and not pd.DataFrame({"id": ids, "time": times}).duplicated().any():
-        rows = np.lexsort((times, ids, pd.Series(times).groupby(ids).transform("min")))
-        if _share_even(np.diff(times[rows])[np.diff(ids[rows]) == 0], 0.5) < 0.5:
-            _refuse(cells, name, back, "and would not be evenly spaced if it were sorted")
-        cells.notes.append(f"its rows are put in the order of {name}")
-        back[:] = False
-    elif back.mean() > 2 * FEW:
-        _refuse(cells, name, back, "and repeats itself")
-    elif back.any():
-        first = cells.where(int(back.argmax()))
-        cells.notes.append(f"{name} starts again {back.sum():,} times, first in {first}; each begins an episode")
-    starts = (np.diff(ids[rows], prepend=-1) != 0) | back
-    return Order(rows, starts, _gaps(cells, name, np.diff(times[rows], prepend=np.nan), starts, rows))
-
-
-def _refuse(cells: Cells, name: str, back: np.ndarray, why: str) -> None:
-    raise InputError(
-        f"{name} goes back in {cells.where(int(back.argmax()))}, {why}; sort the rows, name the column of episodes, "
-        "or if this is no time, set time to none"
-    )
-
-
-def _episode_numbers(column: pd.Series) -> np.ndarray:
-    """In the order of their names. A name that is written only once holds for the rows below it."""
-    names = column.astype(str).str.strip().replace("", np.nan).ffill().fillna("")
+def episode_numbers(column: pd.Series) -> np.ndarray:
+    """In the order of their names, which are text: 1.1 is not 1.10. A name holds for the empty cells below it."""
+    codes, names = pd.factorize(as_text(column).replace("", np.nan).ffill().fillna(""), sort=True)
     numbers = pd.to_numeric(names, errors="coerce")
-    return pd.factorize(names if numbers.isna().any() else numbers, sort=True)[0]
+    return codes if numbers.isna().any() else np.argsort(np.argsort(numbers, kind="stable"))[codes]
 
 
-def _gaps(cells: Cells, name: str, steps: np.ndarray, starts: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    inside = steps[~starts]
-    usual = np.median(inside) if inside.size else 0
-    if not usual > 0:  # the stamps are coarser than the steps
-        return np.zeros(len(steps), bool)
-    if is_uneven := _share_even(inside, GAP - 1) < 1 - FEW or _share_even(inside, 0.2) < 0.8:
-        low, high = np.percentile(inside / usual, [1, 99])
-        cells.notes.append(
-            f"the steps of {name} are uneven, from {low:.2g} to {high:.2g} times the usual, and are learned as if "
-            "they were equal; it is better to resample the table"
+def order_of(cells: Cells, time: Time | None, episodes: np.ndarray, values: np.ndarray) -> Order:
+    """`values` [N, C] are the rows' numbers. What is inferred is added to the notes of the `cells`."""
+    if time is None:
+        return _as_they_lie(cells, episodes)
+    name = label_of(time.name)
+    rows = np.flatnonzero(cells.is_data & ~(np.isnan(time.values) & np.isnan(values).all(axis=1)))
+    cells.leave_out(np.setdiff1d(np.arange(len(values)), rows), "with no values")
+    rows = _by_episode(rows, episodes)
+    intervals = np.diff(time.values[rows])[np.diff(episodes[rows]) == 0]
+    if (intervals > 0).sum() < FEW * (intervals < 0).sum():
+        cells.notes.append(f"it has its newest rows first, so they are put in the order of {name}")
+        rows = rows[::-1]
+    starts = np.diff(episodes[rows], prepend=-1) != 0
+    times = _completed(time.values[rows], starts)
+    shifts = _clock_shifts(times, starts) if time.unit == "local dates" else np.zeros(len(rows))
+    if shifts.any():
+        cells.notes.append(f"the clocks change by an hour before {cells.where(rows[np.flatnonzero(shifts)[0]])}")
+    order = Order(rows, times - np.cumsum(shifts), time.unit, starts, shifts != 0)
+    if _goes_back(order).any():
+        order = _sorted_or_restarted(cells, name, order)
+    if len(np.unique(episodes)) < 1 + np.count_nonzero(np.diff(episodes)):
+        order = order.at(by_first_time(order.times, order.starts))
+    return _with_finer_times(cells, name, order, values[order.rows])
+
+
+def by_first_time(times: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """The places [N] that put whole episodes in the order of their beginnings."""
+    return np.argsort(times[starts][np.cumsum(starts) - 1], kind="stable")
+
+
+def _as_they_lie(cells: Cells, episodes: np.ndarray) -> Order:
+    """Nothing says how long a row that is no data lasted, so an episode begins after it."""
+    rows, is_data = np.arange(len(episodes)), cells.is_data
+    runs = 1 + np.count_nonzero(np.diff(episodes))
+    if runs > max(len(np.unique(episodes)), len(rows) / 2):  # machines that take turns
+        rows = np.argsort(episodes, kind="stable")
+    starts = np.diff(episodes[rows], prepend=-1) != 0
+    starts[1:] |= ~is_data[rows[:-1]]
+    return Order(rows, np.arange(len(rows), dtype=float), "rows", starts, np.zeros(len(rows), bool)).at(is_data[rows])
+
+
+def _by_episode(rows: np.ndarray, episodes: np.ndarray) -> np.ndarray:
+    return rows[np.argsort(pd.factorize(episodes[rows])[0], kind="stable")]
+
+
+def _completed(times: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """A row with no time lies evenly between those that have one, or a usual step beyond the last."""
+    if not np.isnan(times).any():
+        return times
+    places = np.arange(len(times), dtype=float)
+    known = pd.DataFrame({"time": times, "place": np.where(np.isnan(times), np.nan, places)})
+    by_episode = known.groupby(np.cumsum(starts))
+    before, after = by_episode.ffill(), by_episode.bfill()
+    per_row = np.nan_to_num(usual(np.diff(before.time) / np.diff(before.place).clip(1)), nan=1)
+    slope = ((after.time - before.time) / (after.place - before.place)).fillna(per_row)
+    nearest = before.fillna(after).fillna(0)
+    return (nearest.time + slope * (places - nearest.place)).to_numpy()
+
+
+def _goes_back(order: Order) -> np.ndarray:
+    return (np.diff(order.times, prepend=np.nan) < 0) & ~order.starts
+
+
+def _clock_shifts(times: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """[N]: ±1 hour where a step is off by as much, just when summer time begins or ends somewhere."""
+    intervals = np.where(starts, np.nan, np.diff(times, prepend=np.nan))
+    step, shifts = usual(intervals), np.zeros(len(times))
+    at_night = (times / HOUR + 2) % 24 < 7 + step / HOUR
+    for shift in (HOUR, -HOUR):
+        real = intervals - shift
+        is_nearer = (real >= 0) & (np.abs(real - step) < np.abs(intervals - step)) & (real <= OUTAGE * step)
+        for row in np.flatnonzero(is_nearer & at_night & (step <= 2 * HOUR)):
+            shifts[row] += shift * _is_clock_change(times[row - 1], times[row], shift)
+    return shifts
+
+
+def _is_clock_change(before: float, after: float, shift: int) -> bool:
+    first, second = (datetime.fromtimestamp(time, UTC).replace(tzinfo=None) for time in (before, after))
+    offsets = ((zone.utcoffset(first), zone.utcoffset(second.replace(fold=int(shift < 0)))) for zone in _zones())
+    return any(old is not None and new is not None and (new - old).total_seconds() == shift for old, new in offsets)
+
+
+@cache
+def _zones() -> list[zoneinfo.ZoneInfo]:
+    return [zoneinfo.ZoneInfo(name) for name in zoneinfo.available_timezones()]
+
+
+def _sorted_or_restarted(cells: Cells, name: str, order: Order) -> Order:
+    """Rows are sorted only into the places that they left empty, so two runs are never shuffled together."""
+    back, inside = _goes_back(order), ~order.starts[1:]
+    places = np.lexsort((order.times, np.cumsum(order.starts)))
+    as_written, if_sorted = np.diff(order.times)[inside], np.diff(order.times[places])[inside]
+    first = cells.where(order.rows[back.argmax()])
+    is_in_runs = back.mean() <= FEW or (back.mean() < 0.4 and are_usual(as_written[as_written > 0]).mean() > 0.8)
+    if (if_sorted > 0.6 * usual(as_written if is_in_runs else if_sorted)).all() and (is_in_runs or are_even(if_sorted)):
+        cells.notes.append(f"its rows are put in the order of {name}")
+        return order.at(places)._replace(starts=order.starts)
+    if not is_in_runs:
+        raise InputError(
+            f"{name} goes back in {first} and often after, and sorting would not space it evenly; sort the rows, "
+            "name their machines or runs with --episode, or if this is no time, give --time none"
         )
-    elif not inside.all():
-        cells.notes.append(f"{(inside == 0).sum():,} rows have the same {name} as the row before, and count as steps")
-    gaps = ~starts & (steps > usual * (GAP_IF_UNEVEN if is_uneven else GAP))
-    if gaps.any():
-        first = cells.where(rows[gaps.argmax()])
-        cells.notes.append(f"{name} has {gaps.sum():,} gaps, the first before {first}; nothing is learned across them")
-    return gaps
+    cells.notes.append(f"{name} starts again {back.sum():,} times, first in {first}; each begins an episode")
+    return order._replace(starts=order.starts | back)
 
 
-def _share_even(steps: np.ndarray, tolerance: float) -> float:
-    return float(np.mean(np.abs(steps - np.median(steps)) <= tolerance * np.median(steps))) if steps.size else 1.0
+def _with_finer_times(cells: Cells, name: str, order: Order, values: np.ndarray) -> Order:
+    """Where stamps are coarser than the steps, the rows that share one are equal steps apart."""
+    intervals = np.where(order.starts, np.nan, np.diff(order.times, prepend=np.nan))
+    changes = np.diff(values, axis=0, prepend=np.nan)
+    shares = (intervals == 0) & ~np.isnan(changes).all(axis=1)  # and does not merely add other columns
+    if shares.sum() < 3 or not np.nan_to_num(changes[shares]).any():
+        return order
+    if shares.mean() < (FEW if are_even(intervals) else 0.5):
+        return order
+    resolution = usual(intervals)
+    begins_run = order.starts | (intervals > GAP * resolution)
+    firsts = np.flatnonzero(intervals != 0)
+    counts = np.diff(firsts, append=len(intervals))
+    whole = counts[~(begins_run[firsts] | np.append(begins_run[firsts][1:], True))]  # a run's ends may lack rows
+    _refuse_machines_in_turn(name, values, int(np.median(counts)))
+
+    is_regular = len(whole) >= 3 and np.mean(np.abs(whole - np.median(whole)) <= max(0.05 * np.median(whole), 1)) >= 0.8
+    step = resolution / whole.mean() if is_regular else 1.0
+    cells.notes.append(f"{name} is the same in several rows at a time, which are taken to be equal steps apart")
+    strides = np.where(begins_run, np.fmax(intervals, 10 * step) if is_regular else 10, step)
+    times = order.times[0] + np.cumsum(strides)
+    return order._replace(times=times, unit=order.unit if is_regular else "rows")
 
 
-def _times(cells: Cells, given: str | None, used: list[str]) -> tuple[str, np.ndarray | None]:
-    """The column's name, and its times [N] in any unit. A row without one has that of the row before."""
-    taken = {cells.position(name) for name in used}
-    free = [
-        str(i) if list(cells.frame).count(x) > 1 or not x else x for i, x in enumerate(cells.frame) if i not in taken
-    ]
-    names = [given] if given and given != "auto" else free if given else []
-    stamps = [name for name in names if STAMP.match(str(cells.column(name).iloc[0]))][:2]  # a date may stand apart
-    names = stamps or [name for name in names if given != "auto" or _TIME_NAME.fullmatch(name)][:1]
-    for attempt in (names, names[:1]) if names else ():
-        with contextlib.suppress(InputError, ValueError, OverflowError):
-            times = pd.Series(_seconds(cells, attempt) if stamps else _plain_times(cells, attempt)).ffill().bfill()
-            if np.isfinite(times).all():
-                return " ".join(f"column {x}" if x.isdecimal() else x for x in attempt), times.to_numpy(float)
-    if names and given != "auto":
-        raise InputError(f"its column {given} holds neither numbers nor dates")
-    cells.notes += [f"{names[0]} could not be read as times, so the rows are taken as they lie"] if names else []
-    return "", None
-
-
-def _plain_times(cells: Cells, names: list[str]) -> np.ndarray:
-    column = cells.column(names[0])
-    return column.dt.total_seconds().to_numpy() if column.dtype.kind == "m" else cells.numbers(names)[:, 0]
-
-
-def _seconds(cells: Cells, names: list[str]) -> np.ndarray:
-    """Where 01/02 could be either day, the reading that spans less time is the one."""
-    columns = [cells.column(name) for name in names]
-    text = columns[0] if len(columns) == 1 else columns[0].astype(str) + " " + columns[1].astype(str)
-    readings = []
-    for how in ({"format": "ISO8601"}, {"dayfirst": False}, {"dayfirst": True}):
-        with contextlib.suppress(ValueError), warnings.catch_warnings(action="ignore"):
-            stamps = pd.to_datetime(text, utc=True, **how)
-            readings.append((stamps - stamps.min()).dt.total_seconds().to_numpy())
-            if "format" in how:
-                break
-    return min(readings, key=np.nanmax)
+def _refuse_machines_in_turn(name: str, values: np.ndarray, count: int) -> None:
+    """Then a row is more like the one a whole stamp before it than like its neighbour."""
+    if 1 < count < len(values) / 4:
+        near, far = (pd.DataFrame(values).diff(lag).abs().mean().to_numpy() for lag in (1, count))
+        if (far < 0.7 * near).any() and not (far > 1.3 * near).any():
+            raise InputError(
+                f"{count} rows have each {name}, and look like several machines in turn; "
+                "name the column that tells them apart with --episode, or if they are one's, give --time none"
+            )

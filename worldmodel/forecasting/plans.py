@@ -1,0 +1,166 @@
+"""A plan's forecast: every observation that it leaves empty, from all of those that it gives."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from environments.contract import Discrete
+from worldmodel.datasets.tables.logs import Log
+from worldmodel.errors import InputError
+from worldmodel.forecasting.forecaster import Forecaster
+from worldmodel.replay.ring import Transition
+
+MOST_STEPS = 100_000
+WORTH_SAYING = 0.02  # of a range
+
+
+class Filled(NamedTuple):
+    """At the times of the plan's grid."""
+
+    means: np.ndarray  # [G, O]: the readings, and the forecasts where there are none
+    half_widths: np.ndarray  # [G, O]: 0 for a reading
+    notes: list[str]
+
+
+def fill(log: Log, forecaster: Forecaster) -> Filled:
+    """A *stretch* is a run of steps with no gap and no missing action. It is forecast from its first whole row on."""
+    readings, numbers = np.split(log.values, [len(forecaster.columns)], axis=1)
+    has_action = ~np.isnan(numbers).any(axis=1)
+    ends = ~(np.append(log.grid.follows[1:], False) & has_action)
+    stretches, places = np.cumsum(np.roll(ends, 1)), np.arange(len(ends))
+    last_whole = pd.Series(places).where(~np.isnan(readings).any(axis=1))
+    ages = (places - last_whole.groupby(stretches).ffill()).to_numpy()
+    _check_reachable(log, ages, last_whole.groupby(log.grid.episodes).transform("max").to_numpy(), has_action)
+    ages = np.nan_to_num(ages, nan=-1).astype(int)  # -1 before a stretch's first whole row
+    is_taken = np.append(ages[1:] > 0, False)
+    actions = _actions(log, forecaster, numbers, is_taken)
+
+    means, half_widths = readings.copy(), np.where(np.isnan(readings), np.nan, 0.0)
+    zeros = np.zeros(len(ends), np.float32)
+
+    def rows() -> Transition:
+        return Transition(
+            np.nan_to_num(means), actions, zeros, np.roll(means, -1, axis=0), zeros > 0, ends | (ages < 0)
+        )
+
+    forecaster.drop_limits_passed_by(readings)
+    last_read = pd.Series(places).where(~np.isnan(readings).all(axis=1)).groupby(stretches).transform("max").to_numpy()
+    if (is_between := (ages > 0) & (places <= last_read)).any():
+        starts, lasts = _spans(is_between, stretches)
+        lasts = last_read[lasts].astype(int)
+        covered, counted = _covered(starts, lasts)
+        expected = np.full(readings.shape, np.nan)
+        expected[covered] = forecaster.following(rows(), starts, counted.shape[1])[counted]
+        means[is_between] = _joined_to_readings(expected, readings, stretches)[is_between]
+        half_widths[is_between] = _half_widths_between(forecaster, means, actions, ages)[is_between]
+    if (is_ahead := (ages > 0) & (places > last_read)).any():
+        starts, lasts = _spans(is_ahead, stretches)
+        covered, counted = _covered(starts, lasts)
+        found = forecaster(rows(), starts, counted.shape[1], ages[starts])
+        means[covered], half_widths[covered] = (x[counted] for x in found)
+    if not np.isfinite(means[ages > 0]).all():
+        raise InputError("its readings lie so far from the fitted ones that the forecast overflows")
+    half_widths = np.where(np.isnan(readings), half_widths, 0)
+    return Filled(means, half_widths, _notes(log, forecaster, means, actions, ages, is_taken))
+
+
+def _check_reachable(log: Log, ages: np.ndarray, last_whole: np.ndarray, has_action: np.ndarray) -> None:
+    """Each row after its episode's `last_whole` one must have an age, or it would stay empty."""
+    if np.isnan(last_whole).any():
+        where = log.where(log.row_at(int(np.isnan(last_whole).argmax())))
+        hint = f"; if {log.step.time} is no time, give --time none" if log.step.time and log.grid.episodes[-1] else ""
+        raise InputError(f"the episode that begins in {where} has no row with all its observations to start from{hint}")
+    if (is_lost := np.isnan(ages) & (np.arange(len(ages)) > last_whole)).any():
+        before = int(is_lost.argmax()) - 1
+        where = log.where(log.row_at(before))
+        if not has_action[before]:
+            raise InputError(f"{where} has no action, and the forecast needs it")
+        raise InputError(
+            f"{where} is followed by a gap in time, which the model cannot cross, as its step is {log.step}; "
+            "add the missing rows, or if the rows are equal steps, give --time none"
+        )
+    if not (ages > 0).any():
+        actions = ", ".join(log.tables[0].names[-np.count_nonzero(log.is_action) :])
+        raise InputError(f"there is nothing to forecast: add rows with {actions}, and empty observations")
+    if np.nanmax(ages) > MOST_STEPS:
+        raise InputError(f"a forecast is limited to {MOST_STEPS:,} steps")
+
+
+def _actions(log: Log, forecaster: Forecaster, numbers: np.ndarray, is_taken: np.ndarray) -> np.ndarray:
+    """The agent's [G, ...]. One that the model can say nothing of is refused."""
+    space, intervals, observed = forecaster.task.actions, forecaster.intervals, len(forecaster.columns)
+    numbers = np.where(np.isnan(numbers), space.low[None], numbers)
+    if isinstance(space.space, Discrete):
+        written = log.rows.values[:, observed:]
+        if (unknown := (space.are_outside(written) & ~np.isnan(written)).any(axis=1)).any():
+            where = log.where(int(unknown.argmax()))
+            raise InputError(f"{where} has an action that the model does not know; its are {space.in_words()}")
+        numbers = np.diff(np.floor(np.cumsum(numbers, axis=0) + 0.5), axis=0, prepend=0)  # on for as long in all
+    assert intervals is not None
+    low, high = intervals.low[observed:], intervals.high[observed:]
+    if (is_new := (low == high) & ~np.isclose(numbers, low, 1e-6, 0) & is_taken[:, None]).any():
+        place, column = np.argwhere(is_new)[0]
+        name = log.tables[0].names[observed + column]
+        raise InputError(
+            f"{name} is {numbers[place, column]:g} in {log.where(log.row_at(place))}, "
+            f"but was always {low[column]:g} in the fitted log, so the model cannot tell what it does"
+        )
+    return space.from_numbers(numbers.reshape(-1, *space.shape))
+
+
+def _spans(is_wanted: np.ndarray, stretches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each stretch that has such rows: the one before the first of them, and the last."""
+    by_stretch = pd.Series(np.flatnonzero(is_wanted)).groupby(stretches[is_wanted])
+    return by_stretch.min().to_numpy() - 1, by_stretch.max().to_numpy()
+
+
+def _covered(starts: np.ndarray, lasts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows after the `starts` [B] up to the `lasts`, and which of [B, T] they are."""
+    places = starts[:, None] + 1 + np.arange((lasts - starts).max())
+    counted = places <= lasts[:, None]
+    return places[counted], counted
+
+
+def _joined_to_readings(expected: np.ndarray, readings: np.ndarray, stretches: np.ndarray) -> np.ndarray:
+    """Where a sensor returns, the forecast's miss is spread over its absence; a jump would look like speed."""
+    misses = pd.DataFrame(np.where(np.isnan(readings), np.nan, np.nan_to_num(readings - expected)))
+    places = misses * 0 + np.arange(len(misses))[:, None]
+    before, after = places.groupby(stretches).ffill(), places.groupby(stretches).bfill()
+    share = (np.arange(len(misses))[:, None] - before) / (after - before)
+    correction = (misses.groupby(stretches).bfill() * share).fillna(0).to_numpy()
+    return np.where(np.isnan(readings), expected + correction, readings)
+
+
+def _half_widths_between(
+    forecaster: Forecaster, means: np.ndarray, actions: np.ndarray, ages: np.ndarray
+) -> np.ndarray:
+    """As wide as if nothing had been read since the last whole row."""
+    assert forecaster.intervals is not None
+    outside = pd.Series(forecaster.outside(means, actions).max(axis=1)).groupby(np.cumsum(ages <= 0)).cummax()
+    return forecaster.intervals.half_widths(ages, forecaster.intervals.usual_spreads(ages), outside.to_numpy())
+
+
+def _notes(
+    log: Log, forecaster: Forecaster, means: np.ndarray, actions: np.ndarray, ages: np.ndarray, is_taken: np.ndarray
+) -> list[str]:
+    intervals, notes = forecaster.intervals, []
+    assert intervals is not None
+    remembered = pd.Series(is_taken[::-1]).rolling(getattr(forecaster.model, "rows", 1), min_periods=1).max()[::-1] > 0
+    matters = (remembered.to_numpy() & (ages >= 0)) | (ages > 0)
+    outside = forecaster.outside(means, actions) * np.where(log.is_action, is_taken[:, None], matters[:, None])
+    values = np.where(log.is_action, log.values, np.pad(means, ((0, 0), (0, log.is_action.sum()))))
+    for column in np.flatnonzero(outside.max(axis=0) > WORTH_SAYING):
+        place = int(outside[:, column].argmax())
+        verb = "is forecast as" if np.isnan(log.values[place, column]) else "is"
+        notes.append(
+            f"{log.tables[0].names[column]} {verb} {values[place, column]:.6g} in {log.where(log.row_at(place))}, "
+            f"outside the range that the model learned from, {intervals.low[column]:.6g} to "
+            f"{intervals.high[column]:.6g}; the intervals are widened for that"
+        )
+    if ages.max() > len(intervals.widths):
+        notes.append(f"intervals were measured for {len(intervals.widths)} steps, and their growth is extended beyond")
+    if (is_early := ages < 0).any():
+        where = log.where(log.row_at(int(is_early.argmax())))
+        notes.append(f"{is_early.sum():,} rows, first {where}, are not filled in, as no whole row leads up to them")
+    return notes
