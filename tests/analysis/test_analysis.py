@@ -53,7 +53,8 @@ def test_panels_lines_and_smoothing():
 
 def test_pooling_different_settings_is_said():
     with pytest.warns(UserWarning, match="pool runs that differ in agent.learner.lr"):
-        worldmodel.plot(RESULTS, by="variant", panel="grid_size")
+        figure = worldmodel.plot(RESULTS, by="variant", panel="grid_size")
+    assert "pool runs that differ in agent.learner.lr" in figure.legends[0].get_title().get_text()
 
 
 @pytest.mark.parametrize(("name", "start"), [("a.png", b"\x89PNG"), ("a.PDF", b"%PDF"), ("a.svg", b"<?xml")])
@@ -84,8 +85,11 @@ def only_cell(results):
     return cell
 
 
-@pytest.mark.parametrize(("seeds", "finals", "said"), [(4, [0, 0], "scored on 2 others"), (3, [9, 0, 9], "optimistic")])
-def test_a_lucky_setting_is_scored_on_other_seeds_where_there_are_enough(seeds, finals, said):
+@pytest.mark.parametrize(
+    ("seeds", "finals", "said"),
+    [(4, [0, 0], "scored on 2 others"), (3, [0], "scored on 1 other"), (2, [0], "on 1 seed"), (1, [9], "only run")],
+)
+def test_a_lucky_setting_is_scored_on_other_seeds(seeds, finals, said):
     def lucky(run, _):
         return 1 if run["sweep"][LR] == 0.1 else 9 * (run["index"] % 2 == 0)
 
@@ -117,7 +121,7 @@ def test_folders_that_differ_only_in_their_task_are_one_method():
 def test_the_report_is_self_contained_and_writes_the_winning_configs():
     text = worldmodel.report(RESULTS, "page.html")
     page = Path("page.html").read_text()
-    assert "1.00 [1.00, 1.00]" in text
+    assert "1.00 [0.40, 1.00]" in text
     assert page.count("<img") == page.count('src="data:image/png') == 3
     assert "http" not in page.split("base64")[0]
     winners = [make_plan(path).points for path in sorted(Path().glob("page-best-*.json"))]

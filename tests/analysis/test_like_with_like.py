@@ -6,6 +6,11 @@ from matplotlib.collections import LineCollection
 import worldmodel
 from worldmodel.analysis.comparison import Comparison
 from worldmodel.analysis.curves import curves_of
+from worldmodel.config import trees
+from worldmodel.config.loading.auto import Auto
+from worldmodel.config.loading.plan import make_plan
+from worldmodel.loop.build import Tasks
+from worldmodel.results.merging import merge_results
 
 
 def comparison_of(**configs):
@@ -14,6 +19,14 @@ def comparison_of(**configs):
 
 def results_of(**configs):
     return {name: made_up_results(config, lambda _, progress: 10 * progress) for name, config in configs.items()}
+
+
+def spread_of(figure):
+    return figure.legends[0].get_title().get_text()
+
+
+def methods_by_task(comparison):
+    return [sorted(cell.method for cell in comparison.on_task(task)) for task in comparison.tasks]
 
 
 def flute(**options):
@@ -79,7 +92,8 @@ def test_few_runs_are_drawn_and_more_get_a_band(x):
     axes, span = limits(2)
     assert span == [0, 500]
     assert x or len(next(each for each in axes.collections if isinstance(each, LineCollection)).get_paths()) == 2
-    assert limits(6)[1][1] == pytest.approx(250 + 2.5706 * 273.861 / 6**0.5, rel=1e-4)
+    assert "each run" in spread_of(limits(14)[0].figure) and "95%" not in spread_of(limits(14)[0].figure)
+    assert spread_of(limits(15)[0].figure) == "means over runs, with 95% intervals"
 
 
 def test_a_method_in_several_folders_keeps_its_own_name():
@@ -91,3 +105,119 @@ def test_a_method_in_several_folders_keeps_its_own_name():
         }
     )
     assert set(comparison.on_all_tasks()) == {"slow", "fast"}
+
+
+@pytest.mark.parametrize(
+    ("name", "choice"),
+    [
+        ("OpenGrid", {"frame_stack": 4}),
+        ("OpenGrid", {"wrap": {"frame_stack": 4}}),
+        ("OpenGrid", {"pixels": 16}),
+        ("gymnax/CartPole-v1", {"action_repeat": 2}),
+        ("gymnax/Breakout-MinAtar", {"use_minimal_action_set": False}),
+        ("navix/Empty-5x5", {"observation": "rgb"}),
+        ("atari/Pong", {"screen_size": 64}),
+    ],
+)
+def test_how_an_agent_sees_and_acts_is_its_method_and_not_its_task(name, choice):
+    env = {"name": name, "max_episode_steps": 50}
+    plain, other = (tiny(env=each, eval__max_steps=None) for each in (env, env | choice))
+    ((key, value),) = trees.leaves(choice)
+    assert methods_by_task(comparison_of(plain=plain, other=other)) == [["other", "plain"]]
+    assert key in worldmodel.report(results_of(plain=plain, other=other)).partition("Options that differ")[2]
+    variants = {"plain": {}, "other": {"env": choice}}
+    assert methods_by_task(comparison_of(run=plain | {"variants": variants})) == [["other", "plain"]]
+    swept = comparison_of(run=plain | {"sweep": {f"env.{key}": [1 if key == "action_repeat" else None, value]}})
+    assert (len(swept.tasks), len(swept.cells), swept.tuned) == (1, 2, [])
+
+
+def test_each_frame_stack_is_joined_with_its_own_across_tasks():
+    order = [(3, 1), (4, 2), (3, 2), (4, 1)]
+    named = {f"{size}x{stack}": tiny(env__grid_size=size, env__frame_stack=stack) for size, stack in order}
+    assert set(comparison_of(**named).on_all_tasks()) == {"3x1 + 4x1", "4x2 + 3x2"}
+
+
+def test_a_repeat_that_changes_the_score_is_another_task_and_still_another_method():
+    assert methods_by_task(comparison_of(once=flute(), twice=flute(action_repeat=2))) == [["once"], ["twice"]]
+    assert not comparison_of(run=flute() | {"sweep": {"env.action_repeat": [1, 2]}}).on_all_tasks()
+
+
+def test_training_elsewhere_is_a_method():
+    large = tiny(env__grid_size=4)
+    named = {"3": tiny(env__grid_size=3), "moved": tiny(env__grid_size=3, eval__env=large["env"]), "4": large}
+    assert list(comparison_of(**named).on_all_tasks()) == ["3 + 4"]
+
+
+def test_auto_labels_a_swept_choice_as_a_method():
+    config = {"env": {"name": "gymnax/Pendulum-v1"}, "sweep": {"env.pixels": [None, 16]}}
+    variants = make_plan(config, auto=Auto(Tasks().facts_of)).resolved["variants"]
+    assert [variant["report"] for variant in variants.values()] == [{"method": "pixels=null"}, {"method": "pixels=16"}]
+
+
+@pytest.mark.parametrize(
+    ("change", "joined"),
+    [
+        ({}, True),
+        ({"agent.learner.gamma": 0.5}, False),
+        ({"agent.horizon": 2}, False),
+        ({"agent.imagine": False}, False),
+        ({"steps": 999}, False),
+    ],
+)
+def test_a_suites_folders_are_joined_only_if_the_user_set_the_same(change, joined):
+    def results(task, overrides):
+        auto = Auto(Tasks().facts_of)
+        resolved = make_plan({"suite": "quick", "tasks": task}, overrides, auto=auto).resolved
+        made_up = made_up_results(resolved, lambda _, progress: progress)
+        return made_up | {"meta": {"auto": auto.choices}}
+
+    named = {"a": results("CartPole-v1", {}), "b": results("Pendulum-v1", change)}
+    assert bool(Comparison(curves_of(named), None, 0.1).on_all_tasks()) == joined
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("change", [{"env": {"grid_size": 4}}, {"agent": {"model": {"kind": "perfect"}}}])
+def test_variants_with_one_name_are_not_pooled(change):
+    named = results_of(run=tiny(report={"method": "ours"}, variants={"a": {}, "b": change}))
+    assert len(worldmodel.plot(named).axes[0].lines) == 2
+    assert [len(cell.finals) for cell in Comparison(curves_of(named), None, 0.1).cells] == [2, 2]
+
+
+def test_a_run_counts_once():
+    (cell,) = comparison_of(run=tiny(report={"method": "ours"}, variants={"a": {}, "b": {}})).cells
+    assert len(cell.finals) == 2
+    for seed, has_band in ((0, False), (1, True)):
+        named = results_of(a=tiny(num_seeds=8), b=tiny(num_seeds=8, seed=seed))
+        assert ("95%" in spread_of(worldmodel.plot(named, by="env.name"))) == has_band
+
+
+def test_methods_whose_names_would_be_alike_are_all_shown():
+    config = tiny(sweep={"agent.learner.lr": [0.1, 0.10000001]})
+    assert len(worldmodel.plot(results_of(run=config), panel="lr").axes) == 2
+    named = results_of(a=tiny(variants={"b, c": {}}), **{"a, b": tiny(variants={"c": {}})})
+    assert len(Comparison(curves_of(named), None, 0.1).cells) == 2
+
+
+def test_runs_that_are_behind_are_not_averaged_with_finished_ones():
+    results = results_of(run=tiny(num_seeds=4))["run"] | {"meta": {"finished": False}}
+    for values in results["metrics"].values():
+        values[2:, 2:] = np.nan
+    (cell,) = Comparison(curves_of({"run": results}), None, 0.1).cells
+    assert cell.finals.tolist() == [10, 10]
+    with pytest.warns(UserWarning, match="come furthest"):
+        assert worldmodel.plot(results, x="steps").axes[0].lines[0].get_ydata().tolist() == [10]
+
+
+def test_other_code_is_said():
+    named = results_of(a=tiny(), b=tiny(seed=1))
+    for number, results in enumerate(named.values()):
+        results["meta"] |= {"code": {"mine:Task": number}, "versions": {"gymnax": f"1.{number}"}}
+    assert "different versions of mine:Task" in worldmodel.report(named)
+    assert "more than one version of gymnax" in worldmodel.report(merge_results(list(named.items()))[0])
+
+
+def test_one_shard_of_each_of_two_seeds_is_no_whole():
+    named = results_of(a=tiny(), b=tiny(seed=1))
+    for results in named.values():
+        results["meta"]["shards"] = [[0, 2]]
+    assert merge_results(list(named.items()))[0]["meta"]["shards"] == [[0, 2], [0, 2]]

@@ -13,8 +13,8 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from worldmodel.analysis.curves import Curve, show
-from worldmodel.analysis.statistics import Estimate, mean_with_interval
+from worldmodel.analysis.curves import Curve, differing_options, show
+from worldmodel.analysis.statistics import RUNS_FOR_A_MEAN, Estimate, mean_with_interval, without_interval
 
 # Okabe and Ito's colours, which readers with colour blindness can tell apart.
 FIGURE_DPI = 130
@@ -23,7 +23,6 @@ DASHES = ("-", "--", ":", "-.")
 MAX_POINTS = 400  # per line: more would not be seen
 MAX_LEGEND = len(COLOURS) * len(DASHES)
 PANEL_SIZE = (5.6, 3.7)
-FEW_RUNS = 5  # with fewer, a t interval is far wider than anything that happened, so the runs are drawn instead
 
 
 class Line(NamedTuple):
@@ -31,7 +30,7 @@ class Line(NamedTuple):
     x: Any
     estimate: Estimate
     style: int
-    runs: Sequence[np.ndarray] = ()  # at each x, the values of which the estimate is the mean
+    runs: Sequence[np.ndarray] = ()  # at each x, the values behind the mean; drawn where it has no interval
 
 
 class NotebookFigure(Figure):
@@ -46,7 +45,15 @@ def curve_line(label: str, curves: Sequence[Curve], style: int, window: int = 1)
     steps = max(curves, key=lambda curve: (not curve.diverged, curve.steps[-1])).steps
     steps = steps[np.unique(np.linspace(0, len(steps) - 1, MAX_POINTS).round().astype(int))]
     values = [np.interp(steps, c.steps, _smoothed(c.values, window), left=np.nan, right=np.nan) for c in curves]
-    return Line(label, steps, mean_with_interval(np.transpose(values)), style, list(np.transpose(values)))
+    return Line(label, steps, mean_of(curves, np.transpose(values)), style, list(np.transpose(values)))
+
+
+def mean_of(curves: Sequence[Curve], values: np.ndarray) -> Estimate:
+    """The mean of the curves' values [..., runs]. Only different runs of one set-up are a sample, with an interval."""
+    extremes = curves[0].extremes
+    estimate = mean_with_interval([values], [extremes or (np.nan, np.nan)])
+    is_sample = len({curve.identity for curve in curves}) == len(curves) and not differing_options(curves)
+    return estimate if is_sample else without_interval(estimate.value)
 
 
 def learning_curve(curves: Sequence[Curve], window: int = 1) -> tuple[np.ndarray, Estimate]:
@@ -54,16 +61,17 @@ def learning_curve(curves: Sequence[Curve], window: int = 1) -> tuple[np.ndarray
 
 
 def spread_in_words(lines: Iterable[Line]) -> str:
-    counts = {int(count) for line in lines for count in _counts(line)}
-    parts = ["95% intervals"] * any(count >= FEW_RUNS for count in counts)
-    parts += [f"each run where there are under {FEW_RUNS}" if parts else "each run"] * bool(
-        counts & set(range(2, FEW_RUNS))
-    )
+    drawn = list(lines)
+    parts = ["95% intervals"] * any(np.isfinite(line.estimate.low).any() for line in drawn)
+    if any(_shows_runs(line).any() for line in drawn):
+        parts.append("each run where there is none" if parts else "each run")
     return "means over runs" + (f", with {', or '.join(parts)}" if parts else "")
 
 
-def _counts(line: Line) -> np.ndarray:
-    return np.array([np.isfinite(values).sum() for values in line.runs], int)
+def _shows_runs(line: Line) -> np.ndarray:
+    """At each x."""
+    counts = np.array([np.isfinite(values).sum() for values in line.runs], int)
+    return np.isnan(line.estimate.low) & (counts > 1)
 
 
 def _smoothed(values: np.ndarray, window: int) -> np.ndarray:
@@ -121,9 +129,7 @@ def _draw_line(axes: Axes, line: Line, markers: bool) -> Any:
     marker = "o" if markers or np.isfinite(value).sum() == 1 else None
     (handle,) = axes.plot(line.x, value, dashes, color=colour, marker=marker, markersize=4, label=line.label)
     if len(line.runs):
-        few = _counts(line) < FEW_RUNS
-        low, high = np.where(few, np.nan, low), np.where(few, np.nan, high)
-        _draw_runs(axes, line, few & (_counts(line) > 1), colour, as_points=marker is not None)
+        _draw_runs(axes, line, _shows_runs(line), colour, as_points=marker is not None)
     if markers:
         axes.vlines(line.x, low, high, color=colour, alpha=0.6)
     axes.fill_between(line.x, low, high, color=colour, alpha=0.15, linewidth=0)
@@ -139,7 +145,8 @@ def _draw_runs(axes: Axes, line: Line, shown: np.ndarray, colour: str, as_points
         axes.scatter(x, y, s=10, color=colour, alpha=0.4, linewidths=0)
     else:
         runs = [np.column_stack([line.x, np.where(shown, values, np.nan)]) for values in np.transpose(line.runs)]
-        axes.add_collection(LineCollection(runs, colors=colour, alpha=0.35, linewidths=0.7))
+        alpha = 0.35 if len(runs) < RUNS_FOR_A_MEAN else 0.15
+        axes.add_collection(LineCollection(runs, colors=colour, alpha=alpha, linewidths=0.7))
 
 
 def _mark_phases(axes: Axes, lines: list[Line]) -> str:

@@ -10,25 +10,24 @@ import numpy as np
 
 from worldmodel.analysis import statistics
 from worldmodel.analysis.curves import (
-    SCORING_LIMITS,
     Curve,
     describe,
     group_by,
     group_by_options,
     score_ranges,
-    scored_env,
     show,
     varying_labels,
 )
 from worldmodel.analysis.selection import Choice, choose_best
-from worldmodel.analysis.statistics import Scores
+from worldmodel.analysis.statistics import Extremes, Scores
 from worldmodel.config import trees
 from worldmodel.config.options.parsing import without_idle
+from worldmodel.config.tasks import SCORING_LIMITS, env_choices, scored_task
 from worldmodel.config.trees import Tree
 from worldmodel.results.identity import BOOKKEEPING
 
 _OF_THE_TASK = ("task", "env.", "eval.env.", *SCORING_LIMITS)
-_UNTUNED = ("env.", "eval.", "steps", "offline_updates")
+_UNTUNED = ("env.", "eval.", "steps", "offline_updates", "dataset.holdout")
 
 
 @dataclass(frozen=True)
@@ -45,9 +44,16 @@ class Cell:
     score_range: tuple[float, float]
 
     @property
+    def extremes(self) -> Extremes:
+        return self.choice.curves[0].extremes or self.score_range
+
+    @property
     def normalised(self) -> np.ndarray:
+        return self.normalise(self.finals)
+
+    def normalise(self, scores: np.ndarray) -> np.ndarray:
         low, high = self.score_range
-        return (self.finals - low) / (high - low) if high > low else np.zeros_like(self.finals)
+        return (scores - low) / (high - low) if high > low else np.zeros_like(scores)
 
     @property
     def length(self) -> tuple[int, int]:
@@ -70,7 +76,7 @@ class Comparison:
         """
         self.curves = curves
         self.final = final
-        varying = [key for key in varying_labels(curves) if not key.startswith(_OF_THE_TASK) or self._one_task(key)]
+        varying = [key for key in varying_labels(curves) if self._of_the_method(key)]
         self.tuned = list(tuned or [key for key in varying if not key.startswith(_UNTUNED) and self._is_numeric(key)])
         task_names, by_task = _task_names(curves), group_by(curves, lambda curve: curve.task)
         given = {task: {curve.reference_scores for curve in runs} - {None} for task, runs in by_task.items()}
@@ -98,14 +104,21 @@ class Comparison:
         complete = {method: tasks for method, tasks in scores.items() if len(tasks) == len(self.tasks)}
         return dict(sorted(complete.items(), key=lambda item: -statistics.interquartile_mean(item[1])))
 
+    def normalised_extremes(self) -> list[Extremes]:
+        """Of each task."""
+        cells = [self.on_task(task)[0] for task in self.tasks]
+        return [tuple(cell.normalise(np.array(cell.extremes))) for cell in cells]
+
     def differing_options(self) -> dict[str, dict[str, str]]:
         """The options, other than swept ones, in which the methods on a task differ: {option: {method: value}}."""
         options = {id(cell): dict(trees.leaves(cell.tried[0].full_options)) for cell in self.cells}
         differing: dict[str, None] = {}
         for task in self.tasks:
             values: dict[str, set[str]] = {}
-            for cell in self.on_task(task):
-                for key, value in options[id(cell)].items():
+            compared = [options[id(cell)] for cell in self.on_task(task)]
+            of_env = {key: "–" for each in compared for key in each if key.startswith("env.")}  # absent unless given
+            for each in compared:
+                for key, value in (of_env | each).items():
                     values.setdefault(key, set()).add(show(value))
             unused = tuple(f"{key}." for key, seen in values.items() if "null" in seen)  # sections, such as `dataset`
             differing |= dict.fromkeys(key for key, seen in values.items() if len(seen) > 1 or key.startswith(unused))
@@ -124,36 +137,60 @@ class Comparison:
     def _is_numeric(self, key: str) -> bool:
         return all(type(curve.value_of(key)) in (int, float, type(None)) for curve in self.curves)
 
-    def _one_task(self, key: str) -> bool:
-        """Whether an option of the training task varies while the task that is scored does not."""
+    def _of_the_method(self, key: str) -> bool:
+        """An option of `env` is so if it varies while the task that is scored does not."""
+        if not key.startswith(_OF_THE_TASK) or key == "env.action_repeat":
+            return True
         return any(key in varying_labels(runs) for runs in group_by(self.curves, lambda curve: curve.task).values())
 
     def _methods(self, keys: list[str]) -> dict[str, list[Curve]]:
         """Runs from several folders or variants are one method if they differ only in their tasks."""
-        methods: list[tuple[str, list[str], list[Curve]]] = []
+        joined: list[list[Curve]] = []
         for runs in group_by_options(self.curves, keys):
-            name, tasks = describe(runs[0], keys) or runs[0].labels["source"], {curve.task for curve in runs}
-            ignored = ("env", "eval", *BOOKKEEPING, *self.tuned)
-            signature = json.dumps(trees.without(runs[0].options, *ignored), sort_keys=True)
-            if trees.get(runs[0].options, "report.suite"):  # whose tasks have options of their own
-                signature = json.dumps([runs[0].value_of(key) for key in keys if key != "source"])
-            same = (m for m in methods if m[0] == signature and not tasks & {curve.task for curve in m[2]})
-            if method := next(same, None):
-                method[1].append(name)
-                method[2].extend(runs)
+            tasks = {curve.task for curve in runs}
+            elsewhere = (method for method in joined if not tasks & {curve.task for curve in method})
+            if method := next((each for each in elsewhere if self._alike(each[0], runs[0], keys)), None):
+                method.extend(runs)
             else:
-                methods.append((signature, [name], runs))
-        shared = [_shared_name(runs, keys) for *_, runs in methods]
-        return {
-            name if name and len(set(names)) > 1 and shared.count(name) == 1 else " + ".join(dict.fromkeys(names)): runs
-            for name, (_, names, runs) in zip(shared, methods, strict=True)
-        }
+                joined.append(runs)
+        shared = [_shared_name(runs, keys) for runs in joined]
+        methods: dict[str, list[Curve]] = {}
+        for common, runs in zip(shared, joined, strict=True):
+            names = dict.fromkeys(describe(curve, keys) or curve.labels["source"] for curve in runs)
+            name = common if common and len(names) > 1 and shared.count(common) == 1 else " + ".join(names)
+            methods[f"{name} ({len(methods) + 1})" if name in methods else name] = runs
+        return methods
+
+    def _alike(self, first: Curve, second: Curve, keys: list[str]) -> bool:
+        """Whether two runs differ only in their tasks, and in what a suite and `auto` chose for those."""
+        pair = first, second
+        if env_choices(first.full_options, first.options) != env_choices(second.full_options, second.options):
+            return False
+        options = [trees.without(curve.options, "env", "eval", *BOOKKEEPING, *self.tuned) for curve in pair]
+        if not all(trees.get(curve.options, "report.suite") for curve in pair):
+            return options[0] == options[1]
+        if any(first.value_of(key) != second.value_of(key) for key in keys if key != "source"):
+            return False
+        return all(_follows_from_the_tasks(path, pair) for path in trees.changed_paths(*options))
 
     def _cell(self, method: str, task: str, curves: list[Curve], score_range: tuple[float, float]) -> Cell:
         choice = choose_best(curves, self.tuned, self.final)
         finals = np.array([curve.final(self.final) for curve in choice.curves])
         areas = np.array([statistics.area_under_curve(curve.steps, curve.values) for curve in choice.curves])
         return Cell(method, task, describe(choice.curves[0], self.tuned), choice, curves, finals, areas, score_range)
+
+
+def _follows_from_the_tasks(path: str, pair: tuple[Curve, Curve]) -> bool:
+    """Whether only one of the runs has this option; or it was chosen for the task of either, and not overruled."""
+    if not all(trees.has(curve.options, path) for curve in pair):
+        return True
+    choosers = [curve for curve in pair if trees.has(curve.chosen, path)]
+    return bool(choosers) and all(_is_as_chosen(curve, path) for curve in choosers)
+
+
+def _is_as_chosen(curve: Curve, path: str) -> bool:
+    chosen, value = trees.get(curve.chosen, path), trees.get(curve.options, path)
+    return isinstance(value, dict) if isinstance(chosen, dict) else value == chosen
 
 
 def _shared_name(runs: list[Curve], keys: list[str]) -> str | None:
@@ -170,10 +207,12 @@ def _task_names(curves: list[Curve]) -> dict[str, str]:
     for task, runs in group_by(curves, lambda curve: curve.task).items():
         env, written = envs[task], {id(curve.options): curve.options for curve in runs}.values()
         namesakes = [other for other in envs.values() if other.get("name") == env.get("name")]
-        shown = {key for options in written for key in scored_env(options)} - {"episodic", *SCORING_LIMITS}
+        shown = {key for options in written for key in scored_task(options)} - {"episodic", *SCORING_LIMITS}
         shown |= {key for key in env if any(other.get(key) != env[key] for other in namesakes)}
         parts = [f"{key}={show(value)}" for key, value in env.items() if key in shown - {"name"}]
         names[task] = " ".join([str(env.get("name")), *parts])
-    given = {curve.task: curve.labels["task"] for curve in curves if "task" in curve.labels}
+    labelled = dict.fromkeys((curve.task, curve.labels["task"]) for curve in curves if "task" in curve.labels)
+    labels_of = Counter(task for task, _ in labelled)
+    given = {task: label for task, label in labelled if labels_of[task] == 1}
     counts = Counter((names | given).values())
     return names | {task: name for task, name in given.items() if counts[name] == 1}

@@ -12,18 +12,22 @@ import numpy as np
 
 from environments.names import match_name, suggest
 from environments.options import whole_number
+from worldmodel.analysis.statistics import Extremes
 from worldmodel.config import trees
+from worldmodel.config.loading.suites import built_in_suites
+from worldmodel.config.tasks import scored_task
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError
-from worldmodel.results.identity import Identities
+from worldmodel.results.identity import BOOKKEEPING, Identities
 from worldmodel.results.loading import load
+from worldmodel.results.merging import differing_between
 from worldmodel.results.outputs import files_read
 from worldmodel.results.record import NOTES, Results, run_options
 
 OneResult = Results | str | os.PathLike[str]
 ResultsLike = OneResult | Sequence[OneResult] | Mapping[str, OneResult]
 Key = TypeVar("Key", bound=Hashable)
-SCORING_LIMITS = ("eval.max_steps", "eval.step_cap")  # scores under other ones are of another task
+ROUNDING = 0.01  # lengths count as equal within this share, as steps are rounded up to whole iterations
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,8 @@ class Curve:
     values: np.ndarray  # [N], or [N, P] for a metric of members
     full_options: Tree = field(default_factory=dict)  # with the task's defaults and the data's checksum
     reference_scores: tuple[float, float] | None = None  # that its `score` can be normalised by
-
+    chosen: Tree = field(default_factory=dict)  # what `auto` and a suite chose for its task, even if overruled
+    extremes: Extremes | None = None  # of this metric on its task; without them its mean gets no interval
     run_id: int = 0  # in its source
 
     def value_of(self, key: str) -> Any:
@@ -80,12 +85,15 @@ def caveats(named: Mapping[str, Results]) -> list[str]:
     found = []
     for name, results in named.items():
         if not results["meta"].get("finished", True):
-            found.append(f"{name} has not finished: each run is scored on how far it has come, if it has started.")
+            found.append(f"{name} has not finished: each set-up is scored on its runs that have come furthest.")
         if shards := results["meta"].get("shards"):
             found.append(f"{name} holds only {len(shards)} of {shards[0][1]} shards.")
         if edited := results["meta"].get("code_edited"):
             found.append(f"{name} was trained with more than one version of {', '.join(edited)}.")
         found += [f"In {name}, {note}." for kind in NOTES for note in results["meta"].get(kind, [])]
+    metas = [results["meta"] for results in named.values()]
+    if differing := differing_between(metas, "code"):
+        found.append(f"These folders were trained with different versions of {', '.join(differing)}.")
     return found
 
 
@@ -103,19 +111,39 @@ def curves_of(named: Mapping[str, Results], metric: str = "score") -> list[Curve
     curves = [curve for source, results in named.items() for curve in _started(source, results, name, metas)]
     if not curves:
         raise InputError("there is no evaluation to show yet")
-    if name != "score":
-        return curves
-    floors = {task: low for task, (low, _) in score_ranges(curves).items()}
-    return [_floored(curve, floors[curve.task]) if curve.diverged else curve for curve in curves]
+    curves = _told_apart(curves)
+    ranges = score_ranges(curves)
+    if name == "score":
+        curves = [_floored(curve, ranges[curve.task][0]) if curve.diverged else curve for curve in curves]
+        for curve in curves:
+            known_scores = [*ranges[curve.task], *(curve.reference_scores or ())]
+            ranges[curve.task] = min(known_scores), max(known_scores)
+    return [replace(curve, extremes=ranges[curve.task]) for curve in curves]
 
 
-def score_ranges(curves: Iterable[Curve]) -> dict[str, tuple[float, float]]:
+def score_ranges(curves: Iterable[Curve]) -> dict[str, Extremes]:
     """The lowest and highest score on each task, at any evaluation of any run."""
     seen = {
-        task: np.concatenate([c.values for c in members])
+        task: np.concatenate([c.values.ravel() for c in members])
         for task, members in group_by(curves, lambda c: c.task).items()
     }
     return {task: (float(np.fmin.reduce(values)), float(np.fmax.reduce(values))) for task, values in seen.items()}
+
+
+def furthest(runs: Sequence[Curve]) -> list[Curve]:
+    """Of one set-up's runs, those that have come furthest, and those that diverged.
+
+    While it trains, the final scores of the others are of an earlier time, and do not belong in the same mean.
+    """
+    end = max((curve.steps[-1] for curve in runs if not curve.diverged), default=0)
+    return [curve for curve in runs if curve.diverged or curve.steps[-1] >= end - ROUNDING * abs(end)]
+
+
+def differing_options(curves: Iterable[Curve]) -> list[str]:
+    """Those in which any two of these runs differ, other than their seeds and how they are stored."""
+    distinct = {id(curve.full_options): curve.full_options for curve in curves}.values()
+    first, *others = (trees.without(options, *BOOKKEEPING) for options in distinct)
+    return list(dict.fromkeys(path for other in others for path in trees.changed_paths(first, other)))
 
 
 def group_by(curves: Iterable[Curve], key: Callable[[Curve], Key]) -> dict[Key, list[Curve]]:
@@ -165,7 +193,21 @@ def describe(curve: Curve, keys: Sequence[str]) -> str:
 
 
 def show(value: Any) -> str:
-    return value if isinstance(value, str) else f"{value:g}" if isinstance(value, float) else json.dumps(value)
+    """Briefly, but so that different values never look alike."""
+    if isinstance(value, float) and float(f"{value:g}") == value:
+        return f"{value:g}"
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _told_apart(curves: list[Curve]) -> list[Curve]:
+    """Variants can be given one name. What they differ in then becomes a label; where nothing does, one is kept."""
+    labelled: dict[Hashable, Curve] = {}
+    for namesakes in group_by(curves, lambda curve: repr(curve.labels)).values():
+        keys = differing_options(namesakes)
+        for curve in namesakes:
+            labels = curve.labels | {key: trees.get(curve.full_options, key) for key in keys}
+            labelled.setdefault((repr(labels), curve.identity), replace(curve, labels=labels))
+    return list(labelled.values())
 
 
 def _started(source: str, results: Results, metric: str, metas: list[Tree]) -> list[Curve]:
@@ -191,7 +233,8 @@ def _curves(source: str, results: Results, metric: str, metas: list[Tree]) -> It
             setups[point] = {
                 "options": run_options(identities.config, run),
                 "full_options": full,
-                "task": json.dumps(scored_env(full), sort_keys=True),
+                "task": json.dumps(scored_task(full), sort_keys=True),
+                "chosen": _chosen(results["meta"], run, full),
                 "reference_scores": _reference_scores(results, run_id, full),
             }
         evaluated = np.isfinite(all_steps[:, run_id])
@@ -211,12 +254,13 @@ def _names(run: Tree, options: Tree) -> dict[str, Any]:
     return {"variant": report.get("method")} | ({"task": report["task"]} if report.get("task") else {})
 
 
-def scored_env(options: Tree) -> Tree:
-    """The task on which runs were scored, and for how long, without the options that change nothing."""
-    env = trees.get(options, "eval.env") or options.get("env") or {"name": trees.get(options, "dataset.path")}
-    limits = {key: value for key in SCORING_LIMITS if (value := trees.get(options, key))}
-    neutral = {"max_episode_steps": None, "episodic": None, "action_repeat": 1, "sticky_actions": 0}
-    return {key: value for key, value in env.items() if neutral.get(key, ...) != value} | limits
+def _chosen(meta: Tree, run: Tree, options: Tree) -> Tree:
+    chosen: Tree = {}
+    for asked, choice in meta.get("auto", {}).items():
+        if asked.startswith(f"[{json.dumps(run['variant'])},"):  # it begins with the variant that it was made for
+            chosen = trees.merge(chosen, choice.get("options", {}))
+    suite = built_in_suites().get(str(trees.get(options, "report.suite")))
+    return trees.merge(chosen, suite.tasks.get(str(trees.get(options, "report.task")), {})) if suite else chosen
 
 
 def _reference_scores(results: Results, run_id: int, options: Tree) -> tuple[float, float] | None:
@@ -225,7 +269,7 @@ def _reference_scores(results: Results, run_id: int, options: Tree) -> tuple[flo
     A suite's are of the score itself, whatever that is.
     """
     distances = results["metrics"].get("final_distance")
-    is_rate = scored_env(options).get("episodic") is False or (
+    is_rate = scored_task(options).get("episodic") is False or (
         distances is not None and np.isfinite(distances[0, run_id])
     )
     if is_rate and not trees.get(options, "report.task"):

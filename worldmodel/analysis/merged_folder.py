@@ -30,6 +30,8 @@ def merge(
         warnings.warn(f"only {len(shards)} of {shards[0][1]} shards are here", stacklevel=2)
     if not results["meta"]["finished"]:
         warnings.warn("some of these runs have not finished", stacklevel=2)
+    if edited := results["meta"]["code_edited"]:
+        warnings.warn(f"these runs were trained with more than one version of {', '.join(edited)}", stacklevel=2)
     if output is None:
         return results
 

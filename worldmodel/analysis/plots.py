@@ -8,14 +8,16 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from worldmodel.analysis.charts import Line, curve_line, draw, save_figure, spread_in_words
+from worldmodel.analysis.charts import Line, curve_line, draw, mean_of, save_figure, spread_in_words
 from worldmodel.analysis.curves import (
     Curve,
     ResultsLike,
     caveats,
     curves_of,
     describe,
+    differing_options,
     files_of,
+    furthest,
     group_by_options,
     named_results,
     resolve_keys,
@@ -23,7 +25,7 @@ from worldmodel.analysis.curves import (
 )
 from worldmodel.analysis.members import members_figure
 from worldmodel.analysis.selection import choose_best
-from worldmodel.analysis.statistics import Estimate, mean_with_interval
+from worldmodel.analysis.statistics import Estimate
 from worldmodel.errors import InputError
 from worldmodel.results.files import replacing
 from worldmodel.results.outputs import check_output
@@ -102,13 +104,20 @@ def _runs_figure(named: dict[str, Results], metric: str, window: int, keys: tupl
     if tuned:
         curves, note = _best_settings(curves, scores, untuned, tuned, final)
     shown = line_keys + panel_keys + x_keys
-    if pooled := {key for cell in group_by_options(curves, shown) for key in varying_labels(cell) if key in untuned}:
-        warnings.warn(f"lines pool runs that differ in {', '.join(sorted(pooled))}; see --best-over", stacklevel=2)
+    if pooled := {key for cell in group_by_options(curves, shown) for key in differing_options(cell)}:
+        # Only --by leads here: without it, every set-up has a line.
+        pooling = f"lines pool runs that differ in {_some_of(sorted(pooled))}"
+        warnings.warn(f"{pooling}; add them to --by, or see --best-over", stacklevel=2)
+        note = f"{pooling}\n{note}"
 
     panels = _panels(curves, line_keys, panel_keys, x_keys, window, final)
     y_label = f"{metric}, last {final:.0%} of training" if x_keys else metric
     note = f"{spread_in_words(line for lines in panels.values() for line in lines)}\n{note}".strip()
     return draw(panels, x_keys[0] if x_keys else "steps", y_label, markers=bool(x_keys), note=note)
+
+
+def _some_of(keys: list[str], most: int = 3) -> str:
+    return ", ".join(keys[:most]) + f" and {len(keys) - most} more options" * (len(keys) > most)
 
 
 def check_final(final: float) -> None:
@@ -152,9 +161,12 @@ def _panels(
 
 
 def _final_line(label: str, curves: list[Curve], style: int, key: str, final: float) -> Line:
-    groups = group_by_options(curves, [key])
+    groups = [
+        [curve for set_up in group_by_options(group, varying_labels(group)) for curve in furthest(set_up)]
+        for group in group_by_options(curves, [key])
+    ]
     if all(type(group[0].value_of(key)) in (int, float) for group in groups):
         groups.sort(key=lambda group: group[0].value_of(key))
     finals = [np.array([curve.final(final) for curve in group]) for group in groups]
-    estimate = Estimate(*np.transpose([mean_with_interval(scores) for scores in finals]))
+    estimate = Estimate(*np.transpose(list(map(mean_of, groups, finals))))
     return Line(label, [group[0].value_of(key) for group in groups], estimate, style, finals)

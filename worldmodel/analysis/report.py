@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import replace
-from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -10,9 +9,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from worldmodel.analysis import members, statistics, suites, tables
-from worldmodel.analysis.charts import FEW_RUNS, Line, curve_line, draw
+from worldmodel.analysis.charts import Line, curve_line, draw, spread_in_words
 from worldmodel.analysis.comparison import Cell, Comparison
 from worldmodel.analysis.curves import (
+    ROUNDING,
     Curve,
     ResultsLike,
     caveats,
@@ -25,7 +25,7 @@ from worldmodel.analysis.curves import (
 )
 from worldmodel.analysis.page import Page
 from worldmodel.analysis.plots import Keys, check_final, counted
-from worldmodel.analysis.statistics import Scores
+from worldmodel.analysis.statistics import RUNS_FOR_A_MEAN, RUNS_FOR_A_MEDIAN, Scores
 from worldmodel.errors import InputError
 from worldmodel.results.diagnosis import findings
 from worldmodel.results.files import write_json, write_text
@@ -42,7 +42,6 @@ DIAGNOSTICS = {
     "open_loop_obs_error/open_loop_repeat_error": "the model's error, as a share of repeating's",
     "open_loop_reward_error": "the error of imagined rewards",
 }
-ROUNDING = 0.01  # lengths may differ by this share unremarked, as steps are rounded up to whole iterations
 
 
 def report(
@@ -67,6 +66,7 @@ def report(
     for warning in _warnings(named, comparison):
         page.note(warning, "warning")
     _findings(page, named)
+    page.note(_brackets_in_words(comparison))
     _suites(page, comparison, named)
     _across_tasks(page, comparison)
     for number, task in enumerate(comparison.tasks):
@@ -101,6 +101,12 @@ def _warnings(named: dict[str, Results], comparison: Comparison) -> list[str]:
             f"The runs on {task} disagree on its reference scores, so none are used." for task in comparison.disputed
         ]
     return found
+
+
+def _brackets_in_words(comparison: Comparison) -> str:
+    few = any(len(cell.finals) < RUNS_FOR_A_MEAN for cell in comparison.cells)
+    needed = f" A median needs {RUNS_FOR_A_MEDIAN} runs to get one, and a mean or an IQM {RUNS_FOR_A_MEAN}."
+    return "Brackets are 95% intervals." + needed * few
 
 
 def _length_in_words(offline: int, steps: int) -> str:
@@ -153,7 +159,9 @@ def _of_metric(curve: Curve, named: dict[str, Results], metric: str) -> Curve | 
     values, *divisor = (metrics[name][evaluated, curve.run_id] for name in metric.split("/"))
     values = values / np.where(divisor[0] > 0, divisor[0], np.nan) if divisor else values
     values = np.where(metrics["updates"][evaluated, curve.run_id] > 0, values, np.nan)
-    return replace(curve, steps=curve.steps[: len(values)], values=values) if np.isfinite(values).any() else None
+    if not np.isfinite(values).any():
+        return None
+    return replace(curve, steps=curve.steps[: len(values)], values=values, extremes=None)
 
 
 def _across_tasks(page: Page, comparison: Comparison) -> None:
@@ -161,7 +169,7 @@ def _across_tasks(page: Page, comparison: Comparison) -> None:
     several = len(comparison.tasks) > 1
     if several and scores:
         page.heading(f"All {len(comparison.tasks)} tasks, normalised")
-        page.table(tables.aggregate_table(scores))
+        page.table(tables.aggregate_table(scores, comparison.normalised_extremes()))
         if comparison.referenced:
             which = (
                 "every task"
@@ -180,11 +188,12 @@ def _profiles(comparison: Comparison, scores: dict[str, Scores]) -> Figure:
     every = np.concatenate([task for tasks in scores.values() for task in tasks])
     margin = 0.05 * np.ptp(every) or 0.5
     thresholds = np.linspace(every.min() - margin, every.max() + margin, 80)
-    profile = partial(statistics.performance_profile, thresholds=thresholds)
-    lines = [
-        Line(name, thresholds, statistics.bootstrap(profile, tasks), _style(comparison, name))
-        for name, tasks in scores.items()
-    ]
+    lines = []
+    for name, tasks in scores.items():
+        profile = statistics.profile_with_interval(tasks, thresholds)
+        if sum(map(len, tasks)) < RUNS_FOR_A_MEAN:  # bands would fill the plot, and each step is a run anyway
+            profile = statistics.without_interval(profile.value)
+        lines.append(Line(name, thresholds, profile, _style(comparison, name)))
     x_label = "normalised final score" if len(comparison.tasks) > 1 else "final score"
     return draw({"Performance profiles": lines}, x_label, "share of runs above")
 
@@ -201,7 +210,7 @@ def _one_task(page: Page, comparison: Comparison, task: str, with_plot: bool) ->
             curve_line(counted(cell.method, cell.choice.curves), cell.choice.curves, _style(comparison, cell.method))
             for cell in cells[:MAX_LINES]
         ]
-        note = f"the best {MAX_LINES} of {len(cells)} methods" * (len(cells) > MAX_LINES)
+        note = spread_in_words(lines) + f"\nthe best {MAX_LINES} of {len(cells)} methods" * (len(cells) > MAX_LINES)
         page.figure(draw({"": lines}, "steps", "score", note=note), f"Learning curves on {task}")
     for cell in tuned:
         summary = f"{cell.method}: every setting on all seeds, and the winning config"
@@ -233,9 +242,11 @@ def _style(comparison: Comparison, method: str) -> int:
 def _explanation(page: Page, comparison: Comparison, named: dict[str, Results]) -> None:
     points = [
         f"A run's final score is the mean of its evaluations in the last {comparison.final:.0%} of its steps.",
-        "Brackets are 95% percentile bootstrap intervals, resampling runs within each task. With under "
-        "ten runs they are too narrow. Bands around learning curves are 95% t intervals of the mean; "
-        f"with under {FEW_RUNS} runs, thin lines show the runs instead.",
+        "Each bracket, and each point of a band, is a 95% interval. That of a mean or an area is a t interval, and "
+        "that of an IQM a bootstrap's, each with room for one more run at the lowest or highest score known on the "
+        "task. That of a task's median is the sign test's, and those of shares and probabilities are Clopper and "
+        "Pearson's. Where a learning curve has no band, thin lines show its runs.",
+        "One method is shown to beat another only where the bracket of that probability lies above 0.5.",
         "IQM is the mean of the middle half of the runs. Area under the curve is the mean score over training.",
     ]
     if len(comparison.tasks) > 1:

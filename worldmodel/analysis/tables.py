@@ -1,14 +1,13 @@
 """A comparison's numbers as tables of text."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from worldmodel.analysis import statistics
 from worldmodel.analysis.comparison import Cell, Comparison
-from worldmodel.analysis.curves import describe, group_by_options
-from worldmodel.analysis.statistics import Estimate, Scores
+from worldmodel.analysis.curves import describe, furthest, group_by_options
+from worldmodel.analysis.statistics import Estimate, Extremes, Scores
 
 Table = list[list[str]]  # the first row is the header
 
@@ -21,24 +20,36 @@ def task_table(comparison: Comparison, task: str) -> Table:
             cell.setting or "–",
             str(len(cell.finals)),
             _diverged(cell),
-            *_estimates([cell.finals], statistics.median_run),
-            with_interval(statistics.bootstrap(statistics.mean, [cell.areas])),
+            with_interval(statistics.mean_with_interval([cell.finals], [cell.extremes])),
+            with_interval(statistics.median_run_with_interval(cell.finals)),
+            with_interval(statistics.interquartile_mean_with_interval([cell.finals], [cell.extremes])),
+            with_interval(statistics.mean_with_interval([cell.areas], [cell.extremes])),
+            f"{cell.finals.min():.4g}",
+            f"{cell.finals.max():.4g}",
         ]
         for cell in comparison.on_task(task)
     ]
-    return [header, *rows]
+    return [[*header, "Worst run", "Best run"], *rows]
 
 
-def aggregate_table(scores: dict[str, Scores]) -> Table:
-    rows = [[method, *_estimates(tasks, statistics.median)] for method, tasks in scores.items()]
-    return [["Method", "Mean", "Median", "IQM"], *rows]
+def aggregate_table(scores: dict[str, Scores], extremes: list[Extremes]) -> Table:
+    columns: dict[str, Callable[[Scores, list[Extremes]], Estimate]] = {
+        "Mean": statistics.mean_with_interval,
+        "Median": statistics.median_with_interval,
+        "IQM": statistics.interquartile_mean_with_interval,
+    }
+    rows = [
+        [method, *(with_interval(estimate(tasks, extremes)) for estimate in columns.values())]
+        for method, tasks in scores.items()
+    ]
+    return [["Method", *columns], *rows]
 
 
 def improvement_table(scores: dict[str, Scores]) -> Table:
     def chance(row: str, column: str) -> str:
         if row == column:
             return "–"
-        return with_interval(statistics.bootstrap_improvement(scores[row], scores[column]), ".2f")
+        return with_interval(statistics.improvement_with_interval(scores[row], scores[column]), ".2f")
 
     return [["Row beats column", *scores], *([row, *(chance(row, column) for column in scores)] for row in scores)]
 
@@ -51,7 +62,7 @@ def options_table(comparison: Comparison) -> Table:
 
 def settings_table(comparison: Comparison, cell: Cell) -> Table:
     rows = []
-    for runs in group_by_options(cell.tried, comparison.tuned):
+    for runs in map(furthest, group_by_options(cell.tried, comparison.tuned)):
         score = np.mean([curve.final(comparison.final) for curve in runs])
         diverged = sum(curve.diverged for curve in runs)
         rows.append((score, [describe(runs[0], comparison.tuned), str(len(runs)), str(diverged), f"{score:.4g}"]))
@@ -61,12 +72,6 @@ def settings_table(comparison: Comparison, cell: Cell) -> Table:
 def with_interval(estimate: Estimate, spec: str = ".4g") -> str:
     value, low, high = (format(float(x), spec) for x in estimate)
     return value if np.isnan(estimate.low) else f"{value} [{low}, {high}]"
-
-
-def _estimates(scores: Scores, median: Callable[..., Any]) -> list[str]:
-    return [
-        with_interval(statistics.bootstrap(s, scores)) for s in (statistics.mean, median, statistics.interquartile_mean)
-    ]
 
 
 def _diverged(cell: Cell) -> str:

@@ -48,6 +48,12 @@ def merge_results(named: list[tuple[str, Results]]) -> tuple[Results, list[tuple
     return merged, order
 
 
+def differing_between(metas: list[Tree], kind: str) -> list[str]:
+    """The user's modules (`code`) or the packages (`versions`) of which these results had more than one version."""
+    versions = {item for meta in metas for item in meta.get(kind, {}).items()}
+    return sorted(name for name, count in Counter(name for name, _ in versions).items() if count > 1)
+
+
 def _check_one_experiment(named: list[tuple[str, Results]]) -> None:
     metas = [results["meta"] for _, results in named]
     distinct: dict[str, tuple[str, Results]] = {}  # shards are many, and nearly always alike
@@ -83,13 +89,15 @@ def _merged_meta(sources: list[Results]) -> Tree:
     meta["tasks"] = list({repr(task): task for other in metas for task in other.get("tasks", [])}.values())
     for name in NOTES:
         meta[name] = list(dict.fromkeys(note for other in metas for note in other.get(name, [])))
+    if mixed := differing_between(metas, "versions"):
+        note = f"runs were trained with more than one version of {', '.join(mixed)}"
+        meta["warnings"] = list(dict.fromkeys([*meta["warnings"], note]))
     meta["checkpointed"] = []  # the checkpoints stay with the sources
-    versions = {(name, checksum) for other in metas for name, checksum in other.get("code", {}).items()}
-    differing = [name for name, count in Counter(name for name, _ in versions).items() if count > 1]
+    differing = differing_between(metas, "code")
     meta["code_edited"] = sorted({*differing, *(name for other in metas for name in other.get("code_edited", []))})
     # Shards can be merged a few at a time, so which are present is remembered.
     shards = sorted(tuple(shard) for other in metas for shard in other.get("shards", []))
-    counts = Counter(count for _, count in shards)
-    whole = all(present % count == 0 for count, present in counts.items())
+    copies = Counter(shards)
+    whole = all(copies[(index + 1) % count, count] == copies[index, count] for index, count in shards)
     finished = [other.get("finished", True) for other in metas]
     return meta | {"shards": [] if whole else [list(shard) for shard in shards], "finished": all(finished)}

@@ -20,6 +20,7 @@ from worldmodel.config.options.agents import AutoOptions
 from worldmodel.config.options.parsing import Parsed, idle_paths, parse
 from worldmodel.config.options.plug_ins import stored_name
 from worldmodel.config.options.schema import Config
+from worldmodel.config.tasks import is_of_the_task
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError
 
@@ -117,10 +118,10 @@ def _at(variant: Variant, setting: Tree) -> Variant:
     raw, sweep = at_sweep_point(variant.raw, setting), {k: x for k, x in variant.sweep.items() if k not in setting}
     method = [
         trees.get(raw, "report.method", variant.label),
-        *(x for k, x in parts.items() if k.split(".")[0] != "env"),
+        *(x for k, x in parts.items() if not is_of_the_task(k, raw)),
     ]
     report = {"method": ", ".join(filter(None, method)) or None}
-    if of_task := [part for key, part in parts.items() if key.split(".")[0] == "env"]:
+    if of_task := [part for key, part in parts.items() if is_of_the_task(key, raw)]:
         report["task"] = ", ".join(filter(None, [trees.get(raw, "report.task"), *of_task]))
     label = ", ".join(filter(None, [variant.label, *parts.values()]))
     return Variant(label, trees.merge(raw, {"report": report}), variant.own, sweep)
