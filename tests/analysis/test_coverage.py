@@ -1,5 +1,6 @@
 """How often each 95% interval holds the truth, by seeded simulation. `pytest -s` prints the figures."""
 
+import os
 import re
 from functools import cache
 
@@ -12,6 +13,7 @@ import worldmodel
 from worldmodel.analysis import statistics as s
 
 RUNS = (2, 3, 4, 5, 6, 10, 15, 30)
+MORE = int(os.environ.get("MORE_TRIALS", "1"))  # times the trials, for the slower statistics
 
 
 def two_humps(success):
@@ -67,16 +69,16 @@ def test_a_mean_an_area_or_a_point_of_a_curve(kind):
 @each_kind
 def test_a_median(kind):
     for runs in RUNS:
-        estimates = [s.median_run_with_interval(x) for x in trials(kind, 400, runs)]
+        estimates = [s.median_run_with_interval(x) for x in trials(kind, 400 * MORE, runs)]
         check(f"median, {kind}, {runs}", estimates, np.median(population(kind)), runs >= 6)
 
 
 @each_kind
 def test_an_interquartile_mean(kind, monkeypatch):
-    monkeypatch.setattr(s, "RESAMPLES", 400)
+    monkeypatch.setattr(s, "RESAMPLES", min(400 * MORE, s.RESAMPLES))
     truth = stats.trim_mean(population(kind), 0.25)
     for runs in RUNS:
-        estimates = [s.interquartile_mean_with_interval([x], [known(kind, x)]) for x in trials(kind, 200, runs)]
+        estimates = [s.interquartile_mean_with_interval([x], [known(kind, x)]) for x in trials(kind, 200 * MORE, runs)]
         check(f"IQM, {kind}, {runs}", estimates, truth, runs >= 15)
 
 
@@ -104,9 +106,9 @@ def test_a_probability_of_improvement(kind, rival):
 @pytest.mark.parametrize("kinds", [[*SCORES, "normal"], ["one in ten fails"] * 8], ids=["mixed", "alike"])
 @pytest.mark.parametrize("runs", [2, 3, 4, 5, 10, 30, (2, 9)], ids=str)
 def test_across_eight_tasks(kinds, runs, monkeypatch):
-    monkeypatch.setattr(s, "RESAMPLES", 400)
+    monkeypatch.setattr(s, "RESAMPLES", min(400 * MORE, s.RESAMPLES))
     rng, counts, estimates = np.random.default_rng(0), np.resize(runs, 8), {}
-    for _ in range(100):
+    for _ in range(100 * MORE):
         scores, rivals = ([SCORES[k][0](rng, n) for k, n in zip(kinds, counts, strict=True)] for _ in range(2))
         extremes = list(map(known, kinds, scores))
         for name, estimate in {

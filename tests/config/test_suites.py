@@ -3,9 +3,12 @@ from helpers import made_up_results, saved, tiny
 
 import worldmodel
 from worldmodel import InputError
+from worldmodel.analysis.curves import curves_of
 from worldmodel.config import trees
+from worldmodel.config.loading.auto import Auto
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.config.loading.suites import built_in_suites
+from worldmodel.loop.build import Tasks
 
 AGENT = {"agent": {"kind": "model_based"}, "num_seeds": 2}
 
@@ -61,7 +64,8 @@ def test_a_bad_suite_is_explained(config, message):
 def test_published_scores_are_those_of_the_reference():
     published = built_in_suites()["control"].published
     means = {method: round(sum(each["scores"].values()) / 12) for method, each in published.items()}
-    assert means == {"BRO": 720, "EfficientZero V2": 605, "TD-MPC2": 568, "MR.Q": 450, "DreamerV3": 299}
+    assert (means.pop("BRO at 25,000 decisions"), means.pop("BRO at 50,000")) == (526, 720)
+    assert means == {"EfficientZero V2": 605, "TD-MPC2": 568, "MR.Q": 450, "DreamerV3": 299}
 
 
 def test_the_report_has_published_scores_the_cost_and_the_steps_saved():
@@ -72,8 +76,35 @@ def test_the_report_has_published_scores_the_cost_and_the_steps_saved():
     results["metrics"]["seconds"] *= 8  # 10 ms a step, for eight runs that took turns
     lines = [" ".join(line.replace("|", " ").split()) for line in worldmodel.report(results).splitlines()]
     (row,) = (line for line in lines if line.startswith("CheetahRun † "))
-    assert row == "CheetahRun † 6.01 1000 780 800 10 380 400 10 373 455 310 212 228"
+    assert row == "CheetahRun † 6.01 1000 780 800 10 380 400 10 228 373 455 310 212 228"
     assert "WalkerWalk model 380 6,250 23,750 0.26 +0.42" in lines
+
+
+def test_the_report_says_where_published_scores_are_not_like_ours():
+    def text(suite, **changes):
+        return worldmodel.report(made_up_results(AGENT | {"suite": suite} | changes, lambda _, x: x))
+
+    assert "walker does not see its height" in text("control") and "another budget" not in text("control")
+    assert "SpaceInvaders, and so its reference, are of other versions" in text("minatar")
+    assert "steps=5000 in place of 25000" in text("control", steps=5000)
+
+
+@pytest.mark.parametrize(("env", "kept"), [({}, True), ({"frame_stack": 2}, True), ({"grid_size": 6}, False)])
+def test_a_suites_figures_are_not_used_for_a_changed_task(env, kept):
+    results = made_up_results(AGENT | {"suite": "quick", "tasks": "ProcMaze", "env": env}, lambda _, x: x)
+    assert ("-20.8" in worldmodel.report(results)) == kept
+    assert (curves_of({"run": results})[0].reference_scores is not None) == kept
+
+
+@pytest.mark.parametrize(
+    ("task", "env", "compared"),
+    [("Catch-bsuite", {}, True), ("Catch-bsuite", {"frame_stack": 2}, False), ("MemoryChain-bsuite", {}, False)],
+)
+def test_steps_are_saved_only_against_a_control_that_sees_as_much(task, env, compared):
+    variants = {"model": {"env": env}, "none": {"agent": {"imagine": False}}}
+    config = {"suite": "quick", "tasks": task, "variants": variants}
+    resolved = make_plan(config, auto=Auto(Tasks().facts_of)).resolved
+    assert ("Real steps saved" in worldmodel.report(made_up_results(resolved, lambda _, x: x))) == compared
 
 
 def test_a_suite_trains_from_the_command_line(cli):

@@ -14,7 +14,7 @@ from environments.names import match_name, suggest
 from environments.options import whole_number
 from worldmodel.analysis.statistics import Extremes
 from worldmodel.config import trees
-from worldmodel.config.loading.suites import built_in_suites
+from worldmodel.config.loading.suites import alters_its_task, suites_settings
 from worldmodel.config.tasks import scored_task
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError
@@ -259,8 +259,7 @@ def _chosen(meta: Tree, run: Tree, options: Tree) -> Tree:
     for asked, choice in meta.get("auto", {}).items():
         if asked.startswith(f"[{json.dumps(run['variant'])},"):  # it begins with the variant that it was made for
             chosen = trees.merge(chosen, choice.get("options", {}))
-    suite = built_in_suites().get(str(trees.get(options, "report.suite")))
-    return trees.merge(chosen, suite.tasks.get(str(trees.get(options, "report.task")), {})) if suite else chosen
+    return trees.merge(chosen, suites_settings(options))
 
 
 def _reference_scores(results: Results, run_id: int, options: Tree) -> tuple[float, float] | None:
@@ -273,6 +272,10 @@ def _reference_scores(results: Results, run_id: int, options: Tree) -> tuple[flo
         distances is not None and np.isfinite(distances[0, run_id])
     )
     if is_rate and not trees.get(options, "report.task"):
+        return None
+    written = run_options(results["config"], results["runs"][run_id])
+    suites_own = trees.get(suites_settings(written), "eval.reference_scores")
+    if alters_its_task(written) and trees.get(written, "eval.reference_scores") == suites_own:
         return None
     dataset = results["meta"].get("datasets", {}).get(str(trees.get(options, "dataset.path")), {})
     scores = trees.get(options, "eval.reference_scores") or dataset.get("reference_scores")

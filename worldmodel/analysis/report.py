@@ -127,6 +127,8 @@ def _suites(page: Page, comparison: Comparison, named: dict[str, Results]) -> No
     for suite in suites.suites_in(comparison):
         page.heading(f"The {suite.name} suite")
         page.table(suites.scores_table(comparison, suite, named))
+        for warning in suites.warnings_on(comparison, suite):
+            page.note(warning, "warning")
         for note in suites.notes_on(suite):
             page.note(note)
     if len(savings := suites.savings_table(comparison)) > 1:

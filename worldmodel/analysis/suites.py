@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from itertools import chain, product
 
 import numpy as np
 
@@ -9,7 +10,8 @@ from worldmodel.analysis.comparison import Cell, Comparison
 from worldmodel.analysis.curves import Curve
 from worldmodel.analysis.tables import Table
 from worldmodel.config import trees
-from worldmodel.config.loading.suites import Suite, built_in_suites
+from worldmodel.config.loading.suites import Suite, alters_its_task, built_in_suites
+from worldmodel.config.tasks import env_choices
 from worldmodel.results.record import Results
 
 TUNED = " †"
@@ -35,6 +37,9 @@ def scores_table(comparison: Comparison, suite: Suite, named: Mapping[str, Resul
             columns[f"{method}: last"] = [_mean(cell, lambda curve: curve.values[-1]) for cell in own]
         columns[f"{method}: ms a step"] = [_mean(cell, lambda curve: _cost(curve, named)) for cell in own]
     columns |= {method: [each["scores"][task] for task in tasks] for method, each in suite.published.items()}
+    for task in _altered(comparison, suite):
+        for name in {"Random", "Reference", "Floor", *suite.published} & columns.keys():
+            columns[name][tasks.index(task)] = np.nan
     rows = [
         [task + TUNED * (task in suite.tuned_on), *(_number(column[row]) for column in columns.values())]
         for row, task in enumerate(tasks)
@@ -42,6 +47,22 @@ def scores_table(comparison: Comparison, suite: Suite, named: Mapping[str, Resul
     if len(tasks) > 1 and len({high for _, high in ranges}) == 1:
         rows.append(["Mean", *(_number(float(np.mean(column))) for column in columns.values())])
     return [["Task", *columns], *rows]
+
+
+def warnings_on(comparison: Comparison, suite: Suite) -> list[str]:
+    """Where the runs are not like those that the suite's figures are of."""
+    found = []
+    if altered := _altered(comparison, suite):
+        found.append(f"The config changes {', '.join(altered)}, so the suite's own figures are left out there.")
+    budgets: dict[str, None] = {}
+    for cell, path in product(comparison.cells, ("steps", "env.action_repeat")):
+        if cell.task in suite.tasks:
+            own, meant = trees.get(cell.choice.curves[0].options, path), trees.get(suite.tasks[cell.task], path, 1)
+            if own != meant:
+                budgets[f"{path}={own} in place of {meant}"] = None
+    if budgets:
+        found.append(f"Some runs have another budget than the suite's figures assume: {'; '.join(budgets)}.")
+    return found
 
 
 def notes_on(suite: Suite) -> list[str]:
@@ -54,18 +75,19 @@ def notes_on(suite: Suite) -> list[str]:
 
 
 def savings_table(comparison: Comparison) -> Table:
-    """Each method beside the control of its task, if there is just one. Without any, the table has only its header."""
+    """Each method beside its control, if there is just one. Without any, the table has only its header."""
     rows = []
-    for task in comparison.tasks:
-        cells = comparison.on_task(task)
-        controls = [cell for cell in cells if trees.get(cell.choice.curves[0].options, "agent.imagine") is False]
-        for cell in (cell for cell in cells if len(controls) == 1 and cell is not controls[0]):
-            control = controls[0]
-            own, needed = (steps_to_reach(each, control.finals.mean()) for each in (cell, control))
-            gain = cell.normalised.mean() - control.normalised.mean()
-            steps = (f"{count:,.0f}" if math.isfinite(count) else "never" for count in (own, needed))
-            ratio = f"{own / needed:.2f}" if math.isfinite(own) and needed else "–"
-            rows.append([task, cell.method, _number(control.finals.mean()), *steps, ratio, f"{gain:+.2f}"])
+    by_task = {task: comparison.on_task(task) for task in comparison.tasks}
+    for cell in chain.from_iterable(by_task.values()):
+        controls = [other for other in by_task[cell.task] if _is_control(other, cell)]
+        if len(controls) != 1 or controls[0] is cell:
+            continue
+        (control,) = controls
+        own, needed = (steps_to_reach(each, control.finals.mean()) for each in (cell, control))
+        gain = cell.normalised.mean() - control.normalised.mean()
+        steps = (f"{count:,.0f}" if math.isfinite(count) else "never" for count in (own, needed))
+        ratio = f"{own / needed:.2f}" if math.isfinite(own) and needed else "–"
+        rows.append([cell.task, cell.method, _number(control.finals.mean()), *steps, ratio, f"{gain:+.2f}"])
     return [
         ["Task", "Method", "Control's final score", "Steps to it", "Control's steps", "Ratio", "Normalised gain"],
         *rows,
@@ -79,6 +101,19 @@ def steps_to_reach(cell: Cell, score: float) -> float:
     means = np.mean([np.interp(steps, curve.steps, curve.values) for curve in curves], axis=0)
     reached = steps[means >= score - 1e-6 * abs(score)]
     return float(reached[0]) if len(reached) else math.inf
+
+
+def _is_control(control: Cell, cell: Cell) -> bool:
+    """Whether it lacks a model, and nothing else. Where a task needs memory, it would lack that too."""
+    first, second = control.choice.curves[0], cell.choice.curves[0]
+    if trees.get(first.options, "agent.imagine") is not False or trees.get(first.chosen, "agent.memory"):
+        return False
+    return env_choices(first.full_options, first.options) == env_choices(second.full_options, second.options)
+
+
+def _altered(comparison: Comparison, suite: Suite) -> list[str]:
+    cells = (cell for cell in comparison.cells if cell.task in suite.tasks)
+    return list(dict.fromkeys(cell.task for cell in cells if alters_its_task(cell.choice.curves[0].options)))
 
 
 def _mean(cell: Cell | None, of: Callable[[Curve], float]) -> float:

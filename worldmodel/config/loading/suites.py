@@ -12,6 +12,7 @@ from worldmodel.config.loading.layers import Variant, inherit
 from worldmodel.config.loading.presets import presets_folder
 from worldmodel.config.loading.reading import read_config_file
 from worldmodel.config.options.plug_ins import shown_name, stored_name
+from worldmodel.config.tasks import scored_task
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError, brief
 
@@ -39,6 +40,23 @@ def built_in_suites() -> dict[str, Suite]:
         )
         for name, file in files.items()
     }
+
+
+def suites_settings(options: Tree) -> Tree:
+    """What its built-in suite sets for a run's task; nothing, for any other run."""
+    suite = built_in_suites().get(str(trees.get(options, "report.suite")))
+    return suite.tasks.get(str(trees.get(options, "report.task")), {}) if suite else {}
+
+
+def alters_its_task(options: Tree) -> bool:
+    """Whether a config changed its suite's task, so that the suite's floor and scores are of another one."""
+    if not (settings := suites_settings(options)):
+        return False
+    own, suites = (
+        {key: value for key, value in scored_task(each).items() if key not in ("action_repeat", "eval.step_cap")}
+        for each in (options, settings)
+    )
+    return own != suites
 
 
 def on_every_task(variant: Variant) -> list[Variant]:
