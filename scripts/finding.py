@@ -6,11 +6,9 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from scipy import stats
 
 import worldmodel
 from environments.contract import WINDOW_STEPS as EVAL_STEPS
-from worldmodel.analysis.statistics import mean_with_interval
 from worldmodel.results.record import run_options
 
 METHODS = ("replay", "perfect", "observation", "latent")
@@ -33,15 +31,17 @@ def curves_by_task(results: dict[str, Any]) -> dict[str, dict[str, np.ndarray]]:
     return {task: {method: np.transpose(runs) for method, runs in methods.items()} for task, methods in tasks.items()}
 
 
+def mean_and_deviation(runs: np.ndarray) -> str:
+    """Six runs are too few for an interval of their mean."""
+    return f"{runs.mean():.2f} ({runs.std(ddof=1):.2f})"
+
+
 def print_table(tasks: dict[str, dict[str, np.ndarray]], rows: slice) -> None:
     print("|Task|" + "|".join(METHODS) + "|observation − replay|latent − replay|\n" + "|-" * 7 + "|")
     for task, methods in tasks.items():
         scores = {method: curves[rows].mean(axis=0) for method, curves in methods.items()}
-        estimates = [mean_with_interval(scores[method]) for method in METHODS]
-        cells = [f"{mean:.2f} ± {high - mean:.2f}" for mean, _, high in estimates]
-        for method in METHODS[2:]:
-            low, high = stats.ttest_ind(scores[method], scores["replay"], equal_var=False).confidence_interval()
-            cells.append(f"{(low + high) / 2:+.2f} ± {(high - low) / 2:.2f}")
+        cells = [mean_and_deviation(scores[method]) for method in METHODS]
+        cells += [f"{scores[method].mean() - scores['replay'].mean():+.2f}" for method in METHODS[2:]]
         print("", task, *cells, "", sep="|")
 
 
@@ -49,8 +49,9 @@ def draw(tasks: dict[str, dict[str, np.ndarray]], steps: np.ndarray, output: Pat
     figure = Figure(figsize=(3.2 * len(tasks), 3.2), layout="constrained")
     for axes, (task, methods) in zip(figure.subplots(1, len(tasks)), tasks.items(), strict=True):
         for method in METHODS:
-            mean, low, high = np.transpose([mean_with_interval(scores) for scores in methods[method]])
-            axes.fill_between(steps, low, high, color=axes.plot(steps, mean, label=method)[0].get_color(), alpha=0.15)
+            mean, deviation = methods[method].mean(axis=1), methods[method].std(axis=1, ddof=1)
+            (line,) = axes.plot(steps, mean, label=method)
+            axes.fill_between(steps, mean - deviation, mean + deviation, color=line.get_color(), alpha=0.15)
         axes.set(title=task, xlabel="steps", ylabel="share of the best rate" if "Flute" in task else "return")
         axes.set_ylim((0, 1.1) if "Flute" in task else (None, 0))
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(METHODS), frameon=False)
@@ -66,7 +67,7 @@ def main() -> None:
         parser.exit(75, "stopped; repeat the command to go on\n")
     tasks = curves_by_task(results)
     for title, rows in (("The last three evaluations", slice(-3, None)), ("The whole curve", slice(None))):
-        print(f"\n{title}, with 95% intervals:\n")
+        print(f"\n{title}, with the runs' standard deviation:\n")
         print_table(tasks, rows)
     draw(tasks, results["metrics"]["steps"][:, 0], folder / "finding.png")
 

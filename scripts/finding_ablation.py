@@ -7,12 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from finding import best_rate
+from finding import best_rate, mean_and_deviation
 from jax import Array
 
 import worldmodel
 from worldmodel import extend
-from worldmodel.analysis.statistics import mean_with_interval
 from worldmodel.config import trees
 from worldmodel.config.loading.plan import make_plan
 
@@ -60,8 +59,7 @@ def main() -> None:
         parser.exit(75, "stopped; repeat the command to go on\n")
     shares = results["metrics"]["score"][-3:].mean(axis=0) / best_rate(PIPES)
     for label, runs in zip(kinds, np.split(shares, len(kinds)), strict=True):
-        mean, _, high = mean_with_interval(runs)
-        print(f"{label}: {mean:.2f} ± {high - mean:.2f} of the best rate, from {runs.round(2)}")
+        print(f"{label}: {mean_and_deviation(runs)} of the best rate, from {runs.round(2)}")
 
 
 if __name__ == "__main__":

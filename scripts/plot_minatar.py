@@ -25,9 +25,8 @@ def main() -> None:
         for game, runs in sorted(games.items())
     }
     spread = spread_in_words(line for lines in panels.values() for line in lines)
-    figure = draw(
-        panels, "steps", "score", note=f"{spread}\ndotted: the best published score, from ten times the steps"
-    )
+    published = "dotted: the best published score, from ten times the steps; for SpaceInvaders, on another version"
+    figure = draw(panels, "steps", "score", note=f"{spread}\n{published}")
     for axes, game in zip(figure.axes, panels, strict=True):
         if reference := next(iter(games[game].values()))[0].reference_scores:
             axes.axhline(reference[1], color="grey", linestyle=":")
