@@ -1,6 +1,7 @@
-"""`fit` on three logs, and a policy from one: python scripts/check_logs.py FOLDER DATA [SEED]
+"""`fit` on five logs, and a policy from one: python scripts/check_logs.py FOLDER DATA [SEED]
 
-DATA holds cascaded-tanks.csv (Schoukens et al., 2016) and MotorRotation.csv (of MataveID).
+DATA holds cascaded-tanks.csv (Schoukens et al., 2016), MotorRotation.csv (of MataveID), tclab_energy.txt (of
+APMonitor) and hppc.xlsx (of PyBOP).
 """
 
 import sys
@@ -20,6 +21,7 @@ PLANT: dict[str, Any] = {
     "episode": "batch",
     "reward": "reward",
 }
+TCLAB = ("Heater", "%"), ("Temperature", "degC")
 
 
 def plant_step(state: np.ndarray, valve: np.ndarray, noise: np.ndarray) -> np.ndarray:
@@ -43,7 +45,9 @@ def play(control: Any, episodes: int, random: np.random.Generator) -> pd.DataFra
 def fitted(name: str, data: Any, **options: Any) -> None:
     started = time.perf_counter()
     found = worldmodel.fit(data, folder / name, seed=seed, overwrite=True, progress=False, **options)
-    figures = (f"{key} {np.round(list(found[key].values()), 3)}" for key in ("rmse", "linear_rmse", "coverage"))
+    figures = (
+        f"{key} {' '.join(f'{x:.3g}' for x in found[key].values())}" for key in ("rmse", "linear_rmse", "coverage")
+    )
     print(f"{name}:", *figures, f"in {time.perf_counter() - started:.0f} s", flush=True)
 
 
@@ -101,4 +105,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     check_tanks()
     fitted("motor", data / "MotorRotation.csv", observations=2, actions=1)
+    heaters, temperatures = ([f"{name} {number} ({unit})" for number in (1, 2)] for name, unit in TCLAB)
+    fitted("tclab", data / "tclab_energy.txt", observations=temperatures, actions=heaters)
+    fitted("battery", data / "hppc.xlsx", observations="Voltage", actions="Current")
     check_plant(np.random.default_rng(seed))

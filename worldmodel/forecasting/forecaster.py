@@ -59,8 +59,9 @@ class Forecaster:
         ahead, spreads = stale + np.arange(1, steps + 1), members.std(axis=1)
         spreads = np.maximum(spreads, (stale > 0)[..., None] * self.intervals.usual_spreads(ahead))
         actions = windows_around(rows._replace(obs=None, next_obs=None), starts, 0, steps).action
-        outside = np.maximum.accumulate(self.outside(mean, actions).max(axis=-1), axis=1)
-        outside = np.maximum(outside, self._outside_before(rows, starts)[:, None])
+        own, of_actions = np.split(self.outside(mean, actions), [len(self.columns)], axis=-1)
+        given = np.maximum(of_actions.max(axis=-1), self._outside_before(rows, starts)[:, None])
+        outside = np.maximum.accumulate(np.maximum(own, given[..., None]), axis=1)
         return mean, self.intervals.half_widths(ahead, spreads, outside)
 
     def following(self, rows: Transition, starts: np.ndarray, steps: int) -> np.ndarray:

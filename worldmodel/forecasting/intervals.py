@@ -12,8 +12,8 @@ class Intervals(NamedTuple):
     """A half-width is √(w² + (1.645 s)² + x²), where s is the deviation among the members' forecasts.
 
     w is the least with which intervals cover nine in ten of the errors that members made that far ahead, on rows that
-    they did not learn from. x is 0 within the data's ranges. Outside them it grows with the steps, up to the same share
-    of the column's range as the farthest reading or action lies outside its own.
+    they did not learn from. x is 0 within the data's ranges. Outside them it grows with the steps, up to a share of
+    the column's range: that by which any reading or action, or the column's own forecast, has left its range.
     """
 
     widths: np.ndarray  # [steps, O]: w
@@ -37,9 +37,9 @@ class Intervals(NamedTuple):
         return np.where(width > 0, beyond / np.where(width > 0, width, 1), differs)
 
     def half_widths(self, ages: np.ndarray, spreads: np.ndarray, outside: np.ndarray) -> np.ndarray:
-        """[..., O], `ages` [...] steps after the last whole row, given the farthest that anything lay `outside`."""
+        """[..., O], `ages` [...] steps after the last whole row, with those shares `outside` [..., O]."""
         ranges = (self.high - self.low)[: len(self.changes)]
-        drift = outside[..., None] * np.fmin(ranges, DRIFT * self.changes * ages[..., None])
+        drift = outside * np.fmin(ranges, DRIFT * self.changes * ages[..., None])
         return np.sqrt(_at(self.widths, ages) ** 2 + (DEVIATIONS * spreads) ** 2 + drift**2)
 
     def usual_spreads(self, ages: np.ndarray) -> np.ndarray:

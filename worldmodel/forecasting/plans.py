@@ -137,8 +137,9 @@ def _half_widths_between(
 ) -> np.ndarray:
     """As wide as if nothing had been read since the last whole row."""
     assert forecaster.intervals is not None
-    outside = pd.Series(forecaster.outside(means, actions).max(axis=1)).groupby(np.cumsum(ages <= 0)).cummax()
-    return forecaster.intervals.half_widths(ages, forecaster.intervals.usual_spreads(ages), outside.to_numpy())
+    farthest = pd.Series(forecaster.outside(means, actions).max(axis=1)).groupby(np.cumsum(ages <= 0)).cummax()
+    outside = farthest.to_numpy()[:, None]
+    return forecaster.intervals.half_widths(ages, forecaster.intervals.usual_spreads(ages), outside)
 
 
 def _notes(

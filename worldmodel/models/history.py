@@ -282,16 +282,18 @@ def are_counters(scales: Params) -> Array:
 def _ceilings(obs: Array, next_obs: Array) -> Array:
     """[O], of standardised rows [N, O]. Without a limit of the machine's, they only keep a forecast from exploding.
 
-    A limit shows as a column's greatest value, at which far more rows lie than just below it, and to which it returns.
+    A limit shows as a column's greatest value, at which far more rows lie than just below it, and which it leaves again.
     """
     high = jnp.maximum(obs, next_obs).max(axis=0)
     width = high - jnp.minimum(obs, next_obs).min(axis=0)
     below = high[None] - obs
-    is_at = below == 0
+    is_at = below < 1e-5
     is_near = ~is_at & (below <= jnp.maximum(width / 100, jnp.where(is_at, jnp.inf, below).min(axis=0))[None])
-    visits = (is_at & (next_obs < obs)).sum(axis=0)
-    is_limit = (is_at.mean(axis=0) > max(SATURATED_SHARE, 3 / len(obs))) & (is_at.sum(axis=0) > 2 * is_near.sum(axis=0))
-    return high + 10 * width * ~(is_limit & (visits >= 2))
+    is_left = (is_at & (next_obs < obs - 1e-5)).any(axis=0)
+    is_limit = (is_at.mean(axis=0) > max(SATURATED_SHARE, 10 / len(obs))) & (
+        is_at.sum(axis=0) > 2 * is_near.sum(axis=0)
+    )
+    return high + 10 * width * ~(is_limit & is_left)
 
 
 def _unit(values: Array, if_constant: float = 1.0) -> Array:

@@ -7,9 +7,12 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from worldmodel.datasets.tables.cells import STAMP
+
 DAY = 86_400
 TIME_OF_DAY = re.compile(r"\d+:\d\d(:\d\d)?([.,:]\d+)? ?([AaPp][Mm])?$|\d+ days? ")
-OFFSET = re.compile(r":\d\d.*(Z|[-+]\d\d(:?\d\d)?)$")
+WHOLE_DAY = re.compile(rf"(?=({STAMP.pattern})|20\d{{6}}$)[^:]*([ T]0?0:00(:00)?)?$")
+OFFSET = re.compile(r".*:\d\d.*(Z|[-+]\d\d(:?\d\d)?)$")
 _THREE_NUMBERS = r"^(\d{1,4})[-/.](\d\d?)[-/.](\d{1,4})\b,?"
 _ORDERS = (r"\3-\2-\1", r"\3-\1-\2", r"\1-\2-\3")  # with the day first, the month, or the year
 

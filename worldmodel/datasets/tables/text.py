@@ -33,7 +33,7 @@ def read_csv(path: Path, wanted: list[str], encoding: str | None) -> Cells:
     body, numbers = texts[first:], list(lines)[first:]
     usual = _usual_width(body[-SAMPLE:], delimiter)
     width = max(len(header), *(len(_split(line, delimiter)) for line in (*body[:SAMPLE], *ending)))
-    body, numbers = _one_for_each_row(body, numbers, delimiter, usual) if '"' in text else (body, numbers)
+    body, numbers = _one_for_each_row(body, numbers, delimiter, usual, len(header)) if '"' in text else (body, numbers)
     frame = _parsed(body, numbers, delimiter, width)
     used = max(len(header), 1 + max((i for i in frame if (frame[i] != "").any()), default=0))
     names = [*header, *map(str, range(len(header), used))]
@@ -76,8 +76,13 @@ def _delimiter(top: list[str], ending: list[str], wanted: list[str]) -> str:
     return next((x for x in DELIMITERS if _usual_width(ending, x) > 1), " ")
 
 
-def _one_for_each_row(lines: list[str], numbers: list[int], delimiter: str, width: int) -> tuple[list[str], list[int]]:
-    """A quote may open a cell of several lines. But where it would swallow whole rows, it is a ditto mark or a slip."""
+def _one_for_each_row(
+    lines: list[str], numbers: list[int], delimiter: str, width: int, named: int
+) -> tuple[list[str], list[int]]:
+    """A quote may open a cell of several lines. But where it would swallow whole rows, it is a ditto mark or a slip.
+
+    Rows usually have `width` cells, and the header has `named` ones.
+    """
 
     def plainly(line: str) -> list[str]:
         return line.split() if delimiter == " " else line.split(delimiter)
@@ -97,7 +102,7 @@ def _one_for_each_row(lines: list[str], numbers: list[int], delimiter: str, widt
             is_open = not is_odd
             continue
         cells = plainly(line)
-        if len(cells) == width and (is_row(following) if is_odd else '"' in cells):
+        if len(cells) in (width, named) and (is_row(following) if is_odd else '"' in cells):
             unquoted = (re.sub(r'^ *"(.*)" *$', r"\1", cell) for cell in cells)
             line, is_odd = delimiter.join('"' + cell.replace('"', '""') + '"' for cell in unquoted), False
         rows.append(line)

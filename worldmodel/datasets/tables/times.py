@@ -28,6 +28,7 @@ class Time(NamedTuple):
     values: np.ndarray  # [N], with NaN where a row has none
     unit: Unit
     unreadable: np.ndarray  # [N], true where a row has other text there
+    is_written_as_time: bool  # and not as bare numbers
 
 
 class _Course(NamedTuple):
@@ -74,16 +75,21 @@ def time_of(
         raise InputError(
             f"its column {unread[0]} has dates that cannot be read; write them as 2024-01-31, or give --time none"
         )
-    if best and ((course := _course(best.values, episodes)).falls or not are_even(course.intervals)):
+    if best and (doubt := _doubt(_course(best.values, episodes))):
         raise InputError(
-            f"its column {best.name} {'falls' if course.falls else 'rises unevenly'}, and may or may not be the time; "
+            f"its column {best.name} {doubt}, and may or may not be the time; "
             "say which with --time and its name, or --time none"
         )
     return best
 
 
+def _doubt(course: _Course) -> str | None:
+    if not course.is_steady:
+        return "is out of order"
+    return "falls" if course.falls else None if are_even(course.intervals) else "rises unevenly"
+
+
 def _candidates(cells: Cells, used: list[str], episodes: np.ndarray) -> Iterator[tuple[str, pd.Series]]:
-    """A look at the first rows spares reading every column of a wide table."""
     taken, names = {cells.position(name) for name in used}, list(cells.frame)
     free = {
         name if name and names.count(name) == 1 else str(position): column
@@ -93,24 +99,20 @@ def _candidates(cells: Cells, used: list[str], episodes: np.ndarray) -> Iterator
     parts = {name.lower(): name for name in free if name.lower() in _PARTS}
     if parts.keys() >= set(_PARTS[:3]):
         yield ",".join(parts.values()), _joined([free.pop(name) for name in parts.values()])
-    days = [
-        name for name, x in free.items() if _has_stamps(x) and not _sample(x).str.contains(":(?!00)|[1-9]0?:").any()
-    ]
-    days = [name for name in days if not _has_stamps(free[name], stamps.TIME_OF_DAY)]
     hours = [name for name, column in free.items() if _has_stamps(column, stamps.TIME_OF_DAY)]
+    days = [name for name, x in free.items() if name not in hours and _has_stamps(x, stamps.WHOLE_DAY)]
     if days and hours:
         yield f"{days[0]},{hours[0]}", _joined([free[days[0]], free[hours[0]]])
     for name, column in free.items():
-        start = pd.to_numeric(
-            as_text(column[:SAMPLE]).str.replace(r"[.,](?=.*[.,])", "", regex=True).str.replace(",", "."),
-            errors="coerce",
-        )
-        if (
-            _has_stamps(column)
-            or _SOUNDS_LIKE_TIME.fullmatch(name)
-            or _course(start.to_numpy(float), episodes[:SAMPLE]).is_steady
-        ):
+        if name in (names[0], "0") or _SOUNDS_LIKE_TIME.fullmatch(name) or _begins_like_time(column, episodes):
             yield name, column
+
+
+def _begins_like_time(column: pd.Series, episodes: np.ndarray) -> bool:
+    """A look at the first rows spares reading every column of a wide table."""
+    plain = as_text(column[:SAMPLE]).str.replace(r"[.,](?=.*[.,])", "", regex=True).str.replace(",", ".")
+    numbers = pd.to_numeric(plain, errors="coerce").to_numpy(float)
+    return _has_stamps(column) or _course(numbers, episodes[:SAMPLE]).is_steady or bool((numbers >= 1e9).any())
 
 
 def _sample(column: pd.Series) -> pd.Series:
@@ -141,7 +143,7 @@ def _read(cells: Cells, name: str, column: pd.Series, decimal: str | None, step:
     if np.isfinite(values).sum() <= unreadable.sum():
         return None
     is_index = unit == "numbers" and re.fullmatch(r"\d+|Unnamed: \d+", name) and usual(np.abs(np.diff(values))) == 1
-    return Time(name, values, "rows" if is_index else unit, unreadable)
+    return Time(name, values, "rows" if is_index else unit, unreadable, _has_stamps(column))
 
 
 def _readings(cells: Cells, column: pd.Series, decimal: str | None) -> Iterator[tuple[np.ndarray, Unit]]:
@@ -152,7 +154,7 @@ def _readings(cells: Cells, column: pd.Series, decimal: str | None) -> Iterator[
     elif _has_stamps(column, stamps.TIME_OF_DAY):
         yield stamps.times_of_day(as_text(column)), "seconds"
     elif _has_stamps(column):
-        unit: Unit = "dates" if _has_stamps(column, re.compile(".*" + stamps.OFFSET.pattern)) else "local dates"
+        unit: Unit = "dates" if _has_stamps(column, stamps.OFFSET) else "local dates"
         yield from ((seconds, unit) for seconds in stamps.readings_of_dates(as_text(column)))
     else:
         yield from _readings_of_numbers(numbers_of(cells, column, decimal))
@@ -205,20 +207,17 @@ def _could_be_clock(time: Time, episodes: np.ndarray, first_name: str) -> bool:
     course = _course(time.values, episodes)
     if not course.moving or time.unreadable.mean() > 3 * FEW:
         return False
-    if time.unit in IN_SECONDS:
+    if time.is_written_as_time or (time.unit in IN_SECONDS and course.is_steady):
         return True
-    if not _is_plainly_time(time):
-        is_first = time.name in (first_name, "0")
-        return (
-            course.is_steady
-            and course.moving > 1 - FEW
-            and len(course.intervals) > 3
-            and (is_first or are_even(course.intervals))
-        )
-    if course.is_steady:  # but a count of running hours stands still for long
+    if not course.is_steady:  # then it must be one when it is sorted
+        intervals = np.diff(np.unique(time.values[~np.isnan(time.values)]))
+        rows = np.bincount(episodes).max()
+        is_fine = len(intervals) + 1 >= (rows / 2 if _is_plainly_time(time) else max(rows, 20))
+        return is_fine and len(intervals) > 5 and are_even(intervals) and are_usual(intervals).mean() > MOSTLY
+    if _is_plainly_time(time):  # but a count of running hours stands still for long
         return course.moving > 1 - FEW or are_even(np.diff(np.flatnonzero(course.intervals)))
-    intervals = np.diff(np.unique(time.values[~np.isnan(time.values)]))
-    return are_even(intervals) and 2 * len(intervals) > len(time.values) / len(np.unique(episodes))
+    always_moves = course.moving > 1 - FEW and len(course.intervals) > 3
+    return always_moves and (time.name in (first_name, "0") or are_even(course.intervals))
 
 
 def _rank(time: Time, episodes: np.ndarray) -> tuple[float, ...]:
