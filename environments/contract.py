@@ -48,6 +48,13 @@ class Box:
 
 
 @dataclass(frozen=True, eq=False)
+class BoxWithSwitches(Box):
+    """A log's actions, of which some can only be set to 0 or 1. In its rows, those may be shares of a step."""
+
+    switches: tuple[bool, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
 class MultiDiscrete:
     """Arrays of integers, in which entry i takes the `nvec[i]` values from `start` (or `start[i]`) on."""
 
@@ -130,7 +137,7 @@ class Environment(Protocol):
 
 def as_space(space: Any) -> AnySpace:
     """Ours for a space of ours, gymnax's or Gymnasium's, or for a dict or tuple of them."""
-    if isinstance(space, Other | MultiDiscrete | MultiBinary):
+    if isinstance(space, Other | MultiDiscrete | MultiBinary | BoxWithSwitches):
         return space
     kinds = {base.__name__ for base in type(space).__mro__}
     inner = space.spaces if kinds & {"Dict", "Tuple"} else space

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from environments.contract import AnySpace, Box, Discrete, EnvError, Other, Space
+from environments.contract import AnySpace, Box, BoxWithSwitches, Discrete, EnvError, Other, Space
 from environments.spaces.nesting import Path, as_box, count_of, leaves, name_of, nested, side_by_side
 
 FEW_COMBINATIONS = 128  # which are listed, unless the agent needs reals
@@ -31,13 +31,6 @@ class Combinations(Discrete):
         strides = self.n // np.cumprod(self.counts, dtype=np.int32)
         choices = index.reshape(-1, 1) // strides[None] % np.array([self.counts], np.int32)
         return choices.reshape(*index.shape, len(self.counts))
-
-
-@dataclass(frozen=True, eq=False)
-class BoxWithSwitches(Box):
-    """A vector of reals, of which some can only be set to 0 or 1. In data, those may be shares of a step."""
-
-    switches: tuple[bool, ...] = ()
 
 
 class Actions:

@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from environments.contract import AnySpace, Box, Discrete, MultiBinary, MultiDiscrete, Other
-from environments.spaces.actions import BoxWithSwitches
+from environments.contract import AnySpace, Box, BoxWithSwitches, Discrete, MultiBinary, MultiDiscrete, Other
 from environments.spaces.nesting import as_box, nested
 from environments.spaces.observations import Observations
 

@@ -1,20 +1,23 @@
 """From a log to a model, its forecasts, and a policy."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import jax
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import NETWORK, RSSM, assert_same_trees
+from helpers import NETWORK, RSSM, assert_same_trees, snapshot
 
 import worldmodel
 from environments import Box, Step
 from worldmodel import InputError
 from worldmodel.experiment.experiment import Experiment
+from worldmodel.forecasting.scores import _verdicts
 from worldmodel.replay.folds import OutsideFolds, left_out
 from worldmodel.replay.ring import Transition
 from worldmodel.results.loading import load_params
@@ -54,14 +57,16 @@ def test_it_finds_the_delay_and_its_intervals_hold(fitted):
     assert "For level, the model is no better than a linear model." in (run / "fitted.html").read_text()
 
 
-def test_no_held_out_row_reaches_training_scaling_or_stopping(fitted):
+def test_held_out_rows_reach_the_model_for_use_but_not_the_tested_one(fitted):
     spoiled = tank()
     spoiled.loc[600:, ["level", "pump"]] *= -3
     summary = worldmodel.fit(spoiled, "run", **COLUMNS, horizon=10, overrides=BRIEFLY, progress=False)
-    assert_same_trees(*(load_params(Path(run, "params.pkl")) for run in ("run", fitted[0])))
-    first, second = (json.loads(Path(run, "fitted.json").read_text()) for run in ("run", fitted[0]))
+    assert_same_trees(*(load_params(Path(run, "tested-model/params.pkl")) for run in ("run", fitted[0])))
+    first, second = (json.loads(Path(run, "tested-model/fitted.json").read_text()) for run in ("run", fitted[0]))
     assert (first["widths"], first["linear"]) == (second["widths"], second["linear"])
-    assert summary["rmse"]["level"] > 100 * fitted[1]["rmse"]["level"] and "too narrow" in summary["verdicts"][-1]
+    for_use = load_params(Path("run/params.pkl"))[0]["model"]["statistics"]["history"]
+    assert for_use["obs_mean"] == pytest.approx(spoiled.level.mean(), 0.01)
+    assert summary["rmse"]["level"] > 100 * fitted[1]["rmse"]["level"]
 
 
 @pytest.mark.parametrize("rows", [60, 333, 1023, 5000])
@@ -123,6 +128,47 @@ def test_eval_and_dream_take_a_held_out_file(fitted, cli):
     assert (status, json.loads(printed)["rmse"]) == (0, [fitted[1]["rmse"]])
     dream = worldmodel.dream_run(fitted[0], "dream", overrides={"dataset.path": "test.csv"}, horizon=4)["open_loop"]
     assert dream["obs_error"][-1] < dream["repeat_error"][-1] / 10
+
+
+def test_no_error_is_reported_on_rows_that_the_weights_saw(fitted):
+    def errors(table=None):
+        return worldmodel.evaluate_run(fitted[0], overrides={} if table is None else {"dataset.path": table})
+
+    assert errors()["rmse"] == errors(tank())["rmse"] == [fitted[1]["rmse"]]
+    assert errors(tank(days=10))["rmse"] == errors(tank(days=10)[800:])["rmse"] != errors()["rmse"]
+    with pytest.raises(InputError, match="these same rows"):
+        errors(tank()[:300])
+    with pytest.raises(InputError, match="these same rows"):
+        worldmodel.fit(tank(), **COLUMNS, test=tank()[100:300])
+
+
+def test_a_file_to_test_on_is_never_learned_from(fitted):
+    worldmodel.fit(tank()[:600], "run", **COLUMNS, test=tank()[600:], horizon=10, overrides=BRIEFLY, progress=False)
+    assert_same_trees(load_params(Path("run/params.pkl")), load_params(fitted[0] / "tested-model/params.pkl"))
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, InputError("the fit diverged")])
+def test_a_fit_that_fails_leaves_the_old_model(fitted, failure, monkeypatch, cli):
+    shutil.copytree(fitted[0], "run")
+    before, log = snapshot("run"), fitted[0].parent / "log.csv"
+    monkeypatch.setattr("worldmodel.fitting.fit_report", Mock(side_effect=failure))
+    with pytest.raises((KeyboardInterrupt, InputError)):
+        worldmodel.fit(log, "run", **COLUMNS, horizon=10, overrides=BRIEFLY, overwrite=True, progress=False)
+    assert snapshot("run") == before
+    status, _, error = cli("fit", log, "--observations", "level", "--actions", "pump", "-o", "run")
+    assert (status, "--overwrite" in error, "--resume" in error) == (2, True, False)
+
+
+@pytest.mark.parametrize(
+    ("forecasts", "linear", "verdict"),
+    [(20, 2, None), (2, 2, "too few (2)"), (20, 1e9, "explodes"), (20, np.nan, "explodes"), (20, 1, "no better")],
+)
+def test_the_model_is_called_better_only_where_that_is_shown(forecasts, linear, verdict):
+    errors = {"rmse": 1, "repeat_rmse": 5, "linear_rmse": linear}
+    sizes = np.random.default_rng(0).uniform(0.5, 1.5, (3, forecasts, 1))
+    apart = {name: np.square(error * size) for (name, error), size in zip(errors.items(), sizes, strict=True)}
+    found = _verdicts({name: {"x": error} for name, error in errors.items()}, apart)
+    assert verdict in found[-1] if verdict else found == []
 
 
 class Plant:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from environments.contract import Box, Discrete, EnvError, MultiBinary
-from environments.spaces.actions import Actions, BoxWithSwitches
+from environments.contract import Box, BoxWithSwitches, Discrete, EnvError, MultiBinary
+from environments.spaces.actions import Actions
 from environments.spaces.frames import Frames
 from environments.spaces.masks import Masks, find_masks
 from environments.spaces.nesting import Misfit

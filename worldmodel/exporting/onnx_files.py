@@ -42,6 +42,11 @@ def export_onnx(stored: StoredRun, path: Path, part: str | None, run: int, membe
             )
     elif not isinstance(policy.setup.agent.model, TrainedModel):
         raise InputError("--part model: this run has no learned model")
+    elif getattr(config.agent, "origin", None):
+        raise InputError(
+            "a column of this log is so large, beside its changes, that a file's float32 would lose them; "
+            "use `worldmodel forecast`, or subtract the column's first value and fit again"
+        )
     require_finite(policy, run)
 
     graph, _ = converted((policy_step if part == "policy" else model_step)(policy, quiet_key()))

@@ -8,6 +8,9 @@ import worldmodel
 from worldmodel.cli.arguments import add_columns, columns_of, count
 from worldmodel.datasets.account import account_lines
 
+_STATISTICS = ("mean", "std", "min", "max")
+_SPREAD = "mean {:.5g}, deviation {:.3g}, from {:.6g} to {:.6g}"
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
@@ -30,8 +33,8 @@ def run(options: Namespace) -> None:
         **(account_lines(found) if "rows" in found else {}),
         "transitions": f"{found['transitions']:,}",
         "episodes": "{episodes:,}: {terminated_episodes:,} terminated, {truncated_episodes:,} cut off".format(**found),
-        "return": "{mean_return:.5g} ± {std_return:.3g}, from {min_return:.5g} to {max_return:.5g}".format(**found),
-        "length": "{mean_length:.5g} ± {std_length:.3g}, from {min_length} to {max_length}".format(**found),
+        "return": _SPREAD.format(*(found[f"{x}_return"] for x in _STATISTICS)),
+        "length": _SPREAD.format(*(found[f"{x}_length"] for x in _STATISTICS)),
     }
     for name in ("observations", "actions", "rewards"):
         lines[name] = "{dtype} {shape}, from {min:.4g} to {max:.4g}".format(**found[name])
