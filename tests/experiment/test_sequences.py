@@ -1,4 +1,4 @@
-"""Random sequences of commands on a few folders, with full disks and crashes injected.
+"""Random sequences of the commands that train, on a few folders, with full disks and crashes injected.
 
 WORLDMODEL_SEQUENCES sets how many are run.
 """
@@ -9,11 +9,11 @@ import itertools
 import os
 import random
 import shutil
-import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
+from crashing import Crash, failing
 from helpers import stopping_at, tiny
 
 import worldmodel
@@ -40,34 +40,6 @@ def truth(lr, seed):
         params[steps] = policy.state().params["learner"]["q"]["linear"]["w"]
 
     return worldmodel.train(config_of(lr, seed, 80), on_eval=keep, progress=False)["metrics"]["q_loss"][:, 0], params
-
-
-class Crash(BaseException):
-    pass
-
-
-@contextlib.contextmanager
-def failing(kind, after):
-    """After so many changes to the folders, the disk is full once; or the process dies, and so changes nothing more."""
-    count = itertools.count()
-
-    def patched(real):
-        def change(path, *arguments, **options):
-            ours = not (options.get("dir_fd") or os.path.isabs(path) or str(path).endswith(".lock"))  # noqa: PTH117
-            if ours and threading.current_thread() is threading.main_thread() and os.path.lexists(path):
-                number = next(count)
-                if kind == "crash" and number >= after:
-                    raise Crash
-                if kind == "full" and number == after:
-                    raise OSError(28, "No space left on device")
-            return real(path, *arguments, **options)
-
-        return change
-
-    with pytest.MonkeyPatch.context() as patch:
-        for name in ("replace", "rename", "unlink", "rmdir"):
-            patch.setattr(os, name, patched(getattr(os, name)))
-        yield
 
 
 def holdings(name):

@@ -90,7 +90,7 @@ def test_two_runs_at_the_same_times_are_never_interleaved():
     found = read(counting([*times, *(times + pd.Timedelta("30s"))]))
     assert found.lengths.tolist() == [49, 49] and (found.next_observations - found.observations == 1).all()
     in_turn = counting(times.repeat(2)).assign(x=lambda log: log.x + 100 * (log.index % 2), machine=["a", "b"] * 50)
-    with pytest.raises(InputError, match="machines in turn.*--episode"):
+    with pytest.raises(InputError, match=r"machines in turn.*--episode"):
         read(in_turn)
     assert read(in_turn, episode="machine").lengths.tolist() == [49, 49]
 
