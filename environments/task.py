@@ -244,17 +244,18 @@ class Task:
 
         def repeat(index: Array, so_far: Outcome) -> Outcome:
             outcome = self._step_once(jax.random.fold_in(key, index), so_far.state, action)
-            # A goal that was only passed through has been reached all the same.
-            reached = {
-                name: jnp.maximum(x, so_far.metrics[name])
-                for name, x in outcome.metrics.items()
-                if name in SUCCESS_FLAGS or (self.goal and name.startswith("success"))
-            }
-            outcome = outcome._replace(reward=so_far.reward + outcome.reward, metrics=outcome.metrics | reached)
+            metrics = {name: self._over_repeats(name, so_far.metrics[name], x) for name, x in outcome.metrics.items()}
+            outcome = outcome._replace(reward=so_far.reward + outcome.reward, metrics=metrics)
             return select(so_far.terminated | so_far.truncated, so_far, outcome)
 
         first = self._step_once(jax.random.fold_in(key, 0), state, action)
         return jax.lax.fori_loop(1, self.action_repeat, repeat, first)
+
+    def _over_repeats(self, name: str, so_far: Array, latest: Array) -> Array:
+        """A metric is summed, as the reward is. But a flag stays a flag, and a goal is as far away as it last was."""
+        if name in SUCCESS_FLAGS or (self.goal and name.startswith("success")):
+            return jnp.maximum(so_far, latest)  # a goal that was only passed through has been reached all the same
+        return latest if self.goal and name == "distance" else so_far + latest
 
     def _step_once(self, key: Array, state: TaskState, action: Array) -> Outcome:
         if state.last_action is not None:

@@ -228,3 +228,18 @@ def test_a_module_that_cannot_be_imported_comes_with_its_remedy(name, message):
 def test_the_listed_options_are_the_tasks_own():
     assert {name: default_options(name, make(name)) for name in BUILT_IN} == BUILT_IN_DEFAULTS
     assert {name for name in BUILT_IN if getattr(make(name), "continuing", False)} == set(CONTINUING)
+
+
+def test_repeated_actions_lose_no_metric():
+    class Unlocks:
+        observation_space, action_space = Box(0, 9, (1,)), Discrete(2)
+
+        def reset(self, key):
+            return 0, jnp.zeros(1)
+
+        def step(self, key, t, action):
+            return Step(t + 1, jnp.zeros(1), 1.0, t == 2, {"achievement": t == 0, "term": 1.0, "success": t < 2})
+
+    task, key = Task(Unlocks(), action_repeat=4), jax.random.key(0)
+    outcome = task.step(key, task.reset(key)[0], jnp.int32(0))
+    assert (outcome.reward, outcome.metrics) == (3, {"achievement": 1, "term": 3, "success": 1})
