@@ -7,6 +7,7 @@ import io
 import pickle
 import warnings
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -32,6 +33,7 @@ from environments.spaces.nesting import Misfit
 from environments.spaces.observations import Observations
 
 PROBED_STEPS = 1000
+_OPENGL_THREAD = ThreadPoolExecutor(1)  # a context belongs to one thread, and a copy is stepped by any
 
 
 class GymnasiumEnvironment(HostEnvironment):
@@ -150,9 +152,20 @@ class _Drawn(gymnasium.ObservationWrapper):
         self.observation_space, self._size = gymnasium.spaces.Box(0, 255, (size, size, 3), np.uint8), size
 
     def observation(self, _: Any) -> np.ndarray:
-        if (picture := np.asarray(self.env.render())).ndim not in (2, 3):
+        if (picture := np.asarray(self._picture())).ndim not in (2, 3):
             raise EnvError("env.pixels: render must return a picture, as it does with render_mode='rgb_array'")
         return resized(picture, self._size)
+
+    def _picture(self) -> Any:
+        if (renderer := getattr(self.env.unwrapped, "mujoco_renderer", None)) is None:
+            return self.env.render()
+
+        def draw() -> Any:
+            if renderer.viewer is not None:  # Gymnasium would draw with whichever copy's context was made last
+                renderer.viewer.make_context_current()
+            return self.env.render()
+
+        return _OPENGL_THREAD.submit(draw).result()
 
 
 def _drawing(factory: Callable[..., Any], size: int, **_: Any) -> Any:

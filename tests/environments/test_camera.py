@@ -1,11 +1,17 @@
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import gymnasium
 import numpy as np
 import pytest
+from helpers import play
 
 from environments.adapters.camera import Camera
 from environments.contract import EnvError
+from worldmodel.config.options.schema import EnvOptions
+from worldmodel.loop.build import build_task
 
 mujoco = pytest.importorskip("mujoco")
 
@@ -33,3 +39,27 @@ def test_without_opengl_it_says_what_to_set(monkeypatch):
     monkeypatch.setattr(mujoco, "Renderer", no_screen, raising=False)
     with pytest.raises(EnvError, match=r"no OpenGL.*MUJOCO_GL"):
         Camera(mujoco.MjModel.from_xml_string(BALL), 64)
+
+
+def test_gymnasiums_mujoco_tasks_draw_in_one_thread_each_with_its_own_context():
+    current, seen = {}, []
+
+    class Drawing(gymnasium.Env):
+        observation_space, action_space = gymnasium.spaces.Discrete(1), gymnasium.spaces.Discrete(2)
+
+        def __init__(self, render_mode=None):
+            viewer = SimpleNamespace(make_context_current=lambda: current.update({threading.get_ident(): self}))
+            self.mujoco_renderer = SimpleNamespace(viewer=viewer)
+
+        def reset(self, seed=None, options=None):
+            return 0, {}
+
+        def step(self, action):
+            return 0, 0.0, False, False, {}
+
+        def render(self):
+            seen.append(current.get(threading.get_ident()) is self)
+            return np.zeros((8, 8, 3), np.uint8)
+
+    play(build_task(EnvOptions(name=Drawing, pixels=8)), 3)
+    assert (len(seen) > 3, all(seen), len(current)) == (True, True, 1)
