@@ -88,10 +88,17 @@ class Task:
         self.goal: Goal | None = env.goal if isinstance(getattr(env, "goal", None), Goal) else None
         self._prepare()
 
+    @property
+    def is_untried(self) -> bool:
+        """Whether it is a Python environment that is known only by its spaces so far."""
+        return self.on_host and not self.env.is_tried
+
     def for_agent(self, discrete: bool | None) -> "Task":
         """The task for an agent that needs a list of actions, or reals."""
-        if self.actions.suit(discrete):
-            return self
+        return self if self.actions.suit(discrete) else self.anew(discrete)
+
+    def anew(self, discrete: bool | None) -> "Task":
+        """Another task of the same environment object, with all that is known of that by now."""
         timing = self.time_limit, self.action_repeat, self.sticky_actions, self.episodic
         task = type(self)(self.env, *timing, self.wrap._replace(discrete=discrete))
         task.name = self.name
@@ -183,10 +190,12 @@ class Task:
 
     def _find_masks(self, example: Any) -> None:
         self.masks: Masks | None = None
+        self.unread_mask: str | None = None  # what is wrong with one that it gives
         try:
             self.masks = None if self.wrap.legacy else find_masks(self.actions, self.observations, example)
         except Misfit as misfit:
-            self.notes.append(f"it gives an {MASK_KEY} {misfit}, so that is ignored, and every action may be taken")
+            self.unread_mask = f"it gives an {MASK_KEY} {misfit}"
+            self.notes.append(f"{self.unread_mask}, so that is ignored, and every action may be taken")
 
     def _stack(self, frame: jax.ShapeDtypeStruct) -> None:
         self.frame_spec = frame

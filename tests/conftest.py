@@ -105,7 +105,7 @@ def trace_each_program_once():
         if setup.trace_cache.folder or any(":" in name and not name.startswith("probes:") for name in names):
             return make(setup)  # a test of the real cache, or a module that may be written anew
         generator = str(jax.random.key(0).dtype)
-        key = generator, program_key(setup.config), trace_key(setup)
+        key = generator, program_key(setup.config), trace_key(setup), setup.task.is_untried, setup.eval_task.is_untried
         if setup.dataset or key not in loops:
             # A program that steps Python environments holds their task, so only that task's loop can use it.
             cache = InMemory() if setup.uses_host else caches[generator, trace_key(setup)]

@@ -62,6 +62,9 @@ def evaluate_run(
             rows.append({"run": run_id} | errors_on_file(stored, policy))
             continue
         require_environment(setup)
+        check_evaluation_fits(setup, jax.local_devices()[:1])
+        policy = stored.tried(run_id, member)
+        setup = policy.setup
         key = Player.key(description["seed"] if seed is None else seed, description["index"])
         if id(setup) not in compiled:
             compiled[id(setup)] = _compiled_evaluation(setup, policy.state(), key)

@@ -37,7 +37,7 @@ _OPENGL_THREAD = ThreadPoolExecutor(1)  # a context belongs to one thread, and a
 
 
 class GymnasiumEnvironment(HostEnvironment):
-    """What all copies share. It tries one of them before any is trusted."""
+    """What all copies share. Making it neither resets nor steps one, as that may move a machine."""
 
     def __init__(self, factory: Callable[..., Any] | None, first: Any) -> None:
         self.guard = Guard()
@@ -50,9 +50,19 @@ class GymnasiumEnvironment(HostEnvironment):
             raise EnvError(f"env: {type(first).__name__} has no {' and no '.join(missing)}")
         self.observation_space, self.action_space = as_space(first.observation_space), as_space(first.action_space)
         self.time_limit = first.spec.max_episode_steps if first.spec else None
-        observations = Observations(self.observation_space)
-        self.goal = self._goal_of(first, observations) if observations.has_goals else None
-        copy = Copy(Recipe(self.factory, observations, Actions(self.action_space)), first)
+        self._observations, self._first = Observations(self.observation_space), first
+        self.goal = self._goal_of(first) if self._observations.has_goals else None
+
+    def try_out(self) -> None:
+        if not self.is_tried:
+            call_factory(self._try_first, {})
+            self.is_tried, self._first = True, None
+
+    def _try_first(self) -> None:
+        copy = Copy(Recipe(self.factory, self._observations, Actions(self.action_space)), self._first)
+        if self.goal and hasattr(own := self._first.unwrapped, "compute_terminated"):
+            goal = self._first.reset(seed=0)[0]["desired_goal"]
+            self.goal = replace(self.goal, terminate_on_success=bool(own.compute_terminated(goal, goal, {})))
         try:
             # Steps may be dear, so only a goal task, which cannot do without its flag, is played on to find it.
             self._try(copy, (self.time_limit or PROBED_STEPS) if self.goal else 1)
@@ -106,14 +116,12 @@ class GymnasiumEnvironment(HostEnvironment):
             if self.reports_success or seen.terminated or seen.truncated:
                 return
 
-    def _goal_of(self, env: Any, observations: Observations) -> Goal:
-        own, achieved, desired = (part.size for part in observations.parts)
+    def _goal_of(self, env: Any) -> Goal:
+        own, achieved, desired = (part.size for part in self._observations.parts)
         if achieved != desired or not hasattr(env.unwrapped, "compute_reward"):
             raise EnvError("env: a goal environment needs compute_reward, and achieved and desired goals of one size")
-        goal = env.reset(seed=0)[0]["desired_goal"]
-        ends = hasattr(env.unwrapped, "compute_terminated") and bool(env.unwrapped.compute_terminated(goal, goal, {}))
         indices = range(own, own + achieved)
-        return HostGoal(own + achieved, indices, np.inf, terminate_on_success=ends, env=env.unwrapped, guard=self.guard)
+        return HostGoal(own + achieved, indices, np.inf, env=env.unwrapped, guard=self.guard)
 
 
 @dataclass(frozen=True)
@@ -177,7 +185,7 @@ def _drawing(factory: Callable[..., Any], size: int, **_: Any) -> Any:
 
 
 def adapt(factory: Callable[..., Any] | None, first: Any, time_limit: int | None) -> GymnasiumEnvironment:
-    env = call_factory(GymnasiumEnvironment, {"factory": factory, "first": first})  # it plays a step
+    env = call_factory(GymnasiumEnvironment, {"factory": factory, "first": first})
     if (time_limit or 0) > (env.time_limit or np.inf):
         raise EnvError(
             f"env.max_episode_steps: this environment truncates itself at {env.time_limit}; raise that instead"

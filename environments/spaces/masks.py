@@ -22,10 +22,10 @@ class Masks:
 
         `switches` is the dtype of a mask that the environment gives as one number for each switch.
         """
-        self.switches = switches
         self.actions, self.joint, self.place, self._two_valued = actions, joint, place, two_valued
         self.width = math.prod(actions.counts) if joint else sum(actions.counts)
         self.shape = actions.counts if joint else (self.width,)  # in which `find_masks` knows it again
+        self.example = np.ones(self.shape, bool) if switches is None else np.ones(len(actions.counts), switches)
         counts = np.array(actions.counts)
         # [numbers, their most values]: where each value's flag lies. A shorter row repeats its last.
         self._values = np.minimum(np.arange(counts.max())[None], counts[:, None] - 1)

@@ -103,6 +103,8 @@ def submit(
         todo = [n for n, f in enumerate(folders) if n not in busy and (overwrite or _is_unfinished(f, plan, meta))]
         if dry_run or not todo:
             return parent, dict.fromkeys(todo)
+        if experiment.try_environments():
+            plan = experiment.plan
         work = [
             ShardJob(plan.flat or plan.resolved, folders[n].path, (n, shards), only, devices, edition) for n in todo
         ]

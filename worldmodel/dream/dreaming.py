@@ -96,6 +96,8 @@ def dream_run(
     _check_memory(setup, episodes, context + horizon)
     if output is not None:
         _check_outputs(Path(output).expanduser(), setup, overwrite)
+    setup = stored.tried(run).setup
+    _check_memory(setup, episodes, context + horizon)  # now with the copies of a Python environment
 
     key = run_key(np.uint32(description["seed"] if seed is None else seed), description["index"])  # type: ignore[arg-type]
     compare_key, calibrate_key = jax.random.split(stream_key(key, Stream.DREAM))

@@ -4,6 +4,7 @@ import json
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from worldmodel.config import trees
 from worldmodel.config.loading.auto import Auto
 from worldmodel.config.loading.checking import Point
 from worldmodel.config.loading.editions import EDITION, FIRST_EDITION
-from worldmodel.config.loading.plan import make_plan, storable
+from worldmodel.config.loading.plan import Plan, make_plan, storable
 from worldmodel.config.loading.sources import ConfigLike
 from worldmodel.errors import InputError
 from worldmodel.experiment import budget
@@ -21,21 +22,23 @@ from worldmodel.experiment.program import Program
 from worldmodel.experiment.suitability import (
     history_problems,
     likelihood_problems,
+    mask_problems,
     warn_of_large_layers,
     warn_of_other_benchmarks,
     warn_of_raw_units,
 )
 from worldmodel.host_memory import free_host_memory, in_words
-from worldmodel.loop.build import Setup, Tasks, build, program_key, with_trace_cache
+from worldmodel.loop.build import Setup, Tasks, build, layout_of_task, program_key, with_trace_cache
 from worldmodel.loop.loop import Loop
 from worldmodel.loop.reuse import stored_parts
 from worldmodel.runtime.devices import set_up_devices
 from worldmodel.runtime.hosts import check_all_agree, from_every_host, refusing_together
 from worldmodel.runtime.memory import free_device_memory, tree_bytes
+from worldmodel.runtime.signals import impatiently
 
 
 class Experiment:
-    """A config, checked against its environments and this machine. Nothing is compiled or written yet."""
+    """A config, checked against its environments and this machine. Nothing is compiled, written or stepped yet."""
 
     def __init__(
         self,
@@ -57,21 +60,60 @@ class Experiment:
         self.devices = set_up_devices(devices)
         self.shard = shard
         self._edition = edition
+        self._make_plan = partial(make_plan, config, overrides, self._build_all, edition=edition)
+        self._only, self._trace_cache, self._choices = None if only is None else list(only), trace_cache, choices or {}
+        self._programs: dict[int, Program] = {}
+        self._tasks = Tasks(holding_back=True)
+        self._lay_out()
+
+    def try_environments(self) -> bool:
+        """Reset and step each Python environment, once nothing else can be refused. True if the plan was made anew."""
+        if not self._tasks.holding_back or not any(setup.uses_host for setup in self.setups):
+            return False
+        with refusing_together(), impatiently():
+            is_news = self._tasks.try_out()
+        if is_news := bool(from_every_host(is_news).any()):
+            self._lay_out()
+        else:
+            with refusing_together():
+                if problems := [problem for setup in self.setups for problem in self._unsuitable(setup)]:
+                    raise InputError(*problems)
+        return is_news
+
+    @property
+    def layouts(self) -> list[dict[str, Any]]:
+        """For the results, so that a stored run can check another environment, and need not try its own."""
+        found = [
+            {"env": storable(x.config.env.as_dict())} | layout_of_task(x.task) for x in self.setups if x.config.env
+        ]
+        return list({repr(layout): layout for layout in found}.values())
+
+    def _planned(self) -> Plan:
         self._setups: dict[str, Setup] = {}
         self._keys: dict[int, str] = {}
-        self._programs: dict[int, Program] = {}
-        self._tasks = Tasks()
-        self.auto = Auto(self._tasks.facts_of, dict(choices or {}))
+        self.auto = Auto(self._tasks.facts_of, dict(self._choices), needs_scaling=self._tasks.needs_scaling)
+        try:
+            return self._make_plan(auto=self.auto)
+        except InputError:
+            if not self._tasks.has_guessed or self._tasks.guesses_otherwise:
+                raise
+        self._tasks.guesses_otherwise = True  # the config may suit what the observations turn out to be
+        self._tasks.start_again()
+        return self._planned()
+
+    def _lay_out(self) -> None:
         with refusing_together():
-            self.plan = make_plan(config, overrides, self._build_all, edition=edition, auto=self.auto)
-            self.runs = self.plan.runs(only, shard)
+            self.plan = self._planned()
+            self.runs = self.plan.runs(self._only, self.shard)
         for warning in self.plan.warnings:
             warnings.warn(warning, stacklevel=2)
         check_all_agree(json.dumps([self.plan.resolved, [run.index for run in self.runs]]), "their configs")
         run_ids: dict[str, list[int]] = {}
         for run_id, run in enumerate(self.runs):
             run_ids.setdefault(self._keys[id(run.point)], []).append(run_id)
-        setups = {key: with_trace_cache(self._setups[key]) if trace_cache else self._setups[key] for key in run_ids}
+        setups = {
+            key: with_trace_cache(x) if self._trace_cache else x for key, x in self._setups.items() if key in run_ids
+        }
         self.groups = [Group(Loop(setups[key]), members) for key, members in run_ids.items()]
         for group in self.groups:
             warn_of_large_layers(group.loop.setup, group.loop.state_spec.agent.params)
@@ -163,6 +205,8 @@ class Experiment:
             ]
             if group.loop.offline:
                 lines.append(f"  dataset: {in_words(tree_bytes(group.loop.offline))}, held once for all runs")
+        if any(setup.task.is_untried for setup in self.setups):
+            lines.append("no Python environment was reset or stepped, so this rests on their spaces alone")
         free = in_words(free_device_memory(self.devices))
         return "\n".join([*lines, f"{len(self.devices)} {self.devices[0].platform} devices, {free} free"])
 
@@ -182,13 +226,16 @@ class Experiment:
                     setup = self._setups[key] = build(point.config, tasks=self._tasks)
                     warn_of_other_benchmarks(setup)
                     warn_of_raw_units(setup)
-                    # A run that began before this check goes on.
-                    problems[key] = tuple(likelihood_problems(setup)) if self._edition > FIRST_EDITION else ()
-                    problems[key] += tuple(history_problems(setup))
+                    problems[key] = self._unsuitable(setup)
                 except InputError as error:
                     problems[key] = error.problems
         splits = sorted({point.config.loop.devices_per_run for point in points if self._runs_here})
         return [problem for found in (*problems.values(), *map(self._split_problems, splits)) for problem in found]
+
+    def _unsuitable(self, setup: Setup) -> tuple[str, ...]:
+        """A run that began before one of these checks goes on."""
+        problems = list(likelihood_problems(setup)) if self._edition > FIRST_EDITION else []
+        return tuple(problems if self._choices else [*problems, *history_problems(setup), *mask_problems(setup)])
 
     def _split_problems(self, split: int) -> list[str]:
         if jax.process_count() > 1 and (

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from worldmodel.config import trees
-from worldmodel.config.loading.auto import Auto, without_a_task
+from worldmodel.config.loading.auto import SCALED, Auto, without_a_task
 from worldmodel.config.loading.editions import EDITION, FIRST_EDITION
 from worldmodel.config.loading.plan import Plan, make_plan
 from worldmodel.config.loading.sources import ConfigLike
@@ -52,7 +52,9 @@ def edition_to_resume(folder: RunFolder, config: ConfigLike, overrides: Mapping[
 def choices_to_resume(*folders: RunFolder) -> dict[str, Tree]:
     """What `auto` chose for the runs in these folders, and for their unfinished replacements."""
     records = (_layout(each) or stored_results(each) for folder in folders for each in (folder, folder.replacement))
-    return {key: x for stored in filter(None, records) for key, x in stored.get("meta", {}).get("auto", {}).items()}
+    made = [stored.get("meta", {}).get("auto", {}) for stored in filter(None, records)]
+    none_scaled: dict[str, Tree] = {SCALED: {"labels": []}} if made else {}  # that was a choice too
+    return none_scaled | {key: choice for choices in made for key, choice in choices.items()}
 
 
 def folder_to_resume(folder: RunFolder, plan: Plan, meta: Tree) -> RunFolder:
@@ -77,10 +79,11 @@ def check_same_experiment(folder: RunFolder, plan: Plan, meta: Tree | None = Non
     written = make_plan(folder.config, trust=plan.trust, edition=plan.edition).resolved
     records = [stored_results(folder), _layout(folder), {"config": written, "meta": {"edition": plan.edition}}]
     known = [record for record in records if record and "config" in record]
-    asked = Identities(plan.resolved, meta, [stored["meta"] for stored in known], plan.trust)
+    metas = [meta, *(stored["meta"] for stored in known)]  # those of a run know what only a step of its task shows
+    asked = Identities(plan.resolved, meta, metas, plan.trust)
     problems, extended = [], False
     for stored in known:
-        begun = Identities(stored["config"], stored["meta"], [meta], plan.trust)
+        begun = Identities(stored["config"], stored["meta"], metas, plan.trust)
         for path, (before, now) in changes(begun, asked).items():
             if path == "steps" and now > before:
                 extended = True

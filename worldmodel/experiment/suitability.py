@@ -30,7 +30,8 @@ def likelihood_problems(setup: Setup) -> Iterator[str]:
         return
     declared = np.concatenate(task.observations.bounds)
     seen: dict[str, Any] = {"the dataset": setup.dataset.rows.obs} if setup.dataset else {}
-    if setup.has_environment and not (task.on_host and _are_probabilities(declared)):  # its steps may be dear
+    is_spared = task.is_untried or (task.on_host and _are_probabilities(declared))  # its steps may be dear
+    if setup.has_environment and not is_spared:
         seen["random play"] = next(Player(None, task).play(None, Player.key(0, 0)))[0].next_obs
     for source, values in seen.items():
         if not _are_probabilities(values):
@@ -41,6 +42,12 @@ def likelihood_problems(setup: Setup) -> Iterator[str]:
             return
     if not _are_probabilities(declared[np.isfinite(declared)]):
         warnings.warn("agent.model.obs_loss: bernoulli counts every observation outside [0, 1] as 0 or 1", stacklevel=2)
+
+
+def mask_problems(setup: Setup) -> Iterator[str]:
+    for option, task in {"eval.env": setup.eval_task, "env": setup.task}.items():
+        if task.unread_mask and (option == "env" or task is not setup.task):
+            yield f"{option}: {task.unread_mask}, so illegal actions would reach it; mend that, or give it another name"
 
 
 def history_problems(setup: Setup) -> Iterator[str]:
@@ -61,7 +68,7 @@ def warn_of_other_benchmarks(setup: Setup) -> None:
 
 
 def warn_of_raw_units(setup: Setup) -> None:
-    """With no environment, there is no score or open-loop error that would show the harm."""
+    """For a config that turns the scaling off. With no environment, no score or open-loop error would show the harm."""
     model = getattr(setup.config.agent, "model", None)
     if not setup.dataset or setup.has_environment or getattr(model, "normalize_data", True):
         return

@@ -38,10 +38,8 @@ def policy_step(policy: Policy, key: Array) -> Exportable:
     spaces, memory = _Spaces(policy), _Memory(policy.actor.blank_memory(1))
     examples, rows = spaces.observations(), spaces.observed_rows()
     if task.masks and not task.masks.place:
-        switches = task.masks.switches
-        shape = task.masks.shape if switches is None else len(task.actions.counts)
-        examples["action_mask"] = np.ones(shape, bool if switches is None else switches)
-        rows["action_mask"] = np.random.default_rng(0).integers(0, 3, (TRIED_ROWS, *examples["action_mask"].shape))
+        examples["action_mask"] = task.masks.example
+        rows["action_mask"] = np.random.default_rng(0).integers(0, 3, (TRIED_ROWS, *task.masks.example.shape))
 
     def step(given: Arrays) -> Arrays:
         before = memory.read(given["memory"]) if policy.recurrent else None

@@ -33,9 +33,11 @@ from worldmodel.config.options.schema import Config, EnvOptions
 from worldmodel.datasets.spaces import described, spaces_of
 from worldmodel.errors import InputError, as_input_errors
 from worldmodel.loop.data import Dataset, dataset_of, spaces_of_task, stand_in
-from worldmodel.loop.grids import has_symbols, is_binary, is_small_grid, shows_binary
+from worldmodel.loop.grids import declares_0_to_1, has_symbols, is_binary, is_small_grid, shows_binary
 from worldmodel.loop.reuse import chosen_parts
 from worldmodel.loop.schedule import Schedule
+from worldmodel.results.folder import RunFolder
+from worldmodel.results.loading import load_beside_params
 from worldmodel.runtime.cache import NO_TRACE_CACHE, TraceCache
 
 ON_THE_HOST = ("steps", "checkpoint", "log", "eval.every", "eval.every_updates", "eval.video_every", "eval.keep_params")
@@ -103,41 +105,109 @@ class Setup:
 
 
 class Tasks:
-    """Tells `auto` about tasks, and keeps what that took for `build`: making an environment may be slow, or dear."""
+    """Tells `auto` about tasks, and keeps what that took for `build`: making an environment may be slow, or dear.
 
-    def __init__(self) -> None:
+    A Python environment may be a machine. While this is `holding_back`, none is reset or stepped, and its task is
+    as its spaces describe it. That ends with `try_out`.
+    """
+
+    def __init__(self, holding_back: bool = False, known_mask: Any = None) -> None:
+        """`known_mask` is an example of the masks that a stored run was given."""
+        self.holding_back = holding_back
+        self.has_guessed = False  # something that only an observation would have shown
+        self.guesses_otherwise = False
+        self._known_mask = known_mask
         self._made: dict[str, Task] = {}
+        self._untried: list[tuple[str, str, Task]] = []  # with their keys, and their prefixes for messages
+        self._spare: dict[str, list[Task]] = {}  # whose environments serve again
         self._datasets: list[Dataset] = []  # which are shared only while something holds them
 
     def facts_of(self, config: Config) -> TaskFacts:
+        task = self._task_of(config)
         if config.env is None:
-            self._datasets.append(data := dataset_of(config, None))
-            task, steps = stand_in(data.spaces), config.dataset.max_episode_steps if config.dataset else None
-            is_grid = is_small_grid(task) and is_binary(data.rows.next_obs)
+            rows, steps = self._datasets[-1].rows, config.dataset.max_episode_steps if config.dataset else None
+            is_grid = is_small_grid(task) and is_binary(rows.next_obs)
+            symbols = not (is_grid or task.images) and has_symbols(task, rows.obs)
         else:
-            task = self._made[self._key(config)] = self.take(config)
-            steps, is_grid = task.decisions_per_episode or task.window, is_small_grid(task) and shows_binary(task)
-        symbols = not (is_grid or task.images) and has_symbols(task, None if config.env else data.rows.obs)
+            steps = task.decisions_per_episode or task.window
+            is_grid, symbols = self._guessed_looks(task) if task.is_untried else _looks_of(task, None)
         is_open = config.agent.needs_discrete() is None
         discrete = task.actions.are_few if is_open else isinstance(task.action_space, Discrete)
         return TaskFacts(discrete, steps, is_grid, symbols, bool(task.images))
 
+    def needs_scaling(self, config: Config) -> bool:
+        """Whether the observations have units of their own, as flags have not. A loaded model stays as it was."""
+        if config.init_from and any(part.split(".")[0] == "model" for part in config.init_from.parts):
+            options = trees.leaves(load_beside_params(RunFolder.holding(config.init_from.run))["config"])
+            return any(path.endswith("model.normalize_data") and value for path, value in options)
+        return self._task_of(config).obs_spec.dtype != bool
+
     def take(self, config: Config) -> Task:
         assert config.env is not None
         discrete = config.agent.needs_discrete()
-        if (task := self._made.pop(self._key(config), None)) is None:
-            return warned_of(build_task(config.env, "", discrete, config.legacy_spaces))
+        if (task := self._made.pop(_key(config.env, config.legacy_spaces), None)) is None:
+            return self.make(config.env, "", discrete, config.legacy_spaces)
         with as_input_errors():
             return task.for_agent(discrete)
 
-    def _key(self, config: Config) -> str:
-        return json.dumps([config.env and config.env.as_dict(), config.legacy_spaces], default=id, sort_keys=True)
+    def make(self, options: EnvOptions, prefix: str, discrete: bool | None, legacy: bool) -> Task:
+        key = _key(options, legacy)
+        if self._spare.get(key):
+            with as_input_errors(prefix):
+                task = self._spare[key].pop().anew(discrete)
+        else:
+            task = build_task(options, prefix, discrete, legacy, not self.holding_back, self._known_mask)
+        if task.is_untried:
+            self._untried.append((key, prefix, task))
+        return warned_of(task)
+
+    def try_out(self) -> bool:
+        """Try each Python environment. True if that showed something new, so that set-ups must be built again."""
+        self.holding_back, is_news = False, self.has_guessed
+        for _, prefix, task in self._untried:
+            with as_input_errors(prefix):
+                task.env.try_out()
+            is_news |= task.env.reports_success or task.env.offered_mask is not None
+        self.start_again()
+        self.has_guessed = False
+        return is_news
+
+    def start_again(self) -> None:
+        """The tasks that are made next take the Python environments of the earlier ones."""
+        for key, _, task in self._untried:
+            self._spare.setdefault(key, []).append(task)
+        self._untried.clear()
+        self._made = {key: task for key, task in self._made.items() if not task.on_host}
+
+    def _task_of(self, config: Config) -> Task:
+        if config.env is None:
+            self._datasets.append(data := dataset_of(config, None))
+            return stand_in(data.spaces)
+        task = self._made[_key(config.env, config.legacy_spaces)] = self.take(config)
+        return task
+
+    def _guessed_looks(self, task: Task) -> tuple[bool, bool]:
+        """By its bounds: between 0 and 1, an observation most likely holds nothing else."""
+        binary, real = (_looks_of(task, np.full((1, task.observations.size), value)) for value in (1.0, 0.5))
+        self.has_guessed |= binary != real
+        return binary if declares_0_to_1(task) != self.guesses_otherwise else real
+
+
+def _key(options: EnvOptions, legacy: bool) -> str:
+    return json.dumps([options.as_dict(), legacy], default=id, sort_keys=True)
+
+
+def _looks_of(task: Task, seen: np.ndarray | None) -> tuple[bool, bool]:
+    """Whether it shows a grid, and whether symbols: by observations that were `seen` [N, ...], or else by play."""
+    is_grid = is_small_grid(task) and shows_binary(task, seen)
+    return is_grid, not (is_grid or task.images) and has_symbols(task, seen)
 
 
 def build(config: Config, stored_dataset: dict[str, Any] | None = None, tasks: Tasks | None = None) -> Setup:
     """A stored run is played without its dataset, from what its results say of it."""
     refuse_unloaded(config)
-    task, dataset = (tasks or Tasks()).take(config) if config.env else None, None
+    tasks = tasks or Tasks()
+    task, dataset = tasks.take(config) if config.env else None, None
     if config.dataset and stored_dataset is None:
         dataset = dataset_of(config, task)
     if task is None:
@@ -148,11 +218,11 @@ def build(config: Config, stored_dataset: dict[str, Any] | None = None, tasks: T
     eval_task = task
     if config.eval.env is not None:
         discrete = isinstance(task.action_space, Discrete)
-        eval_task = warned_of(build_task(config.eval.env, "eval.", discrete, config.legacy_spaces))
+        eval_task = tasks.make(config.eval.env, "eval.", discrete, config.legacy_spaces)
     if _interface(eval_task) != _interface(task):
         raise InputError(f"eval.env: has {_interface(eval_task)}, but the agent trains on {_interface(task)}")
     if not config.legacy_spaces:
-        _check_order("eval.env", eval_task, task)
+        check_layout("eval.env", eval_task, _orders(task))
     for problem in filter(None, {impurity(each.env) for each in {task, eval_task} if config.env}):
         warnings.warn(problem, stacklevel=2)
     schedule = Schedule(config)
@@ -169,7 +239,15 @@ def build(config: Config, stored_dataset: dict[str, Any] | None = None, tasks: T
     return Setup(config, task, eval_task, agent, schedule, dataset, loaded_spec)
 
 
-def build_task(options: EnvOptions, prefix: str = "", discrete: bool | None = None, legacy: bool = False) -> Task:
+def build_task(
+    options: EnvOptions,
+    prefix: str = "",
+    discrete: bool | None = None,
+    legacy: bool = False,
+    tries: bool = True,
+    known_mask: Any = None,
+) -> Task:
+    """Unless it `tries` a Python environment, that is taken to give masks like the `known_mask`, or none."""
     if isinstance(options.name, str) and options.name.startswith(OBJECT_PREFIX):
         raise InputError(
             f"{prefix}env.name: the environment was a Python object ({shown_name(options.name)}); "
@@ -179,6 +257,10 @@ def build_task(options: EnvOptions, prefix: str = "", discrete: bool | None = No
         env, wrap = make_and_wrap(options.name, options.model_extra or {}, options.max_episode_steps, legacy)
         if not isinstance(env, HostEnvironment):
             check_structure(env)
+        elif tries:
+            env.try_out()
+        else:
+            env.offered_mask = known_mask
         timing = options.max_episode_steps, options.action_repeat, options.sticky_actions, options.episodic
         task = (HostTask if isinstance(env, HostEnvironment) else Task)(env, *timing, wrap._replace(discrete=discrete))
     if options.episodic is not None and options.episodic == bool(getattr(env, "continuing", False)):
@@ -245,12 +327,29 @@ def _check_against_stored(task: Task, stored: dict[str, Any]) -> None:
             f"env: its actions are {actions}, but the run learned on {stored['actions']}; "
             "train again with this env, so that the data is fitted to it"
         )
-    _check_order("env", task, spaces_of(stored))
+    check_layout("env", task, _orders(spaces_of(stored)))
 
 
-def _check_order(option: str, task: Task, learned_on: Any) -> None:
+def _orders(spaces: Any) -> dict[str, Any]:
+    return {kind: [name_of(part.path) for part in getattr(spaces, kind).parts] for kind in ("observations", "actions")}
+
+
+def layout_of_task(task: Task) -> dict[str, Any]:
+    """In built-in types: what gives the parameters their meaning, though their shapes do not show it."""
+    example = task.masks.example if task.masks and not task.masks.place else None
+    mask = None if example is None else {"shape": list(example.shape), "dtype": example.dtype.name}
+    return _orders(task) | {"frames": task.frames.count if task.frames else 1, "mask": mask}
+
+
+def check_layout(option: str, task: Task, learned_on: dict[str, Any]) -> None:
+    own = layout_of_task(task)
+    if own["frames"] != learned_on.get("frames", own["frames"]):
+        raise InputError(
+            f"{option}: it stacks {own['frames']} frames, but the agent learned on {learned_on['frames']}; "
+            f"set {option}.wrap.frame_stack to that"
+        )
     for kind in ("observations", "actions"):
-        found, known = ([name_of(part.path) for part in getattr(x, kind).parts] for x in (task, learned_on))
+        found, known = own[kind], learned_on[kind]
         if found != known and set(found) == set(known):
             raise InputError(
                 f"{option}: its {kind} have the order {', '.join(found)}, but the agent's have {', '.join(known)}; "

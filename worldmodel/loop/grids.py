@@ -27,14 +27,18 @@ def is_binary(obs: Any) -> bool:
     return bool(((obs == 0) | (obs == 1)).all())
 
 
-def shows_binary(task: Task) -> bool:
+def declares_0_to_1(task: Task) -> bool:
+    low, high = task.observations.bounds
+    return bool(np.all(low == 0) and np.all(high == 1))
+
+
+def shows_binary(task: Task, seen: np.ndarray | None = None) -> bool:
     """By a little random play. A Python environment's steps may be dear, so it must declare bounds of 0 and 1."""
     if task.obs_spec.dtype == bool:
         return True
-    low, high = task.observations.bounds
-    if task.on_host and (np.any(low != 0) or np.any(high != 1)):
+    if task.on_host and not declares_0_to_1(task):
         return False
-    seen = _observations(task, 0 if task.on_host else STEPS)
+    seen = _observations(task, 0 if task.on_host else STEPS) if seen is None else seen
     return is_binary(seen) and bool(seen.any())
 
 

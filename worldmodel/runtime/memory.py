@@ -16,8 +16,8 @@ def tree_bytes(tree: PyTree) -> int:
 
 
 def copy_bytes(task: Task) -> int:
-    """What each copy of a Python environment takes, outside the state."""
-    return guarded(lambda: task.copy_bytes, task) if isinstance(task, HostTask) else 0
+    """What each copy of a Python environment takes, outside the state. Measuring resets one; 0 until it is tried."""
+    return guarded(lambda: task.copy_bytes, task) if isinstance(task, HostTask) and task.env.is_tried else 0
 
 
 def free_device_memory(devices: list[jax.Device]) -> int:

@@ -63,17 +63,17 @@ def collect(
         check_output_file(path, (".npz",), overwrite or is_empty(path))
     if not isinstance(source, dict) and os.path.isfile(RunFolder.holding(source).results):  # noqa: PTH113 (never raises)
         use = Use("what is collected", explores=() if random else (explore,), plays="env")
-        policy = StoredRun(source, overrides, trust_code, None, plug_ins, use).policy(run)
+        stored = StoredRun(source, overrides, trust_code, None, plug_ins, use)
+        policy = stored.policy(run)
         require_environment(policy.setup)
         if output is not None and (dataset := policy.setup.config.dataset):
             check_output(path, (), "collect", True, [Path(each).expanduser() for each in dataset.paths])
+        _check_memory(policy.setup.task, steps)
+        policy = stored.tried(run)
         player, agent = Player(None if random else policy.setup, policy.setup.task, explore), policy.state()
     else:
-        player, agent = _random_player(source, overrides, random), None
+        player, agent = _random_player(source, overrides, random, steps), None
 
-    needed = steps * (2 * tree_bytes(player.task.obs_spec) + 10)
-    if needed > free_host_memory():
-        raise InputError(f"{steps:,} rows need {in_words(needed)} of memory, more than is free; lower --steps")
     data: dict[str, np.ndarray] = {}
     for start, block in zip(range(0, steps, BLOCK_STEPS), player.play(agent, Player.key(seed, run)), strict=False):
         for column, values in _columns(player.task, *block).items():
@@ -86,6 +86,12 @@ def collect(
         with replacing(Path(output).expanduser()) as file:
             write_npz(file, data, spaces_of_task(player.task).stored())
     return data
+
+
+def _check_memory(task: Task, steps: int) -> None:
+    needed = steps * (2 * tree_bytes(task.obs_spec) + 10)
+    if needed > free_host_memory():
+        raise InputError(f"{steps:,} rows need {in_words(needed)} of memory, more than is free; lower --steps")
 
 
 def _columns(task: Task, rows: Any, before: Any, after: Any) -> dict[str, np.ndarray]:
@@ -104,9 +110,9 @@ def _columns(task: Task, rows: Any, before: Any, after: Any) -> dict[str, np.nda
     return columns
 
 
-def _random_player(config: ConfigLike, overrides: Mapping[str, Any] | None, random: bool) -> Player:
+def _random_player(config: ConfigLike, overrides: Mapping[str, Any] | None, random: bool, steps: int) -> Player:
     set_up_devices()
-    tasks = Tasks()
+    tasks = Tasks(holding_back=True)
     points = make_plan(config, overrides, auto=Auto(tasks.facts_of)).points
     if not random:
         raise InputError("a config has no trained policy; pass --random, or give a run folder")
@@ -115,4 +121,6 @@ def _random_player(config: ConfigLike, overrides: Mapping[str, Any] | None, rand
         raise InputError("the config has several environments; pick one with --set")
     if points[0].config.env is None:
         raise InputError("env: required, to record from it")
-    return Player(None, tasks.take(points[0].config))
+    task = tasks.take(points[0].config)
+    _check_memory(task, steps)
+    return Player(None, tasks.take(points[0].config) if tasks.try_out() else task)

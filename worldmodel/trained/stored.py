@@ -22,7 +22,7 @@ from worldmodel.config.options.plug_ins import Trust, untrusted
 from worldmodel.config.options.schema import Config
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError
-from worldmodel.loop.build import Setup, build, program_key
+from worldmodel.loop.build import Setup, Tasks, build, check_layout, program_key
 from worldmodel.models.extra_losses import EXTRA
 from worldmodel.models.legality import LEGALITY
 from worldmodel.results.folder import RunFolder
@@ -59,6 +59,7 @@ class StoredRun:
         self._at = at
         self._params = load_params(self.folder.params) if at is None else []
         self._actors: dict[str, Actor] = {}
+        self._tasks: dict[str, Tasks] = {}  # each actor's
         self._configs: dict[str, Config] = {}
         self._checked: set[int] = set()  # the ids of the configs on which the overrides are known to have an effect
         set_up_devices()
@@ -74,7 +75,10 @@ class StoredRun:
         return StoredRun(folder.path, self._overrides, self._trust_code, self._at, plug_ins, use, self._own_changes)
 
     def policy(self, run: int, member: int | None = None) -> Policy:
-        """One run's policy. Of a population it is `member`, or else the one with the best last score."""
+        """One run's policy. Of a population it is `member`, or else the one with the best last score.
+
+        Its Python environment is neither reset nor stepped.
+        """
         runs = self.results["runs"]
         if not 0 <= run < len(runs):
             raise InputError(f"--run {run}: the runs of {self.folder.path} are numbered 0 to {len(runs) - 1}")
@@ -86,9 +90,15 @@ class StoredRun:
         key = program_key(config)
         if key not in self._actors:
             learned_from = trees.get(run_options(self.results["config"], runs[run]), "dataset.path")
-            self._actors[key] = Actor(
-                build(config, self.results["meta"].get("datasets", {}).get(str(learned_from), {})).member
-            )
+            dataset, layout = self.results["meta"].get("datasets", {}).get(str(learned_from), {}), self._layout(runs[run])
+            if key not in self._tasks:
+                mask = layout and layout["mask"] and np.ones(**layout["mask"])
+                # Without a record of the masks that it was given, only a step would show them.
+                self._tasks[key] = Tasks(holding_back=layout is not None, known_mask=mask)
+            setup = build(config, dataset, self._tasks[key])
+            if layout:
+                check_layout("env", setup.task, layout)
+            self._actors[key] = Actor(setup.member)
             if edited := edited_code(self.results["meta"], code_checksums([config])):
                 warnings.warn(f"the code of {', '.join(edited)} was edited since this run began", stacklevel=2)
         actor, hyper, size = self._actors[key], hyper_of(config), config.population and config.population.size
@@ -109,6 +119,19 @@ class StoredRun:
         hyper = jax.tree.map(lambda x: np.broadcast_to(x, members), hyper)
         chosen = {run: self._best_member(run) if member is None else member} if size else {}
         return Policy(actor, {run: AgentState(params, hyper, None)}, chosen)
+
+    def tried(self, run: int, member: int | None = None) -> Policy:
+        """The policy, for playing. Call it when nothing else can be refused, as it steps a Python environment."""
+        self.policy(run, member)
+        key = program_key(self._config(self.results["runs"][run]))
+        if self._tasks[key].try_out():
+            del self._actors[key]
+        return self.policy(run, member)
+
+    def _layout(self, run: Tree) -> Tree | None:
+        """That of the task on which the run learned, if its results hold it."""
+        env = trees.get(run_options(self.results["config"], run), "env")
+        return next((layout for layout in self.results["meta"].get("layouts", []) if layout["env"] == env), None)
 
     def _best_member(self, run: int) -> int:
         metrics = self.results["metrics"]

@@ -3,6 +3,7 @@
 The settings themselves are in configs/auto/settings.json.
 """
 
+import contextlib
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,7 @@ from worldmodel.config import trees
 from worldmodel.config.loading.layers import Variant, is_auto
 from worldmodel.config.loading.presets import presets_folder
 from worldmodel.config.loading.reading import read_config_file
-from worldmodel.config.loading.sweeps import at_sweep_point
+from worldmodel.config.loading.sweeps import at_sweep_point, expanded
 from worldmodel.config.options.agents import AutoOptions
 from worldmodel.config.options.parsing import Parsed, idle_paths, parse
 from worldmodel.config.options.plug_ins import stored_name
@@ -36,6 +37,8 @@ REAL_N_STEP = 3
 EVALUATIONS = 20
 LONGEST_WARM_UP, LONGEST_EXPLORATION, LARGEST_REPLAY = 500, 20_000, 1_000_000
 OFFLINE_UPDATES = 4000
+SCALED = "scaled"  # among the choices: the `labels` of the variants whose models were given `normalize_data`
+_NORMALIZE = "agent.model.normalize_data"
 SHORT_RUN, MOST_EFFORT = 4000, 4
 
 
@@ -65,6 +68,7 @@ class Auto:
     earlier: dict[str, Tree] = field(default_factory=dict)  # a resumed run keeps its own, whatever its steps are now
     choices: dict[str, Tree] = field(default_factory=dict)
     lines: list[str] = field(default_factory=list)  # for the user
+    needs_scaling: Callable[[Config], bool] = lambda _: False
 
     def resolved(self, variant: Variant) -> list[Variant]:
         """The variant with its agent written out. Points of its sweep that get different agents become variants."""
@@ -78,6 +82,17 @@ class Auto:
         if "agent.memory" not in deciding and all(each["options"] == choices[0]["options"] for each in choices):
             return [self._written_out(variant, choices[0])]
         return [self._written_out(_at(variant, x), choice) for x, choice in zip(settings, choices, strict=True)]
+
+    def scaled(self, variant: Variant) -> Variant:
+        """The variant with `normalize_data` written in, if its model would otherwise learn in the task's raw units."""
+        if SCALED in self.earlier:
+            scales = variant.label in self.earlier[SCALED]["labels"]
+        else:
+            scales = _would_learn_raw_units(variant, self.needs_scaling)
+        if not scales:
+            return variant
+        self.choices.setdefault(SCALED, {"labels": []})["labels"].append(variant.label)
+        return replace(variant, raw=trees.merge(trees.nest(_NORMALIZE, True), variant.raw))
 
     def _by_kind(self, variant: Variant) -> list[Variant]:
         """A sweep over kinds of agent is left alone, unless `auto` is among them."""
@@ -98,6 +113,24 @@ class Auto:
         own = trees.without(variant.raw, "agent.kind", "agent.memory", *_swept_switch(variant))
         raw = trees.merge(choice["options"], own)
         return replace(variant, raw=trees.without(raw, *(path for path in idle_paths(raw) if not trees.has(own, path))))
+
+
+def _would_learn_raw_units(variant: Variant, needs_scaling: Callable[[Config], bool]) -> bool:
+    """Pixels, and what has a Bernoulli or a symlog loss by name, need no scales."""
+    if trees.has(variant.raw, _NORMALIZE) or _NORMALIZE in variant.sweep:
+        return False
+    sweep = {key: x for key, x in variant.sweep.items() if _is_read(key) or key.endswith(("encoder", "obs_loss"))}
+    drafts = expanded([replace(variant, raw=trees.merge(variant.raw, trees.nest(_NORMALIZE, True)), sweep=sweep)])
+    points = [parse(draft.raw) for draft in drafts]
+    if any(point.invalid or _NORMALIZE in point.unknown for point in points):
+        return False
+    for config in (point.config for point in points if point.config):
+        model = trees.get(config.as_dict(), "agent.model", {})
+        if "normalize_data" in model and model.get("encoder") != "image" and model["obs_loss"] in (None, "gaussian"):
+            with contextlib.suppress(InputError):  # which is reported later, with all other problems
+                if needs_scaling(config):
+                    return True
+    return False
 
 
 def _swept_switch(variant: Variant) -> list[str]:
@@ -201,11 +234,19 @@ def _settings_for(config: Config, raw: Tree, facts: TaskFacts, model: str, learn
         parts.append({"agent": {"learner": {"gamma": facts.discount}}})
     if model in ("ensemble", "grid"):
         parts.append({"agent": {"model": {"bonus_steps": exploring}}})
+    if model in ("ensemble", "grid") and _counts_no_rows(raw):
+        parts.append({"agent": {"model": {"bonus": 0}}})
     if trees.get(settings["actions"][facts.actions], "loop.bursts") is not None:
         parts.append({"loop": {"bursts": {"fade_steps": exploring}}})
     if config.dataset:
         parts += [settings["offline"]["shared"], settings["offline"].get(model, {})]
     return reduce(trees.merge, parts)
+
+
+def _counts_no_rows(raw: Tree) -> bool:
+    """A frozen model does not, so its bonus would never fade."""
+    frozen = trees.get(raw, "init_from.freeze")
+    return any(part in ("model", "model.statistics") for part in (frozen if isinstance(frozen, list) else [frozen]))
 
 
 def _is_control(raw: Tree) -> bool:

@@ -109,6 +109,7 @@ def _make_plan(
     variants = [each for variant in variants for each in on_every_task(variant)]
     check_size(variants)
     variants = [each for variant in variants for each in auto.resolved(variant)]
+    variants = variants if flat else [auto.scaled(variant) for variant in variants]
     if len(labels := [variant.label for variant in variants]) > len(set(labels)):
         raise InputError(f"variants: two set-ups would be called {max(labels, key=labels.count)!r}; rename one")
     points, resolved, found = checked(expanded(variants), edition)

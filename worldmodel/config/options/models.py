@@ -152,7 +152,9 @@ class GridModelOptions(_GridDefaults):  # type: ignore[valid-type, misc]
 
 class ScalableModelOptions(LearnedModelOptions):
     normalize_data: bool = Field(
-        False, description="Learn observations and rewards in units of their running size, not in their own."
+        False,
+        description="Learn observations and rewards in units of their running size, not in their own. "
+        "Unless it is given, training turns it on wherever observations have units.",
     )
 
 
