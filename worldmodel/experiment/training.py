@@ -57,7 +57,7 @@ class Training:
         self.stop = stop
         self.on_eval = on_eval
         plan = experiment.plan
-        self.record = Record(plan.resolved, [run.description() for run in experiment.runs], meta_of(experiment))
+        self.record = self._new_record()
         self.output: Output | None = None
         self.had_finished = False  # so that resuming found nothing to do
         self._is_flat = plan.flat is not None
@@ -98,6 +98,18 @@ class Training:
             raise EnvironmentFailure(f"{results['meta']['env_failures'][0]}, so the old run in {home.path} stays")
         keep_written_config(home, results["config"])
         home.complete_replacement()
+
+    def _new_record(self) -> Record:
+        experiment = self.experiment
+        meta = meta_of(experiment) | {"layouts": experiment.layouts}
+        return Record(experiment.plan.resolved, [run.description() for run in experiment.runs], meta)
+
+    def _try_environments(self) -> None:
+        """One may be a machine, so this follows every refusal that needs none of its steps."""
+        if self.experiment.try_environments():
+            self.record = self._new_record()
+            if self.folder:
+                self._write_to(self.folder)
 
     def _write_to(self, folder: RunFolder) -> None:
         self.folder, self.output = folder, Output(folder, self.experiment.plan, self.record)
@@ -149,6 +161,8 @@ class Training:
 
         if waves:
             self.experiment.check_waves(waves)
+            self._try_environments()
+            meta = self.record.meta
             self._take_up(waves, bool(edited))
         if stored:
             kept = all(point.config.checkpoint.keep for point in self.experiment.plan.points)
@@ -169,6 +183,8 @@ class Training:
         return self._train(waves, progress)
 
     def _new_waves(self) -> list[list[int]]:
+        self.experiment.waves()  # which refuses what cannot fit
+        self._try_environments()
         return self.experiment.fitted_waves(lambda: self._say(["compiling, to see how many runs fit at once..."]))
 
     def _take_up(self, waves: list[list[int]], code_was_edited: bool) -> None:
