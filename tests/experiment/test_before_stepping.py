@@ -96,6 +96,15 @@ def test_nor_does_loading_a_run_or_refusing_to_play_it(run, unmoved):
             refused()
 
 
+def test_nor_does_giving_the_machine_to_a_policy_that_learned_from_its_log():
+    worldmodel.collect(CONFIG, 20, "log.npz", random=True)
+    offline = {"env": None, "dataset": {"path": "log.npz"}, "steps": 0, "offline_updates": 2}
+    worldmodel.train(tiny(num_seeds=1) | offline, "run", progress=False)
+    MOVES.clear()
+    assert worldmodel.load_policy("run", env=Machine)({"flow": 1, "level": 2}, action_mask=[1, 0]) == 0
+    assert not MOVES
+
+
 def test_another_environment_must_have_the_order_and_the_stack_that_were_learned(run, unmoved):
     class Backwards(Machine):
         observation_space = spaces.Dict(list(Machine.observation_space.items())[::-1])

@@ -21,8 +21,10 @@ from worldmodel.config.options.parsing import without_idle
 from worldmodel.config.options.plug_ins import Trust, untrusted
 from worldmodel.config.options.schema import Config
 from worldmodel.config.trees import Tree
+from worldmodel.datasets.spaces import spaces_of
 from worldmodel.errors import InputError
-from worldmodel.loop.build import Setup, Tasks, build, check_layout, program_key
+from worldmodel.loop.build import Setup, Tasks, build, check_layout, layout_of_task, program_key
+from worldmodel.loop.data import stand_in
 from worldmodel.models.extra_losses import EXTRA
 from worldmodel.models.legality import LEGALITY
 from worldmodel.results.folder import RunFolder
@@ -89,16 +91,7 @@ class StoredRun:
             params["model"] = {}  # the learner read plain observations, as it will now
         key = program_key(config)
         if key not in self._actors:
-            learned_from = trees.get(run_options(self.results["config"], runs[run]), "dataset.path")
-            dataset, layout = self.results["meta"].get("datasets", {}).get(str(learned_from), {}), self._layout(runs[run])
-            if key not in self._tasks:
-                mask = layout and layout["mask"] and np.ones(**layout["mask"])
-                # Without a record of the masks that it was given, only a step would show them.
-                self._tasks[key] = Tasks(holding_back=layout is not None, known_mask=mask)
-            setup = build(config, dataset, self._tasks[key])
-            if layout:
-                check_layout("env", setup.task, layout)
-            self._actors[key] = Actor(setup.member)
+            self._actors[key] = Actor(self._built(runs[run], config, key).member)
             if edited := edited_code(self.results["meta"], code_checksums([config])):
                 warnings.warn(f"the code of {', '.join(edited)} was edited since this run began", stacklevel=2)
         actor, hyper, size = self._actors[key], hyper_of(config), config.population and config.population.size
@@ -128,10 +121,19 @@ class StoredRun:
             del self._actors[key]
         return self.policy(run, member)
 
-    def _layout(self, run: Tree) -> Tree | None:
-        """That of the task on which the run learned, if its results hold it."""
-        env = trees.get(run_options(self.results["config"], run), "env")
-        return next((layout for layout in self.results["meta"].get("layouts", []) if layout["env"] == env), None)
+    def _built(self, run: Tree, config: Config, key: str) -> Setup:
+        meta, options = self.results["meta"], run_options(self.results["config"], run)
+        dataset, env = meta.get("datasets", {}).get(str(trees.get(options, "dataset.path")), {}), options.get("env")
+        layout = next((each for each in meta.get("layouts", []) if each["env"] == env), None)
+        if key not in self._tasks:
+            known = layout if env else layout_of_task(stand_in(spaces_of(dataset)))
+            mask = np.ones(**known["mask"]) if known and known["mask"] else None
+            # Without a record of the masks that it was given, only a step would show them.
+            self._tasks[key] = Tasks(holding_back=known is not None, known_mask=mask)
+        setup = build(config, dataset, self._tasks[key])
+        if layout:
+            check_layout("env", setup.task, layout)
+        return setup
 
     def _best_member(self, run: int) -> int:
         metrics = self.results["metrics"]
