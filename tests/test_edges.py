@@ -57,7 +57,7 @@ def test_a_planner_finds_the_best_action_beside_a_nan(env, planner, learner, sco
 def test_a_bernoulli_loss_is_refused_outside_0_to_1_and_has_a_lower_bound():
     for env in ("probes:Counter", "gymnasium/CartPole-v1"):
         with pytest.raises(InputError, match="bernoulli needs observations between 0 and 1, but random play"):
-            Experiment(tiny("observation", {"name": env}, agent__model__obs_loss="bernoulli"))
+            Experiment(tiny("observation", {"name": env}, agent__model__obs_loss="bernoulli")).try_environments()
     assert Experiment(tiny("categorical", {"name": "gymnax/Catch-bsuite"}, agent__model__obs_loss="bernoulli")).runs
     np.savez("data.npz", **line_data() | {"actions": np.arange(40) % 2})
     offline = tiny("categorical", agent__model__obs_loss="bernoulli", dataset={"path": "data.npz"}, offline_updates=1)

@@ -18,6 +18,7 @@ from worldmodel.config.loading.presets import presets_folder
 from worldmodel.config.loading.reading import read_config_file
 from worldmodel.config.loading.sweeps import at_sweep_point, expanded
 from worldmodel.config.options.agents import AutoOptions
+from worldmodel.config.options.models import ScalableModelOptions
 from worldmodel.config.options.parsing import Parsed, idle_paths, parse
 from worldmodel.config.options.plug_ins import stored_name
 from worldmodel.config.options.schema import Config
@@ -68,7 +69,7 @@ class Auto:
     earlier: dict[str, Tree] = field(default_factory=dict)  # a resumed run keeps its own, whatever its steps are now
     choices: dict[str, Tree] = field(default_factory=dict)
     lines: list[str] = field(default_factory=list)  # for the user
-    needs_scaling: Callable[[Config], bool] = lambda _: False
+    needs_scaling: Callable[[Config], bool] | None = None  # only training can ask a task
 
     def resolved(self, variant: Variant) -> list[Variant]:
         """The variant with its agent written out. Points of its sweep that get different agents become variants."""
@@ -88,7 +89,7 @@ class Auto:
         if SCALED in self.earlier:
             scales = variant.label in self.earlier[SCALED]["labels"]
         else:
-            scales = _would_learn_raw_units(variant, self.needs_scaling)
+            scales = self.needs_scaling is not None and _would_learn_raw_units(variant, self.needs_scaling)
         if not scales:
             return variant
         self.choices.setdefault(SCALED, {"labels": []})["labels"].append(variant.label)
@@ -122,11 +123,13 @@ def _would_learn_raw_units(variant: Variant, needs_scaling: Callable[[Config], b
     sweep = {key: x for key, x in variant.sweep.items() if _is_read(key) or key.endswith(("encoder", "obs_loss"))}
     drafts = expanded([replace(variant, raw=trees.merge(variant.raw, trees.nest(_NORMALIZE, True)), sweep=sweep)])
     points = [parse(draft.raw) for draft in drafts]
-    if any(point.invalid or _NORMALIZE in point.unknown for point in points):
+    if any(point.invalid for point in points):
         return False
-    for config in (point.config for point in points if point.config):
-        model = trees.get(config.as_dict(), "agent.model", {})
-        if "normalize_data" in model and model.get("encoder") != "image" and model["obs_loss"] in (None, "gaussian"):
+    for config in (point.config for point in points if _NORMALIZE not in point.idle):
+        model = getattr(config.agent, "used_model", None) or getattr(config.agent, "model", None)
+        if not isinstance(model, ScalableModelOptions) or getattr(model, "encoder", None) == "image":
+            continue
+        if model.value_at("obs_loss") in (None, "gaussian"):
             with contextlib.suppress(InputError):  # which is reported later, with all other problems
                 if needs_scaling(config):
                     return True
