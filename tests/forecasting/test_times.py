@@ -85,6 +85,30 @@ def test_a_gap_is_seen_in_coarse_stamps():
     ]
 
 
+def test_no_step_is_taken_where_rows_are_lost_or_mixed():
+    coarse = counting(minutes(300, step="10s").strftime("%F %R")).drop([61, 62])
+    sorted_by_local_time = counting(local("2024-10-26", "15min")).sort_values("when", kind="stable")
+    for log, lengths in ((coarse, [59, 233]), (sorted_by_local_time, [103, 187])):
+        found = read(log)
+        assert found.lengths.tolist() == lengths and (found.next_observations - found.observations == 1).all()
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"kwh": np.random.default_rng(0).uniform(0.8, 1.2, 200).cumsum()},
+        {"runtime": (np.arange(200) // 40 % 2).cumsum()},
+        {"cycle_time": np.random.default_rng(0).normal(30, 1, 200).round(2)},
+        {"batch": np.arange(200)[::-1] // 50},
+        {"version": np.repeat(["1.2.3", "1.2.4", "1.3.0", "10.0.0.1"], 50)},
+    ],
+    ids=lambda other: next(iter(other)),
+)
+def test_what_only_resembles_a_time_is_not_taken_for_one(other):
+    found = read(counting(range(200)).drop(columns="when").assign(**other))
+    assert (found.table.account.step.time, found.lengths.tolist()) == (None, [199])
+
+
 def test_two_runs_at_the_same_times_are_never_interleaved():
     times = minutes(50)
     found = read(counting([*times, *(times + pd.Timedelta("30s"))]))

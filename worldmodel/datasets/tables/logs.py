@@ -148,9 +148,15 @@ def _joined(tables: list[Table], is_plan: bool, overlaps: bool) -> Rows:
 
 
 def _are_replaced(rows: Rows) -> np.ndarray:
-    """By the next row, which has the same time, and every cell that this one has."""
+    """By the next row, which has the same time, and every cell that this one has.
+
+    Where several times in a row each have two different rows, two series are mixed, and neither is kept.
+    """
     has_all = ~(np.isnan(rows.values[1:]) & ~np.isnan(rows.values[:-1])).any(axis=1)
-    return np.append((intervals_of(rows.times, rows.episodes)[1:] == 0) & has_all, False)
+    is_replaced = np.append((intervals_of(rows.times, rows.episodes)[1:] == 0) & has_all, False)
+    differs = is_replaced & np.nan_to_num(np.roll(rows.values, -1, axis=0) - rows.values).any(axis=1)
+    is_mixed = differs & (np.roll(differs, 2) | np.roll(differs, -2))
+    return is_replaced | np.roll(is_mixed, 1)
 
 
 def _are_exported_twice(rows: Rows) -> np.ndarray:
@@ -170,8 +176,9 @@ def _given_size(options: DatasetOptions, own: Step) -> float | None:
     if options.step is None or (isinstance(options.step, float) and (own.time or options.time is None)):
         return options.step
     if own.unit != "seconds":
-        has = f"its time, {own.time}, has no unit" if own.time else "it has no time"
-        raise InputError(f"a step of {options.step} means nothing, as {has}; give a number, and see --time")
+        if own.time:
+            raise InputError(f"--step: {label_of(own.time)} has no known unit, so give a plain number in its own")
+        raise InputError("--step: it has no time; name that with --time, or give --time none and a number of rows")
     try:
         size = pd.Timedelta(options.step).total_seconds()
     except ValueError:
@@ -183,15 +190,16 @@ def _given_size(options: DatasetOptions, own: Step) -> float | None:
 
 def _size_like(like: Step, own: Step, between_rows: float) -> float | None:
     """The model's step, in this table's unit."""
-    has_same_name = str(like.time).lower() == str(own.time).lower()
-    if own.unit == like.unit and (own.unit != "numbers" or has_same_name):
+    if own.unit == like.unit != "numbers":
         return like.size
     if "rows" in (own.unit, like.unit) or np.isnan(between_rows):
         return None if like.rows == 1 else like.rows * between_rows
-    if abs(between_rows * like.rows / like.size - 1) <= steps.SAME_STEP:
+    # Plain numbers may be in another unit than the log's were, so only about the same step is believed.
+    ratios = between_rows / like.size * np.array([1, like.rows])
+    if np.abs(np.log(ratios)).min() <= np.log(1 + JITTER if like.is_even else 2):
         return like.size
     raise InputError(
-        f"the model's step is {like}, which cannot be compared with this table's {own._replace(size=between_rows)}; "
+        f"the model's step is {like}, and this table's is {own._replace(size=between_rows)}; "
         "if its rows are as far apart as the fitted ones, give --time none"
     )
 

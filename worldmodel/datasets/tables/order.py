@@ -10,11 +10,10 @@ import pandas as pd
 
 from worldmodel.datasets.account import label_of
 from worldmodel.datasets.tables.cells import Cells, as_text
-from worldmodel.datasets.tables.spacing import FEW, GAP, OUTAGE, are_even, are_usual, usual
+from worldmodel.datasets.tables.spacing import FEW, GAP, MOSTLY, OUTAGE, are_even, are_usual, usual
+from worldmodel.datasets.tables.stamps import HOUR
 from worldmodel.datasets.tables.times import Time, Unit
 from worldmodel.errors import InputError
-
-HOUR = 3600
 
 
 class Order(NamedTuple):
@@ -130,7 +129,7 @@ def _sorted_or_restarted(cells: Cells, name: str, order: Order) -> Order:
     places = np.lexsort((order.times, np.cumsum(order.starts)))
     as_written, if_sorted = np.diff(order.times)[inside], np.diff(order.times[places])[inside]
     first = cells.where(order.rows[back.argmax()])
-    is_in_runs = back.mean() <= FEW or (back.mean() < 0.4 and are_usual(as_written[as_written > 0]).mean() > 0.8)
+    is_in_runs = back.mean() <= FEW or (back.mean() < 0.4 and are_usual(as_written[as_written > 0]).mean() > MOSTLY)
     if (if_sorted > 0.6 * usual(as_written if is_in_runs else if_sorted)).all() and (is_in_runs or are_even(if_sorted)):
         cells.notes.append(f"its rows are put in the order of {name}")
         return order.at(places)._replace(starts=order.starts)
@@ -156,11 +155,16 @@ def _with_finer_times(cells: Cells, name: str, order: Order, values: np.ndarray)
     begins_run = order.starts | (intervals > GAP * resolution)
     firsts = np.flatnonzero(intervals != 0)
     counts = np.diff(firsts, append=len(intervals))
-    whole = counts[~(begins_run[firsts] | np.append(begins_run[firsts][1:], True))]  # a run's ends may lack rows
+    is_inside = ~(begins_run[firsts] | np.append(begins_run[firsts][1:], True))  # a run's ends may lack rows
     _refuse_machines_in_turn(name, values, int(np.median(counts)))
 
-    is_regular = len(whole) >= 3 and np.mean(np.abs(whole - np.median(whole)) <= max(0.05 * np.median(whole), 1)) >= 0.8
-    step = resolution / whole.mean() if is_regular else 1.0
+    whole, step = counts[is_inside], 1.0
+    count = np.median(whole) if len(whole) >= 3 else np.nan
+    slack = 0 if np.sum(whole == count) >= MOSTLY * len(whole) else max(0.05 * count, 1)
+    if is_regular := np.sum(np.abs(whole - count) <= slack) >= max(MOSTLY * len(whole), 1):
+        step = resolution / whole[whole >= count - slack].mean()
+        lacks_rows = np.repeat(is_inside & (counts < count - slack), counts)  # and nothing tells which
+        begins_run |= lacks_rows | np.roll(lacks_rows, 1)
     cells.notes.append(f"{name} is the same in several rows at a time, which are taken to be equal steps apart")
     strides = np.where(begins_run, np.fmax(intervals, 10 * step) if is_regular else 10, step)
     times = order.times[0] + np.cumsum(strides)

@@ -4,7 +4,8 @@ import numpy as np
 
 JITTER = 0.25  # of the usual interval
 GAP, OUTAGE = 1.5, 5.0  # usual intervals
-FEW, FEW_GAPS = 0.1, 10
+FEW, MOSTLY = 0.1, 0.8  # shares
+FEW_GAPS = 10
 
 
 def usual(intervals: np.ndarray) -> float:
@@ -13,8 +14,8 @@ def usual(intervals: np.ndarray) -> float:
     return float(np.quantile(positive, 0.5, method="lower")) if positive.size else np.nan
 
 
-def are_usual(intervals: np.ndarray) -> np.ndarray:
-    return np.abs(intervals / usual(intervals) - 1) <= JITTER
+def are_usual(intervals: np.ndarray, jitter: float = JITTER) -> np.ndarray:
+    return np.abs(intervals / usual(intervals) - 1) <= jitter
 
 
 def are_even(intervals: np.ndarray) -> bool:

@@ -9,11 +9,12 @@ import pandas as pd
 
 from worldmodel.datasets.tables.cells import STAMP
 
-DAY = 86_400
+HOUR, DAY = 3600, 86_400
 TIME_OF_DAY = re.compile(r"\d+:\d\d(:\d\d)?([.,:]\d+)? ?([AaPp][Mm])?$|\d+ days? ")
 WHOLE_DAY = re.compile(rf"(?=({STAMP.pattern})|20\d{{6}}$)[^:]*([ T]0?0:00(:00)?)?$")
 OFFSET = re.compile(r".*:\d\d.*(Z|[-+]\d\d(:?\d\d)?)$")
 _THREE_NUMBERS = r"^(\d{1,4})[-/.](\d\d?)[-/.](\d{1,4})\b,?"
+_TWELVE_HOURS = ("%Y-%m-%d %I:%M:%S %p", "%Y-%m-%d %I:%M %p")  # which pandas cannot guess from a 12
 _ORDERS = (r"\3-\2-\1", r"\3-\1-\2", r"\1-\2-\3")  # with the day first, the month, or the year
 
 
@@ -34,19 +35,22 @@ def readings_of_dates(text: pd.Series) -> Iterator[np.ndarray]:
 
 def times_of_day(text: pd.Series) -> np.ndarray:
     """Seconds [N], which go on counting after midnight. Hours may also be elapsed ones, beyond 24."""
-    text = _tidy(text).str.replace(r"^(\d+:\d\d\.\d+)$", r"00:\1", regex=True)
+    text = _tidy(text)
+    has_no_hours = text.str.fullmatch(r"\d+:\d\d\.\d+").any()  # as a spreadsheet shows 59:59.9
+    text = "00:" + text if has_no_hours else text
     if text.str.contains("[AaPp][Mm]").any():
         seconds = _parsed("1970-01-01 " + text.where(text != ""))
     else:
         whole = text.str.replace(r"^(\d+:\d\d)$", r"\1:00", regex=True)
         seconds = pd.to_timedelta(whole.where(whole.str.contains(":")), errors="coerce").dt.total_seconds().to_numpy()
-    return past_midnight(seconds)
+    return wrapped_around(seconds, HOUR if has_no_hours else DAY)
 
 
-def past_midnight(seconds: np.ndarray) -> np.ndarray:
+def wrapped_around(seconds: np.ndarray, period: int = DAY) -> np.ndarray:
+    """A clock that starts again after each `period`, made to count on."""
     seconds, known = seconds.copy(), ~np.isnan(seconds)
-    if (seconds[known] <= DAY).all():
-        seconds[known] = np.unwrap(seconds[known], period=DAY)
+    if (seconds[known] <= period).all():
+        seconds[known] = np.unwrap(seconds[known], period=period)
     return seconds
 
 
@@ -56,10 +60,12 @@ def _tidy(text: pd.Series) -> pd.Series:
 
 
 def _parsed(text: pd.Series) -> np.ndarray:
-    """ISO 8601 is read quickly, and the rest one by one."""
-    seconds = since_1970(pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce")).copy()
-    is_wrong = text.str.match(r"\d{4}-(1[3-9]|[2-9]\d)|\d{1,3}-\d+-", na=False)  # which that would turn around
-    rest = np.isnan(seconds) & (text.str.contains(r"\d", na=False) & ~is_wrong).to_numpy()
+    """As ISO 8601; what is left, as its first cell is written; and only what is left then, one by one."""
+    seconds = np.full(len(text), np.nan)
+    has_no_month = text.str.match(r"\d{4}-(1[3-9]|[2-9]\d)|\d{1,3}-\d+-", na=False)  # pandas would turn it around
+    is_wanted = (text.str.contains(r"\d", na=False) & ~has_no_month).to_numpy()
     with warnings.catch_warnings(action="ignore"):
-        seconds[rest] = since_1970(pd.to_datetime(text[rest], format="mixed", utc=True, errors="coerce"))
+        for form in ("ISO8601", *_TWELVE_HOURS * bool(text.str.contains("[AP]M$", na=False).any()), None, "mixed"):
+            if (rest := is_wanted & np.isnan(seconds)).any():
+                seconds[rest] = since_1970(pd.to_datetime(text[rest], format=form, utc=True, errors="coerce"))
     return seconds

@@ -53,7 +53,7 @@ def _time(
     cells: Cells, options: DatasetOptions, names: list[str], episodes: np.ndarray, like: Step | None
 ) -> Time | None:
     given, used = options.time, [*names, *filter(None, [options.episode])]
-    if given == "auto" and like and like.time in list(cells.frame) and as_text(cells.column(like.time or "")).any():
+    if given == "auto" and like and like.time in list(cells.frame) and cells.column(like.time or "").nunique() > 2:
         given = like.time
     time = time_of(
         cells, given, used, episodes, options.decimal, like.size if like and like.unit == "seconds" else None
@@ -100,6 +100,6 @@ def _empty_markers(cells: Cells, names: list[str], values: np.ndarray) -> None:
 def _check_sizes(cells: Cells, names: list[str], values: np.ndarray) -> None:
     for name, column in zip(names, values.T, strict=True):
         if np.isnan(column).all():
-            raise InputError(f"its column {name} is empty")
+            raise InputError(f"its column {name} is empty, or only marks missing readings")
         if (large := np.abs(column) > np.finfo(np.float32).max).any():
             raise InputError(f"{name} is infinite, or too large for float32, in {cells.where(int(large.argmax()))}")

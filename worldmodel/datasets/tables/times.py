@@ -10,16 +10,17 @@ import pandas as pd
 from worldmodel.datasets.tables import stamps
 from worldmodel.datasets.tables.cells import MISSING, STAMP, Cells, as_text
 from worldmodel.datasets.tables.numbers import numbers_of
-from worldmodel.datasets.tables.spacing import FEW, are_even, are_usual, usual
+from worldmodel.datasets.tables.spacing import FEW, MOSTLY, are_even, are_usual, usual
 from worldmodel.errors import InputError
 
 Unit = Literal["rows", "numbers", "seconds", "dates", "local dates"]  # dates are seconds since 1970
 IN_SECONDS = ("seconds", "dates", "local dates")
-MOSTLY, SAMPLE = 0.8, 500
+SAMPLE = 500  # rows
+STRICTLY = 0.02  # of a step: a meter under a steady load wavers more
 _PARTS = ("year", "month", "day", "hour", "minute", "second")
 # Numbers that rise unevenly may be a meter's, and those that fall a countdown's. Only then does the name decide.
 _SOUNDS_LIKE_TIME = re.compile(
-    r"(?!.*(?i:left|remain))(\W*t(\b|_).*|.*(?i:time|zeit|stamp|epoch|elapsed|\b(secs?|seconds|minutes|ms)\b|\[s]|\(s\)).*)"
+    r"(?!.*(?i:left|remain))(\W*ts?(\b|_).*|.*(?i:time|zeit|stamp|epoch|elapsed|\b(secs?|seconds|minutes|ms)\b|\[s]|\(s\)).*)"
 )
 
 
@@ -143,7 +144,9 @@ def _read(cells: Cells, name: str, column: pd.Series, decimal: str | None, step:
     if np.isfinite(values).sum() <= unreadable.sum():
         return None
     is_index = unit == "numbers" and re.fullmatch(r"\d+|Unnamed: \d+", name) and usual(np.abs(np.diff(values))) == 1
-    return Time(name, values, "rows" if is_index else unit, unreadable, _has_stamps(column))
+    return Time(
+        name, values, "rows" if is_index else unit, unreadable, column.dtype.kind in "mM" or _has_stamps(column)
+    )
 
 
 def _readings(cells: Cells, column: pd.Series, decimal: str | None) -> Iterator[tuple[np.ndarray, Unit]]:
@@ -174,7 +177,7 @@ def _readings_of_numbers(values: np.ndarray) -> Iterator[tuple[np.ndarray, Unit]
     yield (values / per_second[0], "dates") if per_second else (values, "numbers")
     if are_digits and known.max() < 240_000 and (known % 100 < 60).all():
         clock = values * (100 if known.max() < 2400 else 1)
-        yield stamps.past_midnight(clock // 10_000 * 3600 + clock // 100 % 100 * 60 + clock % 100), "seconds"
+        yield stamps.wrapped_around(clock // 10_000 * 3600 + clock // 100 % 100 * 60 + clock % 100), "seconds"
 
 
 def _oddness(values: np.ndarray, step: float | None) -> tuple[float, ...]:
@@ -200,7 +203,10 @@ def _course(values: np.ndarray, episodes: np.ndarray) -> _Course:
 
 
 def _is_plainly_time(time: Time) -> bool:
-    return time.unit in IN_SECONDS or bool(_SOUNDS_LIKE_TIME.fullmatch(time.name))
+    """Numbers as large as the seconds since 1970 are, if they are even."""
+    if time.is_written_as_time or _SOUNDS_LIKE_TIME.fullmatch(time.name):
+        return True
+    return time.unit in IN_SECONDS and are_even(np.diff(np.unique(time.values)))
 
 
 def _could_be_clock(time: Time, episodes: np.ndarray, first_name: str) -> bool:
@@ -215,9 +221,13 @@ def _could_be_clock(time: Time, episodes: np.ndarray, first_name: str) -> bool:
         is_fine = len(intervals) + 1 >= (rows / 2 if _is_plainly_time(time) else max(rows, 20))
         return is_fine and len(intervals) > 5 and are_even(intervals) and are_usual(intervals).mean() > MOSTLY
     if _is_plainly_time(time):  # but a count of running hours stands still for long
-        return course.moving > 1 - FEW or are_even(np.diff(np.flatnonzero(course.intervals)))
+        waits = np.diff(np.flatnonzero(course.intervals))
+        return (
+            course.moving > 1 - FEW
+            or waits[np.abs(waits - usual(waits)) <= 1 + waits / 10].sum() > MOSTLY * waits.sum()
+        )
     always_moves = course.moving > 1 - FEW and len(course.intervals) > 3
-    return always_moves and (time.name in (first_name, "0") or are_even(course.intervals))
+    return always_moves and (time.name in (first_name, "0") or are_usual(course.intervals, STRICTLY).mean() > MOSTLY)
 
 
 def _rank(time: Time, episodes: np.ndarray) -> tuple[float, ...]:
