@@ -68,7 +68,7 @@ def test_the_true_simulator_dreams_without_error_under_a_users_actions(perfect, 
         "terminated": {"count": 16, "predicted": 0, "real": 0},
     }
     assert list(report["calibration"]["reward"]) == ["positive"]
-    assert {path.name for path in Path("out").iterdir()} == {
+    assert {path.name for path in Path("out").glob("[!.]*")} == {
         *("dream.json", "dream.gif", "strip.png", "curves.png", "errors.png", "calibration.png")
     }
     with Image.open("out/dream.gif") as gif:

@@ -282,7 +282,7 @@ def are_counters(scales: Params) -> Array:
 def _ceilings(obs: Array, next_obs: Array) -> Array:
     """[O], of standardised rows [N, O]. Without a limit of the machine's, they only keep a forecast from exploding.
 
-    A limit shows as a column's greatest value, at which far more rows lie than just below it, and which it leaves again.
+    A limit is a column's greatest value, if far more rows lie at it than just below it, and it is left again.
     """
     high = jnp.maximum(obs, next_obs).max(axis=0)
     width = high - jnp.minimum(obs, next_obs).min(axis=0)
