@@ -98,6 +98,7 @@ NEEDS = {
     "dataset.max_episode_steps": {"dataset.path": "unmarked.npz"},
     "real_batch_size": {"agent.learner.real_n_step": 1},
     "rollout_lambda": {"agent.model.kind": "perfect"},
+    "origin": {"agent.model.history": 1},
     "random_hold": {"loop.random_steps": 5},
     "checkpoint.keep": {"checkpoint.every": 10},
 }
@@ -107,7 +108,7 @@ VALUES = {
     **{"episodic": False, "obs_key": "position", "obs_loss": "bernoulli", "reference_scores": [0, 1]},
     **{"dataset.path": "failing.npz", "search": {"tau": [0.1, 0.2]}, "clip_norm": 0.5, "learner.unimix": 0.5},
     **{"model.blocks": 2, "block_layers": 3, "pbt.fraction": 0.5, "pbt.every": 8, "checkpoint.every": 10},
-    **{"cell_units": 16},
+    **{"cell_units": 16, "origin": [1.0, 1.0]},
     **{"project": "other", "entity": "team", "video_every": 60, "population.size": 6, "prior_layers": 2},
     **{"init_from.run": "second", "parts": ["learner.q.linear"], "freeze": ["learner"], "variant": "b"},
     **{
@@ -125,7 +126,7 @@ OF_TABLES = {
     "encoding": "cp1252",
     "reward": "y",
 }
-OF_TABLES |= {"action_low": [-9], "action_high": [9]}
+OF_TABLES |= {"action_low": [-9], "action_high": [9], "step": 2, "missing": ["1"]}
 VALUES |= {f"dataset.{name}": value for name, value in OF_TABLES.items()} | {"agent.batch_size": 12}
 ON_THE_HOST = ("seed", "num_seeds", "checkpoint", "log", "eval.video_every", "eval.keep_params", "init_from")
 
@@ -325,6 +326,8 @@ def test_an_option_has_an_effect(path, field, config, folder, monkeypatch):
     config = TABLE if path.removeprefix("dataset.") in OF_TABLES else config
     if path == "agent.model.history" and config["agent"]["model"]["kind"] == "ensemble":
         config = FITTING
+    if path in ("dataset.decimal", "dataset.sheet"):
+        pytest.skip("it acts only on a file that leaves it open; see forecasting/test_tables.py")
     if path == "agent.value_gradient":
         config = changed(HOMES["agent.model=rssm"], ACTOR_CRITIC)
     needs = by_ending(NEEDS, path)

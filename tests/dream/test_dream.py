@@ -17,6 +17,7 @@ from worldmodel.dream.actions import checked_actions, read_actions
 from worldmodel.dream.calibration import calibration_of, latent_usage, returns_of_terminated_episodes
 from worldmodel.dream.comparison import _set_cells, _worth_drawing
 from worldmodel.replay.ring import Transition
+from worldmodel.results.files import write_text
 from worldmodel.trained.video import draw_observations
 
 KEY = jax.random.key(0)
@@ -77,8 +78,7 @@ def test_the_true_simulator_dreams_without_error_under_a_users_actions(perfect, 
 
 
 def test_a_recurrent_model_dreams_and_leaves_no_picture_of_an_earlier_dream(recurrent):
-    for name in ("curves.png", "dream.json"):
-        Path(name).touch()
+    write_text(Path("curves.png"), "of an earlier dream", "dream")
     report = worldmodel.dream_run(recurrent, ".", episodes=3, horizon=4, context=2)
     assert report == json.loads(Path("dream.json").read_text())
     assert {"decoder_loss", "precision", "recall"} < set(report["open_loop"])

@@ -189,6 +189,10 @@ def test_a_thousand_that_could_be_one_is_refused():
         read("x;u\n998;1\n1.000;2\n999;3\n", observations="x", actions="u", episode=None)
 
 
+def test_a_sheet_is_read_when_it_is_named():
+    assert read(workbook(raw=TABLE.assign(p=0), smoothed=TABLE), sheet="smoothed").checksum == read(CLEAN).checksum
+
+
 def test_a_struct_and_a_matrix_name_their_columns():
     content = matlab({"log": {"y": _NUMBERS[:2].T, "u": _NUMBERS[2]}})
     found = read(content, observations="log.y.1,log.y.2", actions="log.u", episode=None)

@@ -35,6 +35,7 @@ def test_many_runs_have_copies_of_their_own_and_evaluations_reuse_theirs():
     results = worldmodel.train(config, progress=False)
     assert (results["metrics"]["score"] == 1 + 2 + 3 + 4).all()
     assert len(np.unique(results["metrics"]["model_loss"][-1])) == 4
+    assert results["metrics"]["model_loss"][-1].max() < 100
     assert (
         PythonCounter.made - before <= 1 + 6 * 2 + 3 * 2 * 4
     )  # 6 runs with their padding, and 3 devices that each evaluate twice

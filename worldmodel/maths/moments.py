@@ -25,6 +25,6 @@ def update_moments(moments: Moments, values: Array, counted: Array | bool = True
     return {"count": count, "mean": mean, "variance": moments["variance"] * (1 - share.sum()) + spread}
 
 
-def standard_deviation(moments: Moments, floor: float = 1e-4) -> Array:
+def standard_deviation(moments: Moments, floor: Array | float = 1e-4) -> Array:
     """[D]. The floor keeps an entry that has not changed yet from dividing by zero."""
     return jnp.maximum(jnp.sqrt(jnp.maximum(moments["variance"], 0)), floor)

@@ -95,4 +95,7 @@ class ObservationModel(ModelWithHeads):
     def _change_scale(self, params: Params) -> tuple[Array, Array]:
         """Each [1, O]."""
         moments = params[STATISTICS]
-        return moments["mean"][None], standard_deviation(moments, 1e-20 if self.normalizes else 1e-4)[None]
+        floor: Array | float = 1e-4
+        if self.normalizes:  # a change that is always the same differs by rounding, which must not count as an error
+            floor = 1e-20 + 1e-6 * jnp.maximum(-moments["obs"]["low"], moments["obs"]["high"])
+        return moments["mean"][None], standard_deviation(moments, floor)[None]
