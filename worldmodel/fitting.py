@@ -26,7 +26,7 @@ from worldmodel.datasets.account import Step
 from worldmodel.errors import InputError
 from worldmodel.forecasting.fingerprints import fingerprints
 from worldmodel.forecasting.forecaster import Forecaster
-from worldmodel.forecasting.held_out import as_rows, new_rows, read_to_test
+from worldmodel.forecasting.held_out import as_rows, held_out_rows, new_rows, read_to_test
 from worldmodel.forecasting.linear import fit_linear
 from worldmodel.forecasting.report import fit_report
 from worldmodel.forecasting.scores import HORIZON, test_forecasts
@@ -88,10 +88,10 @@ def fit(
         if test_path:
             held_out, source = _test_rows(first, test_path, step)
         else:
-            held_out = as_rows(recording.split(chosen.holdout)[1], first.dataset.spaces, chosen.name)
-            source = f"the last {chosen.holdout:.0%} of the data"
             noted.clear()  # the next says the same, of all rows
             last = _Fit(defaults, trees.merge(given, {"dataset": {"holdout": 0}}))
+            held_out = held_out_rows(recording, chosen, first.dataset.spaces)
+            source = f"the last {chosen.holdout:.0%} of the data"
     for warning in noted:
         warnings.warn(warning.message, stacklevel=2)
 

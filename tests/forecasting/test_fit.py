@@ -16,7 +16,10 @@ from helpers import NETWORK, RSSM, assert_same_trees, snapshot
 import worldmodel
 from environments import Box, Step
 from worldmodel import InputError
+from worldmodel.config.options.replay import parse_dataset
+from worldmodel.datasets.spaces import inferred_spaces
 from worldmodel.experiment.experiment import Experiment
+from worldmodel.forecasting.held_out import held_out_rows, read_to_test
 from worldmodel.forecasting.scores import _verdicts
 from worldmodel.replay.folds import OutsideFolds, left_out
 from worldmodel.replay.ring import Transition
@@ -140,6 +143,15 @@ def test_no_error_is_reported_on_rows_that_the_weights_saw(fitted):
         errors(tank()[:300])
     with pytest.raises(InputError, match="these same rows"):
         worldmodel.fit(tank(), **COLUMNS, test=tank()[100:300])
+
+
+def test_rows_that_two_files_share_are_not_both_learned_and_held_out():
+    tank()[:700].to_csv("old.csv")
+    tank()[600:].to_csv("new.csv", index=False)
+    options = parse_dataset({"path": ["old.csv", "new.csv"], "holdout": 0.22, "time": None, **COLUMNS})
+    recording = read_to_test(options, False, None)
+    rows = held_out_rows(recording, options, inferred_spaces(recording)[0])
+    np.testing.assert_array_equal(rows.obs[:, 0], np.float32(tank().level[700:799]))
 
 
 def test_a_file_to_test_on_is_never_learned_from(fitted):

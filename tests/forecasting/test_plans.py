@@ -84,6 +84,18 @@ def test_a_missing_reading_is_filled_in(run, plain, missing):
     assert np.flatnonzero(found.room_low[:20].notna()).tolist() == [10, 19]
 
 
+def test_a_jump_within_the_fitted_range_is_no_glitch(run):
+    quiet = PLAN.assign(room=(20 + PLAN.room / 1e4).mask(PLAN.index == 19, 21.5))
+    assert worldmodel.forecast(run, quiet).room[19] == 21.5
+
+
+def test_a_reading_between_two_steps_is_used(run, plain):
+    finer = PLAN.set_index("time").asfreq("5min")
+    finer = finer.assign(**finer[["heater", "vent", "fan"]].ffill())
+    finer.loc[finer.index[59], "room"] = (plain.room[19] + 2 * plain.room[20]) / 3 + 1
+    assert worldmodel.forecast(run, finer).room.iloc[63] == pytest.approx(plain.room[21] + 0.8, abs=0.15)
+
+
 def test_intervals_widen_outside_the_fitted_range(run, plain):
     with pytest.warns(UserWarning, match="room is 29.* outside the range"):
         found = worldmodel.forecast(run, PLAN.assign(room=PLAN.room + 273.15))

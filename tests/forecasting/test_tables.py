@@ -86,6 +86,10 @@ SAME = {
     "ditto marks": written(TABLE.assign(note="")).replace(",\n", ',"\n', 5),
     "two ditto marks in a row": "\n".join([f"a,b,{HEADER}", *(f'",",{row}' for row in ROWS)]),
     "a note of two lines": written(TABLE.assign(note=["valve 2,\nstuck", '5" pipe'] * 12)),
+    "a unit of 1": "\n".join([HEADER, "-,-,°C,bar,1", *ROWS]),
+    "summaries, and no time": written(TABLE.assign(time="")) + "Average,,1.5,2.5,3.5\nMax,,4,5,6\n",
+    "a nameless index of text": TABLE.drop(columns="time").set_axis(TABLE.time.astype(str).to_numpy())[::-1],
+    "MATLAB's cells of dates": matlab({name: x.to_numpy() for name, x in TABLE.astype({"time": str})[::-1].items()}),
     "a footer": CLEAN + "End of export\nMean,,1.5,2.5,3.5\n",
     "a last line cut short": CLEAN + "2024-01-12 00:00:14,10,3",
     "a row written twice": written(TABLE.iloc[[*range(6), *range(5, 24)]]),
@@ -141,6 +145,8 @@ def test_nothing_is_learned_across_a_gap(content, lengths, note):
         (with_cell("Bad"), "p is 'Bad' in line 5, which is no number.*--missing"),
         (with_cell("inf"), "p is infinite.*line 5"),
         (written(TABLE.assign(p="1,234", température=1, valve=2)), "decimals or thousands.*--decimal"),
+        (with_cell("OPEN"), "p is 'OPEN' in line 5.*--missing"),
+        (written(TABLE[::-1], date_format="at %H:%M:%S on day %j"), "cannot be read"),
         (with_cell("1,5"), "p is '1,5' in line 5"),
         (workbook(raw=TABLE, smoothed=TABLE), "raw and smoothed.*--sheet"),
         (matlab(NUMERIC | {"p": np.zeros(3)}), "differ in length"),
@@ -176,12 +182,27 @@ def test_what_is_unclear_is_named(content, message):
         ("998;1|999;2|1000;3", {}, [998, 999]),
         ("0;1|999;2|500;3", {}, [0, 999]),
         ("5;1|-999;2|6;3", {"missing": "none"}, [5, -999]),
-        ("5;1|6;2|Bad;3|-1;4|7;5", {"missing": "Bad,-1"}, [5]),
+        ("5;1|6;2|Bad;3|-1;4|-999;5|7;6|8;7", {"missing": "Bad,-1"}, [5, 7]),
+        ("5;1|6;2|OPEN;3|7;4", {"missing": "open"}, [5]),
+        ("400;1|401;2|500;3|999.9;4|510;5|600;6|640;7", {}, [400, 401, 510, 600]),
     ],
 )
 def test_numbers_are_read_as_their_owner_meant_them(rows, options, expected):
     found = read("x;u\n" + rows.replace("|", "\n") + "\n", observations="x", actions="u", episode=None, **options)
     assert found.observations[:, 0].tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("other", [["192.168.100.101"] * 4, ["", "3,7", "", ""]])
+def test_a_column_that_is_no_numbers_shows_no_decimal_mark(other):
+    table = pd.DataFrame({"x": [33.77, 34.125, 35, 36], "u": 1.125, "other": other})
+    for content in (written(table, sep="\t", float_format="%.3f"), workbook(log=table)):
+        found = read(content, observations="x", actions="u", episode=None)
+        assert (found.observations[1, 0], found.actions[0, 0]) == (34.125, 1.125)
+
+
+def test_a_large_dose_is_no_glitch():
+    doses = np.where(np.arange(24) == 5, 100, 0.05 + _NUMBERS[2] / 3000)
+    assert read(TABLE.assign(valve=doses)).actions.max() == 100
 
 
 def test_a_thousand_that_could_be_one_is_refused():

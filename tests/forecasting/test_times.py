@@ -73,7 +73,13 @@ def test_the_time_is_known_by_what_it_holds(name):
 def test_a_date_in_several_columns():
     times = minutes(100, step="1h")
     parts = {name: getattr(times, name) for name in ("year", "month", "day", "hour")}
-    for columns in (parts, {"Datum": times.strftime("%d.%m.%Y"), "Uhr": times.strftime("%H:%M")}):
+    ending = {"date": times.strftime("%F"), "ends": [f"{hour + 1}:00" for hour in times.hour]}
+    for columns in (
+        parts,
+        ending,
+        {"date": times.date, "h": times.hour},
+        {"Datum": times.strftime("%d.%m.%Y"), "Uhr": times.strftime("%H:%M")},
+    ):
         found = read(counting(times).drop(columns="when").assign(**columns).drop(range(30, 54))[::-1])
         assert found.lengths.tolist() == [29, 45] and (found.next_observations - found.observations == 1).all()
 
@@ -99,6 +105,7 @@ def test_no_step_is_taken_where_rows_are_lost_or_mixed():
         {"kwh": np.random.default_rng(0).uniform(0.8, 1.2, 200).cumsum()},
         {"runtime": (np.arange(200) // 40 % 2).cumsum()},
         {"cycle_time": np.random.default_rng(0).normal(30, 1, 200).round(2)},
+        {"t_jacket": 20 + 60 * np.exp(-np.arange(200) / 50)},
         {"batch": np.arange(200)[::-1] // 50},
         {"version": np.repeat(["1.2.3", "1.2.4", "1.3.0", "10.0.0.1"], 50)},
     ],
@@ -131,6 +138,13 @@ def test_uneven_steps_are_resampled():
         np.testing.assert_allclose(found.next_observations - found.observations, step * found.actions, atol=1e-4)
 
 
+def test_any_part_of_an_uneven_log_gives_the_same_steps():
+    random = np.random.default_rng(0)
+    log = pd.DataFrame({"t": random.uniform(0.5, 3.5, 200).cumsum(), "x": random.normal(size=200), "u": 1.5})
+    whole, part = read(log, step=2), read(log[77:], step=2)
+    np.testing.assert_array_equal(whole.observations[-len(part.actions) :], part.observations)
+
+
 def test_a_log_with_two_rates_is_read_at_the_one_that_most_of_its_time_has():
     times = np.append(np.arange(100), 100 + 10 * np.arange(60))
     found = read(pd.DataFrame({"t": times, "x": times, "u": 1.5}))
@@ -149,6 +163,9 @@ def test_an_action_holds_if_it_is_written_on_change_but_not_if_its_logger_dies()
     log = counting(minutes(100)).assign(u=np.arange(100) // 7 % 2)
     assert read(log.assign(u=log.u.where(log.u.diff() != 0))).checksum == read(log).checksum
     assert len(read(log.assign(u=log.x.where(log.index < 30))).actions) == 30
+    assert len(read(log.assign(u=log.x.where((log.index < 60) & (log.index % 2 == 0)))).actions) == 59
+    marked = read(log.assign(u=log.u.where(log.u.diff() != 0).mask(log.index == 14, -999)))
+    assert marked.lengths.tolist() == [14, 78]
 
 
 def test_an_event_between_two_readings_counts_for_its_share_of_the_step():
@@ -162,6 +179,7 @@ def test_an_event_between_two_readings_counts_for_its_share_of_the_step():
 SPELLINGS = [
     *("%Y-%m-%d %H:%M:%S", "%Y-%m-%dT%H:%M:%SZ", "%d.%m.%Y %H:%M", "%m/%d/%Y %I:%M:%S %p", "%d/%m/%y %H:%M:%S"),
     *("%y-%m-%d %H:%M", "%d-%b-%Y %H:%M:%S", "%a %b %d %Y %H:%M", "%Y%m%d%H%M%S", "%Y/%m/%d %H:%M:%S,000"),
+    *("[%Y-%m-%d %H:%M:%S]", "%Y%m%d_%H%M%S", "%Y-%m-%d %H.%M.%S", "%d%b%Y:%H:%M:%S", "%Y年%m月%d日 %H:%M"),
     *("seconds", "milliseconds", "elapsed"),
 ]
 

@@ -48,7 +48,7 @@ def add_columns(parser: ArgumentParser) -> None:
 def add_reading(parser: ArgumentParser) -> None:
     table = parser.add_argument_group("how a table is read, where it leaves that open")
     table.add_argument("--time", metavar="T", help="the column of time stamps, or none (default: look for it)")
-    table.add_argument("--missing", metavar="A,B", help="what stands for no reading, or none (default: such as -999)")
+    table.add_argument("--missing", metavar="A,B", help="what else stands for no reading; none keeps such as -999")
     table.add_argument("--decimal", choices=[".", ","], metavar="MARK", help=". or , where 1.000 could mean either")
     table.add_argument("--sheet", help="of a workbook (default: the one that has the columns)")
     table.add_argument("--encoding", help="such as cp1252 (default: UTF-8 or UTF-16)")

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from environments.blame import raised
+from worldmodel.config import trees
 from worldmodel.errors import InputError
 from worldmodel.exporting.noise import GivenNoise
 from worldmodel.exporting.steps import TRIED_ROWS, Arrays, Exportable, model_step, policy_step
@@ -17,6 +18,8 @@ from worldmodel.extras import require_extra
 from worldmodel.maths.medians import quiet_key
 from worldmodel.models.contract import TrainedModel
 from worldmodel.results.files import replacing
+from worldmodel.results.fitted import read_fitted
+from worldmodel.results.folder import RunFolder
 from worldmodel.results.outputs import check_output, files_read
 from worldmodel.trained.stored import StoredRun, require_finite, require_policy
 
@@ -51,7 +54,9 @@ def export_onnx(stored: StoredRun, path: Path, part: str | None, run: int, membe
 
     graph, _ = converted((policy_step if part == "policy" else model_step)(policy, quiet_key()))
     columns = {name: getattr(config.dataset, name, None) for name in ("observations", "actions")}
-    for name, value in ({"part": part} | {name: json.dumps(x) for name, x in columns.items() if x}).items():
+    fitted = read_fitted(RunFolder.holding(trees.get(stored.results["config"], "init_from.run") or stored.folder.path))
+    step = {"step": str(fitted["step"])} if fitted and fitted["step"] else {}
+    for name, value in ({"part": part} | step | {name: json.dumps(x) for name, x in columns.items() if x}).items():
         graph.metadata_props.add(key=name, value=value)
     with replacing(path, "export") as file:
         file.write(graph.SerializeToString())

@@ -16,6 +16,7 @@ from worldmodel.datasets.tables.cells import FLAGS, as_text
 from worldmodel.datasets.tables.logs import Log, read_log
 from worldmodel.errors import InputError, blaming_file
 from worldmodel.forecasting.forecaster import Forecaster
+from worldmodel.forecasting.intervals import DEVIATIONS
 from worldmodel.forecasting.plans import Filled, fill
 from worldmodel.results.files import replacing
 from worldmodel.results.fitted import read_fitted
@@ -46,7 +47,8 @@ def forecast(
         raise InputError(f"{path} was not made by `worldmodel fit`, or that did not finish")
     forecaster, source = Forecaster(stored.policy(0), fitted), str(as_path(table))
     options = forecaster.setup.config.dataset
-    assert options is not None
+    intervals = forecaster.intervals
+    assert options is not None and intervals is not None
     if output is not None:
         read = files_read([path, source, *options.paths])
         check_output(Path(output).expanduser(), (".csv",), "forecast", overwrite, read)
@@ -54,7 +56,7 @@ def forecast(
         raise InputError("this model was fitted on arrays, not on a table; forecast with worldmodel.load_model")
     plan_options = _for_a_plan(options, source, reading)
     with blaming_file(source):
-        log = read_log(plan_options, fitted["step"], is_plan=True)
+        log = read_log(plan_options, fitted["step"], np.column_stack([intervals.low, intervals.high]))
         _check_names_are_free(log)
         found = fill(log, forecaster)
     for note in (*log.notes, *found.notes, *_rows_left_out(log)):
@@ -114,7 +116,10 @@ def _at_rows(log: Log, found: Filled, column: int) -> np.ndarray:
     is_forecast = np.interp(times, log.grid.times, np.isnan(log.values[:, column])) > 0
     is_forecast &= times >= log.grid.times[np.searchsorted(log.grid.episodes, log.rows.episodes)]
     mean = np.where(is_forecast, np.interp(times, log.grid.times, means), np.nan)
-    half_width = np.sqrt(np.interp(times, log.grid.times, found.half_widths[:, column] ** 2))
+    share = np.interp(times, log.grid.times, np.arange(len(means))) % 1  # of the step that a row lies in
+    following = np.searchsorted(log.grid.times, times).clip(max=len(means) - 1)
+    unknown_course = DEVIATIONS * found.changes[column] * np.sqrt(share * (1 - share))
+    half_width = np.hypot(found.half_widths[following, column], unknown_course)
     at_rows = np.full((3, len(log.tables[0].values)), np.nan)
     at_rows[:, log.rows.rows] = mean, mean - half_width, mean + half_width
     scale = max(np.nanmax(means) - np.nanmin(means), 1e-6 * np.nanmax(np.abs(means)))

@@ -13,7 +13,7 @@ from worldmodel.datasets.reading import read_recording
 from worldmodel.datasets.recording import Recording
 from worldmodel.datasets.spaces import Spaces
 from worldmodel.errors import InputError, blaming_file
-from worldmodel.forecasting.fingerprints import WINDOW, without_seen
+from worldmodel.forecasting.fingerprints import WINDOW, fingerprints, without_seen
 from worldmodel.forecasting.forecaster import Forecaster
 from worldmodel.forecasting.scores import HORIZON, test_forecasts
 from worldmodel.loop.data import layout_of, spaces_of_task
@@ -60,6 +60,17 @@ def new_rows(rows: Transition, learned: np.ndarray, name: str) -> Transition:
     return new
 
 
+def held_out_rows(recording: Recording, options: DatasetOptions, spaces: Spaces) -> Transition:
+    """The dataset's end, without what repeats earlier rows, as in overlapping exports."""
+    learned, held_out = (as_rows(part, spaces, options.name) for part in recording.split(options.holdout))
+    try:
+        return new_rows(held_out, fingerprints(learned), options.name)
+    except AllSeen:
+        if options.paths[1:]:
+            raise
+        return held_out  # the machine itself repeats exactly
+
+
 def unseen_rows(stored: StoredRun, policy: Policy) -> Unseen:
     """For a run with no environment: the file that was named anew, or else what was held out.
 
@@ -100,9 +111,9 @@ def _rows_to_test(stored: StoredRun, policy: Policy) -> Transition:
         recording = read_to_test(options, spaces.legacy, fitted.get("step"))
         for note in recording.notes:
             warnings.warn(f"{options.name}: {note}", stacklevel=2)
+        rows = as_rows(recording, spaces, options.name)
     else:
-        recording = read_to_test(options, spaces.legacy, None).split(options.holdout)[1]
-    rows = as_rows(recording, spaces, options.name)
+        rows = held_out_rows(read_to_test(options, spaces.legacy, None), options, spaces)
     fits = [stored.folder] * bool(path) + ([RunFolder.holding(config.init_from.run)] if config.init_from else [])
     for file in (fit.fitted_steps for fit in fits if fit.fitted_steps.is_file()):
         with blaming_file(file):

@@ -20,10 +20,26 @@ class Filled(NamedTuple):
 
     means: np.ndarray  # [G, O]: the readings, and the forecasts where there are none
     half_widths: np.ndarray  # [G, O]: 0 for a reading
+    changes: np.ndarray  # [O]: the deviation of a step's change, of which the course within the step is unknown
     notes: list[str]
 
 
 def fill(log: Log, forecaster: Forecaster) -> Filled:
+    """A reading between two steps moves the next step's forecast by as much as it differs from its own."""
+    found, values = _filled(log, forecaster), log.values.copy()
+    following = np.searchsorted(log.grid.times, log.rows.times).clip(max=len(values) - 1)
+    is_between = log.grid.follows[following] & (log.rows.times < log.grid.times[following])
+    for column, means in enumerate(found.means.T):
+        misses = log.rows.values[:, column] - np.interp(log.rows.times, log.grid.times, means)
+        is_unused = is_between & ~np.isnan(misses) & np.isnan(log.values[following, column])
+        values[following[is_unused], column] = (means[following] + misses)[is_unused]
+    if np.array_equal(values, log.values, equal_nan=True):
+        return found
+    moved = _filled(log._replace(values=values), forecaster, may_be_whole=True)
+    return moved._replace(half_widths=np.maximum(found.half_widths, moved.half_widths))
+
+
+def _filled(log: Log, forecaster: Forecaster, may_be_whole: bool = False) -> Filled:
     """A *stretch* is a run of steps with no gap and no missing action. It is forecast from its first whole row on."""
     readings, numbers = np.split(log.values, [len(forecaster.columns)], axis=1)
     has_action = ~np.isnan(numbers).any(axis=1)
@@ -32,6 +48,9 @@ def fill(log: Log, forecaster: Forecaster) -> Filled:
     last_whole = pd.Series(places).where(~np.isnan(readings).any(axis=1))
     ages = (places - last_whole.groupby(stretches).ffill()).to_numpy()
     _check_reachable(log, ages, last_whole.groupby(log.grid.episodes).transform("max").to_numpy(), has_action)
+    if not (may_be_whole or (ages > 0).any()):
+        names = ", ".join(np.array(log.tables[0].names)[log.is_action])
+        raise InputError(f"there is nothing to forecast: add rows with {names}, and empty observations")
     ages = np.nan_to_num(ages, nan=-1).astype(int)  # -1 before a stretch's first whole row
     is_taken = np.append(ages[1:] > 0, False)
     actions = _actions(log, forecaster, numbers, is_taken)
@@ -62,7 +81,10 @@ def fill(log: Log, forecaster: Forecaster) -> Filled:
     if not np.isfinite(means[ages > 0]).all():
         raise InputError("its readings lie so far from the fitted ones that the forecast overflows")
     half_widths = np.where(np.isnan(readings), half_widths, 0)
-    return Filled(means, half_widths, _notes(log, forecaster, means, actions, ages, is_taken))
+    assert forecaster.intervals is not None
+    return Filled(
+        means, half_widths, forecaster.intervals.changes, _notes(log, forecaster, means, actions, ages, is_taken)
+    )
 
 
 def _check_reachable(log: Log, ages: np.ndarray, last_whole: np.ndarray, has_action: np.ndarray) -> None:
@@ -80,9 +102,6 @@ def _check_reachable(log: Log, ages: np.ndarray, last_whole: np.ndarray, has_act
             f"{where} is followed by a gap in time, which the model cannot cross, as its step is {log.step}; "
             "add the missing rows, or if the rows are equal steps, give --time none"
         )
-    if not (ages > 0).any():
-        actions = ", ".join(log.tables[0].names[-np.count_nonzero(log.is_action) :])
-        raise InputError(f"there is nothing to forecast: add rows with {actions}, and empty observations")
     if np.nanmax(ages) > MOST_STEPS:
         raise InputError(f"a forecast is limited to {MOST_STEPS:,} steps")
 

@@ -25,7 +25,7 @@ class DatasetOptions(Section):
         None, description="The step that it is resampled at, as `5min` or in its time's own unit. Null: its own."
     )
     missing: list[str] | None = Field(
-        None, description="What stands for no reading in it. Null: numbers such as −999, far from all others."
+        None, description="What else stands for no reading in it, besides such as −999. `none` keeps those."
     )
     decimal: Literal[".", ","] | None = Field(None, description="Its decimal mark, where a number could have either.")
     sheet: str | None = Field(None, description="That of a workbook. Null: the one that has the columns.")

@@ -90,7 +90,7 @@ def header_and_first_row(rows: Sequence[list[str]], wanted: list[str], width: in
     if all(is_value(name) or not name for name in header):
         raise InputError(f"it has no header, so choose its columns by number, from 0 to {width - 1}")
     for first in range(at + 1, len(rows)):
-        if any(map(is_value, rows[first])) or MISSING.issuperset(cell.lower() for cell in rows[first]):
+        if not _are_units(rows[first], header, wanted):
             return header, first
     raise InputError("it has no row of numbers below its header")
 
@@ -98,6 +98,14 @@ def header_and_first_row(rows: Sequence[list[str]], wanted: list[str], width: in
 def check_fits(size: int) -> None:
     if size > (free := free_host_memory()):
         raise InputError(f"it needs about {in_words(size)} of memory to be read, and {in_words(free)} is free")
+
+
+def _are_units(row: list[str], header: list[str], wanted: list[str]) -> bool:
+    """They have words and no number; or mostly words, also under a wanted name, as a unit may be 1."""
+    is_word = [not is_value(cell) and cell.lower() not in MISSING for cell in row]
+    named = any(word and name.casefold() in names_among(wanted) for word, name in zip(is_word, header, strict=False))
+    values = sum(map(is_value, row))
+    return any(is_word) and (not values or (named and sum(is_word) > values and not any(map(STAMP.match, row))))
 
 
 def _as_header(row: list[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """A table's cells, from whatever holds them. A file's content decides, not its name."""
 
+import re
 import zipfile
 from collections import Counter
 from collections.abc import Iterator
@@ -36,13 +37,11 @@ def read_cells(source: str, wanted: list[str], options: DatasetOptions) -> Cells
 
 
 def _of_data_frame(frame: pd.DataFrame, kind: str = "DataFrame") -> Cells:
-    """An index that has a name, or holds times, is a column too. It comes last, so the others keep their numbers."""
-    has_times = isinstance(frame.index, pd.DatetimeIndex | pd.TimedeltaIndex | pd.PeriodIndex)
-    index = (
-        [frame.index.to_frame(index=False).rename(columns={0: "time"})] if has_times or any(frame.index.names) else []
-    )
-    index = [x.drop(columns=frame.columns, errors="ignore") for x in index]
-    frame = pd.concat([frame.reset_index(drop=True), *index], axis=1)
+    """An index is a column too, unless it is nameless numbers. It comes last, so the others keep their numbers."""
+    index, frame = frame.index, frame.reset_index(drop=True)
+    if any(index.names) or index.dtype.kind not in "biuf":
+        columns = index.to_frame(index=False).rename(columns={0: "index" if "time" in frame else "time"})
+        frame = pd.concat([frame, columns.drop(columns=frame.columns, errors="ignore")], axis=1)
     return Cells(frame.set_axis([str(name).strip() for name in frame], axis=1), kind)
 
 
@@ -67,7 +66,7 @@ def _read_workbook(path: Path, wanted: list[str], sheet: str | None) -> Cells:
             read = pd.read_excel(file, sheet_name=None, header=None, dtype=object, na_filter=False, engine="calamine")
     except CalamineError as error:
         raise InputError(f"it is no workbook that can be read ({error})") from error
-    sheets = {name: frame.apply(as_text) for name, frame in read.items() if not frame.empty}
+    sheets = {name: frame.map(_as_written).apply(as_text) for name, frame in read.items() if not frame.empty}
     if not sheets:
         raise InputError("it is empty")
     if sheet is not None and sheet not in sheets:
@@ -82,6 +81,11 @@ def _read_workbook(path: Path, wanted: list[str], sheet: str | None) -> Cells:
     names = [*header, *map(str, range(len(header), frame.shape[1]))]
     frame = frame.set_axis(names, axis=1).set_axis(frame.index + 1)
     return Cells(frame.iloc[first:], "workbook")
+
+
+def _as_written(cell: Any) -> Any:
+    """The number 1.125 gets a fourth decimal, so that its point cannot be taken to part thousands."""
+    return f"{cell}0" if isinstance(cell, float) and re.search(r"\.\d{3}$", str(cell)) else cell
 
 
 def _read_matlab(path: Path, wanted: list[str]) -> Cells:
@@ -110,6 +114,8 @@ def _columns_in(variables: dict[str, Any], prefix: str = "") -> Iterator[tuple[s
     for name, value in variables.items():
         if isinstance(value, dict):
             yield from _columns_in(value, f"{prefix}{name}.")
+        elif isinstance(value, np.ndarray) and value.ndim == 1 and value.size and isinstance(value[0], str):
+            yield prefix + name, value
         elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.size and value.ndim in (1, 2):
             values = value.astype(float)
             if values.ndim == 1:

@@ -10,10 +10,12 @@ from worldmodel.datasets.account import Step, label_of
 from worldmodel.datasets.tables import steps
 from worldmodel.datasets.tables.order import Order, by_first_time
 from worldmodel.datasets.tables.spacing import GAP, JITTER, usual
+from worldmodel.datasets.tables.stamps import IN_SECONDS
 from worldmodel.datasets.tables.steps import Grid, intervals_of
 from worldmodel.datasets.tables.table import Table, read_table
-from worldmodel.datasets.tables.times import IN_SECONDS
 from worldmodel.errors import InputError, blaming_file, brief
+
+FEWEST_REPEATED = 16  # rows
 
 
 class Rows(NamedTuple):
@@ -24,6 +26,7 @@ class Rows(NamedTuple):
     times: np.ndarray
     episodes: np.ndarray  # counted up from 0
     values: np.ndarray  # [R, C]
+    is_marked: np.ndarray  # [R, C]
 
     def at(self, places: np.ndarray) -> "Rows":
         return Rows(*(column[places] for column in self))
@@ -46,40 +49,36 @@ class Log(NamedTuple):
         return int(np.searchsorted(self.rows.times, self.grid.times[place], "right")) - 1
 
 
-def read_log(options: DatasetOptions, like: Step | None = None, is_plan: bool = False) -> Log:
+def read_log(options: DatasetOptions, like: Step | None = None, ranges: np.ndarray | None = None) -> Log:
     """With `like`, it is read in the steps of the log that a model was fitted on.
 
-    A plan's last rows have no observations, and a forecast goes on across a change of the clocks.
+    With that log's `ranges` [C, 2] too, it is a plan: its last rows have no observations, and it goes on across a
+    change of the clocks.
     """
-    tables = _tables(options, like)
-    rows = _joined(tables, is_plan, overlaps=not (is_plan or options.episode))
+    tables, is_plan = _tables(options, like, ranges), ranges is not None
+    rows = _joined(tables, is_plan, has_named_episodes=bool(options.episode))
     notes = [note for table in tables for note in _notes_of(table, tables)]
     observed, acted = len(options.observations or ()), len(options.actions or ())
     own, between_rows = _own_time(tables), usual(intervals_of(rows.times, rows.episodes))
     size = _size_like(like, own, between_rows) if like else _given_size(options, own)
-    rows = rows._replace(times=_on_one_axis(rows, size or 0))
+    as_written, rows = rows.times, rows._replace(times=_on_one_axis(rows, size or 0))
 
-    pacing = (
-        np.arange(len(rows.times))
-        if is_plan
-        else steps.pacing_rows(rows.times, rows.episodes, rows.values[:, :observed])
-    )
+    readings = rows.values[:, :observed]
+    pacing = np.arange(len(readings)) if is_plan else steps.pacing_rows(rows.times, rows.episodes, readings)
     times, episodes = rows.times[pacing], rows.episodes[pacing]
     _check_fine_enough(intervals_of(times, episodes), own._replace(size=size or np.inf), like is not None)
-    anchors = ~np.isnan(rows.values[:, :observed]).all(axis=1) if is_plan else None
-    grid = steps.grid_of(times, episodes, size, like is None or like.is_even, anchors)
+    anchors = _anchors(readings) if is_plan else None
+    grid = steps.grid_of(times, episodes, as_written[pacing], size, like is None or like.is_even, anchors)
     step = own._replace(size=float(np.nan_to_num(grid.step, nan=1)), is_even=grid.is_even)
     step = step._replace(rows=float(round(ratio)) if (ratio := step.size / between_rows) >= GAP else 1.0)
 
-    names, stretches = tables[0].names, np.cumsum(~(intervals_of(rows.times, rows.episodes) <= grid.reach))
-    columns = [steps.interpolated(grid, rows.times, rows.episodes, x) for x in rows.values.T[:observed]]
-    for name, column in list(zip(names, rows.values.T, strict=True))[observed : observed + acted]:
-        if steps.is_written_on_change(column):
-            notes.append(f"{name} is not written in every row, so each value holds until the next")
-            column = steps.held(column, stretches)
-        elif is_plan:  # its last row's action comes too late to matter
-            column = np.where(np.diff(stretches, append=0) != 0, steps.held(column, stretches), column)
-        columns.append(steps.averaged(grid, rows.times, column))
+    columns = [steps.interpolated(grid, rows.times, rows.episodes, column) for column in readings.T]
+    for column in range(observed, observed + acted):
+        actions, is_held = _in_every_row(rows, column, grid, is_plan)
+        notes += [
+            f"{tables[0].names[column]} is not written in every row, so each value holds until the next"
+        ] * is_held
+        columns.append(steps.averaged(grid, rows.times, actions))
     columns += [_rewards(grid, rows.times, column) for column in rows.values.T[observed + acted :]]
     is_action = np.isin(np.arange(len(columns)), range(observed, observed + acted))
     log = Log(tables, rows, grid, np.column_stack(columns), is_action, step, notes)
@@ -92,13 +91,13 @@ def where(tables: list[Table], rows: Rows, row: int) -> str:
     return table.cells.where(rows.rows[row]) + f" of {table.source}" * (len(tables) > 1)
 
 
-def _tables(options: DatasetOptions, like: Step | None) -> list[Table]:
+def _tables(options: DatasetOptions, like: Step | None, ranges: np.ndarray | None) -> list[Table]:
     if not options.paths[1:]:
-        return [read_table(options.paths[0], options, like)]
+        return [read_table(options.paths[0], options, like, ranges)]
     tables = []
     for path in options.paths:
         with blaming_file(path):
-            tables.append(read_table(path, options, like))
+            tables.append(read_table(path, options, like, ranges))
     if other := [table for table in tables if table.names != tables[0].names]:
         raise InputError(f"only one of {tables[0].source} and {other[0].source} has the column {options.reward}")
     return tables
@@ -122,11 +121,8 @@ def _own_time(tables: list[Table]) -> Step:
     return found[0]
 
 
-def _joined(tables: list[Table], is_plan: bool, overlaps: bool) -> Rows:
-    """Each table begins an episode. With dates, the oldest episodes come first, so that the newest are held out.
-
-    Exports may have `overlaps`; episodes that the user has named are different ones, whatever they hold.
-    """
+def _joined(tables: list[Table], is_plan: bool, has_named_episodes: bool) -> Rows:
+    """Each table begins an episode. With dates, the oldest episodes come first, so that the newest are held out."""
     orders: list[Order] = [table.order for table in tables]
     starts = np.concatenate([x.starts if is_plan else x.starts | x.clock_changes for x in orders])
     rows = Rows(
@@ -135,12 +131,15 @@ def _joined(tables: list[Table], is_plan: bool, overlaps: bool) -> Rows:
         np.concatenate([order.times for order in orders]),
         np.cumsum(starts) - 1,
         np.concatenate([table.values[table.order.rows] for table in tables]),
+        np.concatenate([table.is_marked[table.order.rows] for table in tables]),
     )
     has_dates = all(order.unit.endswith("dates") for order in orders)
     rows = rows.at(by_first_time(rows.times, starts)) if has_dates else rows
     is_repeated = _are_replaced(rows)
-    if has_dates and overlaps:
-        is_repeated |= _are_exported_twice(rows)
+    if has_dates and not (is_plan or has_named_episodes):
+        is_repeated |= _are_exported_twice(rows, 1)
+    elif tables[1:]:  # two runs may well begin alike, but not for long
+        is_repeated |= _are_exported_twice(rows, FEWEST_REPEATED)
     for number, table in enumerate(tables):
         table.cells.leave_out(rows.rows[is_repeated & (rows.tables == number)], "with the same time as another")
     rows = rows.at(~is_repeated)
@@ -159,10 +158,11 @@ def _are_replaced(rows: Rows) -> np.ndarray:
     return is_replaced | np.roll(is_mixed, 1)
 
 
-def _are_exported_twice(rows: Rows) -> np.ndarray:
-    """Where exports overlap, an episode begins with the dates and numbers that an earlier one has."""
+def _are_exported_twice(rows: Rows, fewest: int) -> np.ndarray:
+    """Where exports overlap, an episode begins with the times and numbers that an earlier one has."""
     returns = pd.DataFrame(np.column_stack([rows.times, rows.values])).duplicated()
-    return returns.groupby(rows.episodes).cummin().to_numpy(bool)
+    returns = returns.groupby(rows.episodes).cummin()
+    return (returns & (returns.groupby(rows.episodes).transform("sum") >= fewest)).to_numpy(bool)
 
 
 def _on_one_axis(rows: Rows, step: float) -> np.ndarray:
@@ -212,6 +212,24 @@ def _check_fine_enough(intervals: np.ndarray, wanted: Step, is_the_models: bool)
             f"its readings are {wanted._replace(size=float(f'{usual(positive):.3g}'))} apart, and {whose} is {wanted}; "
             "what happened between them is unknown, so give a row for each step"
         )
+
+
+def _anchors(readings: np.ndarray) -> np.ndarray:
+    """A plan's rows at which a step should begin: the whole ones, or for want of those, any that has a reading."""
+    is_whole = ~np.isnan(readings).any(axis=1)
+    return is_whole if is_whole.any() else ~np.isnan(readings).all(axis=1)
+
+
+def _in_every_row(rows: Rows, column: int, grid: Grid, is_plan: bool) -> tuple[np.ndarray, bool]:
+    """An action [R], held where its table writes it only on change; and whether one does."""
+    written = np.where(rows.is_marked[:, column], np.inf, rows.values[:, column])  # a marker ends the last value too
+    stretches = np.cumsum(~(intervals_of(rows.times, rows.episodes) <= grid.reach))
+    holds_for = np.zeros(len(written))
+    for table in np.unique(rows.tables):
+        holds_for[rows.tables == table] = steps.rows_held_for(written[rows.tables == table], is_plan)
+    is_last = (np.diff(stretches, append=0) != 0) & is_plan  # that action comes too late to matter
+    actions = steps.held(written, stretches, np.maximum(holds_for, is_last))
+    return np.where(np.isinf(actions), np.nan, actions), bool(holds_for.any())
 
 
 def _rewards(grid: Grid, times: np.ndarray, column: np.ndarray) -> np.ndarray:

@@ -11,8 +11,8 @@ import pandas as pd
 from worldmodel.datasets.account import label_of
 from worldmodel.datasets.tables.cells import Cells, as_text
 from worldmodel.datasets.tables.spacing import FEW, GAP, MOSTLY, OUTAGE, are_even, are_usual, usual
-from worldmodel.datasets.tables.stamps import HOUR
-from worldmodel.datasets.tables.times import Time, Unit
+from worldmodel.datasets.tables.stamps import HOUR, Unit
+from worldmodel.datasets.tables.times import Time
 from worldmodel.errors import InputError
 
 

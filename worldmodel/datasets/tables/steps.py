@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from worldmodel.datasets.tables.spacing import GAP, JITTER, OUTAGE, are_even, are_usual, usual
+from worldmodel.datasets.tables.spacing import GAP, JITTER, MOSTLY, OUTAGE, are_even, are_usual, usual
 
 REACH_IF_UNEVEN = 3.0  # steps
+MANY = 20  # values
 SAME_STEP = 0.03  # two that differ by no more than this share
 
 
@@ -40,14 +41,16 @@ def pacing_rows(times: np.ndarray, episodes: np.ndarray, observations: np.ndarra
 def grid_of(
     times: np.ndarray,
     episodes: np.ndarray,
+    as_written: np.ndarray,
     step: float | None,
     was_even: bool = True,
     anchors: np.ndarray | None = None,
 ) -> Grid:
     """For the times [N] of the rows that set the step, which is their own unless it is given.
 
-    If they have to be resampled, each stretch between gaps is from its first row on. With `anchors` [N], it is so
-    that a step begins at the last of these, and the steps reach past its last row.
+    Resampled steps begin at multiples of the step in the time `as_written` [N], so that any part of a log gives the
+    same ones; or at the rows, if most are whole steps apart. With `anchors` [N], a step begins at the last of these in
+    each stretch between gaps, and the steps reach past its last row.
     """
     intervals = intervals_of(times, episodes)
     is_even = are_even(intervals)
@@ -62,7 +65,13 @@ def grid_of(
 
     firsts = np.flatnonzero(~(intervals <= reach))
     begin, end = times[firsts], times[np.append(firsts[1:], len(times)) - 1]
-    anchor = begin if anchors is None else np.maximum(begin, np.maximum.reduceat(np.where(anchors, times, -1), firsts))
+    in_steps = intervals[intervals > 0] / step
+    if anchors is not None:
+        anchor = np.maximum(begin, np.maximum.reduceat(np.where(anchors, times, -1), firsts))
+    elif np.mean(np.abs(in_steps - in_steps.round().clip(1)) < SAME_STEP) > MOSTLY:
+        anchor = begin
+    else:
+        anchor = begin + (1e-6 * step - as_written[firsts]) % step - 1e-6 * step
     earlier = np.floor((anchor - begin) / step + 1e-6)
     later = np.floor((end - anchor) / step + 1e-6) if anchors is None else np.ceil((end - anchor) / step - 1e-6)
     counts = (earlier + later + 1).astype(int)
@@ -87,6 +96,8 @@ def interpolated(grid: Grid, times: np.ndarray, episodes: np.ndarray, column: np
 
 def averaged(grid: Grid, times: np.ndarray, column: np.ndarray) -> np.ndarray:
     """[G]: the mean over each step of values [N] that each hold until the next row; NaN if one is missing."""
+    if not grid.times.size:
+        return grid.times
     edges = np.union1d(times, grid.times)
     values = column[np.searchsorted(times, edges, "right") - 1]
     firsts = np.searchsorted(edges, grid.times)
@@ -97,16 +108,22 @@ def averaged(grid: Grid, times: np.ndarray, column: np.ndarray) -> np.ndarray:
     return values[firsts] + np.add.reduceat(areas, firsts) / np.where(has_end, np.diff(grid.times, append=0), 1)
 
 
-def is_written_on_change(column: np.ndarray) -> bool:
-    """Whether an action's empty cells mean that it stayed as it was, rather than that it is unknown."""
+def rows_held_for(column: np.ndarray, is_plan: bool) -> float:
+    """For how many empty cells an action [N] stays as it was written; 0 if they mean that it is unknown."""
     written = np.flatnonzero(~np.isnan(column))
-    before_empty = np.mean(np.diff(written, append=len(column)) > 1)
-    never_repeats = np.diff(column[written]).all()
-    return bool(before_empty >= 0.5 or (never_repeats and before_empty >= 0.25 and len(written) >= 20))
+    waits = np.diff(written, append=len(column))
+    never_repeats = len(written) >= MANY and np.diff(column[np.isfinite(column)]).all()
+    if not written.size or np.mean(waits > 1) < (0.25 if never_repeats else 0.5):
+        return 0
+    is_periodic = len(written) >= MANY and are_usual(waits).mean() > MOSTLY  # so a long silence is a dead logger
+    return OUTAGE * usual(waits) if is_periodic and not is_plan else np.inf
 
 
-def held(column: np.ndarray, stretches: np.ndarray) -> np.ndarray:
-    return pd.Series(column).groupby(stretches).ffill().to_numpy()
+def held(column: np.ndarray, stretches: np.ndarray, longest: np.ndarray) -> np.ndarray:
+    """Each value fills the empty cells after it in its stretch, if they are no more than `longest` [N]."""
+    runs = np.cumsum(~np.isnan(column) | (np.diff(stretches, prepend=-1) != 0)) - 1
+    firsts = np.flatnonzero(np.diff(runs, prepend=-1))
+    return np.where(np.bincount(runs)[runs] - 1 <= longest, column[firsts][runs], column)
 
 
 def _even_step(intervals: np.ndarray) -> float:
