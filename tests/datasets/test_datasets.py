@@ -261,3 +261,11 @@ def test_real_datasets(cli, shared_data, name, rows, episodes, mean_return):
         episodes,
         pytest.approx(mean_return, abs=0.01),
     )
+
+
+def test_no_window_crosses_an_end_that_the_file_does_not_mark():
+    data = line_data()
+    np.savez("data.npz", **data | {"timeouts": np.zeros(40, bool)})
+    recording = read_recording("data.npz")
+    rows = transitions_of(recording, inferred_spaces(recording)[0])
+    np.testing.assert_array_equal(rows.truncated, data["timeouts"])

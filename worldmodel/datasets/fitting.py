@@ -41,7 +41,7 @@ def transitions_of(
 
     What has to be guessed is added to the `notes`. Unless they are `bounded`, continuous actions may be any.
     """
-    ends, terminated, notes = recording.ends, recording.terminals, [] if notes is None else notes
+    ends, terminated, notes = recording.ends | recording.jumps, recording.terminals, [] if notes is None else notes
     obs, action = _observations(recording, "observations", spaces), _actions(recording, spaces, notes, bounded)
     next_obs = None if recording.next_observations is None else _observations(recording, "next_observations", spaces)
     if spaces.frames and obs.shape[1:] != spaces.frames.shape:

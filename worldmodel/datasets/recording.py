@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from worldmodel.datasets.columns import NAMES, first_row_where
+from worldmodel.datasets.columns import CHUNK, NAMES
 from worldmodel.datasets.source import Source, StatedSpaces, TableFacts
 from worldmodel.errors import InputError
 
@@ -24,6 +24,7 @@ class Recording:
     next_observations: np.ndarray | None
     terminals: np.ndarray  # only ever on an episode's last row
     ends: np.ndarray  # each episode's last row
+    jumps: np.ndarray  # the other rows that the next one does not follow
     spaces: StatedSpaces
     reference_scores: tuple[float, float] | None
     names: dict[str, str]  # what the file calls each column
@@ -134,17 +135,19 @@ def split_into_episodes(
         notes.append(f"{early:,} terminals lie inside episodes, and are ignored: episode_terminals decides")
 
     observations, following = columns["observations"], columns.get("next_observations")
+    jumps = np.zeros_like(ends) if following is None else _jumps(observations, following, ends)
     if following is None:
         notes.append(
             "it stores no next observations, so each is the next row's, and a timeout's last row is not trained on"
         )
-    elif (row := _first_jump(observations, following, ends)) is not None:
+    elif jumps.any():
         notes.append(
-            f"row {row} does not lead to the next row, yet ends no episode: are the rows shuffled, or flags missing?"
+            f"row {jumps.argmax()} does not lead to the next row, yet ends no episode, as if they were shuffled; "
+            f"nothing is learned across the {jumps.sum():,} such places"
         )
     rewards = columns.get("rewards", np.zeros(len(ends), np.float32))
     return Recording(
-        source.format, observations, columns["actions"], rewards, following, terminals & ends, ends,
+        source.format, observations, columns["actions"], rewards, following, terminals & ends, ends, jumps,
         source.spaces, source.reference_scores, names, notes,
         columns.get("action_masks"), columns.get("next_action_masks"), source.table, source.exact,
     )  # fmt: skip
@@ -179,10 +182,11 @@ def _at_the_limit(terminals: np.ndarray, limit: int) -> np.ndarray:
     return steps_into_episode(terminals) % limit == limit - 1
 
 
-def _first_jump(observations: np.ndarray, following: np.ndarray, ends: np.ndarray) -> int | None:
-    def jumps(rows: np.ndarray) -> np.ndarray:
-        return (following[rows] != observations[rows + 1]).reshape(len(rows), -1).any(axis=1)
-
-    inside = np.flatnonzero(~ends)
-    found = first_row_where(inside, jumps, entries_per_row=observations[0].size)
-    return None if found is None else int(inside[found])
+def _jumps(observations: np.ndarray, following: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """[N]: where a row's next observation is not the next row's, though no episode ends."""
+    jumps, size = np.zeros(len(ends), bool), max(CHUNK // observations[0].size, 1)
+    for start in range(0, len(ends) - 1, size):
+        after = observations[start + 1 : start + 1 + size]
+        rows = slice(start, start + len(after))
+        jumps[rows] = (following[rows] != after).reshape(len(after), -1).any(axis=1)
+    return jumps & ~ends
