@@ -1,19 +1,26 @@
-"""Store a tiny run of each family in tests/stored, once stopped and once finished. Existing ones are never replaced."""
+"""Store tiny runs in tests/stored. Existing ones are never replaced.
+
+python scripts/store_fixtures.py            a run of each family, once stopped and once finished
+python scripts/store_fixtures.py RELEASE    with that release's checkout and tests/ on PYTHONPATH:
+                                            stopped runs, each with what its policy did
+"""
 
 import contextlib
 import json
 import pickle
 import shutil
+import sys
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 
 import worldmodel
-from worldmodel.experiment.checkpoints import checksums_of
 
 STORED = Path(__file__).resolve().parents[1] / "tests" / "stored"
 NETWORK = {"hidden_layers": 1, "hidden_units": 4}
@@ -90,6 +97,21 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "offline_updates": 10,
     },
 }
+OBSERVATION: dict[str, Any] = {"kind": "model_based", "batch_size": 4, "horizon": 2, "learner": {"network": NETWORK}}
+OBSERVATION["model"] = {"kind": "observation", "network": NETWORK}
+SPACES: dict[str, dict[str, Any]] = {
+    "masks": {"env": {"name": "stored_tasks:Masked"}, "agent": OBSERVATION},
+    "text": {"env": {"name": "stored_tasks:WithText"}, "agent": OBSERVATION},
+    "wrappers": {"env": {"name": "stored_tasks:wrapped"}, "agent": OBSERVATION},
+    "images": {"env": {"name": "stored_tasks:Pictures"}, "agent": OBSERVATION | {"model": {"kind": "replay"}}},
+    "integer-box": {"env": {"name": "stored_tasks:Whole"}, "agent": {"kind": "sac", **TWO_NETWORKS}},
+}
+SPACES["images"]["agent"].pop("horizon")
+LATENT = {"kind": "latent", "num_latents": 2, "num_classes": 3, "network": NETWORK}
+OF_RELEASES = {
+    "c4e747d": SPACES,
+    "afe109f": SPACES | FAMILIES | {"latent-dqn": {"env": GRID, "agent": OBSERVATION | {"model": LATENT}}},
+}
 
 
 def stop_at_40(steps: int, *_: Any) -> None:
@@ -97,12 +119,32 @@ def stop_at_40(steps: int, *_: Any) -> None:
         raise KeyboardInterrupt
 
 
-def store(name: str, config: dict[str, Any]) -> None:
+def store(name: str, config: dict[str, Any], with_actions: bool = False) -> None:
     if "dataset" in config:
         worldmodel.collect({"env": config["env"], "agent": {"kind": "td3"}}, 28, "data.npz", random=True)
     worldmodel.train(config, "stopped", on_eval=stop_at_40, progress=False)
-    worldmodel.train(config, "whole", progress=False)
+    if with_actions:
+        store_actions("stopped")
+    else:
+        worldmodel.train(config, "whole", progress=False)
     archive(name)
+
+
+def store_actions(run: str, rows: np.ndarray | None = None) -> None:
+    """What the run's policy does in four steps of eight episodes, on the `rows` [4, 8, ...] or on random ones."""
+    planless = {"agent.planner": None} if worldmodel.load(run)["config"]["agent"].get("planner") else {}
+    policy = worldmodel.load_policy(run, trust_code=True, overrides=planless)
+    spec = policy.setup.task.obs_spec
+    if rows is None:
+        random, shape = np.random.default_rng(0), (4, 8, *spec.shape)
+        is_real = spec.dtype == np.float32  # then they are spread widely, or a barely trained policy has one action
+        rows = (
+            10 * random.normal(size=shape) if is_real else random.integers(0, 2 if spec.dtype == bool else 256, shape)
+        )
+        rows = rows.astype(spec.dtype)
+    masks = {"action_mask": np.ones((8, 3), bool)} if getattr(policy.setup.task, "masks", None) else {}
+    actions = [policy(row, jax.random.key(0), **masks) for row in rows]
+    np.savez_compressed("acted.npz", observations=rows, actions=actions)
 
 
 def archive(name: str) -> None:
@@ -113,7 +155,9 @@ def archive(name: str) -> None:
     for layout in Path().rglob("waves.json"):
         layout.write_text(json.dumps(json.loads(layout.read_text()) | {"folder": "."}))
     for manifest in Path().rglob("manifest.json"):
-        manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"checksums": checksums_of(manifest.parent)}))
+        stored = json.loads(manifest.read_text())
+        stored["checksums"] |= {name: 0 for name in stored["checksums"] if name.endswith("commit_success.txt")}
+        manifest.write_text(json.dumps(stored))
     shutil.make_archive(str(STORED / name), "zip")
 
 
@@ -125,31 +169,46 @@ def without(text: str, value: Any) -> Any:
     return value.replace(text, "") if isinstance(value, str) else value
 
 
-def store_fit() -> None:
-    """A fitted run, a table to fill in, and its forecast."""
+def store_fit(name: str, with_policy: bool = False) -> None:
+    """A fitted run, a table to fill in, and its forecast. With a policy, the log has a switch beside its pump."""
     log = pd.DataFrame({"pump": np.random.default_rng(0).uniform(0, 10, 100)})
     log["level"] = log.pump.shift(fill_value=5).ewm(alpha=0.3).mean() ** 2
+    log = log.assign(drain=log.index % 3 // 2, reward=-log.level) if with_policy else log
     log.to_csv("log.csv", index=False)
+    columns: Any = {"actions": "pump,drain", "reward": "reward"} if with_policy else {"actions": "pump"}
     small = {"offline_updates": 10, "agent.model.history": 2, "agent.window_length": 4, "agent.model.network": NETWORK}
-    worldmodel.fit("log.csv", "fitted", observations="level", actions="pump", horizon=5, overrides=small)
+    worldmodel.fit("log.csv", "fitted", observations="level", **columns, horizon=5, overrides=small)
     log[:10].assign(level=log.level[:5]).to_csv("plan.csv", index=False)
     worldmodel.forecast("fitted", "plan.csv", "forecast.csv")
-    shutil.rmtree("fitted/checkpoints")
-    for picture in ("fitted.html", "curve.png"):
-        Path("fitted", picture).unlink()
+    if with_policy:
+        brief = {"offline_updates": 10, "agent.learner.network": NETWORK, "checkpoint.keep": 0}
+        worldmodel.train(None, "policy", model="fitted", overrides=brief)
+        store_actions("policy", log.level[:32].to_numpy(np.float32).reshape(4, 8, 1))
     here = f"{Path.cwd()}/"
-    for path in Path("fitted").iterdir():  # a fit records where its data lie
-        if path.suffix == ".pkl":
+    for path in sorted(Path().glob("*/*")):  # a fit records where its data lie
+        if path.name == "checkpoints":
+            shutil.rmtree(path)
+        elif path.suffix in (".html", ".png"):
+            path.unlink()
+        elif path.suffix == ".pkl":
             path.write_bytes(pickle.dumps(without(here, pickle.loads(path.read_bytes()))))
         else:
             path.write_text(path.read_text().replace(here, ""))
-        assert here.encode() not in path.read_bytes(), path
-    archive("logs/fitted")
+        assert not path.exists() or here.encode() not in path.read_bytes(), path
+    archive(name)
+
+
+def jobs_of(release: str | None) -> dict[str, Callable[[str], None]]:
+    if release is None:
+        runs = {name: partial(store, config=SHARED | config) for name, config in FAMILIES.items()}
+        return {**runs, "logs/fitted": store_fit}
+    runs = {name: partial(store, config=SHARED | x, with_actions=True) for name, x in OF_RELEASES[release].items()}
+    runs |= {"logs/fitted": partial(store_fit, with_policy=True)} if hasattr(worldmodel, "fit") else {}
+    return {f"{release}/{name}": job for name, job in runs.items()}
 
 
 if __name__ == "__main__":
-    jobs = {name: partial(store, name, SHARED | config) for name, config in FAMILIES.items()}
-    for name, job in (jobs | {"logs/fitted": store_fit}).items():
+    for name, job in jobs_of(sys.argv[1] if sys.argv[1:] else None).items():
         if not (STORED / f"{name}.zip").exists():
             with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-                job()
+                job(name)

@@ -19,6 +19,7 @@ from worldmodel.results.loading import load_params
 from worldmodel.results.merging import merge_results
 
 pytestmark = pytest.mark.threefry
+SPACES = ("masks", "text", "wrappers", "images", "integer-box")
 
 
 @pytest.mark.parametrize("archive", sorted(Path(__file__).parents[1].glob("stored/*.zip")), ids=lambda path: path.stem)
@@ -48,6 +49,36 @@ def test_a_stored_run_opens_and_resumes_to_the_same_end(archive):
     )
 
 
+def assert_acts_as_it_did(run, overrides=None, start=0):
+    policy, acted = worldmodel.load_policy(run, trust_code=True, overrides=overrides), np.load("acted.npz")
+    masks = {"action_mask": np.ones((8, 3), bool)} if policy.setup.task.masks else {}
+    actions = [policy(row, jax.random.key(0), **masks) for row in acted["observations"]]
+    np.testing.assert_allclose(actions, acted["actions"] + start, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "archive",
+    [
+        x
+        for release in ("c4e747d", "afe109f")
+        for x in sorted(Path(__file__).parents[1].glob(f"stored/{release}/*.zip"))
+    ],
+    ids=lambda path: f"{path.parent.name}-{'space' if path.stem in SPACES else 'family'}-{path.stem}",
+)
+def test_a_releases_run_acts_as_it_did_and_trains_on(archive):
+    with zipfile.ZipFile(archive) as files:
+        files.extractall()
+    start = 5 * archive.match("c4e747d/masks.zip")  # that release's policies counted from 0, whatever the space
+    assert_acts_as_it_did("stopped", {"agent.planner": None} if "mcts" in archive.stem else {}, start)
+    before, evaluated = worldmodel.load("stopped"), []
+    resumed = worldmodel.train(
+        "stopped/config.json", "stopped", resume=True, on_eval=lambda at, *_: evaluated.append(at)
+    )
+    assert (evaluated, resumed["meta"]["finished"], resumed["runs"][0]["status"]) == ([60], True, "ok")
+    np.testing.assert_array_equal(resumed["metrics"]["score"][:-1], before["metrics"]["score"])
+
+
 def test_a_run_of_the_first_release_keeps_its_defaults_and_merges_only_with_its_like():
     with zipfile.ZipFile(Path(__file__).parents[1] / "stored" / "latent-dqn.zip") as files:
         files.extractall()
@@ -69,8 +100,11 @@ def test_a_run_of_the_first_release_keeps_its_defaults_and_merges_only_with_its_
     assert make_plan(unlimited, edition=edition_of(RunFolder("whole"))).points[0].config.eval.step_cap == 100
 
 
-def test_a_stored_fit_forecasts_as_it_did():
-    with zipfile.ZipFile(Path(__file__).parents[1] / "stored" / "logs" / "fitted.zip") as files:
+@pytest.mark.parametrize("folder", ["logs", "afe109f/logs"])
+def test_a_stored_fit_forecasts_as_it_did(folder):
+    with zipfile.ZipFile(Path(__file__).parents[1] / "stored" / folder / "fitted.zip") as files:
         files.extractall()
+    if Path("policy").exists():
+        assert_acts_as_it_did("policy")
     worldmodel.forecast("fitted", "plan.csv", "again.csv")
     pd.testing.assert_frame_equal(pd.read_csv("again.csv"), pd.read_csv("forecast.csv"), atol=1e-3)
