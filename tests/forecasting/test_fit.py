@@ -208,6 +208,8 @@ def test_a_policy_is_learned_in_the_fitted_model_within_the_logs_bounds(fitted):
     before, after = (load_params(Path(run, "params.pkl"))[0]["model"] for run in (fitted[0], "run"))
     assert_same_trees(*((x["members"], x["statistics"]["history"]) for x in (before, after)))
     assert 10 < worldmodel.evaluate_run("run", overrides={"env.name": Plant})["score"][0] / 5 < 30
+    with pytest.raises(InputError, match="these same rows"):
+        worldmodel.evaluate_run("run", overrides={"dataset.path": tank()})
 
 
 def test_another_model_is_fitted_by_the_same_loop():

@@ -10,7 +10,6 @@ import jax
 import numpy as np
 
 from environments.blame import raised
-from worldmodel.config import trees
 from worldmodel.errors import InputError
 from worldmodel.exporting.noise import GivenNoise
 from worldmodel.exporting.steps import TRIED_ROWS, Arrays, Exportable, model_step, policy_step
@@ -19,7 +18,6 @@ from worldmodel.maths.medians import quiet_key
 from worldmodel.models.contract import TrainedModel
 from worldmodel.results.files import replacing
 from worldmodel.results.fitted import read_fitted
-from worldmodel.results.folder import RunFolder
 from worldmodel.results.outputs import check_output, files_read
 from worldmodel.trained.stored import StoredRun, require_finite, require_policy
 
@@ -54,7 +52,7 @@ def export_onnx(stored: StoredRun, path: Path, part: str | None, run: int, membe
 
     graph, _ = converted((policy_step if part == "policy" else model_step)(policy, quiet_key()))
     columns = {name: getattr(config.dataset, name, None) for name in ("observations", "actions")}
-    fitted = read_fitted(RunFolder.holding(trees.get(stored.results["config"], "init_from.run") or stored.folder.path))
+    fitted = read_fitted(stored.begun_from or stored.folder)
     step = {"step": str(fitted["step"])} if fitted and fitted["step"] else {}
     for name, value in ({"part": part} | step | {name: json.dumps(x) for name, x in columns.items() if x}).items():
         graph.metadata_props.add(key=name, value=value)

@@ -19,7 +19,6 @@ from worldmodel.forecasting.scores import HORIZON, test_forecasts
 from worldmodel.loop.data import layout_of, spaces_of_task
 from worldmodel.replay.ring import Transition
 from worldmodel.results.fitted import read_fitted
-from worldmodel.results.folder import RunFolder
 from worldmodel.trained.policy import Policy
 from worldmodel.trained.stored import StoredRun
 
@@ -97,8 +96,8 @@ def errors_on_file(stored: StoredRun, policy: Policy) -> dict[str, Any]:
 
 
 def _rows_to_test(stored: StoredRun, policy: Policy) -> Transition:
-    config, spaces = policy.setup.config, spaces_of_task(policy.setup.task)
-    options, fitted = config.dataset, read_fitted(stored.folder) or {}
+    options, spaces = policy.setup.config.dataset, spaces_of_task(policy.setup.task)
+    fitted = read_fitted(stored.folder) or {}
     assert options is not None
     path = options.path if stored.has_new_dataset else fitted.get("test_path")
     if not (path or options.holdout):
@@ -114,8 +113,8 @@ def _rows_to_test(stored: StoredRun, policy: Policy) -> Transition:
         rows = as_rows(recording, spaces, options.name)
     else:
         rows = held_out_rows(read_to_test(options, spaces.legacy, None), options, spaces)
-    fits = [stored.folder] * bool(path) + ([RunFolder.holding(config.init_from.run)] if config.init_from else [])
-    for file in (fit.fitted_steps for fit in fits if fit.fitted_steps.is_file()):
+    fits = [stored.folder] * bool(path) + [stored.begun_from]
+    for file in (fit.fitted_steps for fit in fits if fit and fit.fitted_steps.is_file()):
         with blaming_file(file):
             learned = np.load(file)
         rows = new_rows(rows, learned, options.name)

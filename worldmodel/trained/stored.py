@@ -71,6 +71,12 @@ class StoredRun:
         """Whether the caller named a file, which is then one to test on."""
         return any(trees.has(trees.nest(*item), "dataset.path") for item in self._overrides.items())
 
+    @property
+    def begun_from(self) -> RunFolder | None:
+        """The run whose parameters this one began with, such as the fit that a policy was learned in."""
+        path = trees.get(self.results["config"], "init_from.run")
+        return RunFolder.holding(path) if path else None
+
     def of_folder(self, folder: RunFolder) -> "StoredRun":
         """Another run, opened as this one was."""
         plug_ins, use = self._plug_ins, self._use
