@@ -15,7 +15,7 @@ import worldmodel
 from environments.adapters.physics import quietly
 from environments.registry import make
 from worldmodel.config.options.schema import EnvOptions
-from worldmodel.loop.build import build_task
+from worldmodel.loop.tasks import build_task
 
 # Nearer goals, shorter episodes, fewer environments and smaller networks than `crl-ant`.
 SMALL_ANT = {

@@ -15,7 +15,7 @@ from environments.inventory import LOT
 from environments.task import Task
 from worldmodel.config.loading.suites import built_in_suites
 from worldmodel.config.options.schema import EnvOptions
-from worldmodel.loop.build import build_task
+from worldmodel.loop.tasks import build_task
 
 
 def score(task: Task, episodes: int, policy: Callable[[Array], Array] | None, key: Array) -> Array:

@@ -14,7 +14,7 @@ from worldmodel.config.loading.auto import Auto
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.config.loading.reading import parse_json
 from worldmodel.experiment import experiment
-from worldmodel.loop.build import Tasks
+from worldmodel.loop.tasks import Tasks
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -20,7 +20,7 @@ from worldmodel.config.loading.plan import make_plan
 from worldmodel.config.loading.presets import presets
 from worldmodel.config.options.schema import EnvOptions
 from worldmodel.experiment.experiment import Experiment
-from worldmodel.loop.build import build_task
+from worldmodel.loop.tasks import build_task
 from worldmodel.maths.distributions import bernoulli_nll
 from worldmodel.planners.mppi import sequence_weights
 

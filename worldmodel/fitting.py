@@ -26,7 +26,7 @@ from worldmodel.datasets.account import Step
 from worldmodel.errors import InputError
 from worldmodel.forecasting.fingerprints import fingerprints
 from worldmodel.forecasting.forecaster import Forecaster
-from worldmodel.forecasting.held_out import as_rows, held_out_rows, new_rows, read_to_test
+from worldmodel.forecasting.held_out import held_out_rows, new_rows, rows_of_file
 from worldmodel.forecasting.linear import fit_linear
 from worldmodel.forecasting.report import fit_report
 from worldmodel.forecasting.scores import HORIZON, test_forecasts
@@ -103,8 +103,8 @@ def fit(
         first_folder = folder if first is last else folder.tested
         tested = test_forecasts(first.train(first_folder, horizon, progress), held_out, horizon)
         tested.summary.update({"data": recording.table.account.as_dict()} if recording.table else {})
-        first.store(first_folder, record | {"test": tested.summary})
-        last.store(folder, record | {"test": tested.summary})
+        for each, place in {first: first_folder, last: folder}.items():
+            each.store(place, record | {"test": tested.summary})
         notes = [str(warning.message) for warning in noted]
         page = fit_report(_short(chosen.paths), source, last is not first, held_out, tested, notes)
         write_text(folder.fit_report, page.html())
@@ -164,10 +164,7 @@ def _only_config(tree: Tree) -> Config:
 def _test_rows(learned: _Fit, path: Any, step: Step | None) -> tuple[Transition, str]:
     """And what the report calls them."""
     options = learned.options.model_copy(update={"path": path})
-    recording = read_to_test(options, False, step)
-    for note in recording.notes:
-        warnings.warn(f"{options.name}: {note}", stacklevel=2)
-    rows = as_rows(recording, learned.dataset.spaces, options.name)
+    rows = rows_of_file(options, learned.dataset.spaces, step)
     return new_rows(rows, fingerprints(learned.rows), options.name), _short(options.paths)
 
 

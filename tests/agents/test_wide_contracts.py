@@ -18,7 +18,8 @@ from worldmodel import InputError, extend
 from worldmodel.agents.building import hyper_of
 from worldmodel.agents.plug_in_checks import _AgentTrial, _PartsTrial
 from worldmodel.config.loading.plan import make_plan
-from worldmodel.loop.build import build, build_task
+from worldmodel.loop.build import build
+from worldmodel.loop.tasks import build_task
 from worldmodel.replay.ring import blank_rows
 
 KEY = jax.random.key(0)

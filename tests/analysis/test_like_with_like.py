@@ -9,7 +9,7 @@ from worldmodel.analysis.curves import curves_of
 from worldmodel.config import trees
 from worldmodel.config.loading.auto import Auto
 from worldmodel.config.loading.plan import make_plan
-from worldmodel.loop.build import Tasks
+from worldmodel.loop.tasks import Tasks
 from worldmodel.results.merging import merge_results
 
 

@@ -14,7 +14,7 @@ from worldmodel import InputError
 from worldmodel.config import trees
 from worldmodel.config.loading import auto
 from worldmodel.config.loading.plan import make_plan
-from worldmodel.loop.build import Tasks
+from worldmodel.loop.tasks import Tasks
 
 PENDULUM, CART_POLE = ({"env": {"name": f"gymnax/{name}-v1"}} for name in ("Pendulum", "CartPole"))
 SMALL = {"agent.model.network": NETWORK, "agent.learner.network": NETWORK, "agent.model.head_units": 16}

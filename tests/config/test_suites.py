@@ -8,7 +8,7 @@ from worldmodel.config import trees
 from worldmodel.config.loading.auto import Auto
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.config.loading.suites import built_in_suites
-from worldmodel.loop.build import Tasks
+from worldmodel.loop.tasks import Tasks
 
 AGENT = {"agent": {"kind": "model_based"}, "num_seeds": 2}
 

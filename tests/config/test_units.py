@@ -8,7 +8,7 @@ import worldmodel
 from worldmodel.config import trees
 from worldmodel.config.loading.auto import Auto
 from worldmodel.config.loading.plan import make_plan
-from worldmodel.loop.build import Tasks
+from worldmodel.loop.tasks import Tasks
 
 REAL = {"name": "probes:Counter"}
 FLAT = {"environment": "gymnax/CartPole-v1", "obs_prediction_weight": 1.0}

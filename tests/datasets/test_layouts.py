@@ -21,8 +21,8 @@ from worldmodel.config.options.schema import EnvOptions
 from worldmodel.datasets.fitting import transitions_of
 from worldmodel.datasets.reading import read_recording
 from worldmodel.datasets.spaces import Spaces
-from worldmodel.loop.build import build_task
 from worldmodel.loop.data import spaces_of_task
+from worldmodel.loop.tasks import build_task
 
 # Eleven episodes, so that the tenth's name sorts before the second's. Those of 2 steps terminate; those of 3 time out.
 LENGTHS = [2, 3] * 5 + [3]

@@ -13,7 +13,7 @@ from environments import EnvError
 from environments.registry import BRAX_NAMES, make
 from worldmodel import InputError
 from worldmodel.config.options.schema import EnvOptions
-from worldmodel.loop.build import build_task
+from worldmodel.loop.tasks import build_task
 
 KEY = jax.random.key(0)
 NEEDS = {"brax": "brax", "playground": "mujoco_playground", "gymnasium/Fetch": "gymnasium_robotics"}

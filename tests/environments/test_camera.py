@@ -11,7 +11,7 @@ from helpers import play
 from environments.adapters.camera import Camera
 from environments.contract import EnvError
 from worldmodel.config.options.schema import EnvOptions
-from worldmodel.loop.build import build_task
+from worldmodel.loop.tasks import build_task
 
 mujoco = pytest.importorskip("mujoco")
 

@@ -15,7 +15,7 @@ from probes import Shift
 import worldmodel
 from worldmodel import InputError
 from worldmodel.config.options.schema import EnvOptions
-from worldmodel.loop.build import build_task
+from worldmodel.loop.tasks import build_task
 
 
 def task_of(name, legacy=False, **options):

@@ -14,8 +14,8 @@ import worldmodel
 from worldmodel.config.options.schema import EnvOptions
 from worldmodel.datasets.fitting import transitions_of
 from worldmodel.datasets.reading import read_recording
-from worldmodel.loop.build import build_task
 from worldmodel.loop.data import spaces_of_task
+from worldmodel.loop.tasks import build_task
 
 LENGTH, ROWS = 4, 12
 

@@ -16,7 +16,7 @@ from environments.spaces.masks import find_masks
 from environments.spaces.observations import Observations, labels_of
 from worldmodel import InputError
 from worldmodel.config.options.schema import EnvOptions
-from worldmodel.loop.build import build_task
+from worldmodel.loop.tasks import build_task
 
 
 def test_entries_keep_their_order_names_and_shapes():

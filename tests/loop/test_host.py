@@ -13,7 +13,7 @@ import worldmodel
 from worldmodel import InputError
 from worldmodel.config.options.schema import EnvOptions
 from worldmodel.experiment import checkpoints
-from worldmodel.loop.build import build_task
+from worldmodel.loop.tasks import build_task
 
 COUNTER = {"name": PythonCounter, "length": 4}
 

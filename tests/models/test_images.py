@@ -25,7 +25,7 @@ from worldmodel.config.options.schema import EnvOptions
 from worldmodel.dream import dreaming
 from worldmodel.experiment import checkpoints
 from worldmodel.experiment.experiment import Experiment
-from worldmodel.loop.build import build_task
+from worldmodel.loop.tasks import build_task
 from worldmodel.maths.sparse import only_where
 from worldmodel.networks import images as nets
 from worldmodel.networks.layers import Network

@@ -16,8 +16,8 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from worldmodel.analysis.curves import Curve, differing_options, show
 from worldmodel.analysis.statistics import RUNS_FOR_A_MEAN, Estimate, mean_with_interval, without_interval
 
-# Okabe and Ito's colours, which readers with colour blindness can tell apart.
 FIGURE_DPI = 130
+# Okabe and Ito's colours, which readers with colour blindness can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333", "#999999")
 DASHES = ("-", "--", ":", "-.")
 MAX_POINTS = 400  # per line: more would not be seen

@@ -17,11 +17,11 @@ from worldmodel.errors import InputError
 from worldmodel.maths.pytrees import PyTree
 from worldmodel.models.contract import TimeStep, TrainedModel
 from worldmodel.models.latent_variables import LatentVariableModel
+from worldmodel.models.states import Packing, dense_state, observed_state
 from worldmodel.networks.one_hot import width
 from worldmodel.replay.ring import blank_rows
 from worldmodel.trained.inputs import are_usable
 from worldmodel.trained.policy import Policy
-from worldmodel.trained.states import Packing, dense_state, observed_state
 
 Arrays = dict[str, Any]
 TRIED_ROWS = 32

@@ -49,6 +49,14 @@ def as_rows(recording: Recording, spaces: Spaces, name: str) -> Transition:
     return rows if exact is None else rows._replace(obs=exact[:, 0], next_obs=exact[:, 1])
 
 
+def rows_of_file(options: DatasetOptions, spaces: Spaces, step: Step | None) -> Transition:
+    """All of another file than the fitted one, in the fitted `step`. What had to be inferred is warned of."""
+    recording = read_to_test(options, spaces.legacy, step)
+    for note in recording.notes:
+        warnings.warn(f"{options.name}: {note}", stacklevel=2)
+    return as_rows(recording, spaces, options.name)
+
+
 def new_rows(rows: Transition, learned: np.ndarray, name: str) -> Transition:
     """Without those of which there are `learned` fingerprints."""
     new = without_seen(rows, learned)
@@ -107,10 +115,7 @@ def _rows_to_test(stored: StoredRun, policy: Policy) -> Transition:
         )
     if path:
         options = options.model_copy(update={"path": path})
-        recording = read_to_test(options, spaces.legacy, fitted.get("step"))
-        for note in recording.notes:
-            warnings.warn(f"{options.name}: {note}", stacklevel=2)
-        rows = as_rows(recording, spaces, options.name)
+        rows = rows_of_file(options, spaces, fitted.get("step"))
     else:
         rows = held_out_rows(read_to_test(options, spaces.legacy, None), options, spaces)
     fits = [stored.folder] * bool(path) + [stored.begun_from]

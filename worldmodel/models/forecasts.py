@@ -1,5 +1,6 @@
 """What a model expects under given actions, with no noise. Windows [B, C + T, ...] have C rows before the start."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from worldmodel.maths.medians import quiet_key
 from worldmodel.maths.pytrees import Params, State, indexed
 from worldmodel.models.contract import ImaginingModel, TimeStep
 from worldmodel.models.history import HistoryEnsemble
+from worldmodel.models.states import observed_state
 from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import as_rows, as_windows, episode_starts
 
@@ -42,9 +44,7 @@ def one_step_forecasts(model: ImaginingModel, params: Params, windows: Transitio
     context, key = context_of(model), quiet_key()
     rows = indexed(windows, np.s_[:, context:])
 
-    def observe(carry: Any, timestep: TimeStep) -> tuple[Any, State]:
-        carry, features = model.observe(params, carry, timestep, key)
-        return carry, model.present_state(carry, features, timestep)
+    observe = partial(observed_state, model, params, key=key)
 
     def advance(before: tuple[Any, State], row: tuple[Array, Array]) -> tuple[tuple[Any, State], Array]:
         action, reading = row

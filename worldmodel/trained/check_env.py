@@ -7,7 +7,7 @@ from environments import EnvError
 from environments.checker import CheckReport, check_behaviour
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.errors import InputError
-from worldmodel.loop.build import build_task
+from worldmodel.loop.tasks import build_task
 from worldmodel.runtime.devices import set_up_devices
 
 

@@ -14,9 +14,9 @@ from worldmodel.config.loading.sources import ConfigLike
 from worldmodel.datasets.npz import write_npz
 from worldmodel.errors import InputError
 from worldmodel.host_memory import free_host_memory, in_words
-from worldmodel.loop.build import Tasks
 from worldmodel.loop.data import spaces_of_task
 from worldmodel.loop.playback import BLOCK_STEPS, Player
+from worldmodel.loop.tasks import Tasks
 from worldmodel.results.files import check_output_file, replacing
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.outputs import check_output, is_empty

@@ -23,8 +23,9 @@ from worldmodel.config.options.schema import Config
 from worldmodel.config.trees import Tree
 from worldmodel.datasets.spaces import spaces_of
 from worldmodel.errors import InputError
-from worldmodel.loop.build import Setup, Tasks, build, check_layout, layout_of_task, program_key
+from worldmodel.loop.build import Setup, build, check_layout, layout_of_task, program_key
 from worldmodel.loop.data import stand_in
+from worldmodel.loop.tasks import Tasks
 from worldmodel.models.extra_losses import EXTRA
 from worldmodel.models.legality import LEGALITY
 from worldmodel.results.folder import RunFolder

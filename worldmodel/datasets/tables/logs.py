@@ -42,7 +42,8 @@ class Log(NamedTuple):
     notes: list[str]
 
     def where(self, row: int) -> str:
-        return where(self.tables, self.rows, row)
+        table = self.tables[self.rows.tables[row]]
+        return table.cells.where(self.rows.rows[row]) + f" of {table.source}" * (len(self.tables) > 1)
 
     def row_at(self, place: int) -> int:
         """The last one up to that place of the grid."""
@@ -84,11 +85,6 @@ def read_log(options: DatasetOptions, like: Step | None = None, ranges: np.ndarr
     log = Log(tables, rows, grid, np.column_stack(columns), is_action, step, notes)
     notes += _notes_on_steps(log, len(pacing) < len(rows.times) and step.rows > 1)
     return log
-
-
-def where(tables: list[Table], rows: Rows, row: int) -> str:
-    table = tables[rows.tables[row]]
-    return table.cells.where(rows.rows[row]) + f" of {table.source}" * (len(tables) > 1)
 
 
 def _tables(options: DatasetOptions, like: Step | None, ranges: np.ndarray | None) -> list[Table]:

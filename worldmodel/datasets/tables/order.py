@@ -12,6 +12,7 @@ from worldmodel.datasets.account import label_of
 from worldmodel.datasets.tables.cells import Cells, as_text
 from worldmodel.datasets.tables.spacing import FEW, GAP, MOSTLY, OUTAGE, are_even, are_usual, usual
 from worldmodel.datasets.tables.stamps import HOUR, Unit
+from worldmodel.datasets.tables.steps import intervals_of
 from worldmodel.datasets.tables.times import Time
 from worldmodel.errors import InputError
 
@@ -95,13 +96,17 @@ def _completed(times: np.ndarray, starts: np.ndarray) -> np.ndarray:
     return (nearest.time + slope * (places - nearest.place)).to_numpy()
 
 
+def _intervals(times: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    return intervals_of(times, np.cumsum(starts))
+
+
 def _goes_back(order: Order) -> np.ndarray:
-    return (np.diff(order.times, prepend=np.nan) < 0) & ~order.starts
+    return _intervals(order.times, order.starts) < 0
 
 
 def _clock_shifts(times: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """[N]: ±1 hour where a step is off by as much, just when summer time begins or ends somewhere."""
-    intervals = np.where(starts, np.nan, np.diff(times, prepend=np.nan))
+    intervals = _intervals(times, starts)
     step, shifts = usual(intervals), np.zeros(len(times))
     at_night = (times / HOUR + 2) % 24 < 7 + step / HOUR
     for shift in (HOUR, -HOUR):
@@ -144,7 +149,7 @@ def _sorted_or_restarted(cells: Cells, name: str, order: Order) -> Order:
 
 def _with_finer_times(cells: Cells, name: str, order: Order, values: np.ndarray) -> Order:
     """Where stamps are coarser than the steps, the rows that share one are equal steps apart."""
-    intervals = np.where(order.starts, np.nan, np.diff(order.times, prepend=np.nan))
+    intervals = _intervals(order.times, order.starts)
     changes = np.diff(values, axis=0, prepend=np.nan)
     shares = (intervals == 0) & ~np.isnan(changes).all(axis=1)  # and does not merely add other columns
     if shares.sum() < 3 or not np.nan_to_num(changes[shares]).any():

@@ -40,18 +40,15 @@ def read_transitions(options: DatasetOptions, like: Step | None = None) -> Sourc
     are_all_switches = bool(np.isin(columns["actions"], (0, 1)).all())
     facts = TableFacts(list(options.observations or ()), switches, are_all_switches, account)
     stored = {name: in_memory(values) for name, values in columns.items()}
-    exact = pairs if is_too_fine(pairs, ROUNDING).any() else None
+    exact = pairs if _float32_blurs(pairs) else None
     return Source(log.tables[0].cells.format, stored, notes=notes, table=facts, exact=exact)
 
 
-def is_too_fine(pairs: np.ndarray, share: float) -> np.ndarray:
-    """[O], for observations and next ones [N, 2, O]: where float32 loses more than a `share` of the usual change."""
-    return np.abs(pairs.astype(np.float32) - pairs).max(axis=(0, 1)) > share * _usual_change(pairs)
-
-
-def _usual_change(pairs: np.ndarray) -> np.ndarray:
+def _float32_blurs(pairs: np.ndarray) -> bool:
+    """Of observations and next ones [N, 2, O]. A column that never changes has nothing to lose."""
     change = np.abs(pairs[:, 1] - pairs[:, 0]).mean(axis=0)
-    return np.where(change > 0, change, np.inf)
+    lost = np.abs(pairs.astype(np.float32) - pairs).max(axis=(0, 1))
+    return bool(((change > 0) & (lost > ROUNDING * change)).any())
 
 
 def _account(log: Log, kept: np.ndarray, notes: list[str]) -> Account:

@@ -1,0 +1,163 @@
+"""Making a config's tasks, and telling `auto` about them, with as few steps of a Python environment as can be."""
+
+import json
+import warnings
+from typing import Any
+
+import numpy as np
+
+from environments import Discrete
+from environments.checker import check_structure
+from environments.host.task import HostEnvironment, HostTask
+from environments.task import Task
+from environments.wrap import make_and_wrap
+from worldmodel.config import trees
+from worldmodel.config.loading.auto import TaskFacts
+from worldmodel.config.options.plug_ins import (
+    OBJECT_PREFIX,
+    shown_name,
+    stored_name,
+)
+from worldmodel.config.options.schema import Config, EnvOptions
+from worldmodel.errors import InputError, as_input_errors
+from worldmodel.loop.data import Dataset, dataset_of, stand_in
+from worldmodel.loop.grids import declares_0_to_1, has_symbols, is_binary, is_small_grid, shows_binary
+from worldmodel.results.folder import RunFolder
+from worldmodel.results.loading import load_beside_params
+
+
+class Tasks:
+    """Tells `auto` about tasks, and keeps what that took for `build`: making an environment may be slow, or dear.
+
+    A Python environment may be a machine. While this is `holding_back`, none is reset or stepped, and its task is
+    as its spaces describe it. That ends with `try_out`.
+    """
+
+    def __init__(self, holding_back: bool = False, known_mask: Any = None) -> None:
+        """`known_mask` is an example of the masks that a stored run was given."""
+        self.holding_back = holding_back
+        self.has_guessed = False  # something that only an observation would have shown
+        self.guesses_otherwise = False
+        self._known_mask = known_mask
+        self._made: dict[str, Task] = {}
+        self._untried: list[tuple[str, str, Task]] = []  # with their keys, and their prefixes for messages
+        self._spare: dict[str, list[Task]] = {}  # whose environments serve again
+        self._datasets: list[Dataset] = []  # which are shared only while something holds them
+
+    def facts_of(self, config: Config) -> TaskFacts:
+        task = self._task_of(config)
+        if config.env is None:
+            rows, steps = self._datasets[-1].rows, config.dataset.max_episode_steps if config.dataset else None
+            is_grid = is_small_grid(task) and is_binary(rows.next_obs)
+            symbols = not (is_grid or task.images) and has_symbols(task, rows.obs)
+        else:
+            steps = task.decisions_per_episode or task.window
+            is_grid, symbols = self._guessed_looks(task) if task.is_untried else _looks_of(task, None)
+        is_open = config.agent.needs_discrete() is None
+        discrete = task.actions.are_few if is_open else isinstance(task.action_space, Discrete)
+        return TaskFacts(discrete, steps, is_grid, symbols, bool(task.images))
+
+    def needs_scaling(self, config: Config) -> bool:
+        """Whether the observations have units of their own, as flags have not. A loaded model stays as it was."""
+        if config.init_from and any(part.split(".")[0] == "model" for part in config.init_from.parts):
+            options = trees.leaves(load_beside_params(RunFolder.holding(config.init_from.run))["config"])
+            return any(path.endswith("model.normalize_data") and value for path, value in options)
+        return self._task_of(config).obs_spec.dtype != bool
+
+    def take(self, config: Config) -> Task:
+        assert config.env is not None
+        discrete = config.agent.needs_discrete()
+        if (task := self._made.pop(_key(config.env, config.legacy_spaces), None)) is None:
+            return self.make(config.env, "", discrete, config.legacy_spaces)
+        with as_input_errors():
+            return task.for_agent(discrete)
+
+    def make(self, options: EnvOptions, prefix: str, discrete: bool | None, legacy: bool) -> Task:
+        key = _key(options, legacy)
+        if self._spare.get(key):
+            with as_input_errors(prefix):
+                task = self._spare[key].pop().anew(discrete)
+        else:
+            task = build_task(options, prefix, discrete, legacy, not self.holding_back, self._known_mask)
+        if task.is_untried:
+            self._untried.append((key, prefix, task))
+        return warned_of(task)
+
+    def try_out(self) -> bool:
+        """Try each Python environment. True if that showed something new, so that set-ups must be built again."""
+        self.holding_back, is_news = False, self.has_guessed
+        for _, prefix, task in self._untried:
+            with as_input_errors(prefix):
+                task.env.try_out()
+            is_news |= task.env.reports_success or task.env.offered_mask is not None
+        self.start_again()
+        self.has_guessed = False
+        return is_news
+
+    def start_again(self) -> None:
+        """The tasks that are made next take the Python environments of the earlier ones."""
+        for key, _, task in self._untried:
+            self._spare.setdefault(key, []).append(task)
+        self._untried.clear()
+        self._made = {key: task for key, task in self._made.items() if not task.on_host}
+
+    def _task_of(self, config: Config) -> Task:
+        if config.env is None:
+            self._datasets.append(data := dataset_of(config, None))
+            return stand_in(data.spaces)
+        task = self._made[_key(config.env, config.legacy_spaces)] = self.take(config)
+        return task
+
+    def _guessed_looks(self, task: Task) -> tuple[bool, bool]:
+        """By its bounds: between 0 and 1, an observation most likely holds nothing else."""
+        binary, real = (_looks_of(task, np.full((1, task.observations.size), value)) for value in (1.0, 0.5))
+        self.has_guessed |= binary != real
+        return binary if declares_0_to_1(task) != self.guesses_otherwise else real
+
+
+def _key(options: EnvOptions, legacy: bool) -> str:
+    return json.dumps([options.as_dict(), legacy], default=id, sort_keys=True)
+
+
+def _looks_of(task: Task, seen: np.ndarray | None) -> tuple[bool, bool]:
+    """Whether it shows a grid, and whether symbols: by observations that were `seen` [N, ...], or else by play."""
+    is_grid = is_small_grid(task) and shows_binary(task, seen)
+    return is_grid, not (is_grid or task.images) and has_symbols(task, seen)
+
+
+def build_task(
+    options: EnvOptions,
+    prefix: str = "",
+    discrete: bool | None = None,
+    legacy: bool = False,
+    tries: bool = True,
+    known_mask: Any = None,
+) -> Task:
+    """Unless it `tries` a Python environment, that is taken to give masks like the `known_mask`, or none."""
+    if isinstance(options.name, str) and options.name.startswith(OBJECT_PREFIX):
+        raise InputError(
+            f"{prefix}env.name: the environment was a Python object ({shown_name(options.name)}); "
+            "pass it again as env=, or name it with --set env.name=module:factory"
+        )
+    with as_input_errors(prefix):
+        env, wrap = make_and_wrap(options.name, options.model_extra or {}, options.max_episode_steps, legacy)
+        if not isinstance(env, HostEnvironment):
+            check_structure(env)
+        elif tries:
+            env.try_out()
+        else:
+            env.offered_mask = known_mask
+        timing = options.max_episode_steps, options.action_repeat, options.sticky_actions, options.episodic
+        task = (HostTask if isinstance(env, HostEnvironment) else Task)(env, *timing, wrap._replace(discrete=discrete))
+    if options.episodic is not None and options.episodic == bool(getattr(env, "continuing", False)):
+        own, asked = ("continuing", "episodic") if options.episodic else ("episodic", "continuing")
+        option = "env.episodic; in a flat config, episodic_env"
+        warnings.warn(f"{options.name} is {own}, but the config treats it as {asked} ({option})", stacklevel=2)
+    task.name = shown_name(stored_name(options.name))
+    return task
+
+
+def warned_of(task: Task) -> Task:
+    for note in (*getattr(task.env, "notes", ()), *task.notes):
+        warnings.warn(f"{task.name}: {note}", stacklevel=2)
+    return task
