@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from environments.widened import Widened
-
 if TYPE_CHECKING:
     from jax import Array
 
@@ -82,18 +80,14 @@ Leaf = Discrete | Box | MultiDiscrete | MultiBinary | Other
 AnySpace = Leaf | dict[Any, "AnySpace"] | tuple["AnySpace", ...]  # what environments declare
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
+    """The result of one action. `terminated` is a true ending, never a time limit."""
+
     state: Any
     obs: Any
     reward: Any
     terminated: Any
     metrics: dict[str, Any] | None = None
-
-
-class Step(Widened, _Step):
-    """The result of one action. `terminated` is a true ending, never a time limit."""
-
-    _further = ("action_mask", "truncated")
     action_mask: Any = None  # which actions are legal next
     truncated: Any = None  # whether the environment itself cuts the episode short
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from worldmodel.config.loading.plan import make_plan
-from worldmodel.results.files import write_pickle
 from worldmodel.results.record import Record
+from worldmodel.runtime.files import write_pickle
 
 EVALUATIONS = 2000
 CONFIG = {

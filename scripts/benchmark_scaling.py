@@ -14,7 +14,7 @@ from speed.work import WORK
 
 from worldmodel.config import trees
 from worldmodel.experiment.experiment import Experiment
-from worldmodel.host_memory import in_words
+from worldmodel.runtime.host_memory import in_words
 
 BLOCK, BLOCKS = 5000, 7
 # Seeds, rows of replay, and steps before the timed ones.

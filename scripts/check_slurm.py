@@ -14,7 +14,7 @@ from pathlib import Path
 from check_resume import differences
 
 import worldmodel
-from worldmodel.cluster.slurm import jobs_in_queue
+from worldmodel.experiment.cluster.slurm import jobs_in_queue
 
 CONFIG = {"extends": "quickstart", "num_seeds": 2, "steps": 12_000, "eval": {"every": 500}}
 

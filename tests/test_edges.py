@@ -13,7 +13,7 @@ from probes import Bandit, Dial, Shift
 import worldmodel
 from environments import Box, Step
 from environments.task import Task
-from worldmodel import InputError, host_memory
+from worldmodel import InputError
 from worldmodel.agents.continuous import Normaliser
 from worldmodel.agents.contract import AgentState
 from worldmodel.config.loading.plan import make_plan
@@ -23,6 +23,7 @@ from worldmodel.experiment.experiment import Experiment
 from worldmodel.loop.tasks import build_task
 from worldmodel.maths.distributions import bernoulli_nll
 from worldmodel.planners.mppi import sequence_weights
+from worldmodel.runtime import host_memory
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, 1e30])

@@ -41,6 +41,13 @@ def blaming_file(path: object) -> Iterator[None]:
         raise InputError(f"{prefix}the file is cut short or damaged ({type(error).__name__}: {error})") from error
 
 
+def require_extra(module: str, extra: str, purpose: str) -> None:
+    from environments.names import missing_extra
+
+    if problem := missing_extra(module, extra, purpose):
+        raise InputError(problem)
+
+
 def brief(value: object) -> str:
     """A value as it is quoted in a message."""
     text = repr(value)

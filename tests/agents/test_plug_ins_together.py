@@ -12,11 +12,11 @@ from probes import Rain
 import worldmodel
 from worldmodel import InputError, extend
 from worldmodel.config.loading.plan import make_plan
-from worldmodel.dream.model import WorldModel
-from worldmodel.exporting.onnx_files import converted
-from worldmodel.exporting.steps import model_step
 from worldmodel.loop.build import build
 from worldmodel.loop.loop import Loop
+from worldmodel.trained.dream.model import WorldModel
+from worldmodel.trained.exporting.onnx_files import converted
+from worldmodel.trained.exporting.steps import model_step
 
 KEY = jax.random.key(0)
 LEARNERS = {"dqn": extend.DQN, "sac": extend.SAC, "actor_critic": extend.ActorCritic}

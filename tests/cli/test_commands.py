@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from helpers import assert_same_run, made_up_results, saved, snapshot, tiny
 
-from worldmodel.results.files import write_pickle
+from worldmodel.runtime.files import write_pickle
 
 FLAT = {
     **{"environment": "ProcMaze", "env_config": {"grid_size": 3}, "episodic_env": True, "num_seeds": 2},
@@ -197,7 +197,7 @@ def test_a_users_environments_file_is_stepped_around_or_named():
 def test_importing_sets_nothing_and_training_makes_a_device_per_core(monkeypatch):
     monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
     script = """
-import jax, worldmodel, worldmodel.api
+import jax, worldmodel, worldmodel.api.training
 from worldmodel.runtime.devices import usable_cores
 assert jax.config.jax_num_cpu_devices == -1
 worldmodel.set_up_devices()

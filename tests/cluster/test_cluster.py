@@ -6,7 +6,7 @@ from helpers import assert_same_trees, saved, timeless, tiny
 
 import worldmodel
 from worldmodel import InputError
-from worldmodel.cluster.slurm import Resources, parse_megabytes, parse_minutes
+from worldmodel.experiment.cluster.slurm import Resources, parse_megabytes, parse_minutes
 
 
 @pytest.mark.threefry

@@ -1,8 +1,8 @@
 import numpy as np
 
-from worldmodel.dream.comparison import Episode
-from worldmodel.dream.figures import calibration_figure
-from worldmodel.dream.frames import strip
+from worldmodel.trained.dream.comparison import Episode
+from worldmodel.trained.dream.figures import calibration_figure
+from worldmodel.trained.dream.frames import strip
 
 
 def test_the_strip_gives_each_frames_action_and_rewards():

@@ -132,7 +132,7 @@ def test_a_policy_stacks_frames_itself_and_a_dream_names_its_curves(monkeypatch)
     assert policy.step(memory, [7, 1, 0], key, first=True)[0][2].tolist() == [[7, 1, 0, 7, 1, 0]]
 
     drawn = []
-    monkeypatch.setattr("worldmodel.dream.dreaming.save_figure", lambda figure, *_: drawn.append(figure))
+    monkeypatch.setattr("worldmodel.trained.dream.dreaming.save_figure", lambda figure, *_: drawn.append(figure))
     report = worldmodel.dream_run("run", "dream", actions="2,1", context=1, episodes=2, overrides={"env.name": Gauges})
     assert report["actions"] == [2, 1]
     assert [axes.get_title() for axes in drawn[1].axes] == ["tank.level", "gear = 1", "gear = 2", "reward"]

@@ -40,11 +40,11 @@ WRITERS = {  # what each writes, and the command
 READERS = "list", "schema", "check-env OpenGrid", "dataset 1.csv --observations level --actions pump"
 OTHERS = f"fit 1.csv -o model {FIT}", f"fit 2.csv -o model {FIT}", "submit tiny.json --shards 1 --cluster local -o jobs"
 REMEMBERED = {
-    "worldmodel.exporting.onnx_files": ["converted"],
-    "worldmodel.dream.dreaming": ["compare", "calibrate"],
-    "worldmodel.evaluating": ["_compiled_evaluation"],
-    "worldmodel.forecasting.filling": ["fill"],
-    "worldmodel.fitting": ["test_forecasts"],
+    "worldmodel.trained.exporting.onnx_files": ["converted"],
+    "worldmodel.trained.dream.dreaming": ["compare", "calibrate"],
+    "worldmodel.api.evaluating": ["_compiled_evaluation"],
+    "worldmodel.trained.forecasting.filling": ["fill"],
+    "worldmodel.api.fitting": ["test_forecasts"],
 }
 
 
@@ -75,10 +75,12 @@ def quick_commands(tmp_path_factory):
         for module, names in REMEMBERED.items():
             for name in names:
                 patch.setattr(f"{module}.{name}", once(getattr(importlib.import_module(module), name)))
-        for module in ("analysis.plots", "analysis.page", "dream.dreaming"):
+        for module in ("analysis.plots", "analysis.page", "trained.dream.dreaming"):
             patch.setattr(f"worldmodel.{module}.save_figure", figure_file)
-        patch.setattr("worldmodel.fitting.train", train)
-        patch.setattr("worldmodel.cluster.jobs._submit_array", lambda _, work: [Mock(job_id=1, exception=lambda: None)])
+        patch.setattr("worldmodel.api.fitting.train", train)
+        patch.setattr(
+            "worldmodel.experiment.cluster.jobs._submit_array", lambda _, work: [Mock(job_id=1, exception=lambda: None)]
+        )
         config = tiny("observation", num_seeds=1)
         worldmodel.train(config, "given/agent", progress=False)
         worldmodel.train(config, "given/jobs/shard-0-of-1", shard=(0, 1), progress=False)

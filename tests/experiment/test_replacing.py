@@ -11,8 +11,8 @@ from helpers import assert_same_run, changed, line_data, saved, snapshot, stoppi
 import worldmodel
 from worldmodel import InputError
 from worldmodel.analysis import merged_folder
-from worldmodel.cluster import jobs as cluster
 from worldmodel.config.loading.plan import make_plan
+from worldmodel.experiment.cluster import jobs as cluster
 from worldmodel.experiment.experiment import Experiment
 from worldmodel.loop import build
 

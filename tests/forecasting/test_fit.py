@@ -19,11 +19,11 @@ from worldmodel import InputError
 from worldmodel.config.options.replay import parse_dataset
 from worldmodel.datasets.spaces import inferred_spaces
 from worldmodel.experiment.experiment import Experiment
-from worldmodel.forecasting.held_out import held_out_rows, read_to_test
-from worldmodel.forecasting.scores import _verdicts
 from worldmodel.replay.folds import OutsideFolds, left_out
 from worldmodel.replay.ring import Transition
 from worldmodel.results.loading import load_params
+from worldmodel.trained.forecasting.held_out import held_out_rows, read_to_test
+from worldmodel.trained.forecasting.scores import _verdicts
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 COLUMNS = {"observations": ["level"], "actions": ["pump"], "episode": "day"}
@@ -163,7 +163,7 @@ def test_a_file_to_test_on_is_never_learned_from(fitted):
 def test_a_fit_that_fails_leaves_the_old_model(fitted, failure, monkeypatch, cli):
     shutil.copytree(fitted[0], "run")
     before, log = snapshot("run"), fitted[0].parent / "log.csv"
-    monkeypatch.setattr("worldmodel.fitting.fit_report", Mock(side_effect=failure))
+    monkeypatch.setattr("worldmodel.api.fitting.fit_report", Mock(side_effect=failure))
     with pytest.raises((KeyboardInterrupt, InputError)):
         worldmodel.fit(log, "run", **COLUMNS, horizon=10, overrides=BRIEFLY, overwrite=True, progress=False)
     assert snapshot("run") == before

@@ -14,10 +14,10 @@ from helpers import assert_same_trees, tiny, tiny_soft, untrained
 import worldmodel
 from environments import Box, Discrete, MultiDiscrete, Step
 from worldmodel import InputError
-from worldmodel.dream.model import WorldModel
-from worldmodel.exporting import onnx_files
-from worldmodel.exporting.onnx_files import converted
-from worldmodel.exporting.steps import Exportable, model_step, policy_step
+from worldmodel.trained.dream.model import WorldModel
+from worldmodel.trained.exporting import onnx_files
+from worldmodel.trained.exporting.onnx_files import converted
+from worldmodel.trained.exporting.steps import Exportable, model_step, policy_step
 
 pytestmark = pytest.mark.threefry
 KEY, PENDULUM = jax.random.key(3), {"name": "gymnax/Pendulum-v1"}

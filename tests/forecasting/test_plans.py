@@ -10,8 +10,8 @@ from helpers import NETWORK
 
 import worldmodel
 from worldmodel import InputError
-from worldmodel.forecasting.intervals import Intervals
 from worldmodel.models.history import _ceilings
+from worldmodel.trained.forecasting.intervals import Intervals
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 OBSERVED = ["room", "wall", "meter", "setpoint"]

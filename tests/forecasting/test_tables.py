@@ -10,7 +10,7 @@ import scipy.io
 
 import worldmodel
 from worldmodel import InputError
-from worldmodel.data_frames import as_path
+from worldmodel.config.data_frames import as_path
 from worldmodel.datasets.reading import read_recording
 from worldmodel.datasets.spaces import described, inferred_spaces, spaces_of
 

@@ -22,7 +22,6 @@ from environments.wrap import Wrap
 from worldmodel import InputError
 from worldmodel.config.options.networks import ImageOptions, NetworkOptions
 from worldmodel.config.options.schema import EnvOptions
-from worldmodel.dream import dreaming
 from worldmodel.experiment import checkpoints
 from worldmodel.experiment.experiment import Experiment
 from worldmodel.loop.tasks import build_task
@@ -33,6 +32,7 @@ from worldmodel.replay.frames import FrameStore
 from worldmodel.replay.ring import Cursor, blank_rows, empty_ring, write
 from worldmodel.replay.samplers import gather
 from worldmodel.replay.states import STATES, Stored
+from worldmodel.trained.dream import dreaming
 
 KEY = jax.random.key(0)
 SMALL = {"encoder": "image", "image": {"depth": 1, "patch": 4}}

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 import worldmodel
-from worldmodel.results.files import write_pickle
+from worldmodel.runtime.files import write_pickle
 
 SWEEP = tiny(sweep={"agent.learner.lr": [0.1, 0.2]})
 

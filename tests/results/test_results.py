@@ -11,9 +11,9 @@ from helpers import assert_same_trees, changed, made_up_results, tiny
 
 import worldmodel
 from worldmodel import InputError
-from worldmodel.results.files import replacing, write_pickle
 from worldmodel.results.record import Record
 from worldmodel.results.safe_pickle import read_pickle
+from worldmodel.runtime.files import replacing, write_pickle
 
 RESULTS = made_up_results(tiny(), lambda run, progress: progress + run["index"])
 

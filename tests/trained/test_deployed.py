@@ -10,7 +10,7 @@ from helpers import assert_same_trees, tiny, tiny_soft, untrained
 import worldmodel
 from environments import Box, Step
 from worldmodel import InputError
-from worldmodel.dream.model import WorldModel
+from worldmodel.trained.dream.model import WorldModel
 
 KEY, PENDULUM = jax.random.key(0), {"name": "gymnax/Pendulum-v1"}
 READINGS = np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32)

@@ -118,7 +118,7 @@ def test_a_failing_sink_does_not_stop_training(monkeypatch):
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     with pytest.raises(InputError, match="`wandb` extra"):
-        worldmodel.api.train(CORRIDOR, "run", overrides={"log.wandb": {}})
+        worldmodel.api.training.train(CORRIDOR, "run", overrides={"log.wandb": {}})
 
 
 def test_on_eval_sees_each_evaluation_and_nothing_is_written_without_an_output():

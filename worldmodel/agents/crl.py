@@ -12,7 +12,6 @@ from environments.task import Task
 from worldmodel.agents.contract import AgentState
 from worldmodel.agents.soft import SoftAgent
 from worldmodel.config.options.model_free import CRLOptions
-from worldmodel.expectations import scalar_function
 from worldmodel.maths import contrastive
 from worldmodel.maths.pytrees import Hyper, Metrics, Params
 from worldmodel.maths.replicas import from_all_replicas
@@ -21,6 +20,7 @@ from worldmodel.networks.observations import flatten
 from worldmodel.replay.goals import FutureGoals, goal_of
 from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import as_rows
+from worldmodel.runtime.expectations import scalar_function
 
 # FlatNCE is 1 whatever the logits, so the loss with the same gradient is logged in its place.
 _LOGGED_AS = {"flatnce": "infonce", "flatnce_backward": "infonce_backward"}

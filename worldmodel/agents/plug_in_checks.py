@@ -15,7 +15,6 @@ from worldmodel.compatibility import offering
 from worldmodel.config.options.plug_ins import shown_name
 from worldmodel.config.options.section import PlugInOptions
 from worldmodel.errors import InputError
-from worldmodel.expectations import ANY, METRICS, expect, floats, shapes_in_words
 from worldmodel.maths.pytrees import Hyper, Params
 from worldmodel.models.contract import ImaginedStep, ImaginingModel, Model, TimeStep, TrainedModel
 from worldmodel.models.extra_losses import EXTRA
@@ -23,6 +22,7 @@ from worldmodel.models.legality import LEGALITY
 from worldmodel.planners.contract import Planner
 from worldmodel.replay.ring import Transition, blank_rows
 from worldmodel.replay.samplers import as_rows, as_windows
+from worldmodel.runtime.expectations import ANY, METRICS, expect, floats, shapes_in_words
 
 RESERVED_METRICS = {
     *("steps", "updates", "seconds", "replay_rows", "finite", "fault", "model_loss", "model_grad_norm"),

@@ -11,10 +11,10 @@ import pandas as pd
 
 from worldmodel.analysis.curves import ResultsLike, files_of, named_results
 from worldmodel.errors import InputError
-from worldmodel.results.files import replacing, write_pickle
 from worldmodel.results.outputs import check_output
 from worldmodel.results.paper import to_paper_results
 from worldmodel.results.record import Results
+from worldmodel.runtime.files import replacing, write_pickle
 
 FORMATS = {".csv": "csv", ".npz": "npz", ".out": "paper"}
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from worldmodel.analysis.plots import plot_progress
 from worldmodel.errors import InputError
-from worldmodel.results.files import write_json, write_pickle, write_text, writing
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.loading import load_beside_params, load_params, stored_params
 from worldmodel.results.merging import merge_results
 from worldmodel.results.outputs import keep_written_config
 from worldmodel.results.record import Results, json_lines
+from worldmodel.runtime.files import write_json, write_pickle, write_text, writing
 
 
 def merge(

@@ -27,9 +27,9 @@ from worldmodel.analysis.members import members_figure
 from worldmodel.analysis.selection import choose_best
 from worldmodel.analysis.statistics import Estimate
 from worldmodel.errors import InputError
-from worldmodel.results.files import replacing
 from worldmodel.results.outputs import check_output
 from worldmodel.results.record import Results
+from worldmodel.runtime.files import replacing
 
 MAX_PANELS = 36
 Keys = str | Sequence[str] | None

@@ -28,9 +28,9 @@ from worldmodel.analysis.plots import Keys, check_final, counted
 from worldmodel.analysis.statistics import RUNS_FOR_A_MEAN, RUNS_FOR_A_MEDIAN, Scores
 from worldmodel.errors import InputError
 from worldmodel.results.diagnosis import findings
-from worldmodel.results.files import write_json, write_text
 from worldmodel.results.outputs import check_output
 from worldmodel.results.record import Results
+from worldmodel.runtime.files import write_json, write_text
 
 # These bound the page's size and its time. The tables still hold every method and task.
 MAX_LINES, MAX_COMPARED, MAX_TASK_PLOTS, MAX_POPULATIONS = 8, 6, 24, 4

@@ -9,8 +9,7 @@ import numpy as np
 
 from worldmodel.datasets.minari import minari_source
 from worldmodel.datasets.source import Column, Source, StatedSpaces, in_memory
-from worldmodel.errors import InputError
-from worldmodel.extras import require_extra
+from worldmodel.errors import InputError, require_extra
 
 
 def read_arrow(folder: Path) -> Source:

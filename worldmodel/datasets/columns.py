@@ -6,7 +6,7 @@ import numpy as np
 
 from worldmodel.datasets.source import Column, Source
 from worldmodel.errors import InputError
-from worldmodel.host_memory import free_host_memory, in_words
+from worldmodel.runtime.host_memory import free_host_memory, in_words
 
 # Each column's usual names, in lower case and without a plural s.
 NAMES = {

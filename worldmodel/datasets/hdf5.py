@@ -15,8 +15,7 @@ from worldmodel.datasets.columns import matched
 from worldmodel.datasets.episodes import check_episodes, from_episodes, with_indices
 from worldmodel.datasets.minari import minari_source
 from worldmodel.datasets.source import Column, Source, StatedSpaces, joined, last_rows
-from worldmodel.errors import InputError
-from worldmodel.extras import require_extra
+from worldmodel.errors import InputError, require_extra
 
 DEEPEST_GROUP = 4
 

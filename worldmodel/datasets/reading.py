@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from worldmodel.config.data_frames import as_path, data_frame_at
 from worldmodel.config.options.plug_ins import is_users
 from worldmodel.config.options.replay import DatasetOptions, parse_dataset
-from worldmodel.data_frames import as_path, data_frame_at
 from worldmodel.datasets.account import Step
 from worldmodel.datasets.arrow import read_arrow
 from worldmodel.datasets.columns import read_columns

@@ -7,9 +7,9 @@ import jax
 
 from worldmodel.config.loading.plan import MAX_RUNS
 from worldmodel.errors import InputError
-from worldmodel.host_memory import free_host_memory, in_words
 from worldmodel.loop.evaluation import check_evaluation_fits
 from worldmodel.loop.loop import Loop, RunState
+from worldmodel.runtime.host_memory import free_host_memory, in_words
 from worldmodel.runtime.memory import copy_bytes, free_device_memory, tree_bytes
 
 

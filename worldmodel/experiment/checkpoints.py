@@ -19,8 +19,8 @@ import numpy as np
 from worldmodel.errors import InputError
 from worldmodel.experiment.wave import Wave
 from worldmodel.loop.loop import RunState
-from worldmodel.results.files import write_text, writing
 from worldmodel.results.record import Table
+from worldmodel.runtime.files import write_text, writing
 from worldmodel.runtime.hosts import check_all_agree, from_every_host, refusing_together
 from worldmodel.runtime.memory import tree_bytes
 

@@ -27,12 +27,12 @@ from worldmodel.experiment.suitability import (
     warn_of_other_benchmarks,
     warn_of_raw_units,
 )
-from worldmodel.host_memory import free_host_memory, in_words
 from worldmodel.loop.build import Setup, build, layout_of_task, program_key, with_trace_cache
 from worldmodel.loop.loop import Loop
 from worldmodel.loop.reuse import stored_parts
 from worldmodel.loop.tasks import Tasks
 from worldmodel.runtime.devices import set_up_devices
+from worldmodel.runtime.host_memory import free_host_memory, in_words
 from worldmodel.runtime.hosts import check_all_agree, from_every_host, refusing_together
 from worldmodel.runtime.memory import free_device_memory, tree_bytes
 from worldmodel.runtime.signals import impatiently

@@ -15,10 +15,9 @@ import numpy as np
 
 from worldmodel.agents.contract import AgentState
 from worldmodel.config.options.schema import Config, LogOptions
-from worldmodel.errors import InputError
+from worldmodel.errors import InputError, require_extra
 from worldmodel.experiment.experiment import Experiment
 from worldmodel.experiment.wave import Wave
-from worldmodel.extras import require_extra
 from worldmodel.loop.playback import Player
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.record import Record

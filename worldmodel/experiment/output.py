@@ -19,11 +19,11 @@ from worldmodel.datasets.spaces import described
 from worldmodel.experiment.experiment import Experiment
 from worldmodel.experiment.wave import Wave
 from worldmodel.maths.pytrees import Params, PyTree
-from worldmodel.results.files import write_pickle, write_text, writing
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.loading import stored_params
 from worldmodel.results.paper import to_paper_params, to_paper_results
 from worldmodel.results.record import Record, Table, json_lines
+from worldmodel.runtime.files import write_pickle, write_text, writing
 from worldmodel.runtime.user_code import code_checksums
 
 # A file that takes longer than this to write is rewritten only so often that it costs this share of the time.

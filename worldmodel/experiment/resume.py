@@ -17,11 +17,11 @@ from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError, brief
 from worldmodel.experiment.checkpoints import Checkpoint
 from worldmodel.loop.schedule import Schedule
-from worldmodel.results.files import write_text
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.identity import Identities, changes
 from worldmodel.results.loading import load
 from worldmodel.results.record import Record, Results
+from worldmodel.runtime.files import write_text
 from worldmodel.runtime.user_code import edited_code
 
 

@@ -21,12 +21,12 @@ from worldmodel.experiment.program import Program
 from worldmodel.experiment.progress import Progress
 from worldmodel.experiment.wave import Wave
 from worldmodel.results.diagnosis import findings
-from worldmodel.results.files import write_json
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.loading import load_params
 from worldmodel.results.outputs import keep_written_config
 from worldmodel.results.record import NOTES, Record, Results
 from worldmodel.runtime.failures import EnvironmentAbandoned, EnvironmentFailure
+from worldmodel.runtime.files import write_json
 from worldmodel.runtime.hosts import check_all_agree, from_every_host, is_leader, refusing_together
 from worldmodel.runtime.signals import StopRequest
 from worldmodel.trained.policy import Actor

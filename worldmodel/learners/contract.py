@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, Protocol
 from jax import Array
 
 from environments.spaces.masks import first_legal
-from environments.widened import Widened
 from worldmodel.compatibility import offering
 from worldmodel.maths.pytrees import Hyper, Metrics, Params, PyTree
 from worldmodel.models.contract import Rollout
@@ -14,17 +13,11 @@ from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import as_rows
 
 
-class _RealSteps(NamedTuple):
+class RealSteps(NamedTuple):
     rewards: Array  # [B, K]
     terminated: Array  # [B, K]
     truncated: Array  # [B, K]
     next_features: Features  # [B × K, F], from before any reset
-
-
-class RealSteps(Widened, _RealSteps):
-    """What really followed a rollout's starts, which are the last K rows of B windows."""
-
-    _further = ("windows",)
     windows: Any = None  # the same rows as a `Transition` [B, K, ...], with features in place of observations
 
     @staticmethod

@@ -10,7 +10,6 @@ from jax import Array
 from environments.batch import select
 from worldmodel.agents.contract import AgentState
 from worldmodel.errors import InputError
-from worldmodel.host_memory import free_host_memory, in_words
 from worldmodel.loop.acting import Episodes, begin_episodes, choose_actions, copies_for, take_step
 from worldmodel.loop.build import Setup
 from worldmodel.loop.keys import Stream, stream_key
@@ -21,6 +20,7 @@ from worldmodel.maths.kernels import on_cpu
 from worldmodel.maths.pytrees import Metrics, PyTree
 from worldmodel.maths.replicas import from_all_replicas, mean_over_replicas
 from worldmodel.models.contract import TrainedModel
+from worldmodel.runtime.host_memory import free_host_memory, in_words
 from worldmodel.runtime.memory import copy_bytes, free_device_memory, tree_bytes
 
 STEPS_BETWEEN_CHECKS = 25  # on an accelerator, which waits for the host whenever it asks if episodes still run

@@ -15,7 +15,6 @@ from jax import Array
 from environments import Box, Discrete
 from environments.batch import zero_action
 from environments.task import Task, TaskState
-from environments.widened import Widened
 from worldmodel.compatibility import link_names
 from worldmodel.config.options.models import TrainedModelOptions
 from worldmodel.maths.pytrees import Carry, Extras, Hyper, Metrics, Params, PyTree, State, without_last
@@ -38,17 +37,13 @@ WEIGHT = "weight"
 ROW_LOSSES = "row_losses"
 
 
-class _TimeStep(NamedTuple):
+class TimeStep(NamedTuple):
+    """What E environments show an agent before it acts."""
+
     obs: Array  # [E, ...]
     last_action: Array  # [E, ...], meaningless where `first`
     first: Array  # [E], true at the start of an episode
     extras: Extras = None  # what the agent stores of the simulator's state; None where that is not at hand
-
-
-class TimeStep(Widened, _TimeStep):
-    """What E environments show an agent before it acts."""
-
-    _further = ("action_mask",)
     action_mask: Any = None  # [E, A], of the legal actions, if the task has masks
 
     @staticmethod
@@ -64,17 +59,13 @@ class ImaginedStep(NamedTuple):
     extras: dict[str, Array] | None = None  # each [B, ...]
 
 
-class _Rollout(NamedTuple):
+class Rollout(NamedTuple):
+    """H steps from B starts. Reward and continuation t belong to the step from features t to t + 1."""
+
     features: Features  # [H + 1, B, F]
     actions: Array  # [H, B, ...], as the policy drew them: continuous ones may lie outside their bounds
     rewards: Array  # [H, B]
     continuations: Array  # [H, B], the chance of not terminating
-
-
-class Rollout(Widened, _Rollout):
-    """H steps from B starts. Reward and continuation t belong to the step from features t to t + 1."""
-
-    _further = ("extras", "action_masks")
     extras: dict[str, Array] | None = None  # those of `imagine_step`, each [H, B, ...]
     action_masks: Any = None  # [H + 1, B, A], of the legal actions, if the task has masks
 

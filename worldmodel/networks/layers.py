@@ -16,11 +16,11 @@ from worldmodel.config.options.networks import NetworkOptions, ResidualNetworkOp
 from worldmodel.config.options.plug_ins import shown_name
 from worldmodel.config.options.section import PlugInOptions
 from worldmodel.errors import InputError
-from worldmodel.expectations import blaming, shapes_in_words
 from worldmodel.maths.kernels import block_products, elu
 from worldmodel.maths.pytrees import Params
 from worldmodel.networks.one_hot import Features, concatenated_product, dense, width
 from worldmodel.networks.spectral import VECTOR, spectrally_normalised
+from worldmodel.runtime.expectations import blaming, shapes_in_words
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"elu": elu, "relu": jax.nn.relu, "silu": jax.nn.silu}
 

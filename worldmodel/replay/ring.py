@@ -8,11 +8,12 @@ from jax import Array
 
 from environments.batch import zero_action
 from environments.task import Task
-from environments.widened import Widened
 from worldmodel.maths.pytrees import Extras
 
 
-class _Transition(NamedTuple):
+class Transition(NamedTuple):
+    """One row of experience. `next_obs` is from before any reset; only `terminated` stops bootstrapping."""
+
     obs: Array
     action: Array
     reward: Array
@@ -20,12 +21,6 @@ class _Transition(NamedTuple):
     terminated: Array
     truncated: Array
     extras: Extras = None
-
-
-class Transition(Widened, _Transition):
-    """One row of experience. `next_obs` is from before any reset; only `terminated` stops bootstrapping."""
-
-    _further = ("action_mask", "next_action_mask")
     action_mask: Any = None  # [A], of the legal actions, if the task has masks; nothing is set where it is unknown
     next_action_mask: Any = None
 

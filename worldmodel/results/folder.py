@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from worldmodel.errors import InputError
-from worldmodel.results.files import check_writable, write_text, writing
+from worldmodel.runtime.files import check_writable, write_text, writing
 
 REPLACEMENT = "replacement-in-progress"
 # What a run keeps in each subfolder. These are common names, so anything else there is the user's.

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError
-from worldmodel.results.files import check_output_file, is_marked, writing
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.loading import load
+from worldmodel.runtime.files import check_output_file, is_marked, writing
 
 
 def check_output(

@@ -18,8 +18,8 @@ from typing import Any, TypeVar
 import jax
 
 from worldmodel.errors import InputError
-from worldmodel.results.files import replacing
 from worldmodel.runtime.devices import processor_description
+from worldmodel.runtime.files import replacing
 
 T = TypeVar("T")
 

@@ -6,9 +6,9 @@ import jax
 
 from environments.host.task import HostTask
 from environments.task import Task
-from worldmodel.host_memory import free_host_memory, user_limit
 from worldmodel.maths.pytrees import PyTree
 from worldmodel.runtime.failures import guarded
+from worldmodel.runtime.host_memory import free_host_memory, user_limit
 
 
 def tree_bytes(tree: PyTree) -> int:

@@ -13,14 +13,14 @@ from worldmodel.config.loading.plan import make_plan
 from worldmodel.config.loading.sources import ConfigLike
 from worldmodel.datasets.npz import write_npz
 from worldmodel.errors import InputError
-from worldmodel.host_memory import free_host_memory, in_words
 from worldmodel.loop.data import spaces_of_task
 from worldmodel.loop.playback import BLOCK_STEPS, Player
 from worldmodel.loop.tasks import Tasks
-from worldmodel.results.files import check_output_file, replacing
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.outputs import check_output, is_empty
 from worldmodel.runtime.devices import set_up_devices
+from worldmodel.runtime.files import check_output_file, replacing
+from worldmodel.runtime.host_memory import free_host_memory, in_words
 from worldmodel.runtime.memory import tree_bytes
 from worldmodel.trained.overrides import Use, refuse_beside_random_play
 from worldmodel.trained.stored import PathLike, StoredRun, require_environment

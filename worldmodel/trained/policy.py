@@ -12,10 +12,10 @@ from jax import Array
 from environments.batch import select
 from worldmodel.agents.contract import AgentState, decide
 from worldmodel.errors import InputError
-from worldmodel.expectations import blaming
 from worldmodel.loop.build import Setup
 from worldmodel.maths.pytrees import Carry, Params
 from worldmodel.models.contract import TimeStep
+from worldmodel.runtime.expectations import blaming
 from worldmodel.trained.inputs import are_usable, masks_of, observations_of
 
 

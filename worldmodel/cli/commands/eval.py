@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 import worldmodel
 from worldmodel.cli.arguments import add_overwrite, add_set, add_trust_code, count
 from worldmodel.config.loading.reading import parse_assignments
-from worldmodel.results.files import with_nulls
+from worldmodel.runtime.files import with_nulls
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -42,7 +42,7 @@ def run(options: Namespace) -> None:
 
 def _print_errors(summaries: list[dict]) -> None:
     from worldmodel.analysis.tables import as_text
-    from worldmodel.forecasting.scores import as_table, method_in_words
+    from worldmodel.trained.forecasting.scores import as_table, method_in_words
 
     print(method_in_words(summaries[0]))
     for summary in summaries:

@@ -8,8 +8,8 @@ from pathlib import Path
 import worldmodel
 from worldmodel.cli.arguments import add_columns, add_set, columns_of, count
 from worldmodel.config.loading.reading import parse_assignments
-from worldmodel.results.files import with_nulls
 from worldmodel.results.folder import RunFolder
+from worldmodel.runtime.files import with_nulls
 
 
 def add_arguments(parser: ArgumentParser) -> None:

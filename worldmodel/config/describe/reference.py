@@ -14,7 +14,7 @@ from worldmodel.config.options.section import TRACED, OnlyIf, PlugIn, Section, c
 
 _INTRODUCTION = """# Options
 
-Written from the schema by `python -m worldmodel.config.reference`. [Configs](configs.md) explains the format.
+Written from the schema by `python scripts/write_options.py`. [Configs](configs.md) explains the format.
 A sweep over options marked ◆ needs only one compilation.
 """
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from environments.registry import GymnaxPair
-from worldmodel.data_frames import as_path
+from worldmodel.config.data_frames import as_path
 from worldmodel.errors import InputError, brief
 
 MAX_BYTES = 1_000_000

@@ -9,7 +9,7 @@ import pandas as pd
 
 from environments.names import suggest
 from worldmodel.errors import InputError, brief
-from worldmodel.host_memory import free_host_memory, in_words
+from worldmodel.runtime.host_memory import free_host_memory, in_words
 
 FLAGS = {"true": "1", "false": "0", "on": "1", "off": "0", "yes": "1", "no": "0", "open": "1", "closed": "0"}
 MISSING = {"", "nan", "nat", "na", "n/a", "null", "none", "<na>", "-", "--", "---", "?"}

@@ -11,12 +11,11 @@ import numpy as np
 import pandas as pd
 
 from environments.names import suggest
+from worldmodel.config.data_frames import data_frame_at
 from worldmodel.config.options.replay import DatasetOptions
-from worldmodel.data_frames import data_frame_at
 from worldmodel.datasets.tables.cells import Cells, as_text, check_fits, header_and_first_row, names_among, names_held
 from worldmodel.datasets.tables.text import LONGEST_PREAMBLE, read_csv
-from worldmodel.errors import InputError, brief
-from worldmodel.extras import require_extra
+from worldmodel.errors import InputError, brief, require_extra
 
 ZIP_MARK, OLD_EXCEL_MARK = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 

@@ -8,8 +8,8 @@ import pandas as pd
 from environments.contract import Discrete
 from worldmodel.datasets.tables.logs import Log
 from worldmodel.errors import InputError
-from worldmodel.forecasting.forecaster import Forecaster
 from worldmodel.replay.ring import Transition
+from worldmodel.trained.forecasting.forecaster import Forecaster
 
 MOST_STEPS = 100_000
 WORTH_SAYING = 0.02  # of a range

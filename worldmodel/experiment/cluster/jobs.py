@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from worldmodel.cluster.slurm import Resources, jobs_in_queue
 from worldmodel.config import trees
 from worldmodel.config.loading.editions import EDITION, FIRST_EDITION
 from worldmodel.config.loading.plan import Plan, name_of
 from worldmodel.config.loading.sources import ConfigLike
 from worldmodel.config.options.plug_ins import OBJECT_PREFIX
 from worldmodel.config.trees import Tree
-from worldmodel.errors import InputError
+from worldmodel.errors import InputError, require_extra
+from worldmodel.experiment.cluster.slurm import Resources, jobs_in_queue
 from worldmodel.experiment.experiment import Experiment
 from worldmodel.experiment.output import meta_of
 from worldmodel.experiment.resume import (
@@ -26,9 +26,8 @@ from worldmodel.experiment.resume import (
     stored_results,
 )
 from worldmodel.experiment.training import Training
-from worldmodel.extras import require_extra
-from worldmodel.results.files import write_json, write_text, writing
 from worldmodel.results.folder import RunFolder
+from worldmodel.runtime.files import write_json, write_text, writing
 from worldmodel.runtime.signals import EXIT_STOPPED, catching_stop_signals, impatiently
 
 

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from worldmodel.dream.actions import checked_actions
 from worldmodel.errors import InputError
 from worldmodel.models.contract import TimeStep, TrainedModel
 from worldmodel.models.states import Packing, are_alike, dense_state, observed_state
 from worldmodel.replay.ring import blank_rows
+from worldmodel.trained.dream.actions import checked_actions
 from worldmodel.trained.inputs import batch_of, in_order, observations_of
 from worldmodel.trained.policy import Policy
 from worldmodel.trained.stored import PathLike, StoredRun

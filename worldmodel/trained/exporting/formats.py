@@ -37,7 +37,7 @@ def export(
     folders: Any = results if isinstance(results, list | tuple) else [results]
     if len(folders) != 1 or not isinstance(folders[0], str | os.PathLike):
         raise InputError("an ONNX file is made from one run folder")
-    from worldmodel.exporting.onnx_files import export_onnx
+    from worldmodel.trained.exporting.onnx_files import export_onnx
     from worldmodel.trained.stored import StoredRun
 
     changes = {} if env is None else {"env.name": env}

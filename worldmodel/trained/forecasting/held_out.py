@@ -13,12 +13,12 @@ from worldmodel.datasets.reading import read_recording
 from worldmodel.datasets.recording import Recording
 from worldmodel.datasets.spaces import Spaces
 from worldmodel.errors import InputError, blaming_file
-from worldmodel.forecasting.fingerprints import WINDOW, fingerprints, without_seen
-from worldmodel.forecasting.forecaster import Forecaster
-from worldmodel.forecasting.scores import HORIZON, test_forecasts
 from worldmodel.loop.data import layout_of, spaces_of_task
 from worldmodel.replay.ring import Transition
 from worldmodel.results.fitted import read_fitted
+from worldmodel.trained.forecasting.fingerprints import WINDOW, fingerprints, without_seen
+from worldmodel.trained.forecasting.forecaster import Forecaster
+from worldmodel.trained.forecasting.scores import HORIZON, test_forecasts
 from worldmodel.trained.policy import Policy
 from worldmodel.trained.stored import StoredRun
 

@@ -12,23 +12,23 @@ import numpy as np
 from environments.spaces.observations import labels_of
 from environments.task import Task
 from worldmodel.analysis.charts import save_figure
-from worldmodel.dream import figures, frames
-from worldmodel.dream.actions import checked_actions, read_actions
-from worldmodel.dream.calibration import calibrate
-from worldmodel.dream.comparison import SAMPLES, Episode, compare
 from worldmodel.errors import InputError
-from worldmodel.forecasting.held_out import unseen_rows
-from worldmodel.host_memory import free_host_memory, in_words
 from worldmodel.loop.build import Setup
 from worldmodel.loop.keys import Stream, run_key, stream_key
 from worldmodel.loop.open_loop import CONTEXT, HORIZON
 from worldmodel.loop.playback import Script
 from worldmodel.models.contract import ImaginingModel
 from worldmodel.models.latent_variables import LatentVariableModel
-from worldmodel.results.files import check_writable, is_marked, mark_of, replacing, with_nulls, write_json, writing
 from worldmodel.results.outputs import check_output
 from worldmodel.runtime.failures import guarded
+from worldmodel.runtime.files import check_writable, is_marked, mark_of, replacing, with_nulls, write_json, writing
+from worldmodel.runtime.host_memory import free_host_memory, in_words
 from worldmodel.runtime.memory import copy_bytes
+from worldmodel.trained.dream import figures, frames
+from worldmodel.trained.dream.actions import checked_actions, read_actions
+from worldmodel.trained.dream.calibration import calibrate
+from worldmodel.trained.dream.comparison import SAMPLES, Episode, compare
+from worldmodel.trained.forecasting.held_out import unseen_rows
 from worldmodel.trained.overrides import Use
 from worldmodel.trained.stored import PathLike, StoredRun, require_finite
 from worldmodel.trained.video import save_gif

@@ -6,7 +6,7 @@ from PIL import Image, ImageDraw
 
 from environments.task import Task
 from worldmodel.analysis.charts import COLOURS, NotebookFigure
-from worldmodel.dream.comparison import Episode
+from worldmodel.trained.dream.comparison import Episode
 from worldmodel.trained.video import draw_observations, enlarged
 
 ROWS = ("real", "imagined", "difference")

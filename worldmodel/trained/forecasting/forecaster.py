@@ -13,13 +13,13 @@ from environments.contract import Discrete
 from environments.spaces.observations import labels_of
 from worldmodel.datasets.recording import steps_into_episode
 from worldmodel.errors import InputError
-from worldmodel.forecasting.intervals import DEVIATIONS, LEVEL, Intervals
 from worldmodel.maths.pytrees import Params
 from worldmodel.models.contract import STATISTICS, TrainedModel
 from worldmodel.models.forecasts import context_of, forecast, member_forecasts, members_of, one_step_forecasts, outcomes
 from worldmodel.models.history import ROUNDING, UNBOUNDED, HistoryEnsemble, are_counters, with_scales
 from worldmodel.replay.folds import left_out, windows_around
 from worldmodel.replay.ring import Transition
+from worldmodel.trained.forecasting.intervals import DEVIATIONS, LEVEL, Intervals
 from worldmodel.trained.policy import Policy
 
 CALIBRATED_STEPS, CALIBRATED_STARTS, FEWEST_ERRORS = 200, 1024, 20

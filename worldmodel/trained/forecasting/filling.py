@@ -10,17 +10,17 @@ import numpy as np
 import pandas as pd
 
 from worldmodel.analysis.export import inert_text
+from worldmodel.config.data_frames import as_path
 from worldmodel.config.options.replay import DatasetOptions, parse_dataset
-from worldmodel.data_frames import as_path
 from worldmodel.datasets.tables.cells import FLAGS, as_text
 from worldmodel.datasets.tables.logs import Log, read_log
 from worldmodel.errors import InputError, blaming_file
-from worldmodel.forecasting.forecaster import Forecaster
-from worldmodel.forecasting.intervals import DEVIATIONS
-from worldmodel.forecasting.plans import Filled, fill
-from worldmodel.results.files import replacing
 from worldmodel.results.fitted import read_fitted
 from worldmodel.results.outputs import check_output, files_read
+from worldmodel.runtime.files import replacing
+from worldmodel.trained.forecasting.forecaster import Forecaster
+from worldmodel.trained.forecasting.intervals import DEVIATIONS
+from worldmodel.trained.forecasting.plans import Filled, fill
 from worldmodel.trained.stored import PathLike, StoredRun
 
 READING = ("time", "missing", "decimal", "sheet", "encoding")

@@ -6,10 +6,10 @@ import numpy as np
 from scipy.special import stdtrit
 
 from worldmodel.datasets.recording import steps_into_episode
-from worldmodel.forecasting.forecaster import NUMBERS_AT_ONCE, Forecaster
-from worldmodel.forecasting.linear import linear_forecast
 from worldmodel.models.forecasts import CONTEXT
 from worldmodel.replay.ring import Transition
+from worldmodel.trained.forecasting.forecaster import NUMBERS_AT_ONCE, Forecaster
+from worldmodel.trained.forecasting.linear import linear_forecast
 
 HORIZON, STRIDE, FEWEST_FORECASTS, MOST_FORECASTS = 50, 12, 50, 2000
 WORTH_MENTIONING = 0.97  # of a baseline's error

@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 from worldmodel.analysis.charts import COLOURS, NotebookFigure
 from worldmodel.analysis.page import Page
 from worldmodel.datasets.account import account_lines
-from worldmodel.forecasting.scores import Tested, as_table, method_in_words, not_overlapping
 from worldmodel.replay.ring import Transition
+from worldmodel.trained.forecasting.scores import Tested, as_table, method_in_words, not_overlapping
 
 MOST_COLUMNS, MOST_DRAWN = 24, 10
 _LINES = {"rmse": "the model", "repeat_rmse": "repeating the last value", "linear_rmse": "a linear model"}

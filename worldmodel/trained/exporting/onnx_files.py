@@ -10,15 +10,14 @@ import jax
 import numpy as np
 
 from environments.blame import raised
-from worldmodel.errors import InputError
-from worldmodel.exporting.noise import GivenNoise
-from worldmodel.exporting.steps import TRIED_ROWS, Arrays, Exportable, model_step, policy_step
-from worldmodel.extras import require_extra
+from worldmodel.errors import InputError, require_extra
 from worldmodel.maths.medians import quiet_key
 from worldmodel.models.contract import TrainedModel
-from worldmodel.results.files import replacing
 from worldmodel.results.fitted import read_fitted
 from worldmodel.results.outputs import check_output, files_read
+from worldmodel.runtime.files import replacing
+from worldmodel.trained.exporting.noise import GivenNoise
+from worldmodel.trained.exporting.steps import TRIED_ROWS, Arrays, Exportable, model_step, policy_step
 from worldmodel.trained.stored import StoredRun, require_finite, require_policy
 
 TOLERANCE = 1e-4  # of the range that an entry of an output covers

@@ -11,15 +11,15 @@ import numpy as np
 
 from worldmodel.agents.contract import AgentState
 from worldmodel.errors import InputError
-from worldmodel.forecasting.held_out import errors_on_file
-from worldmodel.host_memory import in_words
 from worldmodel.loop.build import Setup
 from worldmodel.loop.evaluation import check_evaluation_fits, cut_warning, evaluate
 from worldmodel.loop.playback import Player
 from worldmodel.models.contract import TrainedModel
 from worldmodel.results.outputs import check_output
 from worldmodel.runtime.failures import guarded
+from worldmodel.runtime.host_memory import in_words
 from worldmodel.runtime.memory import free_device_memory
+from worldmodel.trained.forecasting.held_out import errors_on_file
 from worldmodel.trained.overrides import Use
 from worldmodel.trained.policy import Policy
 from worldmodel.trained.stored import PathLike, StoredRun, require_environment

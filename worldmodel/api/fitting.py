@@ -14,30 +14,30 @@ from typing import Any
 
 import numpy as np
 
-from worldmodel.api import train
+from worldmodel.api.training import train
 from worldmodel.config import trees
+from worldmodel.config.data_frames import as_path
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.config.loading.presets import presets_folder
 from worldmodel.config.loading.reading import plain, read_config_file
 from worldmodel.config.options.schema import Config
 from worldmodel.config.trees import Tree
-from worldmodel.data_frames import as_path
 from worldmodel.datasets.account import Step
 from worldmodel.errors import InputError
-from worldmodel.forecasting.fingerprints import fingerprints
-from worldmodel.forecasting.forecaster import Forecaster
-from worldmodel.forecasting.held_out import held_out_rows, new_rows, rows_of_file
-from worldmodel.forecasting.linear import fit_linear
-from worldmodel.forecasting.report import fit_report
-from worldmodel.forecasting.scores import HORIZON, test_forecasts
 from worldmodel.loop.data import Dataset, dataset_of, recording_of
 from worldmodel.replay.ring import Transition
-from worldmodel.results.files import with_nulls, write_json, write_text, writing
 from worldmodel.results.fitted import FORMAT
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.loading import load
 from worldmodel.results.outputs import keep_written_config
 from worldmodel.runtime.devices import set_up_devices
+from worldmodel.runtime.files import with_nulls, write_json, write_text, writing
+from worldmodel.trained.forecasting.fingerprints import fingerprints
+from worldmodel.trained.forecasting.forecaster import Forecaster
+from worldmodel.trained.forecasting.held_out import held_out_rows, new_rows, rows_of_file
+from worldmodel.trained.forecasting.linear import fit_linear
+from worldmodel.trained.forecasting.report import fit_report
+from worldmodel.trained.forecasting.scores import HORIZON, test_forecasts
 from worldmodel.trained.stored import PathLike, StoredRun
 
 HOLDOUT, FEWEST_STEPS, LONGEST_HORIZON = 0.25, 60, 100_000

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from worldmodel.analysis.charts import COLOURS, NotebookFigure
-from worldmodel.dream.comparison import Episode
+from worldmodel.trained.dream.comparison import Episode
 
 MAX_CURVES = 23
 LABEL_SHARE = np.array([0.13, 0.06])  # of a panel's width and height

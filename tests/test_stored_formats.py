@@ -22,7 +22,7 @@ pytestmark = pytest.mark.threefry
 SPACES = ("masks", "text", "wrappers", "images", "integer-box")
 
 
-@pytest.mark.parametrize("archive", sorted(Path(__file__).parents[1].glob("stored/*.zip")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("archive", sorted(Path(__file__).parent.glob("stored/*.zip")), ids=lambda path: path.stem)
 def test_a_stored_run_opens_and_resumes_to_the_same_end(archive):
     with zipfile.ZipFile(archive) as files:
         files.extractall()
@@ -59,11 +59,7 @@ def assert_acts_as_it_did(run, overrides=None, start=0):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
     "archive",
-    [
-        x
-        for release in ("c4e747d", "afe109f")
-        for x in sorted(Path(__file__).parents[1].glob(f"stored/{release}/*.zip"))
-    ],
+    [x for release in ("c4e747d", "afe109f") for x in sorted(Path(__file__).parent.glob(f"stored/{release}/*.zip"))],
     ids=lambda path: f"{path.parent.name}-{'space' if path.stem in SPACES else 'family'}-{path.stem}",
 )
 def test_a_releases_run_acts_as_it_did_and_trains_on(archive):
@@ -80,7 +76,7 @@ def test_a_releases_run_acts_as_it_did_and_trains_on(archive):
 
 
 def test_a_run_of_the_first_release_keeps_its_defaults_and_merges_only_with_its_like():
-    with zipfile.ZipFile(Path(__file__).parents[1] / "stored" / "latent-dqn.zip") as files:
+    with zipfile.ZipFile(Path(__file__).parent / "stored" / "latent-dqn.zip") as files:
         files.extractall()
     config = json.loads(Path("stopped/config.json").read_text())
     worldmodel.train(config, "stopped", seed=1, overwrite=True, on_eval=stopping_at(20))  # and left unfinished
@@ -102,7 +98,7 @@ def test_a_run_of_the_first_release_keeps_its_defaults_and_merges_only_with_its_
 
 @pytest.mark.parametrize("folder", ["logs", "afe109f/logs"])
 def test_a_stored_fit_forecasts_as_it_did(folder):
-    with zipfile.ZipFile(Path(__file__).parents[1] / "stored" / folder / "fitted.zip") as files:
+    with zipfile.ZipFile(Path(__file__).parent / "stored" / folder / "fitted.zip") as files:
         files.extractall()
     if Path("policy").exists():
         assert_acts_as_it_did("policy")

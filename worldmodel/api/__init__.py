@@ -1,0 +1,1 @@
+"""`train`, `fit` and `evaluate_run`, for Python and the commands alike."""

@@ -1,0 +1,1 @@
+"""What earlier releases stored, or were extended with. No other code knows that there was one."""
