@@ -1,7 +1,7 @@
-"""Shelves of copies in other processes, on Gymnasium's asynchronous vector environment.
+"""Shelves of copies in other processes, each asked through a pipe.
 
-That one steps all its members alike, but runs and evaluations each go at their own pace. So every worker is a
-vector of one member, which holds any number of copies and is asked through `call`.
+The processes are loky's. Forking a process with JAX's threads can deadlock, and one that `multiprocessing` spawns
+would run the user's script again. Loky's executors are not used, as their threads make each call several times slower.
 """
 
 import atexit
@@ -14,12 +14,12 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from functools import cached_property, partial
-from types import ModuleType
+from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
-import gymnasium
+import psutil
+from loky.backend import get_context
 
 from environments.blame import raised
 from environments.contract import EnvError
@@ -27,7 +27,6 @@ from environments.host.copies import Recipe, Request, Shelf
 from environments.names import USERS_ENVIRONMENTS
 
 CLOSING_SECONDS = 5.0
-_starting = threading.Lock()
 
 
 class Workers:
@@ -44,67 +43,54 @@ class Workers:
                 "name it as module:factory"
             ) from error
         self._workers = [_Worker(pickled) for _ in range(count)]
-        self._places: dict[int, int] = {}  # by handle
-        self._placing = threading.Lock()
+        self._owners: dict[int, _Worker] = {}  # by handle
+        self._lock = threading.Lock()
 
     def serve(self, requests: list[Request]) -> list[Any]:
-        with self._placing:
-            places = [self._place(request) for request in requests]
-        shares = {place: [x for x, at in zip(requests, places, strict=True) if at == place] for place in set(places)}
-        with contextlib.ExitStack() as held:
-            for place in sorted(shares):  # in one order, so that two runs never wait for each other
-                held.enter_context(self._workers[place].lock)
-                self._workers[place].ask("serve", shares[place])
-            answers = {place: iter(self._workers[place].answer()) for place in shares}
-        return [next(answers[place]) for place in places]
+        with self._lock:
+            owners = [self._owner(request) for request in requests]
+            shares: dict[_Worker, list[Request]] = {}
+            for worker, request in zip(owners, requests, strict=True):
+                shares.setdefault(worker, []).append(request)
+            for worker, share in shares.items():
+                worker.ask("serve", share)
+            answers = {worker: iter(worker.answer()) for worker in shares}
+            return [next(answers[worker]) for worker in owners]
 
     def copy_bytes(self) -> int:
-        return self._workers[0].call("copy_bytes")
+        with self._lock:
+            self._workers[0].ask("copy_bytes")
+            return self._workers[0].answer()
 
     def close(self) -> None:
         for worker in self._workers:
             worker.close()
 
-    def _place(self, request: Request) -> int:
+    def _owner(self, request: Request) -> "_Worker":
         if request.seed is None and request.action is None:
-            return self._places.pop(request.handle)
-        if request.handle not in self._places:
-            loads = Counter(self._places.values())
-            self._places[request.handle] = min(range(len(self._workers)), key=loads.__getitem__)
-        return self._places[request.handle]
+            return self._owners.pop(request.handle)
+        if request.handle not in self._owners:
+            loads = Counter(self._owners.values())
+            self._owners[request.handle] = min(self._workers, key=loads.__getitem__)
+        return self._owners[request.handle]
 
 
 class _Worker:
     """One process, started when it is first asked."""
 
     def __init__(self, pickled: bytes) -> None:
-        self.lock = threading.Lock()
-        self._pickled, self._is_asked = pickled, False
+        self._pickled = pickled
+        self._process: Any = None
+        self._is_busy = False
 
-    @cached_property
-    def _vector(self) -> gymnasium.vector.AsyncVectorEnv:
-        # Forking a process with JAX's threads can deadlock. A spawned one would run the user's script again, were
-        # it shown that script. And a daemon could not start processes of its own, as some simulators do.
-        make = partial(_Served, self._pickled, os.getpid())
-        with _starting, _without_main():
-            vector = gymnasium.vector.AsyncVectorEnv([make], shared_memory=False, context="spawn", daemon=False)
-        self._process = vector.processes[0]
-        atexit.register(self.close)  # after multiprocessing's own, which waits for it, and so called before that
-        return vector
-
-    def call(self, name: str) -> Any:
-        with self.lock:
-            self.ask(name)
-            return self.answer()
-
-    def ask(self, name: str, *arguments: Any) -> None:
-        if self._is_asked:  # another worker failed before this one's answer was read
+    def ask(self, method: str, *arguments: Any) -> None:
+        if self._is_busy:  # the last call was interrupted, or another worker failed in it
             self._receive()
-        try:
-            self._vector.call_async("safely", name, *arguments)
-        except (EOFError, OSError) as error:
-            raise self._death() from error
-        self._is_asked = True
+        if self._process is None:
+            self._start()
+        with self._transfer():
+            self._pipe.send((method, arguments))
+            self._is_busy = True
 
     def answer(self) -> Any:
         result, problem = self._receive()
@@ -114,68 +100,74 @@ class _Worker:
 
     def close(self) -> None:
         """Its copies are closed too, unless it is busy, and so may hang."""
-        if (vector := vars(self).pop("_vector", None)) is None:
-            return
+        if self._process and not self._is_busy:
+            with contextlib.suppress(EnvError):
+                self.ask("close")
+                self._pipe.poll(CLOSING_SECONDS)
+        self._kill()
+
+    def _start(self) -> None:
+        self._pipe, its_pipe = multiprocessing.Pipe()
+        its_lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
+        # A daemon could not start processes of its own, as some simulators do.
+        process = get_context("loky").Process(target=_work, args=(self._pickled, its_pipe, its_lifeline), daemon=False)
+        with its_pipe, its_lifeline:
+            process.start()
+        self._process = process
+        atexit.register(self.close)  # runs before multiprocessing's own handler, which would wait for the process
+
+    def _kill(self) -> None:
+        process, self._process, self._is_busy = self._process, None, False
+        if process and process.is_alive():
+            psutil.Process(process.pid).kill()  # loky's processes have no `kill`
+            process.join()
         atexit.unregister(self.close)
-        if not self._is_asked:
-            with contextlib.suppress(EOFError, OSError, multiprocessing.TimeoutError):
-                vector.call_async("safely", "close")
-                vector.call_wait(CLOSING_SECONDS)
-        vector.closed = True
-        self._process.kill()
-        self._process.join()
 
     def _receive(self) -> tuple[Any, str | None]:
-        try:
-            (answer,) = self._vector.call_wait()
-        except (EOFError, OSError) as error:
-            raise self._death() from error
-        self._is_asked = False
+        self._pipe.poll(None)  # waiting, unlike reading, is safe to interrupt
+        with self._transfer():
+            answer = self._pipe.recv()
+            self._is_busy = False
         return answer
 
-    def _death(self) -> EnvError:
-        if process := vars(self).get("_process"):
-            process.join(CLOSING_SECONDS)
-        code = process and process.exitcode
-        how = "" if code is None else f" of {signal.Signals(-code).name}" if code < 0 else f" with exit status {code}"
-        return EnvError(f"a worker process died{how}")
-
-
-class _Served(gymnasium.Env):
-    """What lives in a worker. It is never reset or stepped itself."""
-
-    observation_space = action_space = gymnasium.spaces.Discrete(1)
-
-    def __init__(self, pickled: bytes, parent: int) -> None:
-        self.metadata, self._pickled = {}, pickled
-        if os.getpid() != parent:  # Gymnasium makes one there too
-            for name in ("SIGINT", "SIGTERM", "SIGUSR1"):  # they reach a whole group, and the parent must save first
-                if hasattr(signal, name):
-                    signal.signal(getattr(signal, name), lambda *_: None)
-            threading.Thread(target=_exit_with_the_parent, daemon=True).start()
-
-    @cached_property
-    def _shelf(self) -> Shelf:
-        return Shelf(pickle.loads(self._pickled))
-
-    def safely(self, name: str, *arguments: Any) -> tuple[Any, str | None]:
-        """(result, problem). Gymnasium would print an exception's traceback."""
+    @contextlib.contextmanager
+    def _transfer(self) -> Iterator[None]:
+        process = self._process
         try:
-            return getattr(self._shelf, name)(*arguments), None
-        except BaseException as error:  # sys.exit too
-            return None, str(error) if isinstance(error, EnvError) else f"it raised {raised(error)}"
+            yield
+        except (EOFError, OSError) as error:
+            process.join(CLOSING_SECONDS)
+            raise EnvError(f"a worker process died{_cause_of_death(process.exitcode)}") from error
+        except BaseException:  # half a message may be left in the pipe, so the next call starts a new process
+            self._kill()
+            raise
 
 
-@contextlib.contextmanager
-def _without_main() -> Iterator[None]:
-    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = main
+def _cause_of_death(code: int | None) -> str:
+    if code is None:
+        return ""
+    return f" of {signal.Signals(-code).name}" if code < 0 else f" with exit status {code}"
 
 
-def _exit_with_the_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+def _work(pickled: bytes, pipe: Connection, lifeline: Connection) -> None:
+    """A worker's life: it answers each call of its shelf with (result, problem)."""
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):  # they reach a whole group, and the parent must save first
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), lambda *_: None)
+    threading.Thread(target=_exit_with_the_parent, args=(lifeline,), daemon=True).start()
+    multiprocessing.set_start_method("spawn", force=True)  # a simulator's own processes do not expect loky's
+    shelf = None
+    with contextlib.suppress(EOFError, OSError):  # the parent has gone
+        while True:
+            method, arguments = pipe.recv()
+            try:
+                shelf = shelf or Shelf(pickle.loads(pickled))
+                answer: tuple[Any, str | None] = getattr(shelf, method)(*arguments), None
+            except BaseException as error:  # sys.exit too
+                answer = None, str(error) if isinstance(error, EnvError) else f"it raised {raised(error)}"
+            pipe.send(answer)
+
+
+def _exit_with_the_parent(lifeline: Connection) -> None:
+    lifeline.poll(None)  # nothing is ever sent, so this returns when the parent's end closes
+    os._exit(1)

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -89,3 +90,56 @@ def test_no_worker_outlives_a_command_that_is_killed():
     os.kill(command.pid, signal.SIGKILL)
     command.wait()
     assert_all_end()
+
+
+SCRIPT = """
+import multiprocessing, os, signal, time, gymnasium, numpy as np, pytest
+from environments import Box, Discrete
+from environments.host.copies import Recipe, Request
+from environments.host.workers import Workers
+from environments.spaces.actions import Actions
+from environments.spaces.observations import Observations
+
+print("started")
+
+class Sleeper(gymnasium.Env):
+    def reset(self, *, seed=None, options=None):
+        child = multiprocessing.Process(target=os._exit, args=(seed,))
+        child.start()
+        child.join()
+        return np.array([child.exitcode]), {}
+
+    def step(self, action):
+        if action:
+            os.killpg(0, signal.SIGINT)
+        time.sleep([0, 0.5, 600][action])
+        return np.array([action]), 0.0, False, False, {}
+
+workers = Workers(Recipe(Sleeper, Observations(Box(0, 9, (1,))), Actions(Discrete(3))), 1)
+
+def show(**request):
+    print(workers.serve([Request(0, **request)])[0].obs[0])
+
+show(seed=7)
+with pytest.raises(KeyboardInterrupt):
+    show(action=np.array(1))
+show(action=np.array(0))
+
+with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    def read_half(pipe):
+        os.read(pipe.fileno(), 9)
+        raise KeyboardInterrupt
+    patch.setattr("multiprocessing.connection.Connection.recv", read_half)
+    show(action=np.array(0))
+show(seed=5)
+
+with pytest.raises(KeyboardInterrupt):
+    show(action=np.array(2))
+"""
+
+
+def test_a_script_runs_once_goes_on_after_interruptions_and_exits_though_its_worker_hangs():
+    Path("script.py").write_text(SCRIPT)
+    command = [sys.executable, "script.py"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, start_new_session=True)
+    assert (done.returncode, done.stdout.split(), done.stderr) == (0, ["started", "7.0", "0.0", "5.0"], "")
