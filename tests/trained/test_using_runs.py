@@ -1,5 +1,7 @@
 import json
+import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import jax
 import numpy as np
@@ -11,6 +13,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import worldmodel
 from worldmodel import InputError
+from worldmodel.config.options.schema import LogOptions
+from worldmodel.experiment.observers import make_sinks
+from worldmodel.results.folder import RunFolder
 
 CORRIDOR = tiny(env={"name": "probes:Corridor"}, steps=400, agent__learner={"lr": 0.01, "temperature": 1})
 ROOMS = np.eye(3, dtype=bool)
@@ -96,6 +101,25 @@ def test_tensorboard_reads_the_events(run):
     assert [(event.step, event.value) for event in events.Scalars("q_loss")] == list(
         zip((100, 200, 300, 400), losses, strict=True)
     )
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_tensorboard_outlasts_a_deleted_folder_and_warns_once_of_a_full_disk():
+    folder = RunFolder("run")
+    (sink,) = make_sinks(Mock(log=LogOptions(tensorboard=True)), folder, Mock())
+    evaluation = Mock(run_ids=[0], position=5, metrics={"score": np.array([2.0])})
+    sink.evaluated(evaluation)
+    shutil.rmtree(folder.path)
+    sink.evaluated(evaluation)
+    sink.evaluated(evaluation)
+    (file,) = folder.entries("tensorboard")
+    assert [(x.step, x.value) for x in EventAccumulator(str(file)).Reload().Scalars("score")] == [(5, 2.0)] * 2
+    file.unlink()
+    file.symlink_to("/dev/full")
+    with pytest.warns(UserWarning, match="TensorBoard failed.*No space left") as caught:
+        for _ in range(20):
+            sink.evaluated(evaluation)
+    assert len(caught) == 1
 
 
 def test_weights_and_biases_offline():

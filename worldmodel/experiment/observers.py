@@ -2,14 +2,15 @@
 
 import hashlib
 import math
-import struct
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from types import SimpleNamespace
+from typing import IO, Any
 
 import numpy as np
 
@@ -97,17 +98,18 @@ class Videos(Observer):
 
 def check_sinks(options: LogOptions, has_folder: bool) -> None:
     for extra, module in (("tensorboard", "tensorboardX"), ("wandb", "wandb")):
-        if getattr(options, extra) and not has_folder:
-            raise InputError(f"log.{extra}: needs an output folder")
         if getattr(options, extra):
+            if not has_folder:
+                raise InputError(f"log.{extra}: needs an output folder")
             require_extra(module, extra, f"log.{extra}")
 
 
 def make_sinks(config: Config, folder: RunFolder, record: Record, home: RunFolder | None = None) -> list[Observer]:
     """`home` is where the run will end up, if it is written as a replacement."""
     sinks: list[Observer] = [_TensorBoard(folder)] if config.log.tensorboard else []
-    sinks += [_WeightsAndBiases(config, home or folder, record)] if config.log.wandb else []
-    return [_Guarded(sink) for sink in sinks]
+    if config.log.wandb:
+        sinks.append(_WeightsAndBiases(config, home or folder, record))
+    return sinks
 
 
 def _finite_values(evaluation: Evaluation) -> Iterator[tuple[int, str, float]]:
@@ -117,7 +119,30 @@ def _finite_values(evaluation: Evaluation) -> Iterator[tuple[int, str, float]]:
                 yield evaluation.run_ids[run], "/".join(map(str, (name, *member))), float(value)
 
 
-class _TensorBoard(Observer):
+class _Sink(Observer):
+    """A log elsewhere. If it fails, there is one warning, and training goes on."""
+
+    name: str
+    _has_failed = False
+
+    def evaluated(self, evaluation: Evaluation) -> None:
+        if not self._has_failed:
+            with self._surviving():
+                self._write(evaluation)
+
+    def _write(self, evaluation: Evaluation) -> None:
+        raise NotImplementedError
+
+    @contextmanager
+    def _surviving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._has_failed = True
+            warnings.warn(f"{self.name} failed, and training goes on without it: {error}", stacklevel=2)
+
+
+class _TensorBoard(_Sink):
     """A folder of events per run, so that TensorBoard overlays the runs."""
 
     name = "TensorBoard"
@@ -125,25 +150,26 @@ class _TensorBoard(Observer):
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
 
-    def evaluated(self, evaluation: Evaluation) -> None:
-        # Appending to closed files, without the library's background writer, lets a failure be seen
-        # here instead of blocking its queue, and holds no thread or descriptor per run.
+    def _write(self, evaluation: Evaluation) -> None:
+        # Not SummaryWriter: a failed write ends its thread, and its queue then blocks training for ever.
         from tensorboardX.proto.event_pb2 import Event
-        from tensorboardX.record_writer import masked_crc32c
+        from tensorboardX.record_writer import RecordWriter, register_writer_factory
 
+        def appending(url: str) -> IO[bytes]:  # for each event, so that thousands of runs hold no descriptors
+            return Path(url.removeprefix("append:")).open("ab")
+
+        register_writer_factory("append", SimpleNamespace(open=appending))
         events = {run_id: Event(step=evaluation.position, wall_time=time.time()) for run_id in evaluation.run_ids}
         for run_id, name, value in _finite_values(evaluation):
             events[run_id].summary.value.add(tag=name, simple_value=value)
         for run_id, event in events.items():
             path = self._folder.tensorboard / f"run-{run_id}" / "events.out.tfevents.worldmodel"
             path.parent.mkdir(parents=True, exist_ok=True)
-            data = event.SerializeToString()
-            with path.open("ab") as file:
-                for part in (struct.pack("<Q", len(data)), data):
-                    file.write(part + struct.pack("<I", masked_crc32c(part)))
+            with closing(RecordWriter(f"append:{path}")) as writer:
+                writer.write(event.SerializeToString())
 
 
-class _WeightsAndBiases(Observer):
+class _WeightsAndBiases(_Sink):
     """One W&B run per wave, with each metric's mean and its value in every run."""
 
     name = "Weights & Biases"
@@ -154,16 +180,16 @@ class _WeightsAndBiases(Observer):
         self._record = record
         self._run: Any = None
 
-    def evaluated(self, evaluation: Evaluation) -> None:
+    def _write(self, evaluation: Evaluation) -> None:
         self._run = self._run or self._start(evaluation.run_ids)
         values = {f"run-{run_id}/{name}": value for run_id, name, value in _finite_values(evaluation)}
-        self._run.log(
-            values | {name: float(x.mean()) for name, x in evaluation.metrics.items()} | {"steps": evaluation.position}
-        )
+        means = {name: float(x.mean()) for name, x in evaluation.metrics.items()}
+        self._run.log(values | means | {"steps": evaluation.position})
 
     def close(self) -> None:
         if self._run is not None:
-            self._run.finish()
+            with self._surviving():
+                self._run.finish()
 
     def _start(self, run_ids: list[int]) -> Any:
         import wandb
@@ -184,26 +210,3 @@ class _WeightsAndBiases(Observer):
         )
         run.define_metric("*", step_metric="steps")
         return run
-
-
-class _Guarded(Observer):
-    def __init__(self, sink: Any) -> None:
-        self._sink = sink
-        self._failed = False
-
-    def evaluated(self, evaluation: Evaluation) -> None:
-        if not self._failed:
-            with self._surviving():
-                self._sink.evaluated(evaluation)
-
-    def close(self) -> None:
-        with self._surviving():
-            self._sink.close()
-
-    @contextmanager
-    def _surviving(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._failed = True
-            warnings.warn(f"{self._sink.name} failed, and training goes on without it: {error}", stacklevel=2)
