@@ -19,7 +19,8 @@ from crashing import Crash, failing
 from helpers import snapshot, tiny
 
 import worldmodel
-from worldmodel.cli.main import COMMANDS, main
+from worldmodel.cli.commands import COMMANDS
+from worldmodel.cli.main import main
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.loading import load_beside_params, load_params
 

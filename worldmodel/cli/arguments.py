@@ -54,10 +54,12 @@ def add_reading(parser: ArgumentParser) -> None:
     table.add_argument("--encoding", help="such as cp1252 (default: UTF-8 or UTF-16)")
 
 
-def columns_of(options: Namespace) -> dict[str, Any]:
-    """The flags of `add_columns` or `add_reading` that were given."""
-    names = ("observations", "actions", "episode", "reward", "step", "time", "missing", "decimal", "sheet", "encoding")
-    return {name: value for name in names if (value := getattr(options, name, None)) is not None}
+def keywords(options: Namespace) -> dict[str, Any]:
+    """The flags that have a value, for the Python function whose arguments they are named after."""
+    given = {name: value for name, value in vars(options).items() if value is not None}
+    if "set" in given:
+        given["overrides"] = parse_assignments(given.pop("set"))
+    return {name: value for name, value in given.items() if name not in ("handler", "json")}
 
 
 def add_experiment(parser: ArgumentParser) -> None:

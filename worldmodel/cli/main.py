@@ -1,7 +1,6 @@
 """The `worldmodel` command. Each subcommand imports what it needs only when it runs."""
 
 import argparse
-import importlib
 import os
 import sys
 import warnings
@@ -10,24 +9,6 @@ from typing import Any, NoReturn
 
 from worldmodel import refuse_shadowed_environments
 from worldmodel.errors import InputError
-
-COMMANDS = (
-    "train",
-    "fit",
-    "forecast",
-    "list",
-    "plot",
-    "report",
-    "export",
-    "eval",
-    "dream",
-    "collect",
-    "dataset",
-    "check-env",
-    "submit",
-    "merge",
-    "schema",
-)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -55,16 +36,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
+    from worldmodel.cli.commands import COMMANDS  # late, as it needs `environments`, which a user's file may hide
+
     description = (
         "Learn a world model, and train an agent in its imagination. Try: worldmodel train --env gymnax/Acrobot-v1"
     )
     parser = _Parser(prog="worldmodel", description=description)
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name in COMMANDS:
-        command = importlib.import_module(f"worldmodel.cli.commands.{name.replace('-', '_')}")
-        subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
-        command.add_arguments(subparser)
-        subparser.set_defaults(handler=command.run)
+    for name, (add_arguments, run, about) in COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=about, description=about, allow_abbrev=False)
+        add_arguments(subparser)
+        subparser.set_defaults(handler=run)
     return parser
 
 
