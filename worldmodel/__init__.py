@@ -26,7 +26,7 @@ _HOMES = {
     "dream_run": "worldmodel.trained.dream.dreaming",
     "evaluate_run": "worldmodel.api.evaluating",
     "fit": "worldmodel.api.fitting",
-    "forecast": "worldmodel.trained.forecasting.filling",
+    "forecast": "worldmodel.trained.forecasting.plans",
     "collect": "worldmodel.trained.collect",
     "describe_dataset": "worldmodel.datasets.summary",
     "check_env": "worldmodel.trained.check_env",

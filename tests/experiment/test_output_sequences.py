@@ -44,7 +44,7 @@ REMEMBERED = {
     "worldmodel.trained.exporting.onnx_files": ["converted"],
     "worldmodel.trained.dream.dreaming": ["compare", "calibrate"],
     "worldmodel.api.evaluating": ["_compiled_evaluation"],
-    "worldmodel.trained.forecasting.filling": ["fill"],
+    "worldmodel.trained.forecasting.plans": ["fill"],
     "worldmodel.api.fitting": ["test_forecasts"],
 }
 

@@ -10,7 +10,9 @@ import numpy as np
 
 from worldmodel.analysis import statistics
 from worldmodel.analysis.curves import (
+    Choice,
     Curve,
+    choose_best,
     describe,
     group_by,
     group_by_options,
@@ -18,7 +20,6 @@ from worldmodel.analysis.curves import (
     show,
     varying_labels,
 )
-from worldmodel.analysis.selection import Choice, choose_best
 from worldmodel.analysis.statistics import Extremes, Scores
 from worldmodel.config import trees
 from worldmodel.config.options.parsing import without_idle

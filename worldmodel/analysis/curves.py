@@ -1,4 +1,4 @@
-"""Every run of some results as a curve that knows its options, ready to be grouped and compared."""
+"""Every run of some results as a curve that knows its options, ready to be grouped, compared and chosen."""
 
 import json
 import os
@@ -296,3 +296,37 @@ def _opened(each: OneResult) -> Results:
 def _short_name(path: str | os.PathLike[str]) -> str:
     full = Path(path).resolve()
     return full.parent.name if full.name == "results.pkl" else full.name.removesuffix(".out")
+
+
+@dataclass(frozen=True)
+class Choice:
+    curves: list[Curve]  # of the best setting, to be scored
+    settings: int
+    chosen_on: int  # other seeds that made the choice; 0 if it has only one, or there was nothing to choose
+
+    def method(self) -> str:
+        if self.settings == 1:
+            return "one setting, so no choice"
+        best = f"best of {self.settings} settings"
+        if not self.chosen_on:
+            return f"{best}, by its only run; a fair score needs a second seed"
+        chose, scored = self.chosen_on, len(self.curves)
+        return f"{best}, chosen on {chose} seed{'s' * (chose > 1)} and scored on {scored} other{'s' * (scored > 1)}"
+
+
+def choose_best(curves: Sequence[Curve], keys: Sequence[str], final: float) -> Choice:
+    """The setting of `keys` with the best mean final score.
+
+    The best of several noisy means is partly luck. So every other seed chooses, and the rest are scored.
+    """
+    settings = [furthest(setting) for setting in group_by_options(curves, keys)]
+    if len(settings) == 1:
+        return Choice(settings[0], 1, 0)
+
+    def merit(setting: list[Curve]) -> float:
+        score = np.mean([curve.final(final) for curve in setting[::2]])
+        return float(np.nan_to_num(score, nan=-np.inf))
+
+    best = max((sorted(setting, key=lambda curve: curve.identity) for setting in settings), key=merit)
+    scored = best[1::2] or best
+    return Choice(scored, len(settings), len(best) - len(scored))

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from worldmodel.analysis import members, statistics, suites, tables
+from worldmodel.analysis import plots, statistics, tables
 from worldmodel.analysis.charts import Line, curve_line, draw, spread_in_words
 from worldmodel.analysis.comparison import Cell, Comparison
 from worldmodel.analysis.curves import (
@@ -124,14 +124,14 @@ def _findings(page: Page, named: dict[str, Results]) -> None:
 
 
 def _suites(page: Page, comparison: Comparison, named: dict[str, Results]) -> None:
-    for suite in suites.suites_in(comparison):
+    for suite in tables.suites_in(comparison):
         page.heading(f"The {suite.name} suite")
-        page.table(suites.scores_table(comparison, suite, named))
-        for warning in suites.warnings_on(comparison, suite):
+        page.table(tables.scores_table(comparison, suite, named))
+        for warning in tables.warnings_on(comparison, suite):
             page.note(warning, "warning")
-        for note in suites.notes_on(suite):
+        for note in tables.notes_on(suite):
             page.note(note)
-    if len(savings := suites.savings_table(comparison)) > 1:
+    if len(savings := tables.savings_table(comparison)) > 1:
         page.heading("Real steps saved, against the same learner with no model")
         page.table(savings)
 
@@ -221,19 +221,19 @@ def _one_task(page: Page, comparison: Comparison, task: str, with_plot: bool) ->
 
 def _populations(page: Page, named: dict[str, Results]) -> None:
     """The first run of each set-up that has population-based training."""
-    lineages = members.member_curves(named, "parent")
+    lineages = plots.member_curves(named, "parent")
     firsts = [group[0] for group in group_by_options(lineages, varying_labels(lineages))]
     for parents in firsts[:MAX_POPULATIONS]:
-        page.heading(f"Population-based training: {members.title_of(parents, lineages)}")
-        page.figure(members.lineage_figure(parents), "Which member descends from which")
+        page.heading(f"Population-based training: {plots.title_of(parents, lineages)}")
+        page.figure(plots.lineage_figure(parents), "Which member descends from which")
         searched = {
             name: curve
             for name in parents.options["agent"]
-            for curve in members.member_curves(named, name)
+            for curve in plots.member_curves(named, name)
             if (curve.labels, curve.identity) == (parents.labels, parents.identity)
         }
         if searched:
-            page.figure(members.options_figure(searched), "Each member's searched options over time")
+            page.figure(plots.options_figure(searched), "Each member's searched options over time")
 
 
 def _style(comparison: Comparison, method: str) -> int:

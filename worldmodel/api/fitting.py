@@ -35,9 +35,8 @@ from worldmodel.runtime.files import with_nulls, write_json, write_text, writing
 from worldmodel.trained.forecasting.fingerprints import fingerprints
 from worldmodel.trained.forecasting.forecaster import Forecaster
 from worldmodel.trained.forecasting.held_out import held_out_rows, new_rows, rows_of_file
-from worldmodel.trained.forecasting.linear import fit_linear
 from worldmodel.trained.forecasting.report import fit_report
-from worldmodel.trained.forecasting.scores import HORIZON, test_forecasts
+from worldmodel.trained.forecasting.scores import HORIZON, fit_linear, test_forecasts
 from worldmodel.trained.stored import PathLike, StoredRun
 
 HOLDOUT, FEWEST_STEPS, LONGEST_HORIZON = 0.25, 60, 100_000

@@ -41,7 +41,7 @@ def read_recording(
 def _opened(options: DatasetOptions, legacy: bool, like: Step | None) -> AbstractContextManager[Source]:
     are_tables = [_is_table(source, options) for source in options.paths]
     if all(are_tables):
-        from worldmodel.datasets.tables.transitions import read_transitions  # pandas is slow to import
+        from worldmodel.datasets.tables.logs import read_transitions  # pandas is slow to import
 
         return nullcontext(read_transitions(options, like))
     if options.paths[1:]:

@@ -1,21 +1,23 @@
-"""From one table or several to a log: their rows in time order, read at equal steps."""
+"""From one table or several to a log, read at equal steps; and from that to the transitions that are learned from."""
 
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from worldmodel.config.options.replay import DatasetOptions
-from worldmodel.datasets.account import Step, label_of
+from worldmodel.datasets.account import Account, Step, label_of
+from worldmodel.datasets.source import Source, TableFacts, in_memory
 from worldmodel.datasets.tables import steps
 from worldmodel.datasets.tables.order import Order, by_first_time
-from worldmodel.datasets.tables.spacing import GAP, JITTER, usual
-from worldmodel.datasets.tables.stamps import IN_SECONDS
-from worldmodel.datasets.tables.steps import Grid, intervals_of
+from worldmodel.datasets.tables.steps import GAP, JITTER, Grid, intervals_of, median_interval
 from worldmodel.datasets.tables.table import Table, read_table
+from worldmodel.datasets.tables.times import IN_SECONDS
 from worldmodel.errors import InputError, blaming_file, brief
 
 FEWEST_REPEATED = 16  # rows
+ROUNDING = 0.003  # of a column's usual change: float32 may lose that much
 
 
 class Rows(NamedTuple):
@@ -60,7 +62,7 @@ def read_log(options: DatasetOptions, like: Step | None = None, ranges: np.ndarr
     rows = _joined(tables, is_plan, has_named_episodes=bool(options.episode))
     notes = [note for table in tables for note in _notes_of(table, tables)]
     observed, acted = len(options.observations or ()), len(options.actions or ())
-    own, between_rows = _own_time(tables), usual(intervals_of(rows.times, rows.episodes))
+    own, between_rows = _own_time(tables), median_interval(intervals_of(rows.times, rows.episodes))
     size = _size_like(like, own, between_rows) if like else _given_size(options, own)
     as_written, rows = rows.times, rows._replace(times=_on_one_axis(rows, size or 0))
 
@@ -205,7 +207,7 @@ def _check_fine_enough(intervals: np.ndarray, wanted: Step, is_the_models: bool)
     if positive.size and np.quantile(positive, 0.1) > (1 + JITTER) * wanted.size:
         whose = "the model's step" if is_the_models else "--step"
         raise InputError(
-            f"its readings are {wanted._replace(size=float(f'{usual(positive):.3g}'))} apart, and {whose} is {wanted}; "
+            f"its readings are {wanted._replace(size=float(f'{median_interval(positive):.3g}'))} apart, and {whose} is {wanted}; "
             "what happened between them is unknown, so give a row for each step"
         )
 
@@ -247,3 +249,64 @@ def _notes_on_steps(log: Log, has_slow_sensor: bool) -> list[str]:
         first = log.where(log.row_at(gaps[0]))
         notes.append(f"{name} has {gaps.size:,} gaps, the first before {first}; no step is taken across them")
     return notes
+
+
+def read_transitions(options: DatasetOptions, like: Step | None = None) -> Source:
+    """A step that lacks a cell is left out, which cuts its episode in two."""
+    log = read_log(options, like)
+    sizes = np.cumsum([len(options.observations or ()), len(options.actions or ())])
+    observations, actions, rewards = np.split(log.values, sizes, axis=1)
+    follows = log.grid.follows[1:]
+    whole = ~np.isnan(log.values[:-1]).any(axis=1) & ~np.isnan(observations[1:]).any(axis=1)
+    if not (kept := np.flatnonzero(follows & whole)).size:
+        raise InputError("no two rows follow each other in one episode with all their cells, so it holds no step")
+    notes = list(log.notes)
+    if (lost := np.flatnonzero(follows & ~whole)).size:
+        first = log.where(log.row_at(lost[0] + (not np.isnan(log.values[lost[0]]).any())))
+        notes.append(f"{lost.size:,} steps have an empty cell, the first in {first}, and are left out")
+    account = _account(log, kept, notes)
+
+    columns = {
+        "observations": observations[kept],
+        "actions": actions[kept],
+        "next_observations": observations[kept + 1],
+    }
+    columns |= {"rewards": rewards[kept]} if rewards.size else {}
+    columns |= {"terminals": np.zeros(len(kept), bool), "timeouts": np.diff(kept, append=-1) != 1}
+    pairs = np.stack([columns["observations"], columns["next_observations"]], axis=1)
+    switches = [set(np.unique(x[~np.isnan(x)])) == {0, 1} for x in log.rows.values.T[slice(*sizes)]]
+    are_all_switches = bool(np.isin(columns["actions"], (0, 1)).all())
+    facts = TableFacts(list(options.observations or ()), switches, are_all_switches, account)
+    stored = {name: in_memory(values) for name, values in columns.items()}
+    exact = pairs if _float32_blurs(pairs) else None
+    return Source(log.tables[0].cells.format, stored, notes=notes, table=facts, exact=exact)
+
+
+def _float32_blurs(pairs: np.ndarray) -> bool:
+    """Of observations and next ones [N, 2, O]. A column that never changes has nothing to lose."""
+    change = np.abs(pairs[:, 1] - pairs[:, 0]).mean(axis=0)
+    lost = np.abs(pairs.astype(np.float32) - pairs).max(axis=(0, 1))
+    return bool(((change > 0) & (lost > ROUNDING * change)).any())
+
+
+def _account(log: Log, kept: np.ndarray, notes: list[str]) -> Account:
+    """For the steps that begin at the places `kept` of the grid. It adds a note for each reason."""
+    rows, names = log.rows, log.tables[0].names
+    firsts = np.searchsorted(rows.times, log.grid.times[kept], "right") - 1
+    firsts = np.searchsorted(rows.times, rows.times[firsts])  # rows with the same time complete each other
+    lasts = np.searchsorted(rows.times, rows.times[np.searchsorted(rows.times, log.grid.times[kept + 1])], "right")
+    places = np.arange(len(rows.times))
+    is_used = np.searchsorted(firsts, places, "right") > np.searchsorted(lasts, places, "right")
+
+    reasons = np.array([*(f"with no value for {name}" for name in names), "with no whole step before or after"])
+    lacks = np.column_stack([np.isnan(rows.values), np.ones(len(is_used), bool)]).argmax(axis=1)
+    left_out: Counter[str] = Counter()
+    for number, table in enumerate(log.tables):
+        unused = ~is_used & (rows.tables == number)
+        why = dict(zip(rows.rows[unused].tolist(), reasons[lacks[unused]].tolist(), strict=True)) | table.cells.left_out
+        for reason, count in Counter(why.values()).items():
+            first = table.cells.where(min(row for row, own in why.items() if own == reason))
+            whose = f" of {table.source}" * (len(log.tables) > 1)
+            notes.append(f"rows {reason} are left out: {count:,}, the first in {first}{whose}")
+        left_out.update(why.values())
+    return Account(log.step, int(is_used.sum()), dict(left_out))

@@ -10,10 +10,17 @@ import pandas as pd
 
 from worldmodel.datasets.account import label_of
 from worldmodel.datasets.tables.cells import Cells, as_text
-from worldmodel.datasets.tables.spacing import FEW, GAP, MOSTLY, OUTAGE, are_even, are_usual, usual
-from worldmodel.datasets.tables.stamps import HOUR, Unit
-from worldmodel.datasets.tables.steps import intervals_of
-from worldmodel.datasets.tables.times import Time
+from worldmodel.datasets.tables.steps import (
+    FEW,
+    GAP,
+    MOSTLY,
+    OUTAGE,
+    are_even,
+    are_near_median,
+    intervals_of,
+    median_interval,
+)
+from worldmodel.datasets.tables.times import HOUR, Time, Unit
 from worldmodel.errors import InputError
 
 
@@ -90,7 +97,7 @@ def _completed(times: np.ndarray, starts: np.ndarray) -> np.ndarray:
     known = pd.DataFrame({"time": times, "place": np.where(np.isnan(times), np.nan, places)})
     by_episode = known.groupby(np.cumsum(starts))
     before, after = by_episode.ffill(), by_episode.bfill()
-    per_row = np.nan_to_num(usual(np.diff(before.time) / np.diff(before.place).clip(1)), nan=1)
+    per_row = np.nan_to_num(median_interval(np.diff(before.time) / np.diff(before.place).clip(1)), nan=1)
     slope = ((after.time - before.time) / (after.place - before.place)).fillna(per_row)
     nearest = before.fillna(after).fillna(0)
     return (nearest.time + slope * (places - nearest.place)).to_numpy()
@@ -107,7 +114,7 @@ def _goes_back(order: Order) -> np.ndarray:
 def _clock_shifts(times: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """[N]: ±1 hour where a step is off by as much, just when summer time begins or ends somewhere."""
     intervals = _intervals(times, starts)
-    step, shifts = usual(intervals), np.zeros(len(times))
+    step, shifts = median_interval(intervals), np.zeros(len(times))
     at_night = (times / HOUR + 2) % 24 < 7 + step / HOUR
     for shift in (HOUR, -HOUR):
         real = intervals - shift
@@ -134,8 +141,12 @@ def _sorted_or_restarted(cells: Cells, name: str, order: Order) -> Order:
     places = np.lexsort((order.times, np.cumsum(order.starts)))
     as_written, if_sorted = np.diff(order.times)[inside], np.diff(order.times[places])[inside]
     first = cells.where(order.rows[back.argmax()])
-    is_in_runs = back.mean() <= FEW or (back.mean() < 0.4 and are_usual(as_written[as_written > 0]).mean() > MOSTLY)
-    if (if_sorted > 0.6 * usual(as_written if is_in_runs else if_sorted)).all() and (is_in_runs or are_even(if_sorted)):
+    is_in_runs = back.mean() <= FEW or (
+        back.mean() < 0.4 and are_near_median(as_written[as_written > 0]).mean() > MOSTLY
+    )
+    if (if_sorted > 0.6 * median_interval(as_written if is_in_runs else if_sorted)).all() and (
+        is_in_runs or are_even(if_sorted)
+    ):
         cells.notes.append(f"its rows are put in the order of {name}")
         return order.at(places)._replace(starts=order.starts)
     if not is_in_runs:
@@ -156,7 +167,7 @@ def _with_finer_times(cells: Cells, name: str, order: Order, values: np.ndarray)
         return order
     if shares.mean() < (FEW if are_even(intervals) else 0.5):
         return order
-    resolution = usual(intervals)
+    resolution = median_interval(intervals)
     begins_run = order.starts | (intervals > GAP * resolution)
     firsts = np.flatnonzero(intervals != 0)
     counts = np.diff(firsts, append=len(intervals))

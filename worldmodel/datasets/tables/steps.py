@@ -5,11 +5,33 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from worldmodel.datasets.tables.spacing import GAP, JITTER, MOSTLY, OUTAGE, are_even, are_usual, usual
-
+JITTER = 0.25  # of the usual interval
+GAP, OUTAGE = 1.5, 5.0  # usual intervals
+FEW, MOSTLY = 0.1, 0.8  # shares
+FEW_GAPS = 10
 REACH_IF_UNEVEN = 3.0  # steps
 MANY = 20  # values
 SAME_STEP = 0.03  # two that differ by no more than this share
+
+
+def median_interval(intervals: np.ndarray) -> float:
+    """The median of those that are positive, or NaN."""
+    positive = intervals[intervals > 0]
+    return float(np.quantile(positive, 0.5, method="lower")) if positive.size else np.nan
+
+
+def are_near_median(intervals: np.ndarray, jitter: float = JITTER) -> np.ndarray:
+    return np.abs(intervals / median_interval(intervals) - 1) <= jitter
+
+
+def are_even(intervals: np.ndarray) -> bool:
+    """Of positive ones: they are alike, but for outages and a few lost rows."""
+    intervals = intervals[intervals > 0]
+    is_long = intervals > OUTAGE * median_interval(intervals)
+    is_outage = is_long & (is_long.mean() <= 3 * FEW if is_long.size else True)
+    odd = intervals[~are_near_median(intervals) & ~is_outage] / median_interval(intervals)
+    are_lost_rows = len(odd) <= FEW_GAPS and (np.abs(odd - odd.round().clip(2)) <= JITTER).all()
+    return len(odd) <= (3 * FEW if are_lost_rows else FEW) * len(intervals)
 
 
 class Grid(NamedTuple):
@@ -31,9 +53,9 @@ def intervals_of(times: np.ndarray, episodes: np.ndarray) -> np.ndarray:
 def pacing_rows(times: np.ndarray, episodes: np.ndarray, observations: np.ndarray) -> np.ndarray:
     """The rows that set the step: those of the sensor that is logged least often, or else all."""
     read = [np.flatnonzero(~np.isnan(column)) for column in observations.T]
-    periods = np.nan_to_num([usual(intervals_of(times[rows], episodes[rows])) for rows in read])
+    periods = np.nan_to_num([median_interval(intervals_of(times[rows], episodes[rows])) for rows in read])
     between_rows = intervals_of(times, episodes)
-    if periods.max() <= GAP * usual(between_rows) and are_even(between_rows):
+    if periods.max() <= GAP * median_interval(between_rows) and are_even(between_rows):
         return np.arange(len(times))
     return read[periods.argmax()]
 
@@ -58,7 +80,7 @@ def grid_of(
     step = step or own
     reach = (GAP if is_even and was_even else REACH_IF_UNEVEN) * step
     is_same = is_even and abs(own / step - 1) <= SAME_STEP
-    if np.isnan(own) or (is_same and (was_even or are_usual(intervals[intervals > 0]).all())):
+    if np.isnan(own) or (is_same and (was_even or are_near_median(intervals[intervals > 0]).all())):
         kept = _without_extras(times, episodes, step)
         follows = intervals_of(times[kept], episodes[kept]) <= reach
         return Grid(times[kept], episodes[kept], follows, step, reach, is_even)
@@ -115,8 +137,8 @@ def rows_held_for(column: np.ndarray, is_plan: bool) -> float:
     never_repeats = len(written) >= MANY and np.diff(column[np.isfinite(column)]).all()
     if not written.size or np.mean(waits > 1) < (0.25 if never_repeats else 0.5):
         return 0
-    is_periodic = len(written) >= MANY and are_usual(waits).mean() > MOSTLY  # so a long silence is a dead logger
-    return OUTAGE * usual(waits) if is_periodic and not is_plan else np.inf
+    is_periodic = len(written) >= MANY and are_near_median(waits).mean() > MOSTLY  # so a long silence is a dead logger
+    return OUTAGE * median_interval(waits) if is_periodic and not is_plan else np.inf
 
 
 def held(column: np.ndarray, stretches: np.ndarray, longest: np.ndarray) -> np.ndarray:
@@ -127,7 +149,7 @@ def held(column: np.ndarray, stretches: np.ndarray, longest: np.ndarray) -> np.n
 
 
 def _even_step(intervals: np.ndarray) -> float:
-    alike = intervals[are_usual(intervals)]
+    alike = intervals[are_near_median(intervals)]
     return float(f"{alike.mean():.4g}") if alike.size else np.nan
 
 

@@ -9,8 +9,7 @@ from worldmodel.config.options.replay import DatasetOptions
 from worldmodel.datasets.account import Step
 from worldmodel.datasets.tables.cells import MISSING, NUMBER, Cells, as_text, is_value
 from worldmodel.datasets.tables.formats import read_cells
-from worldmodel.datasets.tables.markers import markers_in
-from worldmodel.datasets.tables.numbers import read_numbers
+from worldmodel.datasets.tables.numbers import markers_in, read_numbers
 from worldmodel.datasets.tables.order import Order, episode_numbers, order_of
 from worldmodel.datasets.tables.times import Time, time_of
 from worldmodel.errors import InputError

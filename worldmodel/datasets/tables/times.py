@@ -1,17 +1,17 @@
-"""Finding the column that holds a table's time, by what it holds."""
+"""A table's time: finding its column by what it holds, and the ways to read that as times. Pandas parses."""
 
 import re
+import warnings
 from collections.abc import Iterator
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from worldmodel.datasets.tables import stamps
-from worldmodel.datasets.tables.cells import MISSING, Cells, as_text
-from worldmodel.datasets.tables.spacing import FEW, MOSTLY, are_even, are_usual, usual
-from worldmodel.datasets.tables.stamps import IN_SECONDS, SAMPLE, Unit, has_stamps
+from worldmodel.datasets.tables.cells import MISSING, STAMP, Cells, as_text
+from worldmodel.datasets.tables.numbers import numbers_of
+from worldmodel.datasets.tables.steps import FEW, MOSTLY, are_even, are_near_median, median_interval
 from worldmodel.errors import InputError
 
 STRICTLY = 0.02  # of a step: a meter under a steady load wavers more
@@ -22,6 +22,26 @@ _SAYS_TIME = re.compile(
     r"(\W*ts?([\W_]+(m?s|sec|min|h)\W*)?|.*(?i:time|zeit|stamp|epoch|elapsed|\b(secs?|seconds|ms)\b|[(\[]s[)\]]).*)"
 )
 _MAY_BE_TIME = re.compile(rf"^{_SAYS_TIME.pattern}$|(?i:time|\b(minutes?|hours?|days?)\b)")
+Unit = Literal["rows", "numbers", "seconds", "dates", "local dates"]  # dates are seconds since 1970
+IN_SECONDS = ("seconds", "dates", "local dates")
+PARTS = ("year", "month", "day", "hour", "minute", "second")
+SAMPLE = 500  # rows
+HOUR, DAY = 3600, 86_400
+TIME_OF_DAY = re.compile(r"\d+:\d\d(:\d\d)?([.,:]\d+)? ?([AaPp][Mm])?$|\d+ days? ")
+WHOLE_DAY = re.compile(rf"(?=({STAMP.pattern})|20\d{{6}}$)[^:]*([ T]0?0:00(:00)?)?$")
+LIKE_A_DATE = re.compile(rf"{STAMP.pattern}|.*(\d\d:\d\d|20\d\d\D+\d\d?\D+\d|\d\D+\d\d?\D+20\d\d)")
+OFFSET = re.compile(r".*:\d\d.*(Z|[-+]\d\d(:?\d\d)?)$")
+_THREE_NUMBERS = r"^(\d{1,4})[-/.](\d\d?)[-/.](\d{1,4})\b,?"
+_TWELVE_HOURS = ("%Y-%m-%d %I:%M:%S %p", "%Y-%m-%d %I:%M %p")  # which pandas cannot guess from a 12
+_ORDERS = (r"\3-\2-\1", r"\3-\1-\2", r"\1-\2-\3")  # with the day first, the month, or the year
+_SPELLINGS = {  # that pandas does not know, and what it does
+    r"^(?:[\[('\"]|DT#)(.*\d.*?)[\])'\"]?$": r"\1",
+    r"^(\d{4})[^\d:]?(\d\d)[^\d:]?(\d\d)[-_ ](\d\d)[-_.]?(\d\d)[-_.]?(\d\d)$": r"\1-\2-\3 \4:\5:\6",
+    r"^(\d{4}-\d\d-\d\d)-(?=\d\d:)": r"\1 ",
+    r"^(\d{4})[_年](\d\d?)[_月](\d\d?)[_日]? ?": r"\1-\2-\3 ",
+    r"^(\d\d[A-Za-z]{3}\d{4}):": r"\1 ",
+    r"^(\d\d)([A-Za-z]{3})(\d{4})": r"\1 \2 \3",
+}
 
 
 class Time(NamedTuple):
@@ -62,7 +82,7 @@ def time_of(
         return None
     if given != "auto":
         names = [given] if cells.position(given) is not None else [name.strip() for name in given.split(",")]
-        time = _read(cells, given, [stamps.respelt(cells.column(name)) for name in names], decimal, step)
+        time = _read(cells, given, [respelt(cells.column(name)) for name in names], decimal, step)
         if time is None:
             raise InputError(f"its column {given} holds neither numbers nor dates")
         return time
@@ -85,7 +105,7 @@ def time_of(
 
 def _has_dates(column: pd.Series) -> bool:
     """In any spelling. A batch's name may hold one too, but is the same for many rows."""
-    return has_stamps(column, stamps.LIKE_A_DATE) and column.nunique() > max(FEW * len(column), 2)
+    return has_stamps(column, LIKE_A_DATE) and column.nunique() > max(FEW * len(column), 2)
 
 
 def _doubt(course: _Course) -> str | None:
@@ -97,15 +117,15 @@ def _doubt(course: _Course) -> str | None:
 def _candidates(cells: Cells, used: list[str], episodes: np.ndarray) -> Iterator[tuple[str, list[pd.Series]]]:
     taken, names = {cells.position(name) for name in used}, list(cells.frame)
     free = {
-        name if name and names.count(name) == 1 else str(position): stamps.respelt(column)
+        name if name and names.count(name) == 1 else str(position): respelt(column)
         for position, (name, column) in enumerate(cells.frame.items())
         if position not in taken
     }
     by_part = {name.lower(): name for name in free}
-    if len(parts := [by_part[part] for part in takewhile(by_part.__contains__, stamps.PARTS)]) >= 3:
+    if len(parts := [by_part[part] for part in takewhile(by_part.__contains__, PARTS)]) >= 3:
         yield ",".join(parts), [free.pop(name) for name in parts]
-    hours = [name for name, column in free.items() if has_stamps(column, stamps.TIME_OF_DAY)]
-    days = [name for name, x in free.items() if name not in hours and has_stamps(x, stamps.WHOLE_DAY)]
+    hours = [name for name, column in free.items() if has_stamps(column, TIME_OF_DAY)]
+    days = [name for name, x in free.items() if name not in hours and has_stamps(x, WHOLE_DAY)]
     if days and (hours := hours or [name for name, column in free.items() if _counts_hours(column, free[days[0]])]):
         yield f"{days[0]},{hours[0]}", [free[days[0]], free[hours[0]]]
     for name, column in free.items():
@@ -125,18 +145,20 @@ def _begins_like_time(column: pd.Series, episodes: np.ndarray) -> bool:
     plain = as_text(column[:SAMPLE]).str.replace(r"[.,](?=.*[.,])", "", regex=True).str.replace(",", ".")
     numbers = pd.to_numeric(plain, errors="coerce").to_numpy(float)
     is_steady = _course(numbers, episodes[:SAMPLE]).is_steady
-    return is_steady or has_stamps(column, stamps.LIKE_A_DATE) or bool((numbers >= 1e9).any())
+    return is_steady or has_stamps(column, LIKE_A_DATE) or bool((numbers >= 1e9).any())
 
 
 def _read(cells: Cells, name: str, columns: list[pd.Series], decimal: str | None, step: float | None) -> Time | None:
     """The best of the ways to read these columns as times; None if there is none."""
-    readings = list(stamps.readings_of(cells, columns, decimal))
+    readings = list(readings_of(cells, columns, decimal))
     values, unit = min(readings, key=lambda reading: _oddness(reading[0], step)) if readings[1:] else readings[0]
     unreadable = np.isnan(values)
     unreadable[unreadable] = ~as_text(columns[-1][unreadable]).str.lower().isin(MISSING)
     if np.isfinite(values).sum() <= unreadable.sum():
         return None
-    is_index = unit == "numbers" and re.fullmatch(r"\d+|Unnamed: \d+", name) and usual(np.abs(np.diff(values))) == 1
+    is_index = (
+        unit == "numbers" and re.fullmatch(r"\d+|Unnamed: \d+", name) and median_interval(np.abs(np.diff(values))) == 1
+    )
     is_written_as_time = len(columns) > 1 or columns[0].dtype.kind in "mM" or has_stamps(columns[0])
     return Time(name, values, "rows" if is_index else unit, unreadable, is_written_as_time)
 
@@ -145,10 +167,10 @@ def _oddness(values: np.ndarray, step: float | None) -> tuple[float, ...]:
     """Least for the reading to take. Where two are equally even, their steps are the same but for their length."""
     intervals = np.diff(np.unique(values[~np.isnan(values)]))
     backs = _course(values, np.zeros(len(values), int)).backs
-    off_step = round(abs(np.log(usual(intervals) / step))) if step and intervals.size else 0
+    off_step = round(abs(np.log(median_interval(intervals) / step))) if step and intervals.size else 0
     return (
         np.isnan(values).sum(),
-        (~are_usual(intervals)).sum(),
+        (~are_near_median(intervals)).sum(),
         backs,
         off_step,
         intervals.sum() * (values > 1e8).any(),
@@ -180,21 +202,21 @@ def _could_be_clock(time: Time, episodes: np.ndarray, first_name: str) -> bool:
         intervals = np.diff(np.unique(time.values[~np.isnan(time.values)]))
         rows = np.bincount(episodes).max()
         is_fine = len(intervals) + 1 >= (rows / 2 if _is_plainly_time(time) else max(rows, 20))
-        return is_fine and len(intervals) > 5 and are_even(intervals) and are_usual(intervals).mean() > MOSTLY
+        return is_fine and len(intervals) > 5 and are_even(intervals) and are_near_median(intervals).mean() > MOSTLY
     if _is_plainly_time(time):  # but a count of running hours stands still for long
         waits = np.diff(np.flatnonzero(course.intervals))
         return (
             course.moving > 1 - FEW
-            or waits[np.abs(waits - usual(waits)) <= 1 + waits / 10].sum() > MOSTLY * waits.sum()
+            or waits[np.abs(waits - median_interval(waits)) <= 1 + waits / 10].sum() > MOSTLY * waits.sum()
         )
     always_moves = course.moving > 1 - FEW and len(course.intervals) > 3
     is_likely = time.name in (first_name, "0") or bool(_MAY_BE_TIME.search(time.name))
-    return always_moves and (is_likely or are_usual(course.intervals, STRICTLY).mean() > MOSTLY)
+    return always_moves and (is_likely or are_near_median(course.intervals, STRICTLY).mean() > MOSTLY)
 
 
 def _rank(time: Time, episodes: np.ndarray) -> tuple[float, ...]:
     course = _course(time.values, episodes)
-    counts_rows = time.unit not in IN_SECONDS and usual(course.intervals) == 1
+    counts_rows = time.unit not in IN_SECONDS and median_interval(course.intervals) == 1
     has_dates = time.unit.endswith("dates")
     return (
         *(_is_plainly_time(time), course.is_steady, round(course.moving, 1), has_dates, time.unit in IN_SECONDS),
@@ -206,3 +228,121 @@ def _rank(time: Time, episodes: np.ndarray) -> tuple[float, ...]:
             not course.falls,
         ),
     )
+
+
+def has_stamps(column: pd.Series, pattern: re.Pattern[str] = STAMP) -> bool:
+    """Whether most of its first cells begin so."""
+    sample = as_text(column[:SAMPLE])
+    sample = sample[~sample.str.lower().isin(MISSING)]
+    return 2 * sum(bool(pattern.match(cell)) for cell in sample) > len(sample)
+
+
+def respelt(column: pd.Series) -> pd.Series:
+    for spelling, known in _SPELLINGS.items() if column.dtype.kind == "O" else ():
+        if has_stamps(column[:20], pattern := re.compile(spelling)):
+            column = as_text(column).str.replace(pattern, known, regex=True)
+    return column
+
+
+def readings_of(cells: Cells, columns: list[pd.Series], decimal: str | None) -> Iterator[tuple[np.ndarray, Unit]]:
+    """Times [N], with NaN where there is none. Two columns are a day and its hour; more are a year and its `PARTS`."""
+    column = columns[0]
+    if len(columns) > 2:
+        parts = {part: pd.to_numeric(x, errors="coerce") for part, x in zip(PARTS, columns, strict=False)}
+        yield since_1970(pd.to_datetime(pd.DataFrame(parts), errors="coerce")), "local dates"
+    elif len(columns) == 2:
+        is_stamped = has_stamps(columns[1], TIME_OF_DAY)
+        seconds = _times_of_day(as_text(columns[1])) if is_stamped else _hours(numbers_of(cells, columns[1], decimal))
+        for days, unit in readings_of(cells, [column], decimal):  # a day may be written only once
+            yield pd.Series(days).ffill().to_numpy() + seconds, unit
+    elif column.dtype.kind == "M":
+        yield since_1970(column), "dates" if getattr(column.dtype, "tz", None) else "local dates"
+    elif column.dtype.kind == "m":
+        yield column.dt.total_seconds().to_numpy(), "seconds"
+    elif has_stamps(column, TIME_OF_DAY):
+        has_no_hours = has_stamps(column, re.compile(r"\d+:\d\d[.,]\d+$"))  # as a spreadsheet shows 59:59.9
+        text = "00:" + as_text(column) if has_no_hours else as_text(column)
+        yield _wrapped_around(_times_of_day(text), HOUR if has_no_hours else DAY), "seconds"
+    elif has_stamps(column):
+        unit = "dates" if has_stamps(column, OFFSET) else "local dates"
+        yield from ((seconds, unit) for seconds in _readings_of_dates(as_text(column)))
+    else:
+        yield from _readings_of_numbers(numbers_of(cells, column, decimal))
+
+
+def since_1970(stamps: pd.Series) -> np.ndarray:
+    """Seconds [N]. A time with no zone counts as UTC."""
+    return (pd.to_datetime(stamps, utc=True) - pd.Timestamp(0, unit="s", tz="UTC")).dt.total_seconds().to_numpy()
+
+
+def _readings_of_dates(text: pd.Series) -> Iterator[np.ndarray]:
+    """Seconds [N], with NaN for what is no date, in each way that all of the column can be read: 01/02/03 has three."""
+    text = _with_decimal_points(text).str.replace(
+        r" (?![AaPp][Mm]$)[A-Z]{2,5}$", "", regex=True
+    )  # a zone's name is ambiguous
+    year_first, year_last = text.str.match(r"\d{4}[-/.]"), text.str.match(r"\d\d?[-/.]\d\d?[-/.]\d{4}")
+    orders = _ORDERS[:2] if year_last.any() else _ORDERS if text[~year_first].str.match(_THREE_NUMBERS).any() else [""]
+    for order in orders:
+        iso = text.where(year_first, text.str.replace(_THREE_NUMBERS, order, regex=True)) if order else text
+        yield _parsed(iso.str.replace(r"^(\d\d-\d\d?-\d)", r"20\1", regex=True))
+
+
+def _readings_of_numbers(values: np.ndarray) -> Iterator[tuple[np.ndarray, Unit]]:
+    """They may count from 1970, or be the digits of a date or of a time of day, as 20240131 and 1345 are."""
+    values = np.where(np.isfinite(values), values, np.nan)
+    known = values[~np.isnan(values)]
+    middle = float(np.median(known)) if known.size else 0.0
+    are_digits = known.size and (known % 1 == 0).all() and known.min() >= 0
+    if are_digits and re.fullmatch(r"20\d\d[01]\d[0-3]\d(\d\d){0,3}", digits := f"{middle:.0f}"):
+        text = pd.Series(values).map("{:.0f}".format)
+        form = "%Y%m%d%H%M%S"[: len(digits) - 2]
+        yield since_1970(pd.to_datetime(text, format=form, errors="coerce")), "local dates"
+    per_second = [size for size in (1, 1e3, 1e6, 1e9) if 1e9 <= middle / size < 2.2e9]
+    yield (values / per_second[0], "dates") if per_second else (values, "numbers")
+    if are_digits and known.max() < 240_000 and (known % 100 < 60).all():
+        yield _wrapped_around(_of_digits(values)), "seconds"
+
+
+def _of_digits(values: np.ndarray) -> np.ndarray:
+    """Seconds, for 1345 or 134500."""
+    clock = values * (100 if np.nanmax(values) <= 2400 else 1)
+    return clock // 10_000 * HOUR + clock // 100 % 100 * 60 + clock % 100
+
+
+def _hours(values: np.ndarray) -> np.ndarray:
+    return _of_digits(values) if (values > 24).any() else values * HOUR
+
+
+def _times_of_day(text: pd.Series) -> np.ndarray:
+    """Seconds [N]. Hours may also be elapsed ones, beyond 24."""
+    text = _with_decimal_points(text)
+    if text.str.contains("[AaPp][Mm]").any():
+        return _parsed("1970-01-01 " + text.where(text != ""))
+    whole = text.str.replace(r"^(\d+:\d\d)$", r"\1:00", regex=True)
+    return pd.to_timedelta(whole.where(whole.str.contains(":")), errors="coerce").dt.total_seconds().to_numpy()
+
+
+def _wrapped_around(seconds: np.ndarray, period: int = DAY) -> np.ndarray:
+    """A clock that starts again after each `period`, made to count on."""
+    seconds, known = seconds.copy(), ~np.isnan(seconds)
+    if (seconds[known] <= period).all():
+        seconds[known] = np.unwrap(seconds[known], period=period)
+    return seconds
+
+
+def _with_decimal_points(text: pd.Series) -> pd.Series:
+    """Fractions of a second may follow a comma or a colon."""
+    return text.str.replace(r"(\d:\d\d:\d\d)[,:](\d+)", r"\1.\2", regex=True)
+
+
+def _parsed(text: pd.Series) -> np.ndarray:
+    """As ISO 8601; what is left, as its first cell is written; and only what is left then, one by one."""
+    seconds, ends_day = np.full(len(text), np.nan), text.str.contains("[ T]24:00", na=False).to_numpy()
+    text = text.str.replace(r"([ T])24:00", r"\g<1>00:00", regex=True) if ends_day.any() else text
+    has_no_month = text.str.match(r"\d{4}-(1[3-9]|[2-9]\d)|\d{1,3}-\d+-", na=False)  # pandas would turn it around
+    is_wanted = (text.str.contains(r"\d", na=False) & ~has_no_month).to_numpy()
+    with warnings.catch_warnings(action="ignore"):
+        for form in ("ISO8601", *_TWELVE_HOURS * bool(text.str.contains("[AP]M$", na=False).any()), None, "mixed"):
+            if (rest := is_wanted & np.isnan(seconds)).any():
+                seconds[rest] = since_1970(pd.to_datetime(text[rest], format=form, utc=True, errors="coerce"))
+    return seconds + DAY * ends_day
