@@ -56,13 +56,9 @@ def mean_of(curves: Sequence[Curve], values: np.ndarray) -> Estimate:
     return estimate if is_sample else without_interval(estimate.value)
 
 
-def learning_curve(curves: Sequence[Curve], window: int = 1) -> tuple[np.ndarray, Estimate]:
-    return curve_line("", curves, 0, window)[1:3]
-
-
 def spread_in_words(lines: Iterable[Line]) -> str:
     drawn = list(lines)
-    parts = ["95% intervals"] * any(np.isfinite(line.estimate.low).any() for line in drawn)
+    parts = ["95% intervals"] if any(np.isfinite(line.estimate.low).any() for line in drawn) else []
     if any(_shows_runs(line).any() for line in drawn):
         parts.append("each run where there is none" if parts else "each run")
     return "means over runs" + (f", with {', or '.join(parts)}" if parts else "")
@@ -86,10 +82,10 @@ def draw(panels: dict[str, list[Line]], x_label: str, y_label: str, markers: boo
     columns = min(len(panels), 3) if len(panels) != 4 else 2
     rows = math.ceil(len(panels) / columns)
     labels = {line.label for lines in panels.values() for line in lines}
-    longest = max(map(len, labels))
-    legend_columns = max(min(int(PANEL_SIZE[0] * columns / (0.075 * longest + 0.6)), len(labels)), 1)
+    label_width = 0.075 * max(map(len, labels))  # in inches, as are the other sizes
+    legend_columns = int(np.clip(PANEL_SIZE[0] * columns / (label_width + 0.6), 1, len(labels)))
     legend_height = 0.21 * math.ceil(min(len(labels), MAX_LEGEND) / legend_columns)
-    width = max(PANEL_SIZE[0] * columns, min(0.075 * longest + 0.8, 20))
+    width = max(PANEL_SIZE[0] * columns, min(label_width + 0.8, 20))
     figure = NotebookFigure((width, PANEL_SIZE[1] * rows + legend_height), layout="constrained")
     handles = {}
     for number, (title, lines) in enumerate(panels.items()):
@@ -156,7 +152,8 @@ def _mark_phases(axes: Axes, lines: list[Line]) -> str:
         return "steps"
     if last <= 0:
         axes.xaxis.set_major_formatter(lambda x, _: EngFormatter(sep="")(x - first))
-        axes.set_xticks(first + np.array([x for x in MaxNLocator(6).tick_values(0, last - first) if x <= last - first]))
+        updates = np.array(MaxNLocator(6).tick_values(0, last - first))
+        axes.set_xticks(first + updates[updates <= last - first])
         return "offline updates"
     axes.axvspan(first, 0, color="0.93", zorder=0)
     axes.axvline(0, color="0.4", linewidth=1)

@@ -12,9 +12,9 @@ from worldmodel.analysis import statistics
 from worldmodel.analysis.curves import (
     Choice,
     Curve,
+    by_task,
     choose_best,
     describe,
-    group_by,
     group_by_options,
     score_ranges,
     show,
@@ -65,8 +65,7 @@ class Cell:
 
     def config(self) -> Tree:
         """A config that trains this setting alone."""
-        options = self.choice.curves[0].options
-        return without_idle(options)
+        return without_idle(self.choice.curves[0].options)
 
 
 class Comparison:
@@ -79,8 +78,8 @@ class Comparison:
         self.final = final
         varying = [key for key in varying_labels(curves) if self._of_the_method(key)]
         self.tuned = list(tuned or [key for key in varying if not key.startswith(_UNTUNED) and self._is_numeric(key)])
-        task_names, by_task = _task_names(curves), group_by(curves, lambda curve: curve.task)
-        given = {task: {curve.reference_scores for curve in runs} - {None} for task, runs in by_task.items()}
+        task_names = _task_names(curves)
+        given = {task: {curve.reference_scores for curve in runs} - {None} for task, runs in by_task(curves).items()}
         self.referenced = [task_names[task] for task, scores in given.items() if len(scores) == 1]
         self.disputed = [task_names[task] for task, scores in given.items() if len(scores) > 1]
         ranges: dict[str, Any] = score_ranges(curves)
@@ -88,9 +87,10 @@ class Comparison:
         self.cells = [
             self._cell(method, task_names[task], members, ranges[task])
             for method, runs in self._methods([key for key in varying if key not in self.tuned]).items()
-            for task, members in group_by(runs, lambda curve: curve.task).items()
+            for task, members in by_task(runs).items()
         ]
         self.tasks = list(task_names.values())
+        self.methods = list(dict.fromkeys(cell.method for cell in self.cells))
 
     def on_task(self, task: str) -> list[Cell]:
         """The best first."""
@@ -123,17 +123,18 @@ class Comparison:
                     values.setdefault(key, set()).add(show(value))
             unused = tuple(f"{key}." for key, seen in values.items() if "null" in seen)  # sections, such as `dataset`
             differing |= dict.fromkeys(key for key, seen in values.items() if len(seen) > 1 or key.startswith(unused))
-        table: dict[str, dict[str, dict[str, None]]] = {}
-        for key in (key for key in differing if key.partition(".")[0] not in BOOKKEEPING):
-            if any(key not in cell.tried[0].labels for cell in self.cells):
-                for cell in self.cells:
-                    value = (
-                        "swept"
-                        if key in self.tuned and key in cell.tried[0].labels
-                        else options[id(cell)].get(key, "–")
-                    )
-                    table.setdefault(key, {}).setdefault(cell.method, {})[show(value)] = None
-        return {key: {method: " / ".join(values) for method, values in row.items()} for key, row in table.items()}
+
+        def shown(key: str, method: str) -> str:
+            values = [
+                "swept" if key in self.tuned and key in cell.tried[0].labels else show(options[id(cell)].get(key, "–"))
+                for cell in self.cells
+                if cell.method == method
+            ]
+            return " / ".join(dict.fromkeys(values))
+
+        keys = [key for key in differing if key.partition(".")[0] not in BOOKKEEPING]
+        keys = [key for key in keys if any(key not in cell.tried[0].labels for cell in self.cells)]
+        return {key: {method: shown(key, method) for method in self.methods} for key in keys}
 
     def _is_numeric(self, key: str) -> bool:
         return all(type(curve.value_of(key)) in (int, float, type(None)) for curve in self.curves)
@@ -142,7 +143,7 @@ class Comparison:
         """An option of `env` is so if it varies while the task that is scored does not."""
         if not key.startswith(_OF_THE_TASK) or key == "env.action_repeat":
             return True
-        return any(key in varying_labels(runs) for runs in group_by(self.curves, lambda curve: curve.task).values())
+        return any(key in varying_labels(runs) for runs in by_task(self.curves).values())
 
     def _methods(self, keys: list[str]) -> dict[str, list[Curve]]:
         """Runs from several folders or variants are one method if they differ only in their tasks."""
@@ -205,7 +206,7 @@ def _task_names(curves: list[Curve]) -> dict[str, str]:
     """A name for each task, with the options that were written for it or that tell it from another."""
     envs: dict[str, Tree] = {curve.task: json.loads(curve.task) for curve in curves}
     names = {}
-    for task, runs in group_by(curves, lambda curve: curve.task).items():
+    for task, runs in by_task(curves).items():
         env, written = envs[task], {id(curve.options): curve.options for curve in runs}.values()
         namesakes = [other for other in envs.values() if other.get("name") == env.get("name")]
         shown = {key for options in written for key in scored_task(options)} - {"episodic", *SCORING_LIMITS}

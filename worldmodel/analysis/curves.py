@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from worldmodel.errors import InputError
 from worldmodel.results.identity import BOOKKEEPING, Identities
 from worldmodel.results.loading import load
 from worldmodel.results.merging import differing_between
-from worldmodel.results.outputs import files_read
+from worldmodel.results.outputs import check_output, files_read
 from worldmodel.results.record import NOTES, Results, run_options
 
 OneResult = Results | str | os.PathLike[str]
@@ -61,9 +61,9 @@ class Curve:
 
 def named_results(results: ResultsLike) -> dict[str, Results]:
     """A path is named after its last part, or in full where that would be ambiguous."""
-    if isinstance(results, Mapping) and not isinstance(results.get("runs"), list):
+    if _is_named(results):
         return {str(name): _opened(each) for name, each in results.items()}
-    listed: list[Any] = list(results) if isinstance(results, list | tuple) else [results]
+    listed = _listed(results)
     names = [each["meta"].get("name", "run") if isinstance(each, dict) else _short_name(each) for each in listed]
     named = {}
     for number, (name, each) in enumerate(zip(names, listed, strict=True)):
@@ -73,11 +73,14 @@ def named_results(results: ResultsLike) -> dict[str, Results]:
     return named
 
 
-def files_of(results: ResultsLike) -> list[Path]:
-    """The files that `named_results` reads, and the rest of their runs' data."""
-    if isinstance(results, Mapping):
-        return [] if isinstance(results.get("runs"), list) else files_read(results.values())
-    return files_read(results if isinstance(results, list | tuple) else [results])
+def checked_output(
+    output: str | os.PathLike[str], suffixes: tuple[str, ...], command: str, overwrite: bool, results: ResultsLike
+) -> Path:
+    """The path, unless the `command` may not write it, or it holds the data of one of the `results`."""
+    path = Path(output).expanduser()
+    sources = results.values() if _is_named(results) else _listed(results)
+    check_output(path, suffixes, command, overwrite, files_read(sources))
+    return path
 
 
 def caveats(named: Mapping[str, Results]) -> list[str]:
@@ -123,11 +126,11 @@ def curves_of(named: Mapping[str, Results], metric: str = "score") -> list[Curve
 
 def score_ranges(curves: Iterable[Curve]) -> dict[str, Extremes]:
     """The lowest and highest score on each task, at any evaluation of any run."""
-    seen = {
-        task: np.concatenate([c.values.ravel() for c in members])
-        for task, members in group_by(curves, lambda c: c.task).items()
-    }
-    return {task: (float(np.fmin.reduce(values)), float(np.fmax.reduce(values))) for task, values in seen.items()}
+    ranges = {}
+    for task, runs in by_task(curves).items():
+        values = np.concatenate([curve.values.ravel() for curve in runs])
+        ranges[task] = float(np.fmin.reduce(values)), float(np.fmax.reduce(values))
+    return ranges
 
 
 def furthest(runs: Sequence[Curve]) -> list[Curve]:
@@ -153,6 +156,10 @@ def group_by(curves: Iterable[Curve], key: Callable[[Curve], Key]) -> dict[Key, 
     return groups
 
 
+def by_task(curves: Iterable[Curve]) -> dict[str, list[Curve]]:
+    return group_by(curves, lambda curve: curve.task)
+
+
 def group_by_options(curves: Iterable[Curve], keys: Sequence[str]) -> list[list[Curve]]:
     return list(group_by(curves, lambda curve: json.dumps([curve.value_of(key) for key in keys])).values())
 
@@ -169,8 +176,10 @@ def resolve_keys(typed: str | Sequence[str] | None, curves: Sequence[Curve]) -> 
     options = dict.fromkeys(path for each in distinct for path, _ in trees.leaves(each))
     keys = []
     for key in filter(None, map(str.strip, typed.split(",") if isinstance(typed, str) else typed or [])):
-        ending = [[known for known in pool if known.lower().endswith("." + key.lower())] for pool in (labels, options)]
-        matches = [exact] if (exact := match_name(key, labels | options)) else ending[0] or ending[1]
+        ending = [known for known in labels | options if known.lower().endswith("." + key.lower())]
+        matches = [known for known in ending if known in labels] or ending
+        if exact := match_name(key, labels | options):
+            matches = [exact]
         if len(matches) != 1:
             hint = f"it could be {' or '.join(matches)}" if matches else suggest(key, labels)
             raise InputError(f"these runs have no single option {key!r}; {hint}")
@@ -186,10 +195,13 @@ def describe(curve: Curve, keys: Sequence[str]) -> str:
         value, ending = curve.value_of(key), key.rpartition(".")[2]
         if value is not None:
             name = ending if endings[ending] == 1 else key.removeprefix("agent.")
-            parts.append(
-                str(value) if ending in ("source", "variant", "task", "kind", "name") else f"{name}={show(value)}"
-            )
+            is_a_name = ending in ("source", "variant", "task", "kind", "name")
+            parts.append(str(value) if is_a_name else f"{name}={show(value)}")
     return ", ".join(parts)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}s" if count > 1 else f"{count} {noun}"
 
 
 def show(value: Any) -> str:
@@ -215,8 +227,8 @@ def _started(source: str, results: Results, metric: str, metas: list[Tree]) -> l
     curves = list(_curves(source, results, metric, metas))
     if not curves or len(curves) == len(results["runs"]):
         return curves
-    labels, shown = [{"variant": run["variant"], **run["sweep"]} for run in results["runs"]], varying_labels(curves)
-    first = curves[0].labels
+    labels = [{"variant": run["variant"], **run["sweep"]} for run in results["runs"]]
+    first, shown = curves[0].labels, varying_labels(curves)
     unshown = [key for key in first if key not in shown and any(x.get(key, first[key]) != first[key] for x in labels)]
     name = ", ".join(filter(None, [source, describe(curves[0], unshown)]))
     return [replace(curve, labels=curve.labels | {"source": name}) for curve in curves]
@@ -268,9 +280,8 @@ def _reference_scores(results: Results, run_id: int, options: Tree) -> tuple[flo
     A suite's are of the score itself, whatever that is.
     """
     distances = results["metrics"].get("final_distance")
-    is_rate = scored_task(options).get("episodic") is False or (
-        distances is not None and np.isfinite(distances[0, run_id])
-    )
+    has_goals = distances is not None and np.isfinite(distances[0, run_id])
+    is_rate = has_goals or scored_task(options).get("episodic") is False
     if is_rate and not trees.get(options, "report.task"):
         return None
     written = run_options(results["config"], results["runs"][run_id])
@@ -287,6 +298,14 @@ def _floored(curve: Curve, floor: float) -> Curve:
     if curve.options.get("steps", 0) > steps[-1]:  # it was stopped early, with nothing left to learn
         steps, values = np.append(steps, curve.options["steps"]), np.append(values, floor)
     return replace(curve, steps=steps, values=values)
+
+
+def _is_named(results: ResultsLike) -> TypeGuard[Mapping[str, OneResult]]:
+    return isinstance(results, Mapping) and not isinstance(results.get("runs"), list)
+
+
+def _listed(results: ResultsLike) -> list[Any]:
+    return list(results) if isinstance(results, list | tuple) else [results]
 
 
 def _opened(each: OneResult) -> Results:
@@ -310,8 +329,7 @@ class Choice:
         best = f"best of {self.settings} settings"
         if not self.chosen_on:
             return f"{best}, by its only run; a fair score needs a second seed"
-        chose, scored = self.chosen_on, len(self.curves)
-        return f"{best}, chosen on {chose} seed{'s' * (chose > 1)} and scored on {scored} other{'s' * (scored > 1)}"
+        return f"{best}, chosen on {plural(self.chosen_on, 'seed')} and scored on {plural(len(self.curves), 'other')}"
 
 
 def choose_best(curves: Sequence[Curve], keys: Sequence[str], final: float) -> Choice:

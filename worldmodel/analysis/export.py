@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from worldmodel.analysis.curves import ResultsLike, files_of, named_results
+from worldmodel.analysis.curves import ResultsLike, checked_output, named_results
 from worldmodel.errors import InputError
-from worldmodel.results.outputs import check_output
 from worldmodel.results.paper import to_paper_results
 from worldmodel.results.record import Results
 from worldmodel.runtime.files import replacing, write_pickle
@@ -22,7 +21,12 @@ FORMATS = {".csv": "csv", ".npz": "npz", ".out": "paper"}
 def to_dataframe(results: ResultsLike) -> pd.DataFrame:
     """A row per run and evaluation: who the run is, a column per swept option, and the metrics.
 
-    Given several results, a first column `source` names each.
+    Args:
+        results: What `train` or `load` returns, or a run's path. With a list of either, or a dict of them by name,
+            a first column `source` names each.
+
+    Example:
+        worldmodel.to_dataframe("runs/sweep").groupby("steps").score.mean()
     """
     frames = {name: _frame(each) for name, each in named_results(results).items()}
     if len(frames) == 1:
@@ -40,7 +44,7 @@ def export(
         raise InputError("--format must be csv, npz, paper or onnx, unless the file ends in .csv, .npz, .out or .onnx")
     if path.name in ("results.pkl", "params.pkl", "config.json", "metrics.jsonl"):
         raise InputError(f"{path.name} is the name of a run's own file; choose another")
-    check_output(path, (), "export", overwrite, files_of(results))
+    checked_output(path, (), "export", overwrite, results)
     named = named_results(results)
     if format != "csv" and len(named) > 1:
         raise InputError(f"the {format} format holds one run folder; `merge` them first")

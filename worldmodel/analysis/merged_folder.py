@@ -13,7 +13,7 @@ from worldmodel.errors import InputError
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.loading import load_beside_params, load_params, stored_params
 from worldmodel.results.merging import merge_results
-from worldmodel.results.outputs import keep_written_config
+from worldmodel.results.outputs import replacing_run
 from worldmodel.results.record import Results, json_lines
 from worldmodel.runtime.files import write_json, write_pickle, write_text, writing
 
@@ -21,7 +21,13 @@ from worldmodel.runtime.files import write_json, write_pickle, write_text, writi
 def merge(
     runs: Sequence[str | os.PathLike[str]], output: str | os.PathLike[str] | None = None, *, overwrite: bool = False
 ) -> Results:
-    """A folder of shards stands for all of them. Checkpoints stay with the shards."""
+    """Join shards, or several seeds of one config, and return their results. Checkpoints stay with the shards.
+
+    Args:
+        runs: Run folders. A folder of shards stands for all of them.
+        output: The run folder to write, if any.
+        overwrite: Replace the run that is there.
+    """
     folders = [shard for run in map(RunFolder.holding, runs) for shard in run.shards() or [run]]
     if not folders:
         raise InputError("there is nothing to merge")
@@ -38,25 +44,19 @@ def merge(
     target = RunFolder(output)
     if target.path.resolve() in {folder.path.resolve() for folder in folders}:
         raise InputError(f"{target.path} is one of the runs to merge; choose another --output")
-    params = [load_params(folder.params) if folder.params.is_file() else None for folder in folders]
+    params: list[Any] = [load_params(folder.params) if folder.params.is_file() else None for folder in folders]
     target.check_writable()
     with target.locked():
         if not overwrite and (found := target.contents() + target.replacement.contents()):
             raise InputError(f"{found[0]} exists; choose another --output, or pass --overwrite")
-        try:
-            new = target.begin_replacement()
+        with replacing_run(target) as new:
             write_text(new.metrics, _metric_lines(results))
-            write_pickle(new.params, stored_params([(each := params[i]) and each[run_id] for i, run_id in origins]))
+            write_pickle(new.params, stored_params([params[i] and params[i][run_id] for i, run_id in origins]))
             for run_id, (source, old_id) in enumerate(origins):
                 _copy_run_files(folders[source], old_id, new, run_id)
             plot_progress(results, new.curve)
             write_pickle(new.results, results)
             write_json(new.config, results["config"])
-            keep_written_config(target, results["config"])
-        except BaseException:
-            target.discard_replacement()
-            raise
-        target.complete_replacement()
     return results
 
 

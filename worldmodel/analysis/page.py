@@ -69,11 +69,8 @@ class Page:
     def html(self) -> str:
         head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
         head += f"<title>{escape(self.title)}</title><style>{_STYLE}</style>"
-        return (
-            f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n'
-            + "\n".join(self._body)
-            + "\n</body></html>\n"
-        )
+        body = "\n".join(self._body)
+        return f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n{body}\n</body></html>\n'
 
 
 def _table_html(table: tables.Table) -> str:

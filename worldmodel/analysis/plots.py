@@ -1,5 +1,6 @@
 """Learning curves, the final score against an option, and a population's members one by one."""
 
+import math
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -9,37 +10,27 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from worldmodel.analysis.charts import (
-    COLOURS,
-    PANEL_SIZE,
-    Line,
-    NotebookFigure,
-    curve_line,
-    draw,
-    learning_curve,
-    mean_of,
-    save_figure,
-    spread_in_words,
-)
+from worldmodel.analysis import charts
+from worldmodel.analysis.charts import COLOURS, Line, curve_line, draw, save_figure
 from worldmodel.analysis.curves import (
     Curve,
     ResultsLike,
     caveats,
+    checked_output,
     choose_best,
     curves_of,
     describe,
     differing_options,
-    files_of,
     furthest,
     group_by_options,
     named_results,
+    plural,
     resolve_keys,
     varying_labels,
 )
 from worldmodel.analysis.statistics import Estimate
 from worldmodel.config import trees
 from worldmodel.errors import InputError
-from worldmodel.results.outputs import check_output
 from worldmodel.results.record import Results
 from worldmodel.runtime.files import replacing
 
@@ -62,17 +53,28 @@ def plot(
     members: bool = False,
     overwrite: bool = False,
 ) -> Figure:
-    """Means over runs with 95% intervals, or with the runs if they are few: one line per set-up or per value of `by`.
+    """Draw means over runs, with 95% intervals, or with the runs themselves if they are few.
 
-    `results` is what `train` or `load` returns, a path, a list of either, or a dict of them by name.
-    With `x`, it shows the mean over the last `final` share of training against that option.
-    With `members`, it shows every member of a population, in a panel for each run.
+    Args:
+        results: What `train` or `load` returns, or a run's path; a list of either; or a dict of them by name.
+        output: A .png, .pdf or .svg to write. The figure is returned either way.
+        metric: Any metric of the results.
+        window: The number of evaluations that each point averages.
+        by: Options, `variant` or `source`, whose values get a line each. By default every set-up does.
+        panel: Options whose values get a panel each.
+        x: An option to show the final score against, in place of learning curves.
+        final: The share of training that a final score averages.
+        best_over: Options of which only the best setting is kept.
+        members: Show every member of a population, in a panel for each run.
+        overwrite: Replace even a file that `plot` did not write.
+
+    Example:
+        worldmodel.plot("runs/sweep", "step-sizes.png", x="lr")
     """
     check_final(final)
     if window < 1 or (window > 1 and x):
         raise InputError("--window must be at least 1, and applies to learning curves, not to --x")
-    if output is not None:
-        check_output(Path(output).expanduser(), (".png", ".pdf", ".svg"), "plot", overwrite, files_of(results))
+    path = None if output is None else checked_output(output, (".png", ".pdf", ".svg"), "plot", overwrite, results)
     if members and (by or panel or x or best_over):
         raise InputError(
             "--members draws a panel for each run, and cannot be combined with --by, --panel, --x or --best-over"
@@ -81,11 +83,11 @@ def plot(
     if members or metric.lower().startswith("member_"):
         figure = members_figure(named, metric, window)
     else:
-        figure = _runs_figure(named, metric, window, (by, panel, x, best_over), final)
+        figure = _runs_figure(named, metric, window, final, (by, panel, x, best_over))
     for caveat in caveats(named):
         warnings.warn(caveat, stacklevel=2)
-    if output is not None:
-        _save(figure, Path(output).expanduser(), "plot")
+    if path:
+        _save(figure, path, "plot")
     return figure
 
 
@@ -94,7 +96,7 @@ def plot_progress(results: Results, output: Path) -> None:
     metrics = results["metrics"]
     losses = [name for name in ("critic_loss", "model_loss", "q_loss") if name in metrics]
     metric = losses[0] if losses and np.isnan(metrics["score"]).all() else "score"
-    _save(_runs_figure(named_results(results), metric, 1, (None,) * 4, 0.1), output)
+    _save(_runs_figure(named_results(results), metric), output)
 
 
 def _save(figure: Figure, path: Path, command: str | None = None) -> None:
@@ -102,7 +104,10 @@ def _save(figure: Figure, path: Path, command: str | None = None) -> None:
         save_figure(figure, file, path.suffix[1:].lower())
 
 
-def _runs_figure(named: dict[str, Results], metric: str, window: int, keys: tuple[Keys, ...], final: float) -> Figure:
+def _runs_figure(
+    named: dict[str, Results], metric: str, window: int = 1, final: float = 0.1, keys: tuple[Keys, ...] = (None,) * 4
+) -> Figure:
+    """The `keys` are those of the lines, of the panels, of the x axis, and those to tune."""
     scores = curves_of(named)
     curves = scores if metric == "score" else curves_of(named, metric)
     line_keys, panel_keys, x_keys, tuned = (resolve_keys(typed, curves) for typed in keys)
@@ -111,7 +116,7 @@ def _runs_figure(named: dict[str, Results], metric: str, window: int, keys: tupl
 
     untuned = [key for key in varying_labels(curves) if key not in tuned]
     if "task" in untuned and not panel_keys and "task" not in line_keys + x_keys:  # their scores are not comparable
-        panel_keys = ["task"] * (len(group_by_options(curves, ["task"])) <= MAX_PANELS)
+        panel_keys = ["task"] if len(group_by_options(curves, ["task"])) <= MAX_PANELS else []
     line_keys = line_keys or [key for key in untuned if key not in panel_keys + x_keys]
     note = ""
     if tuned:
@@ -119,18 +124,15 @@ def _runs_figure(named: dict[str, Results], metric: str, window: int, keys: tupl
     shown = line_keys + panel_keys + x_keys
     if pooled := {key for cell in group_by_options(curves, shown) for key in differing_options(cell)}:
         # Only --by leads here: without it, every set-up has a line.
-        pooling = f"lines pool runs that differ in {_some_of(sorted(pooled))}"
+        more = f" and {len(pooled) - 3} more options" if len(pooled) > 3 else ""
+        pooling = f"lines pool runs that differ in {', '.join(sorted(pooled)[:3])}{more}"
         warnings.warn(f"{pooling}; add them to --by, or see --best-over", stacklevel=2)
         note = f"{pooling}\n{note}"
 
     panels = _panels(curves, line_keys, panel_keys, x_keys, window, final)
     y_label = f"{metric}, last {final:.0%} of training" if x_keys else metric
-    note = f"{spread_in_words(line for lines in panels.values() for line in lines)}\n{note}".strip()
+    note = f"{charts.spread_in_words(line for lines in panels.values() for line in lines)}\n{note}".strip()
     return draw(panels, x_keys[0] if x_keys else "steps", y_label, markers=bool(x_keys), note=note)
-
-
-def _some_of(keys: list[str], most: int = 3) -> str:
-    return ", ".join(keys[:most]) + f" and {len(keys) - most} more options" * (len(keys) > most)
 
 
 def check_final(final: float) -> None:
@@ -140,7 +142,8 @@ def check_final(final: float) -> None:
 
 def counted(label: str, curves: Sequence[Curve]) -> str:
     diverged = sum(curve.diverged for curve in curves)
-    return f"{label} ({len(curves)} run{'s' * (len(curves) > 1)}{f', {diverged} diverged' * (diverged > 0)})"
+    runs = plural(len(curves), "run")
+    return f"{label} ({runs}, {diverged} diverged)" if diverged else f"{label} ({runs})"
 
 
 def _best_settings(
@@ -156,19 +159,16 @@ def _best_settings(
 def _panels(
     curves: list[Curve], line_keys: list[str], panel_keys: list[str], x_keys: list[str], window: int, final: float
 ) -> dict[str, list[Line]]:
-    panels: dict[str, list[Line]] = {
-        describe(group[0], panel_keys): [] for group in group_by_options(curves, panel_keys)
-    }
+    panels: dict[str, list[Line]] = {describe(curve, panel_keys): [] for curve in curves}
     if len(panels) > MAX_PANELS:
         raise InputError(f"--panel would make {len(panels)} panels; the limit is {MAX_PANELS}")
     for style, line in enumerate(group_by_options(curves, line_keys)):
         label = counted(describe(line[0], line_keys) or line[0].labels["source"], line)
         for members in group_by_options(line, panel_keys):
-            drawn = (
-                _final_line(label, members, style, x_keys[0], final)
-                if x_keys
-                else curve_line(label, members, style, window)
-            )
+            if x_keys:
+                drawn = _final_line(label, members, style, x_keys[0], final)
+            else:
+                drawn = curve_line(label, members, style, window)
             panels[describe(members[0], panel_keys)].append(drawn)
     return panels
 
@@ -181,7 +181,7 @@ def _final_line(label: str, curves: list[Curve], style: int, key: str, final: fl
     if all(type(group[0].value_of(key)) in (int, float) for group in groups):
         groups.sort(key=lambda group: group[0].value_of(key))
     finals = [np.array([curve.final(final) for curve in group]) for group in groups]
-    estimate = Estimate(*np.transpose(list(map(mean_of, groups, finals))))
+    estimate = Estimate(*np.transpose(list(map(charts.mean_of, groups, finals))))
     return Line(label, [group[0].value_of(key) for group in groups], estimate, style, finals)
 
 
@@ -201,24 +201,22 @@ def title_of(curve: Curve, among: list[Curve]) -> str:
 def members_figure(named: Mapping[str, Results], metric: str, window: int = 1) -> Figure:
     curves = member_curves(named, metric)
     if not curves:
-        known = sorted(
-            {name[7:] for results in named.values() for name in results["metrics"] if name.startswith("member_")}
-        )
+        metrics = {name for results in named.values() for name in results["metrics"]}
+        known = sorted(name.removeprefix("member_") for name in metrics if name.startswith("member_"))
         hint = f"choose from {', '.join(known)}" if known else "these runs have no population"
         raise InputError(f"there is no {metric!r} for each member; {hint}")
     panels = {title_of(curve, curves): _lines(curve, window) for curve in curves[:MAX_RUNS]}
-    note = f"the first {MAX_RUNS} of {len(curves)} runs" * (len(curves) > MAX_RUNS)
+    note = f"the first {MAX_RUNS} of {len(curves)} runs" if len(curves) > MAX_RUNS else ""
     return draw(panels, "steps", metric.removeprefix("member_"), note=note)
 
 
 def options_figure(searched: dict[str, Curve]) -> Figure:
     """One run's searched options over time, each on the scale on which it is drawn."""
-    panels = {
-        "1 − gamma" if name == "gamma" else name: _lines(
-            replace(curve, values=1 - curve.values) if name == "gamma" else curve
-        )
-        for name, curve in searched.items()
-    }
+    panels = {}
+    for name, curve in searched.items():
+        if name == "gamma":
+            name, curve = "1 − gamma", replace(curve, values=1 - curve.values)
+        panels[name] = _lines(curve)
     figure = draw(panels, "steps", "")
     for axes in figure.axes:
         axes.set_yscale("log")
@@ -227,7 +225,7 @@ def options_figure(searched: dict[str, Curve]) -> Figure:
 
 def lineage_figure(parents: Curve) -> Figure:
     """A line from each member back to its ancestor at the evaluation before, in the colour of its founder."""
-    figure = NotebookFigure((1.6 * PANEL_SIZE[0], PANEL_SIZE[1]), layout="constrained")
+    figure = charts.NotebookFigure((1.6 * charts.PANEL_SIZE[0], charts.PANEL_SIZE[1]), layout="constrained")
     axes, members = figure.add_subplot(), np.arange(parents.values.shape[1])
     founders = members
     for row in np.flatnonzero(np.isfinite(parents.values[1:]).all(axis=1)) + 1:
@@ -237,13 +235,11 @@ def lineage_figure(parents: Curve) -> Figure:
             ends = [ancestors[founders == founder], members[founders == founder]]
             axes.plot(parents.steps[row - 1 : row + 1], ends, color=COLOURS[founder % len(COLOURS)])
     axes.set(xlabel="steps", ylabel="member", title="Lineage: a colour for each founding member")
-    axes.set_yticks(members[:: -(-len(members) // 16)])
+    axes.set_yticks(members[:: math.ceil(len(members) / 16)])
     axes.spines[["top", "right"]].set_visible(False)
     return figure
 
 
 def _lines(curve: Curve, window: int = 1) -> list[Line]:
-    return [
-        Line(f"member {member}", *learning_curve([replace(curve, values=values)], window), member)
-        for member, values in enumerate(curve.values.T)
-    ]
+    members = [replace(curve, values=values) for values in curve.values.T]
+    return [curve_line(f"member {number}", [member], number, window) for number, member in enumerate(members)]

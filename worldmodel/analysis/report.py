@@ -16,8 +16,8 @@ from worldmodel.analysis.curves import (
     Curve,
     ResultsLike,
     caveats,
+    checked_output,
     curves_of,
-    files_of,
     group_by_options,
     named_results,
     resolve_keys,
@@ -52,17 +52,27 @@ def report(
     best_over: Keys = None,
     overwrite: bool = False,
 ) -> str:
-    """Write the page, and beside it the winning configs of any sweep. Returns the tables as text."""
+    """Compare methods on tasks, with statistics and plots. Returns the tables as text.
+
+    Args:
+        results: What `train` or `load` returns, or a run's path; a list of either; or a dict of them by name.
+        output: An .html page to write. The winning configs of any sweep are written beside it.
+        final: The share of training that a final score averages.
+        best_over: The options to tune. By default, every swept number.
+        overwrite: Replace even a file that `report` did not write.
+
+    Example:
+        print(worldmodel.report(["runs/ours", "runs/baseline"], "report.html"))
+    """
     check_final(final)
-    if output is not None:
-        check_output(Path(output).expanduser(), (".html", ".htm"), "report", overwrite, files_of(results))
+    path = None if output is None else checked_output(output, (".html", ".htm"), "report", overwrite, results)
     named = named_results(results)
     curves = curves_of(named)
     if not any(curve.options.get("env") or np.isfinite(curve.values).any() for curve in curves):
         raise InputError("these runs had no environment, so there are no scores; plot a loss with `plot --metric`")
     comparison = Comparison(curves, resolve_keys(best_over, curves), final)
-    winners = _winners(comparison, Path(output).expanduser(), overwrite) if output is not None else {}
-    page = Page(f"Report: {', '.join(named)}", draws=output is not None)
+    winners = _winners(comparison, path, overwrite) if path else {}
+    page = Page(f"Report: {', '.join(named)}", draws=path is not None)
     for warning in _warnings(named, comparison):
         page.note(warning, "warning")
     _findings(page, named)
@@ -71,25 +81,24 @@ def report(
     _across_tasks(page, comparison)
     for number, task in enumerate(comparison.tasks):
         _one_task(page, comparison, task, number < MAX_TASK_PLOTS)
-        if output is not None and number < MAX_TASK_PLOTS:
+        if path and number < MAX_TASK_PLOTS:
             _losses(page, comparison, task, named)
     if len(options := tables.options_table(comparison)) > 1:
         page.heading("Options that differ")
         page.table(options)
     _populations(page, named)
     _explanation(page, comparison, named)
-    if output is not None:
+    if path:
         page.text += _write_winners(winners)
-        write_text(Path(output).expanduser(), page.html(), "report")
+        write_text(path, page.html(), "report")
     return "\n".join(page.text).strip()
 
 
 def _warnings(named: dict[str, Results], comparison: Comparison) -> list[str]:
     found = caveats(named)
     if diverged := sum(curve.diverged for curve in comparison.curves):
-        found.append(
-            f"{diverged} of {len(comparison.curves)} runs diverged, and count as the lowest score on their task."
-        )
+        total = len(comparison.curves)
+        found.append(f"{diverged} of {total} runs diverged, and count as the lowest score on their task.")
     for task in comparison.tasks:
         lengths = {cell.method: cell.length for cell in comparison.on_task(task)}
         counts = np.array(list(lengths.values()))
@@ -97,24 +106,23 @@ def _warnings(named: dict[str, Results], comparison: Comparison) -> list[str]:
             listed = "; ".join(f"{method}: {_length_in_words(*length)}" for method, length in lengths.items())
             found.append(f"On {task}, runs of different lengths are ranked, each at its own end ({listed}).")
     if len(comparison.tasks) > 1:
-        found += [
-            f"The runs on {task} disagree on its reference scores, so none are used." for task in comparison.disputed
-        ]
+        for task in comparison.disputed:
+            found.append(f"The runs on {task} disagree on its reference scores, so none are used.")
     return found
 
 
 def _brackets_in_words(comparison: Comparison) -> str:
     few = any(len(cell.finals) < RUNS_FOR_A_MEAN for cell in comparison.cells)
     needed = f" A median needs {RUNS_FOR_A_MEDIAN} runs to get one, and a mean or an IQM {RUNS_FOR_A_MEAN}."
-    return "Brackets are 95% intervals." + needed * few
+    return "Brackets are 95% intervals." + (needed if few else "")
 
 
 def _length_in_words(offline: int, steps: int) -> str:
-    return f"{offline:,} offline updates and " * bool(offline) + f"{steps:,} steps"
+    return f"{offline:,} offline updates and {steps:,} steps" if offline else f"{steps:,} steps"
 
 
 def _findings(page: Page, named: dict[str, Results]) -> None:
-    found = [f"{name}. " * (len(named) > 1) + line for name, results in named.items() for line in findings(results)]
+    found = [f"{name}. {line}" if len(named) > 1 else line for name in named for line in findings(named[name])]
     if found:
         page.heading("What went wrong")
     for line in found[:MAX_FINDINGS]:
@@ -173,14 +181,12 @@ def _across_tasks(page: Page, comparison: Comparison) -> None:
         page.heading(f"All {len(comparison.tasks)} tasks, normalised")
         page.table(tables.aggregate_table(scores, comparison.normalised_extremes()))
         if comparison.referenced:
-            which = (
-                "every task"
-                if len(comparison.referenced) == len(comparison.tasks)
-                else ", ".join(comparison.referenced)
-            )
+            are_all = len(comparison.referenced) == len(comparison.tasks)
+            which = "every task" if are_all else ", ".join(comparison.referenced)
             page.note(f"On {which}, 0 and 1 are the reference scores.")
     if len(scores) > 1:
-        page.heading("Probability of improvement" + f", among the best {MAX_COMPARED}" * (len(scores) > MAX_COMPARED))
+        among = f", among the best {MAX_COMPARED}" if len(scores) > MAX_COMPARED else ""
+        page.heading(f"Probability of improvement{among}")
         page.table(tables.improvement_table(dict(list(scores.items())[:MAX_COMPARED])))
     if len(scores) > 1 or (several and scores):
         page.figure(_profiles(comparison, dict(list(scores.items())[:MAX_LINES])), "Performance profiles")
@@ -208,11 +214,11 @@ def _one_task(page: Page, comparison: Comparison, task: str, with_plot: bool) ->
     for method in dict.fromkeys(cell.choice.method() for cell in tuned):
         page.note(f"{', '.join(cell.method for cell in tuned if cell.choice.method() == method)}: {method}.")
     if with_plot:
-        lines = [
-            curve_line(counted(cell.method, cell.choice.curves), cell.choice.curves, _style(comparison, cell.method))
-            for cell in cells[:MAX_LINES]
-        ]
-        note = spread_in_words(lines) + f"\nthe best {MAX_LINES} of {len(cells)} methods" * (len(cells) > MAX_LINES)
+        best = {cell.method: cell.choice.curves for cell in cells[:MAX_LINES]}
+        lines = [curve_line(counted(name, runs), runs, _style(comparison, name)) for name, runs in best.items()]
+        note = spread_in_words(lines)
+        if len(cells) > MAX_LINES:
+            note += f"\nthe best {MAX_LINES} of {len(cells)} methods"
         page.figure(draw({"": lines}, "steps", "score", note=note), f"Learning curves on {task}")
     for cell in tuned:
         summary = f"{cell.method}: every setting on all seeds, and the winning config"
@@ -238,7 +244,7 @@ def _populations(page: Page, named: dict[str, Results]) -> None:
 
 def _style(comparison: Comparison, method: str) -> int:
     """A method keeps its colour in every plot."""
-    return list(dict.fromkeys(cell.method for cell in comparison.cells)).index(method)
+    return comparison.methods.index(method)
 
 
 def _explanation(page: Page, comparison: Comparison, named: dict[str, Results]) -> None:

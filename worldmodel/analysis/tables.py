@@ -40,16 +40,9 @@ def task_table(comparison: Comparison, task: str) -> Table:
 
 
 def aggregate_table(scores: dict[str, Scores], extremes: list[Extremes]) -> Table:
-    columns: dict[str, Callable[[Scores, list[Extremes]], Estimate]] = {
-        "Mean": statistics.mean_with_interval,
-        "Median": statistics.median_with_interval,
-        "IQM": statistics.interquartile_mean_with_interval,
-    }
-    rows = [
-        [method, *(with_interval(estimate(tasks, extremes)) for estimate in columns.values())]
-        for method, tasks in scores.items()
-    ]
-    return [["Method", *columns], *rows]
+    kinds = statistics.mean_with_interval, statistics.median_with_interval, statistics.interquartile_mean_with_interval
+    rows = [[method, *(with_interval(kind(tasks, extremes)) for kind in kinds)] for method, tasks in scores.items()]
+    return [["Method", "Mean", "Median", "IQM"], *rows]
 
 
 def improvement_table(scores: dict[str, Scores]) -> Table:
@@ -63,8 +56,8 @@ def improvement_table(scores: dict[str, Scores]) -> Table:
 
 def options_table(comparison: Comparison) -> Table:
     """The options that differ. If none does, the table has only its header."""
-    methods = list(dict.fromkeys(cell.method for cell in comparison.cells))
-    return [["Option", *methods], *([key, *row.values()] for key, row in comparison.differing_options().items())]
+    rows = [[key, *row.values()] for key, row in comparison.differing_options().items()]
+    return [["Option", *comparison.methods], *rows]
 
 
 def settings_table(comparison: Comparison, cell: Cell) -> Table:
@@ -115,7 +108,7 @@ def scores_table(comparison: Comparison, suite: Suite, named: Mapping[str, Resul
         for name in {"Random", "Reference", "Floor", *suite.published} & columns.keys():
             columns[name][tasks.index(task)] = np.nan
     rows = [
-        [task + TUNED * (task in suite.tuned_on), *(_number(column[row]) for column in columns.values())]
+        [task + TUNED if task in suite.tuned_on else task, *(_number(column[row]) for column in columns.values())]
         for row, task in enumerate(tasks)
     ]
     if len(tasks) > 1 and len({high for _, high in ranges}) == 1:
@@ -141,11 +134,10 @@ def warnings_on(comparison: Comparison, suite: Suite) -> list[str]:
 
 def notes_on(suite: Suite) -> list[str]:
     sources = "; ".join(f"{method}: {each['source']}" for method, each in suite.published.items())
-    return [
-        f"{suite.about} The cost is in milliseconds of one device, with evaluations and without compiling."
-        + f" The auto agent was tuned on the tasks marked{TUNED}." * bool(suite.tuned_on),
-        *[f"Published scores. {sources}."] * bool(sources),
-    ]
+    about = f"{suite.about} The cost is in milliseconds of one device, with evaluations and without compiling."
+    if suite.tuned_on:
+        about += f" The auto agent was tuned on the tasks marked{TUNED}."
+    return [about, f"Published scores. {sources}."] if sources else [about]
 
 
 def savings_table(comparison: Comparison) -> Table:
@@ -162,10 +154,8 @@ def savings_table(comparison: Comparison) -> Table:
         steps = (f"{count:,.0f}" if math.isfinite(count) else "never" for count in (own, needed))
         ratio = f"{own / needed:.2f}" if math.isfinite(own) and needed else "–"
         rows.append([cell.task, cell.method, _number(control.finals.mean()), *steps, ratio, f"{gain:+.2f}"])
-    return [
-        ["Task", "Method", "Control's final score", "Steps to it", "Control's steps", "Ratio", "Normalised gain"],
-        *rows,
-    ]
+    header = ["Task", "Method", "Control's final score", "Steps to it", "Control's steps", "Ratio", "Normalised gain"]
+    return [header, *rows]
 
 
 def steps_to_reach(cell: Cell, score: float) -> float:
@@ -204,4 +194,6 @@ def _cost(curve: Curve, named: Mapping[str, Results]) -> float:
 
 
 def _number(value: float) -> str:
-    return "–" if np.isnan(value) else f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    if np.isnan(value):
+        return "–"
+    return f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}"

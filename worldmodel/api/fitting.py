@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import shutil
 import sys
 import tempfile
 import warnings
@@ -23,18 +22,18 @@ from worldmodel.config.loading.reading import plain, read_config_file
 from worldmodel.config.options.schema import Config
 from worldmodel.config.trees import Tree
 from worldmodel.datasets.account import Step
+from worldmodel.datasets.recording import Recording
 from worldmodel.errors import InputError
 from worldmodel.loop.data import Dataset, dataset_of, recording_of
 from worldmodel.replay.ring import Transition
 from worldmodel.results.fitted import FORMAT
 from worldmodel.results.folder import RunFolder
-from worldmodel.results.loading import load
-from worldmodel.results.outputs import keep_written_config
+from worldmodel.results.outputs import replacing_run
 from worldmodel.runtime.devices import set_up_devices
 from worldmodel.runtime.files import with_nulls, write_json, write_text, writing
 from worldmodel.trained.forecasting.fingerprints import fingerprints
 from worldmodel.trained.forecasting.forecaster import Forecaster
-from worldmodel.trained.forecasting.held_out import held_out_rows, new_rows, rows_of_file
+from worldmodel.trained.forecasting.held_out import as_rows, held_out_rows, new_rows, rows_of_file
 from worldmodel.trained.forecasting.report import fit_report
 from worldmodel.trained.forecasting.scores import HORIZON, fit_linear, test_forecasts
 from worldmodel.trained.stored import PathLike, StoredRun
@@ -60,17 +59,31 @@ def fit(
     progress: bool = True,
     **options: Any,
 ) -> dict[str, Any]:
-    """Learn a model of `data`, and return the errors of its forecasts by column.
+    """Learn a model of a log, and return the errors of its forecasts by column.
 
-    `data` is a DataFrame, any dataset, or a list of tables. The errors are on `test`, which is never learned from. Or
-    else they are on the last quarter of the data, and the model for use is then fitted again on all of it.
-    The columns, and any further `options`, are those of a config's `dataset`. `output` is the run folder, which
-    `forecast` and `export` need, and holds the report. A run that is there stays until the new one is whole.
+    Args:
+        data: A DataFrame, the path of any dataset, or a list of tables.
+        output: The run folder, which holds the report, and which `forecast` and `export` need.
+        observations: A table's columns of what was measured, by name or by number from 0.
+        actions: Its columns of what was set. An action acts between its row and the next.
+        episode: Its column that names each row's episode. By default all is one.
+        reward: A column, or a function of (observations, actions, next_observations).
+        test: Data to test on, which is never learned from. By default the test is on the last quarter of `data`,
+            and the model for use is then fitted again on all of it.
+        horizon: The steps in each tested forecast.
+        seed: Fits of different seeds share no random numbers.
+        overrides: Options to change, such as {"agent.model.lr": 0.001}.
+        overwrite: Replace the run in `output`. It stays until the new one is whole.
+        progress: Show progress and the report's text, on stderr.
+        **options: Further options of a config's `dataset`, such as `time` and `step`.
+
+    Example:
+        worldmodel.fit("tank.csv", "runs/tank", observations=["level"], actions=["pump"])["rmse"]
     """
     if not 1 <= horizon <= LONGEST_HORIZON:
         raise InputError(f"--horizon must be between 1 and {LONGEST_HORIZON:,}, not {horizon}")
     columns = {"observations": observations, "actions": actions, "episode": episode, "reward": reward}
-    dataset = {"path": _name(data), "holdout": HOLDOUT * (test is None), **columns, **options}
+    dataset = {"path": _name(data), "holdout": HOLDOUT if test is None else 0.0, **columns, **options}
     given: Tree = reduce(trees.merge, (trees.nest(*item) for item in plain(overrides or {}).items()), {})
     defaults, test_path = _defaults(dataset, seed, given), None if test is None else _name(test)
     config = _only_config(trees.merge(defaults, given))
@@ -83,25 +96,26 @@ def fit(
     with warnings.catch_warnings(record=True, action="always") as noted:
         recording = recording_of(chosen, chosen.max_episode_steps, False)  # held, so that it is read only once
         step = recording.table.account.step if recording.table else None
-        first = last = _Fit(defaults, given)
+        first = last = _Fit(recording, defaults, given)
         if test_path:
             held_out, source = _test_rows(first, test_path, step)
         else:
             noted.clear()  # the next says the same, of all rows
-            last = _Fit(defaults, trees.merge(given, {"dataset": {"holdout": 0}}))
+            last = _Fit(recording, defaults, trees.merge(given, {"dataset": {"holdout": 0}}))
             held_out = held_out_rows(recording, chosen, first.dataset.spaces)
             source = f"the last {chosen.holdout:.0%} of the data"
     for warning in noted:
         warnings.warn(warning.message, stacklevel=2)
 
     set_up_devices()
-    with _replacing_run(home, overwrite) as folder:
+    with _scratch_folder(home, overwrite) as folder:
         record = {"format": FORMAT, "test_path": test_path, "horizon": horizon, "step": step and step._asdict()}
         if last is not first:  # before the other, as training clears its folder
             last.train(folder, horizon, progress)
         first_folder = folder if first is last else folder.tested
         tested = test_forecasts(first.train(first_folder, horizon, progress), held_out, horizon)
-        tested.summary.update({"data": recording.table.account.as_dict()} if recording.table else {})
+        if recording.table:
+            tested.summary["data"] = recording.table.account.as_dict()
         for each, place in {first: first_folder, last: folder}.items():
             each.store(place, record | {"test": tested.summary})
         notes = [str(warning.message) for warning in noted]
@@ -115,14 +129,14 @@ def fit(
 class _Fit:
     """One model, of the rows that its config does not hold out."""
 
-    def __init__(self, defaults: Tree, given: Tree) -> None:
+    def __init__(self, recording: Recording, defaults: Tree, given: Tree) -> None:
         config = _only_config(trees.merge(defaults, given))
         assert config.dataset is not None
         self.options, self.dataset = config.dataset, dataset_of(config, None)
-        obs, next_obs = self.dataset.precise_observations
-        self.rows = Transition(*self.dataset.rows[:6])._replace(obs=obs, next_obs=next_obs)
-        if len(obs) < FEWEST_STEPS:
-            raise InputError(f"{self.options.name}: has {len(obs)} steps to learn from, and fit needs {FEWEST_STEPS}")
+        learned = recording.split(self.options.holdout)[0] if self.options.holdout else recording
+        self.rows = as_rows(learned, self.dataset.spaces, self.options.name)
+        if (steps := len(self.rows.obs)) < FEWEST_STEPS:
+            raise InputError(f"{self.options.name}: has {steps} steps to learn from, and fit needs {FEWEST_STEPS}")
         self._config = reduce(trees.merge, [defaults, _sizes(self.dataset, config.agent), given])
         self._plug_ins = [value for _, value in trees.leaves(given)]
         self._measured: dict[str, np.ndarray] = {}
@@ -169,31 +183,22 @@ def _test_rows(learned: _Fit, path: Any, step: Step | None) -> tuple[Transition,
 
 def _check_folder(home: RunFolder, overwrite: bool) -> None:
     home.check_writable()
-    if not overwrite and (found := home.contents() or home.replacement.contents() * home.is_half_replaced):
+    found = home.contents() or (home.replacement.contents() if home.is_half_replaced else [])
+    if found and not overwrite:
         raise InputError(f"{found[0]} exists; choose another --output, or pass --overwrite")
 
 
 @contextlib.contextmanager
-def _replacing_run(home: RunFolder | None, overwrite: bool) -> Iterator[RunFolder]:
+def _scratch_folder(home: RunFolder | None, overwrite: bool) -> Iterator[RunFolder]:
     """A scratch folder. Only if nothing goes wrong does its run take the place of the one at `home`."""
     with tempfile.TemporaryDirectory() as scratch, home.locked() if home else contextlib.nullcontext():
         if home:
             _check_folder(home, overwrite)
-        yield (folder := RunFolder(scratch))
-        if home is None:
-            return
-        new = home.begin_replacement()
-        try:
-            with writing(home.path):
-                for path in folder.contents():
-                    place = new.path / path.relative_to(folder.path)
-                    place.parent.mkdir(parents=True, exist_ok=True)
-                    shutil.move(path, place)
-            keep_written_config(home, load(new.path)["config"])
-        except BaseException:
-            home.discard_replacement()
-            raise
-        home.complete_replacement()
+        folder = RunFolder(scratch)
+        yield folder
+        if home:
+            with replacing_run(home) as new, writing(home.path):
+                folder.move_to(new)
 
 
 def _name(data: Any) -> Any:

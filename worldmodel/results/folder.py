@@ -123,6 +123,14 @@ class RunFolder:
                 with suppress(OSError):  # it holds the user's files, or is their link to another disk
                     folder.rmdir()
 
+    def move_to(self, other: "RunFolder", paper_files: bool = False) -> None:
+        """The results go last."""
+        outside = {self.paper_results: other.paper_results, self.paper_params: other.paper_params}
+        for path in reversed(self.contents(paper_files)):
+            place = outside.get(path) or other.path / path.relative_to(self.path)
+            place.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(path, place)
+
     def begin_replacement(self) -> "RunFolder":
         """An empty one. What is linked to another disk goes there for the replacement too."""
         self.discard_replacement()
@@ -188,11 +196,7 @@ class RunFolder:
                 whole.rename(moving)
             if not moving.exists():
                 return
-            outside = {new.paper_results: self.paper_results, new.paper_params: self.paper_params}
-            for path in reversed(new.contents(paper_files=True)):
-                place = outside.get(path) or self.path / path.relative_to(new.path)
-                place.parent.mkdir(parents=True, exist_ok=True)
-                shutil.move(path, place)
+            new.move_to(self, paper_files=True)
         self.discard_replacement()
 
     def _owner_of(self, link: Path) -> Path | None:

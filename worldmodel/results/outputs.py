@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from worldmodel.config.trees import Tree
@@ -39,6 +39,19 @@ def files_read(sources: Iterable[object]) -> list[Path]:
     paths = [Path(source).expanduser() for source in sources if isinstance(source, str | os.PathLike)]
     folders = [each for path in paths for each in (RunFolder.holding(path), *RunFolder(path).shards())]
     return paths + [file for each in folders for file in (each.results, each.params, each.config, each.metrics)]
+
+
+@contextlib.contextmanager
+def replacing_run(home: RunFolder) -> Iterator[RunFolder]:
+    """A folder to write a whole run into. Only if nothing goes wrong does it take the place of the locked `home`."""
+    try:
+        new = home.begin_replacement()
+        yield new
+        keep_written_config(home, json.loads(new.config.read_bytes()))
+    except BaseException:
+        home.discard_replacement()
+        raise
+    home.complete_replacement()
 
 
 def keep_written_config(folder: RunFolder, new: Tree) -> None:
