@@ -19,6 +19,9 @@ class _Run:
         self._metrics = {name: values[:, run_id] for name, values in results["metrics"].items() if values.ndim == 2}
         self.model = trees.get(self.options, "agent.model.kind")
         self.losses = [name for name in self._metrics if name.endswith("_loss")]
+        self.rewards = np.concatenate([self.curve("replay_lowest_reward"), self.curve("replay_highest_reward")])
+        self.largest_reward = float(np.abs(self.rewards).max()) if len(self.rewards) else np.nan
+        self.has_learned = self.curve("updates").max(initial=0) >= FEWEST_UPDATES
 
     def curve(self, *names: str) -> np.ndarray:
         """The finite values of the first of these metrics that has any."""
@@ -30,15 +33,6 @@ class _Run:
 
     def number(self, *paths: str, default: float = np.nan) -> float:
         return next((x for path in paths if type(x := trees.get(self.options, path)) in (int, float)), default)
-
-    @property
-    def largest_reward(self) -> float:
-        seen = np.concatenate([self.curve("replay_lowest_reward"), self.curve("replay_highest_reward")])
-        return float(np.abs(seen).max()) if len(seen) else np.nan
-
-    @property
-    def has_learned(self) -> bool:
-        return self.curve("updates").max(initial=0) >= FEWEST_UPDATES
 
 
 def findings(results: Results) -> list[str]:
@@ -55,9 +49,10 @@ def findings(results: Results) -> list[str]:
 
 
 def _sentence(set_up: str, run_ids: list[int], message: str) -> str:
-    others = len(run_ids) - MOST_NAMED
-    named = ", ".join(map(str, run_ids[:MOST_NAMED])) + f" and {others} more" * (others > 0)
-    return f"Run{'s' * (len(run_ids) > 1)} {named}" + f" ({set_up})" * bool(set_up) + f": {message}"
+    named = ("Runs " if len(run_ids) > 1 else "Run ") + ", ".join(map(str, run_ids[:MOST_NAMED]))
+    if len(run_ids) > MOST_NAMED:
+        named += f" and {len(run_ids) - MOST_NAMED} more"
+    return f"{named} ({set_up}): {message}" if set_up else f"{named}: {message}"
 
 
 def _explosion(run: _Run) -> str | None:
@@ -103,7 +98,7 @@ def _collapse(run: _Run) -> str | None:
 
 
 def _no_reward(run: _Run) -> str | None:
-    seen = np.concatenate([run.curve("replay_lowest_reward"), run.curve("replay_highest_reward")])
+    seen = run.rewards
     means = run.curve("train_reward")  # of rows that replay may have dropped between two evaluations
     if trees.get(run.options, "agent.kind") == "model_only":
         return None

@@ -11,6 +11,7 @@ from jax import Array
 from environments.contract import Box
 from environments.spaces.nesting import Misfit, name_of
 from environments.task import Task
+from worldmodel.datasets.tables import columns_called
 from worldmodel.errors import InputError
 from worldmodel.loop.build import Setup
 
@@ -108,7 +109,7 @@ def _by_name(values: Any, names: Sequence[str], what: str) -> Mapping[Any, Any] 
         labels = list(values.index)
     else:
         labels = list(getattr(getattr(values, "dtype", None), "names", None) or ())
-    found = {name: _called(name, labels) for name in names}
+    found = {name: columns_called(name, labels) for name in names}
     missing = [name for name in names if not found[name]]
     are_only_numbered = not isinstance(values, Mapping) and labels == list(range(len(labels)))
     if missing and are_only_numbered:
@@ -117,13 +118,7 @@ def _by_name(values: Any, names: Sequence[str], what: str) -> Mapping[Any, Any] 
         raise InputError(f"{what} with no entry {missing[0]}; it needs {', '.join(names)}")
     if twice := [name for name in names if found[name][1:]]:
         raise InputError(f"{what} with two entries {twice[0]}")
-    return {name: values[found[name][0]] for name in names}
-
-
-def _called(name: str, labels: list[Any]) -> list[Any]:
-    """As a table's columns are found: exactly, or else in any letter case."""
-    exact = [label for label in labels if str(label) == name]
-    return exact or [label for label in labels if str(label).strip().casefold() == name.casefold()]
+    return {name: values[labels[found[name][0]]] for name in names}
 
 
 def _as_reals(objects: np.ndarray) -> np.ndarray:
@@ -151,6 +146,7 @@ def _module_for(values: Any) -> Any:
 
 
 def _shape(values: Any) -> tuple[int, ...]:
+    """(-1,) for what is no regular array."""
     try:
         return values.shape if hasattr(values, "shape") else _module_for(values).asarray(values, float).shape
     except (TypeError, ValueError):
@@ -166,8 +162,7 @@ def _is_in_own_form(task: Task, obs: Any) -> bool:
         return True
     shape = _shape(obs)
     if isinstance(space, dict | tuple):
-        return shape == (-1,) or (
-            isinstance(obs, list) and isinstance(space, tuple) and shape == (len(space),) != task.frame_spec.shape
-        )
+        lists_the_parts = isinstance(obs, list) and isinstance(space, tuple) and shape == (len(space),)
+        return shape == (-1,) or (lists_the_parts and shape != task.frame_spec.shape)
     is_flat = {task.obs_spec.shape, task.frame_spec.shape} & {shape, shape[1:]}
     return not is_flat or (_module_for(obs) is np and bool(((np.asarray(obs) < 0) | (np.asarray(obs) > 1)).any()))

@@ -1,5 +1,6 @@
 """An episode as a GIF."""
 
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -61,7 +62,7 @@ def draw_observations(task: Task, observations: np.ndarray, real: np.ndarray) ->
 
 def enlarged(picture: np.ndarray) -> Image.Image:
     image = Image.fromarray(np.asarray(picture, np.uint8))
-    factor = -(-SMALLEST_SIDE // max(image.size))
+    factor = math.ceil(SMALLEST_SIDE / max(image.size))
     return image.resize((image.width * factor, image.height * factor), Image.Resampling.NEAREST)
 
 

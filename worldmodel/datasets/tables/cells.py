@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from environments.names import suggest
+from worldmodel.datasets.tables import columns_called
 from worldmodel.errors import InputError, brief
 from worldmodel.runtime.host_memory import free_host_memory, in_words
 
@@ -37,11 +38,12 @@ class Cells:
     def position(self, name: str) -> int | None:
         """That of the column with this name, whatever its case, or with this number."""
         names = list(self.frame)
-        found = [i for i, own in enumerate(names) if own == name]
-        found = found or [i for i, own in enumerate(names) if own.casefold() == name.casefold()]
+        found = columns_called(name, names)
         if found[1:]:
             raise InputError(f"its columns {found[0]} and {found[1]} are both called {name}; rename one")
-        return found[0] if found else int(name) if name.isdecimal() and int(name) < len(names) else None
+        if found:
+            return found[0]
+        return int(name) if name.isdecimal() and int(name) < len(names) else None
 
     def column(self, name: str) -> pd.Series:
         if (position := self.position(name)) is None:

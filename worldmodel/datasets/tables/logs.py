@@ -43,13 +43,13 @@ class Log(NamedTuple):
     step: Step
     notes: list[str]
 
-    def where(self, row: int) -> str:
-        table = self.tables[self.rows.tables[row]]
-        return table.cells.where(self.rows.rows[row]) + f" of {table.source}" * (len(self.tables) > 1)
+    def where(self, place: int) -> str:
+        """For a message: the line of the last row up to that place of the grid."""
+        return self.where_is_row(int(np.searchsorted(self.rows.times, self.grid.times[place], "right")) - 1)
 
-    def row_at(self, place: int) -> int:
-        """The last one up to that place of the grid."""
-        return int(np.searchsorted(self.rows.times, self.grid.times[place], "right")) - 1
+    def where_is_row(self, row: int) -> str:
+        table = self.tables[self.rows.tables[row]]
+        return table.cells.where(self.rows.rows[row]) + (f" of {table.source}" if self.tables[1:] else "")
 
 
 def read_log(options: DatasetOptions, like: Step | None = None, ranges: np.ndarray | None = None) -> Log:
@@ -60,7 +60,7 @@ def read_log(options: DatasetOptions, like: Step | None = None, ranges: np.ndarr
     """
     tables, is_plan = _tables(options, like, ranges), ranges is not None
     rows = _joined(tables, is_plan, has_named_episodes=bool(options.episode))
-    notes = [note for table in tables for note in _notes_of(table, tables)]
+    notes = [f"in {table.source}, {note}" if tables[1:] else note for table in tables for note in table.cells.notes]
     observed, acted = len(options.observations or ()), len(options.actions or ())
     own, between_rows = _own_time(tables), median_interval(intervals_of(rows.times, rows.episodes))
     size = _size_like(like, own, between_rows) if like else _given_size(options, own)
@@ -78,9 +78,8 @@ def read_log(options: DatasetOptions, like: Step | None = None, ranges: np.ndarr
     columns = [steps.interpolated(grid, rows.times, rows.episodes, column) for column in readings.T]
     for column in range(observed, observed + acted):
         actions, is_held = _in_every_row(rows, column, grid, is_plan)
-        notes += [
-            f"{tables[0].names[column]} is not written in every row, so each value holds until the next"
-        ] * is_held
+        if is_held:
+            notes.append(f"{tables[0].names[column]} is not written in every row, so each value holds until the next")
         columns.append(steps.averaged(grid, rows.times, actions))
     columns += [_rewards(grid, rows.times, column) for column in rows.values.T[observed + acted :]]
     is_action = np.isin(np.arange(len(columns)), range(observed, observed + acted))
@@ -101,17 +100,12 @@ def _tables(options: DatasetOptions, like: Step | None, ranges: np.ndarray | Non
     return tables
 
 
-def _notes_of(table: Table, tables: list[Table]) -> list[str]:
-    return [f"in {table.source}, " * (len(tables) > 1) + note for note in table.cells.notes]
-
-
 def _own_time(tables: list[Table]) -> Step:
     """Its name and unit."""
     found = [Step(x.time, "seconds" if x.order.unit in IN_SECONDS else x.order.unit) for x in tables]  # type: ignore[arg-type]
     for table, step in zip(tables, found, strict=True):
-        if step.unit != found[0].unit or (
-            step.unit == "numbers" and str(step.time).lower() != str(found[0].time).lower()
-        ):
+        has_another_name = str(step.time).lower() != str(found[0].time).lower()
+        if step.unit != found[0].unit or (step.unit == "numbers" and has_another_name):
             raise InputError(
                 f"the time of {tables[0].source} is {found[0].time or 'absent'}, and that of {table.source} is "
                 f"{step.time or 'absent'}, so their steps cannot be compared; if they are equal, give --time none"
@@ -141,7 +135,7 @@ def _joined(tables: list[Table], is_plan: bool, has_named_episodes: bool) -> Row
     for number, table in enumerate(tables):
         table.cells.leave_out(rows.rows[is_repeated & (rows.tables == number)], "with the same time as another")
     rows = rows.at(~is_repeated)
-    return rows._replace(episodes=np.cumsum(np.diff(rows.episodes, prepend=-1) != 0) - 1)
+    return rows._replace(episodes=np.cumsum(steps.starts_of(rows.episodes)) - 1)
 
 
 def _are_replaced(rows: Rows) -> np.ndarray:
@@ -165,7 +159,7 @@ def _are_exported_twice(rows: Rows, fewest: int) -> np.ndarray:
 
 def _on_one_axis(rows: Rows, step: float) -> np.ndarray:
     """Times from 0 on, with the episodes one after another, and more than a step apart."""
-    firsts = np.flatnonzero(np.diff(rows.episodes, prepend=-1))
+    firsts = np.flatnonzero(steps.starts_of(rows.episodes))
     elapsed = rows.times - rows.times[firsts][rows.episodes]
     return elapsed + rows.episodes * 2.0 ** np.ceil(np.log2(4 * max(elapsed.max(), step, 1)))
 
@@ -206,8 +200,9 @@ def _check_fine_enough(intervals: np.ndarray, wanted: Step, is_the_models: bool)
     positive = intervals[intervals > 0]
     if positive.size and np.quantile(positive, 0.1) > (1 + JITTER) * wanted.size:
         whose = "the model's step" if is_the_models else "--step"
+        own = wanted._replace(size=float(f"{median_interval(positive):.3g}"))
         raise InputError(
-            f"its readings are {wanted._replace(size=float(f'{median_interval(positive):.3g}'))} apart, and {whose} is {wanted}; "
+            f"its readings are {own} apart, and {whose} is {wanted}; "
             "what happened between them is unknown, so give a row for each step"
         )
 
@@ -239,14 +234,13 @@ def _rewards(grid: Grid, times: np.ndarray, column: np.ndarray) -> np.ndarray:
 def _notes_on_steps(log: Log, has_slow_sensor: bool) -> list[str]:
     grid, name, notes = log.grid, label_of(log.step.time) if log.step.time else "it", []
     if has_slow_sensor:
-        notes.append(
-            f"not every observation is in every row, so a step is {log.step}, and actions are averaged over it"
-        )
+        why = "not every observation is in every row"
+        notes.append(f"{why}, so a step is {log.step}, and actions are averaged over it")
     elif log.step.rows > 1 or not np.isin(grid.times, log.rows.times).all():
         why = "" if grid.is_even else f"the steps of {name} are uneven, so "
         notes.append(f"{why}its rows are resampled at steps of {log.step}")
-    if (gaps := np.flatnonzero(~grid.follows & (np.diff(grid.episodes, prepend=-1) == 0))).size:
-        first = log.where(log.row_at(gaps[0]))
+    if (gaps := np.flatnonzero(~grid.follows & ~steps.starts_of(grid.episodes))).size:
+        first = log.where(gaps[0])
         notes.append(f"{name} has {gaps.size:,} gaps, the first before {first}; no step is taken across them")
     return notes
 
@@ -262,7 +256,7 @@ def read_transitions(options: DatasetOptions, like: Step | None = None) -> Sourc
         raise InputError("no two rows follow each other in one episode with all their cells, so it holds no step")
     notes = list(log.notes)
     if (lost := np.flatnonzero(follows & ~whole)).size:
-        first = log.where(log.row_at(lost[0] + (not np.isnan(log.values[lost[0]]).any())))
+        first = log.where(lost[0] if np.isnan(log.values[lost[0]]).any() else lost[0] + 1)
         notes.append(f"{lost.size:,} steps have an empty cell, the first in {first}, and are left out")
     account = _account(log, kept, notes)
 
@@ -306,7 +300,7 @@ def _account(log: Log, kept: np.ndarray, notes: list[str]) -> Account:
         why = dict(zip(rows.rows[unused].tolist(), reasons[lacks[unused]].tolist(), strict=True)) | table.cells.left_out
         for reason, count in Counter(why.values()).items():
             first = table.cells.where(min(row for row, own in why.items() if own == reason))
-            whose = f" of {table.source}" * (len(log.tables) > 1)
+            whose = f" of {table.source}" if log.tables[1:] else ""
             notes.append(f"rows {reason} are left out: {count:,}, the first in {first}{whose}")
         left_out.update(why.values())
     return Account(log.step, int(is_used.sum()), dict(left_out))

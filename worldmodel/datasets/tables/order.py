@@ -19,6 +19,7 @@ from worldmodel.datasets.tables.steps import (
     are_near_median,
     intervals_of,
     median_interval,
+    starts_of,
 )
 from worldmodel.datasets.tables.times import HOUR, Time, Unit
 from worldmodel.errors import InputError
@@ -51,12 +52,12 @@ def order_of(cells: Cells, time: Time | None, episodes: np.ndarray, values: np.n
     name = label_of(time.name)
     rows = np.flatnonzero(cells.is_data & ~(np.isnan(time.values) & np.isnan(values).all(axis=1)))
     cells.leave_out(np.setdiff1d(np.arange(len(values)), rows), "with no values")
-    rows = _by_episode(rows, episodes)
+    rows = rows[np.argsort(pd.factorize(episodes[rows])[0], kind="stable")]  # each episode's together
     intervals = np.diff(time.values[rows])[np.diff(episodes[rows]) == 0]
     if (intervals > 0).sum() < FEW * (intervals < 0).sum():
         cells.notes.append(f"it has its newest rows first, so they are put in the order of {name}")
         rows = rows[::-1]
-    starts = np.diff(episodes[rows], prepend=-1) != 0
+    starts = starts_of(episodes[rows])
     times = _completed(time.values[rows], starts)
     shifts = _clock_shifts(times, starts) if time.unit == "local dates" else np.zeros(len(rows))
     if shifts.any():
@@ -64,7 +65,7 @@ def order_of(cells: Cells, time: Time | None, episodes: np.ndarray, values: np.n
     order = Order(rows, times - np.cumsum(shifts), time.unit, starts, shifts != 0)
     if _goes_back(order).any():
         order = _sorted_or_restarted(cells, name, order)
-    if len(np.unique(episodes)) < 1 + np.count_nonzero(np.diff(episodes)):
+    if len(np.unique(episodes)) < starts_of(episodes).sum():
         order = order.at(by_first_time(order.times, order.starts))
     return _with_finer_times(cells, name, order, values[order.rows])
 
@@ -77,16 +78,12 @@ def by_first_time(times: np.ndarray, starts: np.ndarray) -> np.ndarray:
 def _as_they_lie(cells: Cells, episodes: np.ndarray) -> Order:
     """Nothing says how long a row that is no data lasted, so an episode begins after it."""
     rows, is_data = np.arange(len(episodes)), cells.is_data
-    runs = 1 + np.count_nonzero(np.diff(episodes))
+    runs = starts_of(episodes).sum()
     if runs > max(len(np.unique(episodes)), len(rows) / 2):  # machines that take turns
         rows = np.argsort(episodes, kind="stable")
-    starts = np.diff(episodes[rows], prepend=-1) != 0
+    starts = starts_of(episodes[rows])
     starts[1:] |= ~is_data[rows[:-1]]
     return Order(rows, np.arange(len(rows), dtype=float), "rows", starts, np.zeros(len(rows), bool)).at(is_data[rows])
-
-
-def _by_episode(rows: np.ndarray, episodes: np.ndarray) -> np.ndarray:
-    return rows[np.argsort(pd.factorize(episodes[rows])[0], kind="stable")]
 
 
 def _completed(times: np.ndarray, starts: np.ndarray) -> np.ndarray:

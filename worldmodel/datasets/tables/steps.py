@@ -45,9 +45,14 @@ class Grid(NamedTuple):
     is_even: bool  # whether the rows were
 
 
+def starts_of(labels: np.ndarray) -> np.ndarray:
+    """[N]: true where a run of equal labels, such as an episode's number, begins."""
+    return np.diff(labels, prepend=-1) != 0
+
+
 def intervals_of(times: np.ndarray, episodes: np.ndarray) -> np.ndarray:
     """[N]: from the time before; NaN at an episode's start."""
-    return np.where(np.diff(episodes, prepend=-1) == 0, np.diff(times, prepend=np.nan), np.nan)
+    return np.where(starts_of(episodes), np.nan, np.diff(times, prepend=np.nan))
 
 
 def pacing_rows(times: np.ndarray, episodes: np.ndarray, observations: np.ndarray) -> np.ndarray:
@@ -143,8 +148,8 @@ def rows_held_for(column: np.ndarray, is_plan: bool) -> float:
 
 def held(column: np.ndarray, stretches: np.ndarray, longest: np.ndarray) -> np.ndarray:
     """Each value fills the empty cells after it in its stretch, if they are no more than `longest` [N]."""
-    runs = np.cumsum(~np.isnan(column) | (np.diff(stretches, prepend=-1) != 0)) - 1
-    firsts = np.flatnonzero(np.diff(runs, prepend=-1))
+    runs = np.cumsum(~np.isnan(column) | starts_of(stretches)) - 1
+    firsts = np.flatnonzero(starts_of(runs))
     return np.where(np.bincount(runs)[runs] - 1 <= longest, column[firsts][runs], column)
 
 

@@ -52,7 +52,8 @@ def read_table(source: str, options: DatasetOptions, like: Step | None, ranges: 
         for column, name in enumerate([*observed, *acted]):  # among rewards, −999 is a penalty
             known = np.zeros(0) if ranges is None else ranges[column][~np.isnan(ranges[column])]
             found = markers_in(values[:, column], name in acted, known)
-            cells.notes += _notes_on_markers(cells, name, values[:, column], found)
+            if found.any():
+                cells.notes.append(_note_on_markers(cells, name, values[:, column], found))
             is_marked[:, column] |= found
         values[is_marked] = np.nan
     _check_sizes(cells, names, values)
@@ -65,9 +66,8 @@ def _time(
     given, used = options.time, [*names, *filter(None, [options.episode])]
     if given == "auto" and like and like.time in list(cells.frame) and cells.column(like.time or "").nunique() > 2:
         given = like.time
-    time = time_of(
-        cells, given, used, episodes, options.decimal, like.size if like and like.unit == "seconds" else None
-    )
+    step = like.size if like and like.unit == "seconds" else None
+    time = time_of(cells, given, used, episodes, options.decimal, step)
     if time:
         cells.leave_out(np.flatnonzero(time.unreadable), f"with text in place of {time.name}")
     return time
@@ -102,14 +102,12 @@ def _leave_out_totals(cells: Cells, values: np.ndarray) -> None:
             last[:] = np.nan
 
 
-def _notes_on_markers(cells: Cells, name: str, column: np.ndarray, found: np.ndarray) -> list[str]:
-    if not found.any():
-        return []
+def _note_on_markers(cells: Cells, name: str, column: np.ndarray, found: np.ndarray) -> str:
     shown = " or ".join(f"{value:.6g}" for value in np.unique(column[found])[:3])
-    return [
+    return (
         f"{name} is {shown} in {found.sum():,} rows, first in {cells.where(int(found.argmax()))}; that is "
         "far from its other values, and is taken for no reading (--missing none keeps it)"
-    ]
+    )
 
 
 def _check_sizes(cells: Cells, names: list[str], values: np.ndarray) -> None:

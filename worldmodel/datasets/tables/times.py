@@ -111,7 +111,9 @@ def _has_dates(column: pd.Series) -> bool:
 def _doubt(course: _Course) -> str | None:
     if not course.is_steady:
         return "is out of order"
-    return "falls" if course.falls else None if are_even(course.intervals) else "rises unevenly"
+    if course.falls:
+        return "falls"
+    return None if are_even(course.intervals) else "rises unevenly"
 
 
 def _candidates(cells: Cells, used: list[str], episodes: np.ndarray) -> Iterator[tuple[str, list[pd.Series]]]:
@@ -168,13 +170,8 @@ def _oddness(values: np.ndarray, step: float | None) -> tuple[float, ...]:
     intervals = np.diff(np.unique(values[~np.isnan(values)]))
     backs = _course(values, np.zeros(len(values), int)).backs
     off_step = round(abs(np.log(median_interval(intervals) / step))) if step and intervals.size else 0
-    return (
-        np.isnan(values).sum(),
-        (~are_near_median(intervals)).sum(),
-        backs,
-        off_step,
-        intervals.sum() * (values > 1e8).any(),
-    )
+    span = intervals.sum() if (values > 1e8).any() else 0  # of dates only
+    return np.isnan(values).sum(), (~are_near_median(intervals)).sum(), backs, off_step, span
 
 
 def _course(values: np.ndarray, episodes: np.ndarray) -> _Course:
@@ -205,29 +202,20 @@ def _could_be_clock(time: Time, episodes: np.ndarray, first_name: str) -> bool:
         return is_fine and len(intervals) > 5 and are_even(intervals) and are_near_median(intervals).mean() > MOSTLY
     if _is_plainly_time(time):  # but a count of running hours stands still for long
         waits = np.diff(np.flatnonzero(course.intervals))
-        return (
-            course.moving > 1 - FEW
-            or waits[np.abs(waits - median_interval(waits)) <= 1 + waits / 10].sum() > MOSTLY * waits.sum()
-        )
+        is_regular = np.abs(waits - median_interval(waits)) <= 1 + waits / 10
+        return course.moving > 1 - FEW or waits[is_regular].sum() > MOSTLY * waits.sum()
     always_moves = course.moving > 1 - FEW and len(course.intervals) > 3
     is_likely = time.name in (first_name, "0") or bool(_MAY_BE_TIME.search(time.name))
     return always_moves and (is_likely or are_near_median(course.intervals, STRICTLY).mean() > MOSTLY)
 
 
 def _rank(time: Time, episodes: np.ndarray) -> tuple[float, ...]:
-    course = _course(time.values, episodes)
-    counts_rows = time.unit not in IN_SECONDS and median_interval(course.intervals) == 1
-    has_dates = time.unit.endswith("dates")
-    return (
-        *(_is_plainly_time(time), course.is_steady, round(course.moving, 1), has_dates, time.unit in IN_SECONDS),
-        *(
-            bool(_MAY_BE_TIME.search(time.name)),
-            are_even(course.intervals),
-            -course.backs,
-            not counts_rows,
-            not course.falls,
-        ),
-    )
+    """Greatest for the best clock. Each entry only breaks the ties of those before it."""
+    course, is_in_seconds = _course(time.values, episodes), time.unit in IN_SECONDS
+    counts_rows = not is_in_seconds and median_interval(course.intervals) == 1
+    strong_signs = _is_plainly_time(time), course.is_steady, round(course.moving, 1), time.unit.endswith("dates")
+    weak_signs = is_in_seconds, bool(_MAY_BE_TIME.search(time.name)), are_even(course.intervals)
+    return *strong_signs, *weak_signs, -course.backs, not counts_rows, not course.falls
 
 
 def has_stamps(column: pd.Series, pattern: re.Pattern[str] = STAMP) -> bool:
@@ -281,7 +269,8 @@ def _readings_of_dates(text: pd.Series) -> Iterator[np.ndarray]:
         r" (?![AaPp][Mm]$)[A-Z]{2,5}$", "", regex=True
     )  # a zone's name is ambiguous
     year_first, year_last = text.str.match(r"\d{4}[-/.]"), text.str.match(r"\d\d?[-/.]\d\d?[-/.]\d{4}")
-    orders = _ORDERS[:2] if year_last.any() else _ORDERS if text[~year_first].str.match(_THREE_NUMBERS).any() else [""]
+    is_ambiguous = text[~year_first].str.match(_THREE_NUMBERS).any()
+    orders = _ORDERS[:2] if year_last.any() else _ORDERS if is_ambiguous else [""]
     for order in orders:
         iso = text.where(year_first, text.str.replace(_THREE_NUMBERS, order, regex=True)) if order else text
         yield _parsed(iso.str.replace(r"^(\d\d-\d\d?-\d)", r"20\1", regex=True))
@@ -342,7 +331,8 @@ def _parsed(text: pd.Series) -> np.ndarray:
     has_no_month = text.str.match(r"\d{4}-(1[3-9]|[2-9]\d)|\d{1,3}-\d+-", na=False)  # pandas would turn it around
     is_wanted = (text.str.contains(r"\d", na=False) & ~has_no_month).to_numpy()
     with warnings.catch_warnings(action="ignore"):
-        for form in ("ISO8601", *_TWELVE_HOURS * bool(text.str.contains("[AP]M$", na=False).any()), None, "mixed"):
+        twelve_hours = _TWELVE_HOURS if text.str.contains("[AP]M$", na=False).any() else ()
+        for form in ("ISO8601", *twelve_hours, None, "mixed"):
             if (rest := is_wanted & np.isnan(seconds)).any():
                 seconds[rest] = since_1970(pd.to_datetime(text[rest], format=form, utc=True, errors="coerce"))
     return seconds + DAY * ends_day

@@ -35,7 +35,6 @@ class Filled(NamedTuple):
 
     means: np.ndarray  # [G, O]: the readings, and the forecasts where there are none
     half_widths: np.ndarray  # [G, O]: 0 for a reading
-    changes: np.ndarray  # [O]: the deviation of a step's change, of which the course within the step is unknown
     notes: list[str]
 
 
@@ -49,10 +48,19 @@ def forecast(
     overwrite: bool = False,
     **reading: Any,
 ) -> pd.DataFrame:
-    """The `table`, with a fitted run's forecasts in its empty observations.
+    """The `table`, with forecasts in its empty observations, and `NAME_low` and `NAME_high` for 90% intervals.
 
-    It is laid out as the fitted one was. `NAME_low` and `NAME_high` are added, for a 90% interval. `reading` takes
-    `time`, `missing`, `decimal`, `sheet` and `encoding`, as a config's `dataset` does.
+    Args:
+        path: A run folder that `fit` made.
+        table: A file or DataFrame laid out as the fitted one was, whose last rows have only actions.
+        output: A .csv to write the result to.
+        plug_ins: The classes and functions of yours that the fit was given.
+        trust_code: Import any `module:name` that the stored run names.
+        overwrite: Replace even a file that `forecast` did not write.
+        **reading: `time`, `missing`, `decimal`, `sheet` and `encoding`, as in a config's `dataset`.
+
+    Example:
+        worldmodel.forecast("runs/tank", "tomorrow.csv")[["level_low", "level", "level_high"]]
     """
     stored = StoredRun(path, trust_code=trust_code, plug_ins=plug_ins)
     if (fitted := read_fitted(stored.folder)) is None:
@@ -74,7 +82,7 @@ def forecast(
     for note in (*log.notes, *found.notes, *_rows_left_out(log)):
         warnings.warn(f"{source}: {note}", stacklevel=2)
 
-    filled, width = _filled_table(log, found), log.tables[0].cells.frame.shape[1]
+    filled, width = _filled_table(log, found, intervals.changes), log.tables[0].cells.frame.shape[1]
     if isinstance(table, pd.DataFrame):  # its index was read as further columns
         filled = filled.iloc[:, np.r_[: table.shape[1], width : filled.shape[1]]]
         filled = filled.set_axis([*table.columns, *filled.columns[table.shape[1] :]], axis=1).set_axis(table.index)
@@ -105,7 +113,7 @@ def _rows_left_out(log: Log) -> list[str]:
     return [f"rows {why} are passed over, the first in {cells.where(row)}" for why, row in firsts.items()]
 
 
-def _filled_table(log: Log, found: Filled) -> pd.DataFrame:
+def _filled_table(log: Log, found: Filled, changes: np.ndarray) -> pd.DataFrame:
     """In the table's own order. Its other columns stay as they were written."""
     table = log.tables[0]
     frame = table.cells.frame.reset_index(drop=True)
@@ -116,13 +124,13 @@ def _filled_table(log: Log, found: Filled) -> pd.DataFrame:
             if is_text and not as_text(frame.iloc[:, position]).str.lower().isin(FLAGS).any():
                 frame.isetitem(position, written)  # with decimal points, as the forecasts have
             continue
-        mean, low, high = np.where(np.isnan(written), _at_rows(log, found, column), np.nan)
+        mean, low, high = np.where(np.isnan(written), _at_rows(log, found, column, changes[column]), np.nan)
         frame.isetitem(position, np.where(np.isnan(written), mean, written))
         frame[[f"{frame.columns[position]}_{end}" for end in ("low", "high")]] = np.column_stack([low, high])
     return frame
 
 
-def _at_rows(log: Log, found: Filled, column: int) -> np.ndarray:
+def _at_rows(log: Log, found: Filled, column: int, change: float) -> np.ndarray:
     """[3, the table's rows]: the forecast and its interval's ends. NaN between two readings that are a step apart."""
     times, means = log.rows.times, found.means[:, column]
     is_forecast = np.interp(times, log.grid.times, np.isnan(log.values[:, column])) > 0
@@ -130,7 +138,7 @@ def _at_rows(log: Log, found: Filled, column: int) -> np.ndarray:
     mean = np.where(is_forecast, np.interp(times, log.grid.times, means), np.nan)
     share = np.interp(times, log.grid.times, np.arange(len(means))) % 1  # of the step that a row lies in
     following = np.searchsorted(log.grid.times, times).clip(max=len(means) - 1)
-    unknown_course = DEVIATIONS * found.changes[column] * np.sqrt(share * (1 - share))
+    unknown_course = DEVIATIONS * change * np.sqrt(share * (1 - share))  # within a step, as of a random walk
     half_width = np.hypot(found.half_widths[following, column], unknown_course)
     at_rows = np.full((3, len(log.tables[0].values)), np.nan)
     at_rows[:, log.rows.rows] = mean, mean - half_width, mean + half_width
@@ -170,12 +178,11 @@ def _filled(log: Log, forecaster: Forecaster, may_be_whole: bool = False) -> Fil
     actions = _actions(log, forecaster, numbers, is_taken)
 
     means, half_widths = readings.copy(), np.where(np.isnan(readings), np.nan, 0.0)
-    zeros = np.zeros(len(ends), np.float32)
+    zeros: Any = np.zeros(len(ends), np.float32)
 
     def rows() -> Transition:
-        return Transition(
-            np.nan_to_num(means), actions, zeros, np.roll(means, -1, axis=0), zeros > 0, ends | (ages < 0)
-        )
+        obs, next_obs = np.nan_to_num(means), np.roll(means, -1, axis=0)
+        return Transition(obs, actions, zeros, next_obs, terminated=zeros > 0, truncated=ends | (ages < 0))
 
     forecaster.drop_limits_passed_by(readings)
     last_read = pd.Series(places).where(~np.isnan(readings).all(axis=1)).groupby(stretches).transform("max").to_numpy()
@@ -195,21 +202,18 @@ def _filled(log: Log, forecaster: Forecaster, may_be_whole: bool = False) -> Fil
     if not np.isfinite(means[ages > 0]).all():
         raise InputError("its readings lie so far from the fitted ones that the forecast overflows")
     half_widths = np.where(np.isnan(readings), half_widths, 0)
-    assert forecaster.intervals is not None
-    return Filled(
-        means, half_widths, forecaster.intervals.changes, _notes(log, forecaster, means, actions, ages, is_taken)
-    )
+    return Filled(means, half_widths, _notes(log, forecaster, means, actions, ages, is_taken))
 
 
 def _check_reachable(log: Log, ages: np.ndarray, last_whole: np.ndarray, has_action: np.ndarray) -> None:
     """Each row after its episode's `last_whole` one must have an age, or it would stay empty."""
     if np.isnan(last_whole).any():
-        where = log.where(log.row_at(int(np.isnan(last_whole).argmax())))
+        where = log.where(int(np.isnan(last_whole).argmax()))
         hint = f"; if {log.step.time} is no time, give --time none" if log.step.time and log.grid.episodes[-1] else ""
         raise InputError(f"the episode that begins in {where} has no row with all its observations to start from{hint}")
     if (is_lost := np.isnan(ages) & (np.arange(len(ages)) > last_whole)).any():
         before = int(is_lost.argmax()) - 1
-        where = log.where(log.row_at(before))
+        where = log.where(before)
         if not has_action[before]:
             raise InputError(f"{where} has no action, and the forecast needs it")
         raise InputError(
@@ -227,7 +231,7 @@ def _actions(log: Log, forecaster: Forecaster, numbers: np.ndarray, is_taken: np
     if isinstance(space.space, Discrete):
         written = log.rows.values[:, observed:]
         if (unknown := (space.are_outside(written) & ~np.isnan(written)).any(axis=1)).any():
-            where = log.where(int(unknown.argmax()))
+            where = log.where_is_row(int(unknown.argmax()))
             raise InputError(f"{where} has an action that the model does not know; its are {space.in_words()}")
         numbers = np.diff(np.floor(np.cumsum(numbers, axis=0) + 0.5), axis=0, prepend=0)  # on for as long in all
     assert intervals is not None
@@ -236,7 +240,7 @@ def _actions(log: Log, forecaster: Forecaster, numbers: np.ndarray, is_taken: np
         place, column = np.argwhere(is_new)[0]
         name = log.tables[0].names[observed + column]
         raise InputError(
-            f"{name} is {numbers[place, column]:g} in {log.where(log.row_at(place))}, "
+            f"{name} is {numbers[place, column]:g} in {log.where(place)}, "
             f"but was always {low[column]:g} in the fitted log, so the model cannot tell what it does"
         )
     return space.from_numbers(numbers.reshape(-1, *space.shape))
@@ -288,13 +292,13 @@ def _notes(
         place = int(outside[:, column].argmax())
         verb = "is forecast as" if np.isnan(log.values[place, column]) else "is"
         notes.append(
-            f"{log.tables[0].names[column]} {verb} {values[place, column]:.6g} in {log.where(log.row_at(place))}, "
+            f"{log.tables[0].names[column]} {verb} {values[place, column]:.6g} in {log.where(place)}, "
             f"outside the range that the model learned from, {intervals.low[column]:.6g} to "
             f"{intervals.high[column]:.6g}; the intervals are widened for that"
         )
     if ages.max() > len(intervals.widths):
         notes.append(f"intervals were measured for {len(intervals.widths)} steps, and their growth is extended beyond")
     if (is_early := ages < 0).any():
-        where = log.where(log.row_at(int(is_early.argmax())))
+        where = log.where(int(is_early.argmax()))
         notes.append(f"{is_early.sum():,} rows, first {where}, are not filled in, as no whole row leads up to them")
     return notes

@@ -8,10 +8,10 @@ from worldmodel.analysis.charts import COLOURS, NotebookFigure
 from worldmodel.analysis.page import Page
 from worldmodel.datasets.account import account_lines
 from worldmodel.replay.ring import Transition
-from worldmodel.trained.forecasting.scores import Tested, as_table, method_in_words, not_overlapping
+from worldmodel.trained.forecasting.scores import BASELINES, Tested, as_table, method_in_words, not_overlapping
 
 MOST_COLUMNS, MOST_DRAWN = 24, 10
-_LINES = {"rmse": "the model", "repeat_rmse": "repeating the last value", "linear_rmse": "a linear model"}
+_LINES = {"rmse": "the model", **BASELINES}
 
 
 def fit_report(name: str, source: str, is_refitted: bool, rows: Transition, tested: Tested, notes: list[str]) -> Page:
@@ -41,15 +41,14 @@ def _figure(rows: Transition, tested: Tested, number: int, column: str) -> Figur
     panels = figure.subplot_mosaic("aa;bc")
     _draw_forecasts(panels["a"], rows, tested, number)
     by_horizon, steps = tested.summary["by_horizon"], np.arange(tested.real.shape[1]) + 1
-    errors = {label: np.array(by_horizon[name][column], float) for name, label in _LINES.items()}
-    for (label, values), colour in zip(errors.items(), COLOURS, strict=False):
-        panels["b"].plot(steps, values, ".-" if len(steps) < 10 else "-", color=colour, label=label)
-    top = np.nanmax([*errors[_LINES["rmse"]], *errors[_LINES["repeat_rmse"]], 1e-12])  # a linear model may explode
+    errors = {name: np.array(by_horizon[name][column], float) for name in _LINES}
+    style = ".-" if len(steps) < 10 else "-"
+    for (name, label), colour in zip(_LINES.items(), COLOURS, strict=False):
+        panels["b"].plot(steps, errors[name], style, color=colour, label=label)
+    top = np.nanmax([*errors["rmse"], *errors["repeat_rmse"], 1e-12])  # a linear model may explode
     panels["b"].set(xlabel="steps ahead", ylabel="root mean square error", ylim=(0, 1.45 * top))
     panels["b"].legend(frameon=False, fontsize=8, loc="upper left")
-    panels["c"].plot(
-        steps, 100 * np.array(by_horizon["coverage"][column]), ".-" if len(steps) < 10 else "-", color=COLOURS[0]
-    )
+    panels["c"].plot(steps, 100 * np.array(by_horizon["coverage"][column]), style, color=COLOURS[0])
     panels["c"].axhline(90, linestyle=":", color="grey")
     panels["c"].set(xlabel="steps ahead", ylabel="% in the 90% interval", ylim=(0, 102))
     panels["a"].set_ylabel(column, parse_math=False)
@@ -64,13 +63,15 @@ def _draw_forecasts(axes: Axes, rows: Transition, tested: Tested, number: int) -
     starts, horizon = tested.starts, tested.real.shape[1]
     apart = not_overlapping(starts, horizon)
     worst = int(np.square(tested.mean - tested.real)[apart, :, number].mean(axis=1).argmax())
-    apart = apart[max(min(worst - MOST_DRAWN // 2, len(apart) - MOST_DRAWN), 0) :][:MOST_DRAWN]
+    first = max(min(worst - MOST_DRAWN // 2, len(apart) - MOST_DRAWN), 0)
+    apart = apart[first : first + MOST_DRAWN]
     shown = np.arange(max(starts[apart[0]] - tested.summary["context"], 0), starts[apart[-1]] + horizon)
     truth = np.reshape(rows.next_obs[shown], (len(shown), -1))[:, number].astype(float)
     cuts = np.flatnonzero((rows.terminated | rows.truncated)[shown]) + 1
     axes.plot(np.insert(shown + 1.0, cuts, np.nan), np.insert(truth, cuts, np.nan), color="black", linewidth=1)
     for index in apart:
-        steps, mean, half = starts[index] + 1 + np.arange(horizon), *(x[index, :, number] for x in tested[2:4])
+        steps = starts[index] + 1 + np.arange(horizon)
+        mean, half = tested.mean[index, :, number], tested.half_width[index, :, number]
         axes.plot(steps, mean, color=COLOURS[0], marker="o", markevery=[0], markersize=3)
         axes.fill_between(steps, mean - half, mean + half, color=COLOURS[0], alpha=0.2, linewidth=0)
     axes.set_xlabel("held-out step")

@@ -3,6 +3,7 @@
 One repeats the last value. The other is least squares on the last ten observations and actions, fed its own forecasts.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -35,13 +36,15 @@ class Tested(NamedTuple):
 def test_forecasts(forecaster: Forecaster, rows: Transition, horizon: int) -> Tested:
     """Each follows 20 observed rows, and one starts every 12. Where episodes are short or few, both numbers shrink."""
     ends = rows.terminated | rows.truncated
-    ages, left = steps_into_episode(ends), steps_into_episode(np.roll(ends, 1)[::-1])[::-1] + 1
+    ages = steps_into_episode(ends)
+    left = steps_into_episode(np.roll(ends, 1)[::-1])[::-1] + 1  # of each row's episode, with that row
     horizon = int(min(horizon, left.max()))
     context = int(min(CONTEXT, left.max() - horizon))
     possible = (ages >= context) & (left >= horizon)
-    starts = np.flatnonzero(possible & ((ages - context) % np.clip(possible.sum() // FEWEST_FORECASTS, 1, STRIDE) == 0))
+    stride = np.clip(possible.sum() // FEWEST_FORECASTS, 1, STRIDE)
+    starts = np.flatnonzero(possible & ((ages - context) % stride == 0))
     most = min(MOST_FORECASTS, NUMBERS_AT_ONCE // (horizon * len(forecaster.columns)) + 1)
-    starts = starts[:: -(-len(starts) // most)]
+    starts = starts[:: math.ceil(len(starts) / most)]
 
     real = np.asarray(rows.next_obs[starts[:, None] + np.arange(horizon)], float).reshape(len(starts), horizon, -1)
     mean, half_width = forecaster(rows, starts, horizon)
@@ -62,13 +65,8 @@ def test_forecasts(forecaster: Forecaster, rows: Transition, horizon: int) -> Te
         return {name: dict(zip(forecaster.columns, x.T.tolist(), strict=True)) for name, x in measures.items()}
 
     summary = by_column(overall) | {"horizon": horizon, "context": context + 1, "forecasts": len(starts)}
-    return Tested(
-        starts,
-        real,
-        mean,
-        half_width,
-        summary | {"verdicts": _verdicts(summary, apart), "by_horizon": by_column(by_step)},
-    )
+    summary |= {"verdicts": _verdicts(summary, apart), "by_horizon": by_column(by_step)}
+    return Tested(starts, real, mean, half_width, summary)
 
 
 def not_overlapping(starts: np.ndarray, horizon: int) -> list[int]:
@@ -123,7 +121,7 @@ def as_table(summary: dict[str, Any]) -> list[list[str]]:
         if name == "linear_rmse" and _exploded(summary, column):
             return "explodes"
         value = summary[name][column]
-        return "–" if value is None else f"{value:.0%}" if name == "coverage" else f"{value:.3g}"
+        return "–" if value is None else format(value, ".0%" if name == "coverage" else ".3g")
 
     rows = [[column, *(cell(name, column) for name in shown)] for column in summary["rmse"]]
     return [["Column", *(titles[name] for name in shown)], *rows]
@@ -143,7 +141,7 @@ def fit_linear(rows: Transition, space: Box | Discrete) -> np.ndarray:
     lags, ages = min(LAGS, max(MOST_INPUTS // width, 1)), steps_into_episode(rows.terminated | rows.truncated)
     chosen = np.flatnonzero(ages >= lags - 1)
     chosen = chosen if len(chosen) > 3 * lags * width else np.arange(len(ages))
-    chosen = chosen[:: -(-len(chosen) // MOST_ROWS)]
+    chosen = chosen[:: math.ceil(len(chosen) / MOST_ROWS)]
     places = _places(chosen, ages, lags)
     inputs, targets = _inputs(obs[places], actions[places])[:, :-1], rows.next_obs[chosen].reshape(len(chosen), -1)
     centre, level = inputs.mean(axis=0), targets.mean(axis=0, dtype=float)
