@@ -1,5 +1,7 @@
+import inspect
 import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -38,6 +40,15 @@ def test_the_wheel_has_the_presets_and_trains_beside_an_environments_file_with_o
     printed = run("-m", "worldmodel", "train", "été 1.json")
     assert "\r" not in printed and "\x1b" not in printed
     assert worldmodel.load(work / "runs/été 1")["meta"]["finished"]
+
+
+@pytest.mark.parametrize("name", worldmodel.__all__)
+def test_every_public_function_documents_its_arguments(name):
+    function = getattr(worldmodel, name)
+    if inspect.isfunction(function):
+        _, _, arguments = (inspect.getdoc(function) or "").partition("Args:\n")
+        documented = re.findall(r"^    \**(\w+): \S", arguments.partition("\n\n")[0], re.MULTILINE)
+        assert sorted(documented) == sorted(inspect.signature(function).parameters)
 
 
 @pytest.fixture(scope="module")
