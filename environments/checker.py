@@ -12,11 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from environments.batch import zero_action
+from environments.batch import random_actions, zero_action
 from environments.blame import raised, where
 from environments.contract import Box, Discrete, EnvError, Step, as_space, as_step
 from environments.goal import Goal
-from environments.host.guard import watching
 from environments.spaces.actions import Actions
 from environments.spaces.masks import or_all
 from environments.spaces.nesting import Misfit, name_of
@@ -241,19 +240,18 @@ def _play(task: Task) -> list[np.ndarray]:
     batch = task.batch(PLAYED_COPIES)
 
     def advance(current: Any, key: Array) -> tuple[Any, Any]:
-        action_key, step_key, reset_key = jax.random.split(key, 3)
-        action = batch.random_actions(action_key, task.action_mask(current[0]))
-        result = batch.step(step_key, current[0], action)
-        following = batch.reset_where(reset_key, result.terminated | result.truncated, result.state, result.obs)
-        row = [current[1], action, result.obs, result.reward, result.terminated, result.truncated]
-        return following, row + [current[0].action_mask] * bool(task.masks)
+        (state, obs), (action_key, step_key) = current, jax.random.split(key)
+        action = batch.fetched(random_actions(action_key, task.action_space, batch.size, task.action_mask(state)))
+        result, *following = batch.advance(batch.draw(step_key), state, action, restart=True)
+        row = [obs, action, result.obs, result.reward, result.terminated, result.truncated]
+        return tuple(following), row + [state.action_mask] * bool(task.masks)
 
     def play() -> Any:
         keys = jax.random.split(jax.random.key(0), PLAYED_STEPS + 1)
-        return jax.lax.scan(advance, batch.reset(keys[0]), keys[1:])[1]
+        return batch.scan(advance, batch.reset(keys[0]), keys[1:])[1]
 
     try:
-        return watching([task.env.guard] if task.on_host else [], lambda: jax.device_get(jax.jit(play)()))
+        return jax.device_get(batch.whole(play)())
     except EnvError as error:
         raise EnvError(f"env: under random actions, {error}") from error
 

@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from environments.goals.point_maze import PointMaze
-from worldmodel.replay.episodes import EpisodeIndex
 from worldmodel.replay.goals import FutureGoals, Hindsight
-from worldmodel.replay.ring import Cursor, Transition
+from worldmodel.replay.ring import Cursor, EpisodeIndex, Transition
 from worldmodel.replay.samplers import Sampler, UniformWindows
 
 SLOTS, ENVS, BATCH, BATCHES, REPEATS = 10_000, 64, 256, 500, 9

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 import worldmodel
-from worldmodel.loop.open_loop import record_windows
+from worldmodel.loop.acting import record_windows
 from worldmodel.maths.pytrees import indexed
 from worldmodel.maths.returns import survival_weights
 
@@ -30,10 +30,10 @@ def real_and_imagined(folder: Path, run: int, context: int) -> list[tuple[np.nda
     model, learner, (params, hyper, _) = setup.agent.model, setup.agent.learner, state
 
     def act(key: Array, features: Array) -> Array:
-        return learner.act(params["learner"], hyper["learner"], features, key, False)
+        return learner.act(params["learner"], hyper["learner"], features, key, False, None)
 
     def play() -> list[tuple[Array, Array]]:
-        windows = record_windows(setup, state, key, EPISODES, context + GAME_STEPS, explore=False)
+        windows = record_windows(setup.agent, state, setup.eval_task.batch(EPISODES), key, context + GAME_STEPS)
         windows = model.observe_windows(params["model"], windows, key)
         starts = model.starts(params["model"], indexed(windows, np.s_[:, context]), key)
         dream = model.rollout(params["model"], starts, act, GAME_STEPS, jax.random.fold_in(key, 1))

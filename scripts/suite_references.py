@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from environments.batch import random_actions
 from environments.contract import WINDOW_STEPS
 from environments.inventory import LOT
 from environments.task import Task
@@ -24,7 +25,8 @@ def score(task: Task, episodes: int, policy: Callable[[Array], Array] | None, ke
 
     def step(now: tuple, keys: Array) -> tuple[tuple, Array]:
         state, obs, running = now
-        outcome = envs.step(keys[0], state, policy(obs) if policy else envs.random_actions(keys[1]))
+        action = policy(obs) if policy else random_actions(keys[1], task.action_space, envs.size)
+        outcome = envs.step(keys[0], state, action)
         ended = outcome.terminated | outcome.truncated
         return (outcome.state, outcome.obs, running & ~ended), jnp.where(running, outcome.reward, 0).mean()
 

@@ -100,7 +100,7 @@ def trace_each_program_once():
     """Many tests train the same few configs, and tracing one takes far longer than running it."""
     caches = collections.defaultdict(InMemory)
 
-    def loop_of(setup, make=experiment.Loop):
+    def loop_of(setup, make=experiment.loop_for):
         names = [str(env.name) for env in (setup.config.env, setup.config.eval.env) if env]
         if setup.trace_cache.folder or any(":" in name and not name.startswith("probes:") for name in names):
             return make(setup)  # a test of the real cache, or a module that may be written anew
@@ -113,7 +113,7 @@ def trace_each_program_once():
         return loops[key]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(experiment, "Loop", loop_of)
+        patch.setattr(experiment, "loop_for", loop_of)
         yield
 
 

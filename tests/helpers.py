@@ -10,7 +10,7 @@ import worldmodel
 from worldmodel.agents.building import hyper_of
 from worldmodel.config import trees
 from worldmodel.config.loading.plan import make_plan
-from worldmodel.loop.acting import begin_episodes, take_step
+from worldmodel.loop.acting import Script, record_windows
 from worldmodel.loop.build import build
 from worldmodel.results.loading import load, load_params
 from worldmodel.trained.policy import Actor, Policy
@@ -97,15 +97,9 @@ def untrained(config):
 
 def play(task, steps, actions=None):
     """Rows [steps, ...] of one environment."""
-    envs, key = task.batch(1), jax.random.key(0)
-
-    def step(episodes, inputs):
-        action = envs.random_actions(inputs[0][0]) if actions is None else inputs[1][None]
-        return take_step(envs, episodes, action, inputs[0][1])[:2]
-
-    inputs = jax.random.split(key, (steps, 2)), None if actions is None else np.array(actions)
-    rows = jax.jit(lambda: jax.lax.scan(step, begin_episodes(None, envs, key), inputs)[1])()
-    return jax.tree.map(lambda x: np.asarray(x)[:, 0], rows)
+    script = None if actions is None else jax.device_put(Script(np.array(actions), np.ones(steps, bool)))
+    rows = record_windows(None, None, task.batch(1), jax.random.key(0), steps, script=script)
+    return jax.tree.map(lambda x: np.asarray(x)[0], rows)
 
 
 def line_data(rows=40, length=5):

@@ -18,7 +18,7 @@ _HOMES = {
     "plot": "worldmodel.analysis.plots",
     "report": "worldmodel.analysis.report",
     "export": "worldmodel.trained.exporting.formats",
-    "quiet_key": "worldmodel.maths.medians",
+    "quiet_key": "worldmodel.maths.distributions",
     "to_dataframe": "worldmodel.analysis.export",
     "merge": "worldmodel.analysis.merged_folder",
     "load_policy": "worldmodel.trained.stored",

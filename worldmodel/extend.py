@@ -6,10 +6,18 @@ from worldmodel.config.options.networks import NetworkOptions, OptimiserOptions
 from worldmodel.config.options.section import Number, Positive, Probability, Size, Weight
 from worldmodel.config.options.section import Section as Options
 from worldmodel.learners.actor_critic import ActorCritic
-from worldmodel.learners.contract import RealSteps
+from worldmodel.learners.contract import Experience, Learner
 from worldmodel.learners.dqn import DQN
 from worldmodel.learners.sac import SAC
-from worldmodel.models.contract import ImaginedStep, ImaginingModel, Rollout, TimeStep, TrainedModel
+from worldmodel.models.contract import (
+    ImaginedStep,
+    ImaginingModel,
+    Rollout,
+    Scenario,
+    TimeStep,
+    TrainedModel,
+    WindowLoss,
+)
 from worldmodel.models.ensemble import Ensemble
 from worldmodel.models.extra_losses import ExtraLoss, ModelBatch
 from worldmodel.models.latent import LatentModel
@@ -17,10 +25,10 @@ from worldmodel.models.observation import ObservationModel
 from worldmodel.models.rssm import RSSM
 from worldmodel.networks.layers import MLP, Torso
 from worldmodel.networks.one_hot import dense
-from worldmodel.networks.optimiser import init_optimiser, optimiser_step
+from worldmodel.networks.optimiser import descend, init_optimiser, optimiser_step
 from worldmodel.planners.contract import Imagination, Planner, repeated
 from worldmodel.replay.ring import Transition
-from worldmodel.replay.samplers import as_rows, n_step_rows
+from worldmodel.replay.samplers import as_rows, in_first_episode, n_step_rows
 
 __all__ = [
     "DQN",
@@ -32,11 +40,13 @@ __all__ = [
     "AgentState",
     "Decision",
     "Ensemble",
+    "Experience",
     "ExtraLoss",
     "Imagination",
     "ImaginedStep",
     "ImaginingModel",
     "LatentModel",
+    "Learner",
     "ModelBatch",
     "NetworkOptions",
     "Number",
@@ -46,8 +56,8 @@ __all__ = [
     "Planner",
     "Positive",
     "Probability",
-    "RealSteps",
     "Rollout",
+    "Scenario",
     "Size",
     "Task",
     "TimeStep",
@@ -55,8 +65,11 @@ __all__ = [
     "TrainedModel",
     "Transition",
     "Weight",
+    "WindowLoss",
     "as_rows",
     "dense",
+    "descend",
+    "in_first_episode",
     "init_optimiser",
     "n_step_rows",
     "optimiser_step",

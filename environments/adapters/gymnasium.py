@@ -1,4 +1,4 @@
-"""Ordinary Python environments. They live on the host; `environments.host` steps them from a compiled loop."""
+"""Ordinary Python environments, with Gymnasium's interface. `environments.host` steps them."""
 
 import contextlib
 import importlib
@@ -7,7 +7,6 @@ import io
 import pickle
 import warnings
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -18,11 +17,11 @@ import jax
 import numpy as np
 from jax import Array
 
+from environments.blame import raised
 from environments.contract import SUCCESS_FLAGS, Box, EnvError, as_space
 from environments.drawing import resized
 from environments.goal import Goal
 from environments.host.copies import Copy, Recipe
-from environments.host.guard import Guard
 from environments.host.task import HostEnvironment
 from environments.names import match_name, suggest
 from environments.options import Option, options_of
@@ -33,14 +32,12 @@ from environments.spaces.nesting import Misfit
 from environments.spaces.observations import Observations
 
 PROBED_STEPS = 1000
-_OPENGL_THREAD = ThreadPoolExecutor(1)  # a context belongs to one thread, and a copy is stepped by any
 
 
 class GymnasiumEnvironment(HostEnvironment):
     """What all copies share. Making it neither resets nor steps one, as that may move a machine."""
 
     def __init__(self, factory: Callable[..., Any] | None, first: Any) -> None:
-        self.guard = Guard()
         self.known_options: dict[str, Option] = {}
         self.notes: list[str] = []
         second = first if factory is None else factory()
@@ -121,7 +118,7 @@ class GymnasiumEnvironment(HostEnvironment):
         if achieved != desired or not hasattr(env.unwrapped, "compute_reward"):
             raise EnvError("env: a goal environment needs compute_reward, and achieved and desired goals of one size")
         indices = range(own, own + achieved)
-        return HostGoal(own + achieved, indices, np.inf, env=env.unwrapped, guard=self.guard)
+        return HostGoal(own + achieved, indices, np.inf, env=env.unwrapped)
 
 
 @dataclass(frozen=True)
@@ -129,7 +126,7 @@ class HostGoal(Goal):
     """Asks the environment itself what another goal would have paid, and whether it would have ended the episode."""
 
     env: Any = None
-    guard: Guard = field(default_factory=Guard)
+    failures: list[EnvError] = field(default_factory=list)
 
     def rewards(self, obs: Array, action: Array, next_obs: Array) -> Array:
         def compute(achieved: np.ndarray, desired: np.ndarray) -> Any:
@@ -146,9 +143,11 @@ class HostGoal(Goal):
     def _on_host(self, compute: Callable[..., Any], dtype: Any, next_obs: Array) -> Array:
         def call(*goals: Array) -> np.ndarray:
             pairs, rows = [np.asarray(goal) for goal in goals], len(goals[0])
-            return self.guard.call(
-                lambda: np.asarray(compute(*pairs), dtype).reshape(rows), lambda: np.ones(rows, dtype)
-            )
+            try:
+                return np.asarray(compute(*pairs), dtype).reshape(rows)
+            except Exception as error:
+                self.failures.append(EnvError(f"computing another goal's outcome raised {raised(error)}"))
+                return np.zeros(rows, dtype)
 
         goals = self.achieved(next_obs), self.commanded(next_obs)
         return jax.pure_callback(call, jax.ShapeDtypeStruct((len(next_obs),), dtype), *goals, vmap_method="sequential")
@@ -165,15 +164,10 @@ class _Drawn(gymnasium.ObservationWrapper):
         return resized(picture, self._size)
 
     def _picture(self) -> Any:
-        if (renderer := getattr(self.env.unwrapped, "mujoco_renderer", None)) is None:
-            return self.env.render()
-
-        def draw() -> Any:
-            if renderer.viewer is not None:  # Gymnasium would draw with whichever copy's context was made last
-                renderer.viewer.make_context_current()
-            return self.env.render()
-
-        return _OPENGL_THREAD.submit(draw).result()
+        renderer = getattr(self.env.unwrapped, "mujoco_renderer", None)
+        if renderer and renderer.viewer:  # Gymnasium would draw with whichever copy's context was made last
+            renderer.viewer.make_context_current()
+        return self.env.render()
 
 
 def _drawing(factory: Callable[..., Any], size: int, **_: Any) -> Any:

@@ -1,1 +1,1 @@
-"""Ordinary Python environments, stepped from inside a compiled loop. Only `task` imports JAX."""
+"""Ordinary Python environments. Only `task` imports JAX."""

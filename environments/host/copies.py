@@ -120,11 +120,12 @@ class Copy:
     def _run(self, name: str, method: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
         self.busy = True
         try:
-            return method(*arguments, **options)
-        except Exception as error:
-            raise EnvError(f"{name} raised {raised(error)}{_hint(name, error)}") from error
-        finally:
+            result = method(*arguments, **options)
+        except (Exception, SystemExit) as error:
             self.busy = False
+            raise EnvError(f"{name} raised {raised(error)}{_hint(name, error)}") from error
+        self.busy = False  # one that was interrupted stays busy
+        return result
 
     def _observation(self, source: str) -> np.ndarray:
         try:
@@ -185,10 +186,7 @@ class Shelf:
             self._idle.append(self._in_use.pop(handle))
             return None
         if handle not in self._in_use:
-            try:
-                self._in_use[handle] = self._idle.pop()  # atomic, where checking first would race with another thread
-            except IndexError:
-                self._in_use[handle] = Copy(self.recipe)
+            self._in_use[handle] = self._idle.pop() if self._idle else Copy(self.recipe)
         return self._in_use[handle].reset(seed)
 
 
@@ -201,7 +199,7 @@ def _one_number(name: str, value: Any) -> float:
         raise EnvError(f"step's {name} must be one number, not {what}") from None
 
 
-def _hint(name: str, error: Exception) -> str:
+def _hint(name: str, error: BaseException) -> str:
     """Gymnasium's own wrappers stumble over the old API before we see it."""
     if name == "reset" and ("unexpected keyword argument" in str(error) or "to unpack" in str(error)):
         return "; reset must take seed= and options=, and return (obs, info)"

@@ -44,23 +44,20 @@ class Workers:
             ) from error
         self._workers = [_Worker(pickled) for _ in range(count)]
         self._owners: dict[int, _Worker] = {}  # by handle
-        self._lock = threading.Lock()
 
     def serve(self, requests: list[Request]) -> list[Any]:
-        with self._lock:
-            owners = [self._owner(request) for request in requests]
-            shares: dict[_Worker, list[Request]] = {}
-            for worker, request in zip(owners, requests, strict=True):
-                shares.setdefault(worker, []).append(request)
-            for worker, share in shares.items():
-                worker.ask("serve", share)
-            answers = {worker: iter(worker.answer()) for worker in shares}
-            return [next(answers[worker]) for worker in owners]
+        owners = [self._owner(request) for request in requests]
+        shares: dict[_Worker, list[Request]] = {}
+        for worker, request in zip(owners, requests, strict=True):
+            shares.setdefault(worker, []).append(request)
+        for worker, share in shares.items():
+            worker.ask("serve", share)
+        answers = {worker: iter(worker.answer()) for worker in shares}
+        return [next(answers[worker]) for worker in owners]
 
     def copy_bytes(self) -> int:
-        with self._lock:
-            self._workers[0].ask("copy_bytes")
-            return self._workers[0].answer()
+        self._workers[0].ask("copy_bytes")
+        return self._workers[0].answer()
 
     def close(self) -> None:
         for worker in self._workers:

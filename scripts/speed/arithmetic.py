@@ -11,7 +11,7 @@ from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
 import worldmodel
-from worldmodel.loop.loop import Loop, Replay
+from worldmodel.loop.drivers import CompiledLoop
 
 SIZE, REPEATS = 1024, 10
 
@@ -29,11 +29,11 @@ def rate_meter() -> Callable[[], float]:
     return lambda: max(once() for _ in range(3))
 
 
-def flops_per_step(loop: Loop) -> float:
+def flops_per_step(loop: CompiledLoop) -> float:
     """Of the updates' products alone. Unused or repeated ones, and sums of gathered rows, count for nothing."""
     state, schedule = loop.state_spec, loop.setup.schedule
-    replay, phase = Replay(state.ring, state.episode_index, None, state.film), schedule.phase_at(0)[0]
-    jaxpr = jax.make_jaxpr(loop.learn)(state.agent, replay, schedule.clock_at(1), phase, jax.random.key(0)).jaxpr
+    moment = schedule.clock_at(1), schedule.phase_at(0)[0]
+    jaxpr = jax.make_jaxpr(loop.update)(state.agent, state.replay, *moment, None, jax.random.key(0)).jaxpr
     used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
     return _flops(used, [], {})[0] * loop.setup.config.loop.updates_per_iter / schedule.iteration_steps
 

@@ -35,9 +35,9 @@ class Tokens(extend.TrainedModel):
     def initial_carry(self, num_envs):
         return jnp.zeros((num_envs, 4, self.obs_size))
 
-    def observe(self, params, carry, percept, key):
-        obs = self.encode(params, percept.obs, key)[:, None]
-        carry = jnp.where(percept.first[:, None, None], obs, jnp.concatenate([carry[:, 1:], obs], axis=1))
+    def observe(self, params, carry, timestep, key):
+        obs = self.encode(params, timestep.obs, key)[:, None]
+        carry = jnp.where(timestep.first[:, None, None], obs, jnp.concatenate([carry[:, 1:], obs], axis=1))
         return carry, self.features(carry)
 
     def starts(self, params, rows, key):
@@ -59,7 +59,7 @@ class Tokens(extend.TrainedModel):
 class Presenting(Tokens):
     """Its state is a dict, and so not its carry."""
 
-    def present_state(self, carry, features, percept):
+    def present_state(self, carry, features, timestep):
         return {"tokens": carry, "age": jnp.zeros(len(carry), jnp.int32)}
 
     def starts(self, params, rows, key):

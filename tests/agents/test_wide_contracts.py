@@ -221,7 +221,7 @@ class Curious(extend.ImaginingModel):
     def starts(self, params, rows, key):
         return jnp.zeros((len(rows.obs), 777))
 
-    def present_state(self, carry, features, percept):
+    def present_state(self, carry, features, timestep):
         return jnp.zeros((len(features), 777))
 
     def features(self, state):

@@ -11,8 +11,8 @@ from worldmodel.learners.dqn import q_learning_targets
 from worldmodel.maths import distributions as d
 from worldmodel.maths import kernels
 from worldmodel.maths.distributions import mix_with_uniform, sample_categorical
-from worldmodel.maths.moments import no_moments, update_moments
 from worldmodel.maths.returns import lambda_returns, survival_weights
+from worldmodel.maths.scales import no_moments, update_moments
 from worldmodel.maths.two_hot import Bins
 
 

@@ -6,14 +6,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from worldmodel.maths.scales import in_own_units, magnitude, no_scale, standardised, update_scale
+from worldmodel.maths.scales import in_own_units, magnitude, no_statistics, standardised, update_statistics
 
 # A real entry, a flag that is rarely set, and a constant.
 ROWS = np.array([[1, 0, 7], [3, 0, 7], [5, 0, 7], [7, 2, 7]], np.float32)
 
 
 def scale_of(*batches):
-    return reduce(update_scale, map(jnp.asarray, batches), no_scale(batches[0].shape[1]))
+    return reduce(update_statistics, map(jnp.asarray, batches), no_statistics(batches[0].shape[1]))
 
 
 def test_worked_example():
@@ -29,7 +29,7 @@ def test_an_entry_with_a_third_value_is_never_a_flag_again():
 
 
 def test_before_any_row_values_stay_as_they_are():
-    np.testing.assert_array_equal(standardised(no_scale(3), 100 * ROWS), 100 * ROWS)
+    np.testing.assert_array_equal(standardised(no_statistics(3), 100 * ROWS), 100 * ROWS)
 
 
 @pytest.mark.parametrize(

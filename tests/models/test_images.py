@@ -13,6 +13,7 @@ from helpers import NETWORK, agent_of, assert_same_run, play, stopping_at, tiny,
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from worldmodel.replay.states import STATES, Stored
 
 import worldmodel
 from environments import Box, Discrete, Step
@@ -25,13 +26,12 @@ from worldmodel.config.options.schema import EnvOptions
 from worldmodel.experiment import checkpoints
 from worldmodel.experiment.experiment import Experiment
 from worldmodel.loop.tasks import build_task
-from worldmodel.maths.sparse import only_where
+from worldmodel.maths.kernels import only_where
 from worldmodel.networks import images as nets
 from worldmodel.networks.layers import Network
 from worldmodel.replay.frames import FrameStore
 from worldmodel.replay.ring import Cursor, blank_rows, empty_ring, write
 from worldmodel.replay.samplers import gather
-from worldmodel.replay.states import STATES, Stored
 from worldmodel.trained.dream import dreaming
 
 KEY = jax.random.key(0)

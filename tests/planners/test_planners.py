@@ -12,10 +12,9 @@ from environments import Box, Discrete, Step
 from worldmodel import InputError
 from worldmodel.agents.building import hyper_of
 from worldmodel.config.loading.plan import make_plan
-from worldmodel.loop.acting import begin_episodes
+from worldmodel.loop.acting import begin_episodes, play
 from worldmodel.loop.build import build
 from worldmodel.loop.evaluation import evaluate
-from worldmodel.loop.playback import play
 from worldmodel.models.contract import Rollout
 from worldmodel.planners.contract import Imagination
 from worldmodel.planners.mppi import sequence_weights

@@ -8,9 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from probes import Line
 
-from worldmodel.replay.episodes import EpisodeIndex
 from worldmodel.replay.goals import FutureGoals, Hindsight, truncated_geometric
-from worldmodel.replay.ring import Cursor, Transition, write
+from worldmodel.replay.ring import Cursor, EpisodeIndex, Transition, write
 
 KEY = jax.random.key(0)
 STEPS = [(0, 1), (1, 1.3), (1.3, 3), (10, 11), (11, 12), (20, 21)]

@@ -19,7 +19,7 @@ from worldmodel.config.options.section import PlugInOptions
 from worldmodel.maths.pytrees import Carry, Extras, Hyper, Metrics, Params, PyTree
 from worldmodel.models.contract import TimeStep
 from worldmodel.networks.actions import within_bounds
-from worldmodel.replay.priorities import Drawn, PrioritisedWindows
+from worldmodel.replay.replay import BatchSizes, Feedback
 from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import Sampler, UniformWindows
 
@@ -30,6 +30,9 @@ class AgentState(NamedTuple):
     params: dict[str, Params]  # all that acting and imagining need: what params.pkl stores
     hyper: Hyper  # the config's traced options
     training: PyTree  # optimiser states, target networks
+
+    def with_part(self, name: str, params: Params, training: PyTree) -> "AgentState":
+        return AgentState(self.params | {name: params}, self.hyper, self.training | {name: training})
 
 
 class Stage(NamedTuple):
@@ -57,15 +60,21 @@ class Decision(NamedTuple):
     extras: Extras = None  # to store with the row in place of the time step's, in the same shapes
 
 
+class Update(NamedTuple):
+    """What `update` gives. A plain pair does as well."""
+
+    state: AgentState
+    metrics: Metrics
+    feedback: Feedback = Feedback()  # for replay
+
+
 class Agent(ABC):
     Options: Any = PlugInAgentOptions
 
     model: Any = None  # a world model, for dreams and `eval.model_errors`; its parameters are params["model"]
     learner: Any = None  # whose values a dream calibrates; its parameters are params["learner"]
-    legality: Any = None  # a `Legality`, which says what the learner may do in the model
     member: "Agent | None" = None  # in a population, the agent that each member is
-    prioritised: PrioritisedWindows | None = None  # for `update_by_priority`, which then precedes each `update`
-    keeps_states = False  # the loop keeps `state_to_keep` of each row in `training`; see `replay.states`
+    batch_sizes: BatchSizes | None = None  # if so, `update` is given `Batches`
 
     def __init__(self, options: Any, task: Task) -> None:
         self.options = options
@@ -80,12 +89,8 @@ class Agent(ABC):
         """A `Decision`. It must not read `state.training`, which a stored run lacks."""
 
     @abstractmethod
-    def update(self, state: AgentState, batch: Transition, updates: Array, key: Array) -> tuple[AgentState, Metrics]:
-        """Learn from the sampler's windows [B, L, ...], after `updates` earlier updates."""
-
-    def update_by_priority(self, state: AgentState, drawn: Drawn, key: Array) -> tuple[AgentState, Metrics, Array]:
-        """Learn from the windows that `prioritised` drew, and also give their losses [B]."""
-        raise NotImplementedError
+    def update(self, state: AgentState, batch: Any, updates: Array, key: Array) -> tuple:
+        """An `Update`, from the sampler's windows [B, L, ...], after `updates` earlier updates."""
 
     def initial_carry(self, num_envs: int) -> Carry:
         """What the agent remembers between steps. It is for `act` to forget it where `timestep.first`."""
@@ -95,9 +100,13 @@ class Agent(ABC):
         """The time step's extras, given the simulator's state [E, ...]. They are stored with the row."""
         return None
 
-    def state_to_keep(self, carry: Carry) -> Array:
-        """[E, F], of the carry with which it has just acted."""
-        return carry
+    def state_to_store(self, carry: Carry) -> Array | None:
+        """[E, F], of the carry with which it has just acted, if windows are to start from that."""
+        return None
+
+    def imagination(self, state: AgentState) -> Any:
+        """An `Imagination`, if its policy can be played in its model."""
+        return None
 
     def on_rows(self, state: AgentState, rows: Transition) -> AgentState:
         """See new real rows [E, ...] once, as normalisers must."""

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,14 +10,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from environments.task import Task
+from worldmodel.agents.continuous import ContinuousAgent
 from worldmodel.agents.contract import AgentState
-from worldmodel.agents.soft import SoftAgent
 from worldmodel.config.options.model_free import CRLOptions
 from worldmodel.maths import contrastive
 from worldmodel.maths.pytrees import Hyper, Metrics, Params
 from worldmodel.maths.replicas import from_all_replicas
+from worldmodel.models.contract import TimeStep
+from worldmodel.networks.actor_and_critics import SquashedActor, alpha_of
 from worldmodel.networks.layers import MLP
 from worldmodel.networks.observations import flatten
+from worldmodel.networks.optimiser import init_optimiser
 from worldmodel.replay.goals import FutureGoals, goal_of
 from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import as_rows
@@ -26,10 +30,11 @@ from worldmodel.runtime.expectations import scalar_function
 _LOGGED_AS = {"flatnce": "infonce", "flatnce_backward": "infonce_backward"}
 
 
-class CRL(SoftAgent):
+class CRL(ContinuousAgent):
     def __init__(self, options: CRLOptions, task: Task) -> None:
         self.goal = goal_of(task, "agent.kind: crl")
-        super().__init__(options, options.network, task)
+        super().__init__(options, task)
+        self.actor = SquashedActor(options.network, self.actions.size)
         self.encoder = MLP(options.network, options.repr_dim)
         self.sampler = FutureGoals(options.batch_size, self.goal)
         if options.energy in contrastive.DISTANCES and options.loss in ("binary", "sppo"):
@@ -38,12 +43,24 @@ class CRL(SoftAgent):
             )
             warnings.warn(message, stacklevel=2)
 
-    def init_critic(self, key: Array, obs: Array, action: Array) -> Params:
-        sa_key, g_key = jax.random.split(key)
-        return {
+    def init(self, key: Array, hyper: Hyper) -> AgentState:
+        actor_key, critic_key = jax.random.split(key)
+        sa_key, g_key = jax.random.split(critic_key)
+        obs, action = jnp.zeros((1, self.inputs.size)), jnp.zeros((1, self.actions.size))
+        critic = {
             "state_action": self.encoder.init(sa_key, self.goal.state(obs), action),
             "goal": self.encoder.init(g_key, self.goal.commanded(obs)),
         }
+        params = {"actor": self.actor.init(actor_key, obs), "critic": critic}
+        if not self.options.disable_entropy:
+            params["alpha"] = {"log": jnp.zeros(())}
+        optimisers = {name: init_optimiser(part, self.options.optimiser) for name, part in params.items()}
+        return AgentState(params, hyper, optimisers)
+
+    def act(self, state: AgentState, carry: None, timestep: TimeStep, key: Array, explore: bool) -> tuple[None, Array]:
+        noisy = explore or not self.options.eval_greedy
+        action, _ = self.actor.sample(state.params["actor"], flatten(timestep.obs), key, noisy)
+        return None, self.for_environment(action)
 
     def update(self, state: AgentState, batch: Transition, updates: Array, key: Array) -> tuple[AgentState, Metrics]:
         alpha_key, goal_key, actor_key = jax.random.split(key, 3)
@@ -57,12 +74,16 @@ class CRL(SoftAgent):
             phi, psi = self.represent(params["critic"], obs, action)
             return jax.vmap(self._energy())(phi, jnp.where(swapped, jnp.roll(psi, 1, axis=0), psi))
 
-        losses = {
-            "alpha": lambda alpha: self.alpha_loss(alpha, params["actor"], hyper, obs, alpha_key),
-            "critic": lambda critic: self.critic_loss(critic, hyper, obs, action),
-            "actor": lambda actor: self.actor.loss(actor, self.alpha(params), actor_obs, value, actor_key),
-        }
-        return self.descend(state, losses)
+        # Every loss sees the other parts as they were before the update.
+        state, metrics = self.descend(state, "critic", lambda critic: self.critic_loss(critic, hyper, obs, action))
+        loss = partial(self.actor.loss, alpha=alpha_of(params), obs=actor_obs, value=value, key=actor_key)
+        state, actor_metrics = self.descend(state, "actor", loss)
+        if "alpha" not in params:
+            return state, metrics | actor_metrics
+        entropy = -self.actor.sample(params["actor"], obs, alpha_key)[1].mean()
+        loss = partial(self.actor.temperature_loss, entropy=entropy, target=hyper["target_entropy"])
+        state, alpha_metrics = self.descend(state, "alpha", loss)
+        return state, metrics | actor_metrics | alpha_metrics
 
     def critic_loss(self, critic: Params, hyper: Hyper, obs: Array, action: Array) -> tuple[Array, Metrics]:
         phi, psi = from_all_replicas(self.represent(critic, obs, action))  # a split run keeps all its negatives

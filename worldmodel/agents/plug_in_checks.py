@@ -11,14 +11,15 @@ from jax import Array
 from environments import Discrete
 from worldmodel.agents.contract import Agent, AgentState, Stage, decide
 from worldmodel.agents.model_based import ModelBasedAgent
-from worldmodel.compatibility import offering
 from worldmodel.config.options.plug_ins import shown_name
 from worldmodel.config.options.section import PlugInOptions
 from worldmodel.errors import InputError
+from worldmodel.learners.contract import Experience, Learner
 from worldmodel.maths.pytrees import Hyper, Params
-from worldmodel.models.contract import ImaginedStep, ImaginingModel, Model, TimeStep, TrainedModel
+from worldmodel.migrations.plug_ins import refuse_outdated
+from worldmodel.models.contract import ImaginedStep, Model, TimeStep, TrainedModel, WindowLoss, imagines
 from worldmodel.models.extra_losses import EXTRA
-from worldmodel.models.legality import LEGALITY
+from worldmodel.models.masks import MASK_MODEL
 from worldmodel.planners.contract import Planner
 from worldmodel.replay.ring import Transition, blank_rows
 from worldmodel.replay.samplers import as_rows, as_windows
@@ -32,15 +33,19 @@ RESERVED_METRICS = {
 
 
 def check_plug_ins(agent: Agent, hyper: Hyper, decodes: bool) -> None:
+    refuse_outdated("agent", agent)
     if isinstance(agent.options, PlugInOptions):
         _AgentTrial(agent, hyper).whole()
     if not isinstance(agent, ModelBasedAgent):
         return
+    refuse_outdated("agent.model", agent.model)
+    refuse_outdated("agent.learner", agent.learner)
     trial = _PartsTrial(agent, hyper)
     trial.model()
-    if decodes and agent.trains_model:
+    if agent.trainer:
+        trial.losses()
+    if decodes and agent.trainer and agent.model.has_decoder:
         trial.decoder()
-    trial.extra_losses()
     trial.learner()
     if agent.planner:
         trial.planner()
@@ -62,10 +67,11 @@ class _Trial:
 
         def make(key: Array) -> tuple[Transition, TimeStep]:
             task = self.agent.task
-            rows = blank_rows(task, self.size)._replace(extras=self.agent.extras(task.batch(self.size).reset(key)[0]))
-            return as_windows(rows, self.shape[0]), TimeStep(
-                rows.obs, rows.action, rows.terminated, rows.extras, action_mask=rows.action_mask
+            rows = blank_rows(task, self.size)._replace(
+                extras=self.agent.extras(task.batch(self.size).traceable_reset(key)[0])
             )
+            timestep = TimeStep(rows.obs, rows.action, rows.terminated, rows.extras, rows.action_mask)
+            return as_windows(rows, self.shape[0]), timestep
 
         return expect(f"{self._who(path)}: extras(simulator)", make, (self.key,), ANY, "arrays [E, ...], or None")
 
@@ -78,15 +84,16 @@ class _Trial:
             wanted = "ImaginingModel or TrainedModel" if base is Model else base.__name__
             raise InputError(f"{self._who(path)}: must be a subclass of worldmodel.extend's {wanted}")
 
-        def call(signature: str, arguments: list[Any], wanted: Any, meaning: str, *static: Any, **newer: Any) -> Any:
+        def call(signature: str, arguments: list[Any], wanted: Any, meaning: str, **static: Any) -> Any:
             if (method := getattr(part, signature.partition("(")[0], None)) is None:
                 raise InputError(f"{self._who(path)}: needs a method {signature}, which gives {meaning}")
-            who = f"{self._who(path)}: {signature}"
 
-            def called(traced: list[Any], named: dict[str, Any]) -> Any:
-                return offering(method, **named)(*traced, *static)
+            def called(*traced: Any) -> Any:
+                given = iter(traced)
+                names = signature.partition("(")[2].removesuffix(")").split(", ")
+                return method(*(static[name] if name in static else next(given) for name in names))
 
-            return expect(who, called, (arguments, newer), wanted, meaning)
+            return expect(f"{self._who(path)}: {signature}", called, tuple(arguments), wanted, meaning)
 
         return call
 
@@ -113,7 +120,7 @@ class _AgentTrial(_Trial):
         if isinstance(self.agent.model, Model) and "model" not in state.params:
             raise InputError(f'{self._who("")}: the parameters of its `model` must be params["model"]')
         windows, timestep = self._windows("")
-        carry = call("initial_carry(num_envs)", [], ANY, "a carry", self.size)
+        carry = call("initial_carry(num_envs)", [], ANY, "a carry", num_envs=self.size)
         if self.agent.options.joins_populations and jax.tree.leaves((carry, timestep.extras)):
             raise InputError(f"{self._who('')}: declares joins_populations, but a member can have no carry or extras")
         for explore in (True, False):
@@ -135,19 +142,17 @@ class _AgentTrial(_Trial):
 
 class _PartsTrial(_Trial):
     def model(self) -> None:
-        agent, model, key, size = self.agent, self.agent.model, self.key, self.size
+        model, key, size = self.agent.model, self.key, self.size
         call = self._caller("model", model, Model)
         params = self.params["model"] = call("init(key)", [key], ANY, "a dict of parameters")
         if not isinstance(params, dict):
             raise InputError(
                 f"{self._who('model')}: init(key) must give a dict of parameters, not {shapes_in_words(params)}"
             )
-        if agent.trains_model and not {"lr", "optimiser"} <= set(self.hyper["model"]):
-            raise InputError(f"{self._who('model')}: its Options must be a subclass of TrainedModel.Options")
 
-        windows, self.timestep = self._windows("model")
+        self.windows, self.timestep = windows, _ = self._windows("model")
         self.carry = expect(self._who("model"), lambda: model.initial_carry(size), (), ANY, "an initial carry")
-        observing = "observe(params, carry, percept, key)", [params, self.carry, self.timestep, key]
+        observing = "observe(params, carry, timestep, key)", [params, self.carry, self.timestep, key]
         self.features = call(*observing, (self.carry, ANY), "the next carry and the features")[1]
         if any(x.ndim != 2 or len(x) != size for x in jax.tree.leaves(self.features)):
             raise InputError(
@@ -157,7 +162,7 @@ class _PartsTrial(_Trial):
         self.observed = call("observe_windows(params, windows, key)", [params, windows, key], ANY, "the windows")
         rows = jax.eval_shape(as_rows, self.observed)
         self.state = state = call("starts(params, rows, key)", [params, rows, key], ANY, "a state for each row")
-        if isinstance(model, ImaginingModel):
+        if imagines(model):
             call("step(params, state, action, key)", [params, state, self.actions, key], state, "the next state")
             call("features(state)", [state], self.features, "the features [B, F] that acting sees")
             for leading in ((), (2,)):
@@ -174,23 +179,36 @@ class _PartsTrial(_Trial):
                 (state, floats(size), floats(size)),
                 "an ImaginedStep, which begins with the next state, rewards and continuations",
             )
-        if agent.trains_model and type(model).window_loss is TrainedModel.window_loss:
-            arguments = [params, self.hyper["model"], rows, key]
+
+    def losses(self) -> None:
+        model, params, hyper, key = self.agent.model, self.params["model"], self.hyper["model"], self.key
+        call = self._caller("model", model)
+        if not {"lr", "optimiser"} <= set(hyper):
+            raise InputError(f"{self._who('model')}: its Options must be a subclass of TrainedModel.Options")
+        state = call("initial_state(params)", [params], ANY, "a training state")
+        call("update_state(params, state, hyper)", [params, state, hyper], state, "a state like the one it was given")
+        if type(model).window_loss is TrainedModel.window_loss:
+            arguments = [params, hyper, jax.eval_shape(as_rows, self.observed), key]
             loss = call("loss(params, hyper, rows, key)", arguments, (floats(), METRICS), "a loss and metrics")
-            self._check_names("model", loss[1])
-        elif agent.trains_model:  # then training may never call its `loss`
-            arguments, meaning = [params, self.hyper["model"], windows, key], "a loss, and metrics with the windows"
-            loss = call("window_loss(params, hyper, windows, key)", arguments, (floats(), (METRICS, ANY)), meaning)
-            self._check_names("model", loss[1][0])
+        else:
+            signature, arguments = (
+                "window_loss(params, state, hyper, windows, key)",
+                [params, state, hyper, self.windows],
+            )
+            loss = call(signature, [*arguments, key], (ANY, ANY, ANY), "a loss, metrics and the observed windows")
+            if {x.shape for x in jax.tree.leaves(WindowLoss(*loss)[:2])} - {(), self.shape[:1]}:
+                raise InputError(f"{self._who('model')}: window_loss must give scalars, or one value for each window")
+        self._check_names("model", loss[1])
+        self._extra_losses()
 
     def decoder(self) -> None:
         features = jax.tree.map(lambda x: x.update(shape=(2, *x.shape)), self.features)
-        meaning = "flat observations for any leading axes (only dreams and eval.model_errors need them)"
+        meaning = "flat observations for any leading axes (or the class must say has_decoder = False)"
         wanted, call = floats(2, self.size, self.agent.model.obs_size), self._caller("model", self.agent.model)
         call("decode(params, features)", [self.params["model"], features], wanted, meaning)
 
-    def extra_losses(self) -> None:
-        extra, key = self.agent.extra_losses, self.key
+    def _extra_losses(self) -> None:
+        extra, key = self.agent.trainer.extra_losses, self.key
         if not extra.losses:
             return
         arguments = self.params["model"], self.observed, key
@@ -203,59 +221,52 @@ class _PartsTrial(_Trial):
 
     def learner(self) -> None:
         agent, key, features, hyper = self.agent, self.key, self.features, self.hyper["learner"]
-        call = self._caller("learner", agent.learner)
+        call = self._caller("learner", agent.learner, Learner)
         params, state = call("init(key, features)", [key, features], (ANY, ANY), "parameters and a training state")
         self.params["learner"] = params
-        if agent.legality.is_learned:
-            self.params[LEGALITY] = jax.eval_shape(agent.legality.init, key, features)[0]
+        if agent.mask_model.is_learned:
+            self.params[MASK_MODEL] = jax.eval_shape(agent.mask_model.init, key, features)[0]
         for explore in (True, False):
-            signature = "act(params, hyper, features, key, explore)"
-            call(
-                signature,
-                [params, hyper, features, key],
-                self.actions,
-                "actions [B, ...]",
-                explore,
-                action_mask=self.timestep.action_mask,
+            signature = "act(params, hyper, features, key, explore, action_mask)"
+            arguments = [params, hyper, features, key, self.timestep.action_mask]
+            call(signature, arguments, self.actions, "actions [B, ...]", explore=explore)
+
+        whole = AgentState(self.params, self.hyper, None)
+        imagined = expect(f"{self._who('model')}: rollout", agent.imagine, (whole, self.observed, key, key), ANY, "one")
+
+        def update(whole: AgentState, state: Any, imagined: Any, updates: Array, key: Array) -> Any:
+            experience: Experience = agent.experience(whole, agent.learner_batch(imagined, key))
+            return agent.learner.update(
+                whole.params["learner"], state, whole.hyper["learner"], experience, updates, key
             )
 
-        arguments = AgentState(self.params, self.hyper, None), self.observed, key, key
-        rollout, real = expect(f"{self._who('model')}: rollout", agent.imagine, arguments, ANY, "a Rollout")
-        rollout, real = jax.eval_shape(agent.learner_batch, rollout, real, key)
-        updated = call(
-            "update(params, state, hyper, rollout, updates, real)",
-            [params, state, hyper, rollout, jnp.int32(0), real],
+        updated = expect(
+            f"{self._who('learner')}: update(params, state, hyper, experience, updates, key)",
+            update,
+            (whole, state, imagined, jnp.int32(0), key),
             (params, state, METRICS),
             "parameters and a state like those it was given, and metrics",
-            key=key,
-            replay=real.windows,
         )
         self._check_names("learner", updated[2])
 
     def planner(self) -> None:
         agent, planner, space = self.agent, self.agent.planner, self.agent.task.action_space
         self._caller("planner", planner, Planner)
-        if not isinstance(agent.model, ImaginingModel):
+        if not imagines(agent.model):
             raise InputError(f"{self._who('model')}: must be an ImaginingModel, for the planner to search it")
         if "gamma" not in self.hyper["learner"]:
             raise InputError(f"{self._who('learner')}: a planner needs its discount; declare `gamma: Probability`")
         call, params = self._caller("learner", agent.learner), self.params["learner"]
-        mask = {"action_mask": self.timestep.action_mask}
-        call("value(params, features)", [params, self.features], floats(self.size), "the planner's values [B]", **mask)
+        seen = [self.features, self.timestep.action_mask]
+        call("value(params, features, action_mask)", [params, *seen], floats(self.size), "the planner's values [B]")
         if agent.options.value_at("planner.kind") == "mcts" and isinstance(space, Discrete):
-            arguments = [params, self.hyper["learner"], self.features]
-            call(
-                "logits(params, hyper, features)",
-                arguments,
-                floats(self.size, space.n),
-                "the planner's prior [B, A]",
-                **mask,
-            )
+            signature, prior = "logits(params, hyper, features, action_mask)", floats(self.size, space.n)
+            call(signature, [params, self.hyper["learner"], *seen], prior, "the planner's prior [B, A]")
         arguments = [self.carry, self.features, self.timestep]
-        self._caller("model", agent.model)("present_state(carry, features, percept)", arguments, self.state, "a state")
+        self._caller("model", agent.model)("present_state(carry, features, timestep)", arguments, self.state, "a state")
 
         def act(params: Any, hyper: Hyper, state: Any, memory: Any, key: Array, explore: bool) -> Any:
-            world = agent.imagination(params, hyper, blank_rows(agent.task, self.size).action_mask)
+            world = agent.imagination(AgentState(params, hyper, None), blank_rows(agent.task, self.size).action_mask)
             return planner and planner.act(world, hyper["planner"], state, memory, key, explore)
 
         who = f"{self._who('planner')}: "

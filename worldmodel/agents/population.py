@@ -61,9 +61,8 @@ class Population(Agent):
 
     def update(self, state: AgentState, batch: Transition, updates: Array, key: Array) -> tuple[AgentState, Metrics]:
         batches, axis = (batch, None) if self.options.shared_batch else (self._by_member(batch), 0)
-        return jax.vmap(self.member.update, (0, axis, None, 0))(
-            state, batches, updates, jax.random.split(key, self.size)
-        )
+        keys = jax.random.split(key, self.size)
+        return jax.vmap(self.member.update, (0, axis, None, 0))(state, batches, updates, keys)
 
     def on_scores(self, state: AgentState, scores: Array, key: Array) -> tuple[AgentState, Array]:
         """The worst members become perturbed copies of the best. Also gives each member's parent [P]."""

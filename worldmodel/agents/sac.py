@@ -1,59 +1,60 @@
-"""Soft actor-critic (Haarnoja et al., 2018)."""
+"""Soft actor-critic (Haarnoja et al., 2018) with no model: the `sac` learner on real rows, as the paper has it."""
 
-import jax
-import jax.numpy as jnp
-import optax
 from jax import Array
 
 from environments.task import Task
+from worldmodel.agents.continuous import ContinuousAgent
 from worldmodel.agents.contract import AgentState
-from worldmodel.agents.soft import SoftAgent
+from worldmodel.config.options.learners import SACLearnerOptions
 from worldmodel.config.options.model_free import SACOptions
-from worldmodel.maths.pytrees import Hyper, Metrics, Params
-from worldmodel.networks.actor_and_critics import Critics
+from worldmodel.learners import sac
+from worldmodel.learners.contract import Experience
+from worldmodel.maths.pytrees import Hyper, Metrics
+from worldmodel.models.contract import Rollout, TimeStep
+from worldmodel.networks.actions import within_bounds
+from worldmodel.networks.actor_and_critics import Critics, SquashedActor
+from worldmodel.networks.images import images_of
 from worldmodel.replay.goals import uniform_or_hindsight
-from worldmodel.replay.ring import Transition
+from worldmodel.replay.ring import Transition, blank_rows
 from worldmodel.replay.samplers import as_rows
 
+_PLAIN = {"normalize_data": False, "real_n_step": None, "rollout_lambda": 0.0, "actor_stride": 1}
 
-class SAC(SoftAgent):
+
+class _Original(sac.SAC):
+    centres_entropy = False
+
     def __init__(self, options: SACOptions, task: Task) -> None:
-        super().__init__(options, options.actor_network, task)
-        self.q = Critics(options.critic_network, options.num_critics)
+        shared = {name: getattr(options, name) for name in ("encoder", "image", "optimiser")}
+        super().__init__(SACLearnerOptions().model_copy(update=_PLAIN | shared), task)
+        self.first_alpha = None if options.disable_entropy else 1.0
+        self.actor = SquashedActor(options.actor_network, self.actions.size)
+        self.critics = Critics(options.critic_network, options.num_critics)
+
+
+class SAC(ContinuousAgent):
+    def __init__(self, options: SACOptions, task: Task) -> None:
+        super().__init__(options, task)
+        if options.encoder == "image":
+            images_of(task, "agent.encoder")  # so that a refusal names the option as it is written here
+        self.sac = _Original(options, task)
         self.sampler = uniform_or_hindsight(task, options.batch_size, options.her)
 
-    def init_critic(self, key: Array, obs: Array, action: Array) -> Params:
-        return self.q.init(key, obs, action) | self.inputs.init_encoder(key)
-
     def init(self, key: Array, hyper: Hyper) -> AgentState:
-        state = super().init(key, hyper)
-        return state._replace(training=state.training | {"target": jax.tree.map(jnp.copy, state.params["critic"])})
+        statistics = self.inputs.init()
+        params, training = self.sac.init(key, self.inputs(statistics, blank_rows(self.task, 1).obs))
+        return AgentState(params | statistics, hyper, training)
+
+    def act(self, state: AgentState, carry: None, timestep: TimeStep, key: Array, explore: bool) -> tuple[None, Array]:
+        features, noisy = self.inputs(state.params, timestep.obs), explore or not self.options.eval_greedy
+        action = self.sac.act(state.params, state.hyper, features, key, noisy, None)
+        return None, within_bounds(self.task.action_space, action)
 
     def update(self, state: AgentState, batch: Transition, updates: Array, key: Array) -> tuple[AgentState, Metrics]:
-        alpha_key, critic_key, actor_key = jax.random.split(key, 3)
         (params, hyper, training), rows = state, as_rows(batch)
-        obs, action, alpha = self.inputs(params, rows.obs), self.actions.to_unit(rows.action), self.alpha(params)
-
-        next_obs = self.inputs(params, rows.next_obs)
-        next_action, next_log_probability = self.actor.sample(params["actor"], next_obs, critic_key)
-        next_value = self.q(training["target"], next_obs, next_action).min(axis=0) - alpha * next_log_probability
-        targets = hyper["reward_scale"] * rows.reward + hyper["gamma"] * ~rows.terminated * next_value
-
-        def value(action: Array) -> Array:
-            return self.q(params["critic"], obs, action).min(axis=0)
-
-        losses = {
-            "alpha": lambda alpha: self.alpha_loss(alpha, params["actor"], hyper, obs, alpha_key),
-            "critic": lambda critic: self.critic_loss(
-                critic, self.inputs(params | {"critic": critic}, rows.obs), action, targets
-            ),
-            "actor": lambda actor: self.actor.loss(actor, alpha, obs, value, actor_key),
-        }
-        state, metrics = self.descend(state, losses)
-        target = optax.incremental_update(state.params["critic"], training["target"], hyper["tau"])
-        return state._replace(training=state.training | {"target": target}), metrics
-
-    def critic_loss(self, critic: Params, obs: Array, action: Array, targets: Array) -> tuple[Array, Metrics]:
-        q = self.q(critic, obs, action)
-        loss = 0.5 * jnp.square(q - targets[None]).mean()
-        return loss, {"critic_loss": loss, "q_mean": q.mean()}
+        obs, next_obs = self.inputs(params, rows.obs), self.inputs(params, rows.next_obs)
+        rollout = Rollout.of(rows._replace(obs=obs, next_obs=next_obs, reward=hyper["reward_scale"] * rows.reward))
+        experience = Experience(rollout, batch, batch, lambda *_: rollout)
+        smallest = hyper | {"pessimism": 1}  # of the critics' values
+        params, training, metrics = self.sac.update(params, training, smallest, experience, updates, key)
+        return AgentState(params, hyper, training), metrics

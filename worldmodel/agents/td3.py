@@ -17,6 +17,7 @@ from worldmodel.maths.pytrees import Hyper, Metrics, Params
 from worldmodel.maths.replicas import mean_over_replicas
 from worldmodel.models.contract import TimeStep
 from worldmodel.networks.actor_and_critics import Critics
+from worldmodel.networks.images import TRUNK, TRUNK_UNITS, Trunk, images_of, scaled
 from worldmodel.networks.layers import MLP
 from worldmodel.networks.optimiser import init_optimiser
 from worldmodel.replay.goals import uniform_or_hindsight
@@ -32,23 +33,27 @@ class TD3(ContinuousAgent):
         super().__init__(options, task)
         self.actor = MLP(options.actor_network, self.actions.size, edac_limit=0.001)
         self.critics = Critics(options.critic_network, options.num_critics)
+        self.images = images_of(task, "agent.encoder") if options.encoder == "image" else None
+        self.trunk = Trunk(options.image, self.images) if self.images else None
         self.sampler = uniform_or_hindsight(task, options.batch_size, options.her)
         self._seen_by = {name: _entries(task, options, f"{name}_obs_key") for name in NETWORKS}
 
     def init(self, key: Array, hyper: Hyper) -> AgentState:
-        actor_key, critic_key = jax.random.split(key)
+        actor_key, critic_key, trunk_key = jax.random.split(key, 3)
         obs, action = jnp.zeros((1, self.inputs.size)), jnp.zeros((1, self.actions.size))
+        trunk = {}  # which is kept with the critics, as their loss trains it
+        if self.trunk:
+            trunk, obs = {TRUNK: self.trunk.init(trunk_key, obs)}, jnp.zeros((1, TRUNK_UNITS))
         params = {
             "actor": self.actor.init(actor_key, obs[:, self._seen_by["actor"]]),
-            "critic": self.critics.init(critic_key, obs[:, self._seen_by["critic"]], action)
-            | self.inputs.init_encoder(key),
+            "critic": self.critics.init(critic_key, obs[:, self._seen_by["critic"]], action) | trunk,
         }
         training = {name: init_optimiser(params[name], self.options.optimiser) for name in NETWORKS}
         training |= {"targets": jax.tree.map(jnp.copy, params), "bc_shares": jnp.ones(2)}  # of β_a and β_c
         return AgentState(params | self.inputs.init(), hyper, training)
 
     def act(self, state: AgentState, carry: None, timestep: TimeStep, key: Array, explore: bool) -> tuple[None, Array]:
-        action = self.policy(state.params["actor"], self.inputs(state.params, timestep.obs))
+        action = self.policy(state.params["actor"], self.features(state.params, timestep.obs))
         if explore:
             action += state.hyper["expl_noise"] * jax.random.normal(key, action.shape)
         return None, self.for_environment(action)
@@ -64,22 +69,19 @@ class TD3(ContinuousAgent):
     def update(self, state: AgentState, batch: Transition, updates: Array, key: Array) -> tuple[AgentState, Metrics]:
         target_key, random_key = jax.random.split(key)
         rows, hyper, shares = as_rows(batch), state.hyper, state.training["bc_shares"]
-        obs, action = self.inputs(state.params, rows.obs), self.actions.to_unit(rows.action)
+        obs, action = self.features(state.params, rows.obs), self.actions.to_unit(rows.action)
         actor_bc, critic_bc = shares[0] * hyper["actor_bc_coef"], shares[1] * hyper["critic_bc_coef"]
 
         targets = self.targets(state, rows, critic_bc, jax.random.normal(target_key, action.shape))
 
         def critic_loss(critic: Params) -> tuple[Array, Metrics]:
-            return self.critic_loss(critic, self.inputs(state.params | {"critic": critic}, rows.obs), action, targets)
+            return self.critic_loss(critic, self.features(state.params | {"critic": critic}, rows.obs), action, targets)
 
-        gradients, metrics = jax.grad(critic_loss, has_aux=True)(state.params["critic"])
-        state = self.stepped(state, "critic", gradients)
+        state, metrics = self.descend(state, "critic", critic_loss)
 
         def update_actor(state: AgentState) -> tuple[AgentState, Metrics]:
-            gradients, metrics = jax.grad(self.actor_loss, has_aux=True)(
-                state.params["actor"], state.params["critic"], obs, action, actor_bc
-            )
-            state = self.stepped(state, "actor", gradients)
+            critic = state.params["critic"]
+            state, metrics = self.descend(state, "actor", lambda x: self.actor_loss(x, critic, obs, action, actor_bc))
             networks = {name: state.params[name] for name in NETWORKS}
             moved = optax.incremental_update(networks, state.training["targets"], hyper["tau"])
             chance = jnp.square(jax.random.uniform(random_key, action.shape, minval=-1) - action).sum(axis=1).mean()
@@ -90,7 +92,7 @@ class TD3(ContinuousAgent):
 
     def targets(self, state: AgentState, rows: Transition, critic_bc: Array, noise: Array) -> Array:
         """[B]."""
-        hyper, slow, next_obs = state.hyper, state.training["targets"], self.inputs(state.params, rows.next_obs)
+        hyper, slow, next_obs = state.hyper, state.training["targets"], self.features(state.params, rows.next_obs)
         smoothing = jnp.clip(hyper["policy_noise"] * noise, -hyper["noise_clip"], hyper["noise_clip"])
         next_action = jnp.clip(self.policy(slow["actor"], next_obs) + smoothing, -1, 1)
         next_value = self.q(slow["critic"], next_obs, next_action).min(axis=0)
@@ -119,6 +121,12 @@ class TD3(ContinuousAgent):
         penalty = jnp.square(action - stored).sum(axis=1).mean()
         loss = actor_bc * penalty - q.mean() / magnitude
         return loss, {"actor_loss": loss, "bc_error": penalty, "bc_error_per_action": penalty / self.actions.size}
+
+    def features(self, params: Params, obs: Array) -> Array:
+        inputs = self.inputs(params, obs)
+        return (
+            self.trunk(params["critic"][TRUNK], scaled(self.images, inputs)) if self.trunk and self.images else inputs
+        )
 
     def policy(self, actor: Params, obs: Array) -> Array:
         return jnp.tanh(self.actor(actor, obs[:, self._seen_by["actor"]]))

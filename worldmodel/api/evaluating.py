@@ -11,14 +11,14 @@ import numpy as np
 
 from worldmodel.agents.contract import AgentState
 from worldmodel.errors import InputError
+from worldmodel.loop.acting import Player
 from worldmodel.loop.build import Setup
 from worldmodel.loop.evaluation import check_evaluation_fits, cut_warning, evaluate
-from worldmodel.loop.playback import Player
-from worldmodel.models.contract import TrainedModel
+from worldmodel.models.contract import is_learned
 from worldmodel.results.outputs import check_output
-from worldmodel.runtime.failures import guarded
 from worldmodel.runtime.host_memory import in_words
 from worldmodel.runtime.memory import free_device_memory
+from worldmodel.runtime.signals import guarded
 from worldmodel.trained.forecasting.held_out import errors_on_file
 from worldmodel.trained.overrides import Use
 from worldmodel.trained.policy import Policy
@@ -43,10 +43,23 @@ def evaluate_run(
     trust_code: bool = False,
     overwrite: bool = False,
 ) -> dict[str, list[Any]]:
-    """Play stored parameters on fresh episodes. Each entry has a value per run played, all by default.
+    """Play stored parameters on fresh episodes, as in `evaluate_run("runs/quickstart", episodes=100)["score"]`.
 
-    A population's are the means over its members, with their own scores in `member_score`; or those of `member`.
-    A run with no environment gives the errors of its model's forecasts instead, as `fit` does.
+    Args:
+        path: The run folder.
+        run: The number of the one run to play. By default all are.
+        member: One member of a population. By default, their mean is given, and each one's `member_score`.
+        episodes: How many each run plays, in place of `eval.episodes`.
+        overrides: Options to change, by dotted name, such as `{"env.sticky_actions": 0.1}`.
+        seed: Draws other episodes.
+        at: Takes the snapshot that `eval.keep_params` made at that many steps.
+        video: A GIF file to write, of the first run.
+        plug_ins: The classes that training was given as objects.
+        trust_code: Allows importing the modules that the stored config names.
+        overwrite: Allows replacing another program's file at `video`.
+
+    Returns:
+        Each metric, with a value for each run. A run with no environment gives its forecasts' errors, as `fit` does.
     """
     if video is not None:
         check_output(Path(video).expanduser(), (".gif",), "eval", overwrite)
@@ -58,7 +71,7 @@ def evaluate_run(
     rows = []
     for run_id, policy in policies.items():
         setup, description = policy.setup, stored.results["runs"][run_id]
-        if not setup.has_environment and isinstance(setup.agent.model, TrainedModel) and video is None:
+        if not setup.has_environment and is_learned(setup.agent.model) and video is None:
             rows.append({"run": run_id} | errors_on_file(stored, policy))
             continue
         require_environment(setup)
@@ -68,7 +81,8 @@ def evaluate_run(
         key = Player.key(description["seed"] if seed is None else seed, description["index"])
         if id(setup) not in compiled:
             compiled[id(setup)] = _compiled_evaluation(setup, policy.state(), key)
-        scores = guarded(partial(_scores, compiled[id(setup)], policy, key, member is None), setup.eval_task)
+        with guarded(setup.eval_task):
+            scores = _scores(compiled[id(setup)], policy, key, member is None)
         scores = setup.without_unflagged(scores)
         if scores.get("cut_episodes", 0) > 0:
             warnings.warn(cut_warning(setup), stacklevel=2)
@@ -83,6 +97,8 @@ def evaluate_run(
 def _compiled_evaluation(setup: Setup, agent: AgentState, key: jax.Array) -> Any:
     devices = jax.local_devices()[:1]
     check_evaluation_fits(setup, devices)
+    if setup.eval_task.on_host:
+        return lambda agent, key: evaluate(setup, jax.device_put(agent), key)
     compiled = jax.jit(partial(evaluate, setup)).lower(agent, key).compile()
     usage: Any = compiled.memory_analysis()
     if (needed := usage.temp_size_in_bytes) > (free := free_device_memory(devices)):

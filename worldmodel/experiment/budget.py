@@ -7,8 +7,9 @@ import jax
 
 from worldmodel.config.loading.plan import MAX_RUNS
 from worldmodel.errors import InputError
+from worldmodel.loop.drivers import CompiledLoop
 from worldmodel.loop.evaluation import check_evaluation_fits
-from worldmodel.loop.loop import Loop, RunState
+from worldmodel.loop.loop import RunState
 from worldmodel.runtime.host_memory import free_host_memory, in_words
 from worldmodel.runtime.memory import copy_bytes, free_device_memory, tree_bytes
 
@@ -22,11 +23,7 @@ class Footprint(NamedTuple):
 
     @staticmethod
     def of(state: RunState) -> "Footprint":
-        return Footprint(
-            tree_bytes((state.ring, state.episode_index, state.film)),
-            tree_bytes(state.agent),
-            tree_bytes((state.episodes, state.returns)),
-        )
+        return Footprint(tree_bytes(state.replay), tree_bytes(state.agent), tree_bytes((state.episodes, state.carry)))
 
     def advice(self) -> str:
         options = ("loop.buffer_size", "the networks' hidden_units or the latents' size", "loop.num_envs")
@@ -35,7 +32,7 @@ class Footprint(NamedTuple):
 
 @dataclass
 class Group:
-    loop: Loop
+    loop: CompiledLoop
     run_ids: list[int]  # their places in the results
     most_at_once: int = 2 * MAX_RUNS  # lowered where their working memory does not fit
 

@@ -1,10 +1,8 @@
-"""A wave's checkpoints: `ITERATION/` holds the states (orbax), the metrics so far, and a checksum of each file."""
+"""A wave's checkpoints: `ITERATION/` holds the states, the metrics so far, and a checksum of each file."""
 
 import json
 import math
-import os
 import shutil
-import tempfile
 import warnings
 import zlib
 from collections.abc import Iterator
@@ -18,15 +16,16 @@ import numpy as np
 
 from worldmodel.errors import InputError
 from worldmodel.experiment.wave import Wave
+from worldmodel.loop.drivers import CompiledLoop
 from worldmodel.loop.loop import RunState
+from worldmodel.migrations import checkpoints as migrations
 from worldmodel.results.record import Table
 from worldmodel.runtime.files import write_text, writing
 from worldmodel.runtime.hosts import check_all_agree, from_every_host, refusing_together
 from worldmodel.runtime.memory import tree_bytes
 
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
 CHUNK_BYTES = 64_000_000  # states are copied and written in chunks, so that saving takes little extra memory
-_MAY_BE_ABSENT = ("tally.updates.values.", "successes.", "fault")  # counts that an earlier release did not keep
 
 
 @dataclass(frozen=True)
@@ -36,19 +35,22 @@ class Checkpoint:
     chunks: int
     seconds: float
     diverged: list[bool]
+    format: int
 
     def metrics(self) -> Table:
-        with np.load(self.path / "metrics.npz") as file:
-            return dict(file)
+        return _read(self.path / "metrics.npz")
 
-    def states(self, spec: RunState) -> Iterator[RunState]:
+    def states(self, loop: CompiledLoop) -> Iterator[RunState]:
         """One per replica, in NumPy."""
-        named, structure = _named_leaves(spec), jax.tree.structure(spec)
+        named, structure = _named_leaves(loop.state_spec), jax.tree.structure(loop.state_spec)
         for number in range(self.chunks):
-            stored = _read_chunk(self.path / f"part-{number}")
+            part = self.path / f"part-{number}"
+            if self.format == CHECKPOINT_FORMAT:
+                stored = _read(part.with_suffix(".npz"))
+            else:
+                cursor = loop.setup.schedule.clock_at(self.iteration).cursor
+                stored = migrations.read_part(part, named, loop.replay.frames, cursor)
             for name, like in named.items():
-                if name.startswith(_MAY_BE_ABSENT):
-                    stored.setdefault(name, np.zeros((len(stored["key"]), *like.shape), like.dtype))
                 found = stored.get(name)
                 if like.size and (found is None or (found.shape[1:], found.dtype) != (like.shape, like.dtype)):
                     raise InputError(f"{self.path} does not fit this set-up at {name}; has the environment changed?")
@@ -82,12 +84,12 @@ class Checkpoints:
                 manifest = json.loads((path / "manifest.json").read_text())
                 if manifest["format"] > CHECKPOINT_FORMAT:
                     raise InputError(f"{path} has a newer format than this release reads; upgrade worldmodel")
-                if (processes := manifest.get("processes", 1)) != jax.process_count():
+                manifest = migrations.MANIFEST | manifest
+                if (processes := manifest["processes"]) != jax.process_count():
                     raise InputError(f"{path} was written by one of {processes} processes; resume with as many")
                 if manifest["checksums"] == checksums_of(path):
-                    return Checkpoint(
-                        path, int(path.name), manifest["parts"], manifest["seconds"], manifest["diverged"]
-                    )
+                    facts = (manifest[key] for key in ("parts", "seconds", "diverged", "format"))
+                    return Checkpoint(path, int(path.name), *facts)
             except InputError:
                 raise
             except (OSError, ValueError, KeyError, TypeError):
@@ -118,9 +120,8 @@ class Checkpoints:
             shutil.rmtree(partial, ignore_errors=True)
 
     def _saved(self) -> list[Path]:
-        return sorted(
-            (path for path in self.folder.glob("*") if path.name.isdecimal()), key=lambda path: int(path.name)
-        )
+        paths = (path for path in self.folder.glob("*") if path.name.isdecimal())
+        return sorted(paths, key=lambda path: int(path.name))
 
 
 def _save_states(wave: Wave, folder: Path) -> int:
@@ -129,48 +130,19 @@ def _save_states(wave: Wave, folder: Path) -> int:
     while runs := list(islice(states, runs_per_chunk)):
         stacked = jax.tree.map(lambda *xs: np.stack(xs) if len(xs) > 1 else xs[0][None], *runs)
         del runs
-        arrays = {name: x for name, x in _named_leaves(stacked).items() if x.size}  # orbax refuses empty arrays
-        _check_room(folder, tree_bytes(arrays))
-        _write_chunk(folder / f"part-{chunks}", arrays)
+        np.savez(folder / f"part-{chunks}.npz", allow_pickle=False, **_named_leaves(stacked))
         chunks += 1
     return chunks
 
 
-def _write_chunk(path: Path, arrays: dict[str, Any]) -> None:
-    if jax.process_count() > 1:  # orbax would expect all processes to write one checkpoint together
-        np.savez(path.with_suffix(".npz"), allow_pickle=False, **arrays)
-        return
-    try:
-        _checkpointer().save(path.absolute(), arrays)
-    except ValueError as error:  # how orbax's storage layer reports a full disk
-        raise OSError(str(error).partition(" [")[0]) from error
-
-
-def _read_chunk(path: Path) -> dict[str, Any]:
-    if path.is_dir():
-        return _checkpointer().restore(path.absolute())
-    with np.load(path.with_suffix(".npz")) as file:
+def _read(path: Path) -> dict[str, np.ndarray]:
+    with np.load(path) as file:
         return dict(file)
 
 
-def _check_room(folder: Path, size: int) -> None:
-    """Meet a full disk here: inside orbax, every pending write would print a traceback of its own."""
-    size += size // 100 + 100_000  # for its index
-    with tempfile.TemporaryFile(dir=folder) as probe:
-        if hasattr(os, "posix_fallocate"):
-            os.posix_fallocate(probe.fileno(), 0, size)
-
-
 def _named_leaves(state: RunState) -> dict[str, Any]:
-    """The state's arrays by name, not by position, so that a later release can add to the state."""
-    named = {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(state)}
-    return {name.replace("episodes.timestep.", "episodes.percept."): x for name, x in named.items()}  # its stored name
-
-
-def _checkpointer() -> Any:
-    import orbax.checkpoint as orbax  # slow, and not needed until the first save
-
-    return orbax.Checkpointer(orbax.PyTreeCheckpointHandler())
+    """The state's arrays by name, not by position, so that the state can grow."""
+    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(state)}
 
 
 def checksums_of(folder: Path) -> dict[str, int]:

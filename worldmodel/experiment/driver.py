@@ -12,8 +12,8 @@ from worldmodel.experiment.observers import Evaluation, Observer
 from worldmodel.experiment.output import Output
 from worldmodel.experiment.progress import Progress
 from worldmodel.experiment.wave import Wave
-from worldmodel.loop.acting import FAULTS
 from worldmodel.loop.evaluation import cut_warning
+from worldmodel.loop.metrics import FAULTS
 from worldmodel.results.record import Record
 from worldmodel.runtime.hosts import from_every_host, refusing_together
 from worldmodel.runtime.signals import StopRequest
@@ -40,7 +40,7 @@ class Driver:
 
         When an environment, a callback or a write fails, the work so far is saved before the error goes on.
         """
-        self._config = self.wave.program.loop.setup.config
+        self._config = self.wave.setup.config
         self._counted_at = self._saved_at = time.monotonic()
         self._saved_iteration = self.wave.iteration
         try:
@@ -85,7 +85,7 @@ class Driver:
 
         Several processes can only save together, and the others may not have met the error.
         """
-        in_a_hurry = isinstance(error, KeyboardInterrupt) and not self.wave.program.loop.setup.uses_host
+        in_a_hurry = isinstance(error, KeyboardInterrupt) and not self.wave.setup.uses_host
         return self.wave.is_whole and jax.process_count() == 1 and not in_a_hurry
 
     def _agree(self) -> tuple[bool, bool]:
@@ -112,7 +112,7 @@ class Driver:
         wave, schedule, record = self.wave, self.wave.schedule, self.record
         # An extra evaluation at the end leaves the averages alone, in case the run is extended later.
         metrics = wave.measure(clear=schedule.evaluation_is_due(wave.iteration))
-        metrics = wave.program.loop.setup.without_unflagged(metrics)
+        metrics = wave.setup.without_unflagged(metrics)
         self._note_problems(metrics.pop("finite"), metrics.pop("fault"), metrics)
         metrics.setdefault("score", np.full(wave.size, np.nan))  # there is none without an environment
         metrics["replay_rows"] = np.full(wave.size, schedule.rows_at(wave.iteration))
@@ -127,7 +127,7 @@ class Driver:
         row = {name: values[None] for name, values in metrics.items()}
         record.append(self.run_ids, row)
 
-        if wave.program.loop.setup.has_environment:
+        if wave.setup.has_environment:
             self.progress.scored(np.nan if diverged.all() else metrics["score"][~diverged].mean())
         if self.output:
             self.output.evaluated(wave, self.run_ids, row)
@@ -140,7 +140,7 @@ class Driver:
 
     def _note_problems(self, finite: np.ndarray, fault: np.ndarray, metrics: dict[str, np.ndarray]) -> None:
         """Mark the runs that have diverged, and say so where the environment is the cause or episodes were cut."""
-        setup, record = self.wave.program.loop.setup, self.record
+        setup, record = self.wave.setup, self.record
         healthy, unscored = ~record.diverged[self.run_ids], ~np.isfinite(metrics.get("score", 0))
         causes = [(setup.task, FAULTS[code - 1]) for code in np.unique(fault[healthy & (fault > 0)])]
         if not causes and not self._config.population and (healthy & finite & unscored).any():

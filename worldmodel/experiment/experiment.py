@@ -28,7 +28,7 @@ from worldmodel.experiment.suitability import (
     warn_of_raw_units,
 )
 from worldmodel.loop.build import Setup, build, layout_of_task, program_key, with_trace_cache
-from worldmodel.loop.loop import Loop
+from worldmodel.loop.drivers import loop_for
 from worldmodel.loop.reuse import stored_parts
 from worldmodel.loop.tasks import Tasks
 from worldmodel.runtime.devices import set_up_devices
@@ -115,7 +115,7 @@ class Experiment:
         setups = {
             key: with_trace_cache(x) if self._trace_cache else x for key, x in self._setups.items() if key in run_ids
         }
-        self.groups = [Group(Loop(setups[key]), members) for key, members in run_ids.items()]
+        self.groups = [Group(loop_for(setups[key]), members) for key, members in run_ids.items()]
         for group in self.groups:
             warn_of_large_layers(group.loop.setup, group.loop.state_spec.agent.params)
         self._groups = {run_id: group for group in self.groups for run_id in group.run_ids}

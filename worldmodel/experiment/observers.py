@@ -19,7 +19,7 @@ from worldmodel.config.options.schema import Config, LogOptions
 from worldmodel.errors import InputError, require_extra
 from worldmodel.experiment.experiment import Experiment
 from worldmodel.experiment.wave import Wave
-from worldmodel.loop.playback import Player
+from worldmodel.loop.acting import Player
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.record import Record
 from worldmodel.trained.policy import Actor, Policy, best_member, of_member

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,24 +14,16 @@ import numpy as np
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from worldmodel.loop import undo
+from worldmodel.loop.drivers import Call, CompiledLoop
 from worldmodel.loop.evaluation import measure, select_members
-from worldmodel.loop.loop import Loop
 from worldmodel.maths.pytrees import PyTree
 from worldmodel.maths.replicas import AXIS
-from worldmodel.runtime import lowering
 from worldmodel.runtime.cache import keep_compilations
-from worldmodel.runtime.devices import compiler_options
+from worldmodel.runtime.devices import compiler_options, lowered
 from worldmodel.runtime.memory import tree_bytes
 
 COPY_BYTES = 256_000_000
 _RUNS, _SHARED = PartitionSpec(("runs", AXIS)), PartitionSpec()
-
-
-class Functions(NamedTuple):
-    init: Any
-    advance: Any
-    measure: Any
 
 
 class Program:
@@ -40,7 +32,7 @@ class Program:
     A run is one replica, unless it is split over devices. Its replicas are neighbours, each with a whole `RunState`.
     """
 
-    def __init__(self, loop: Loop, devices: list[jax.Device], width: int) -> None:
+    def __init__(self, loop: CompiledLoop, devices: list[jax.Device], width: int) -> None:
         self.loop = loop
         self.devices = [device for device in devices if device.process_index == jax.process_index()]
         self.width = width
@@ -54,7 +46,7 @@ class Program:
         self._options = compiler_options(self.devices[0], loop.state_spec.agent.params, deterministic)
 
     @cached_property
-    def compiled(self) -> Functions:
+    def compiled(self) -> dict[str, Any]:
         started = time.perf_counter()
         trace_cache = self.loop.setup.trace_cache
         if trace_cache.folder is None:
@@ -66,28 +58,8 @@ class Program:
         return functions
 
     @cached_property
-    def reopen(self) -> Any:
-        """`Loop.reopen`, compiled. Only a resumed run with Python environments needs it."""
-        clock = self.loop.setup.schedule.clock_at(0)
-        return self._lower_for_many(self.loop.reopen, (self.loop.state_spec,), (clock,), donate_argnums=0).compile()
-
-    @cached_property
-    def remember(self) -> Any:
-        return self._lower_for_many(
-            partial(undo.remember, self.loop), (self.loop.state_spec,), (np.int32(0),)
-        ).compile()
-
-    @cached_property
-    def restored(self) -> Any:
-        state, head = self.loop.state_spec, np.int32(0)
-        own = state, jax.eval_shape(partial(undo.remember, self.loop), state, head)
-        return self._lower_for_many(partial(undo.restored, self.loop), own, (head,), donate_argnums=0).compile()
-
-    @cached_property
     def select_members(self) -> Any:
-        select = partial(select_members, self.loop.setup)
-        lowered = self._lower_for_many(select, (self.loop.state_spec,), (np.int32(0),), donate_argnums=0)
-        return lowered.compile(self._options)
+        return self._lowered(selection_call(self.loop)).compile(self._options)
 
     @cached_property
     def offline(self) -> Any:
@@ -102,15 +74,17 @@ class Program:
 
     def scratch_bytes(self) -> int:
         """Working memory on each device, beyond the runs' states."""
-        sizes = (function.memory_analysis().temp_size_in_bytes for function in self.compiled)
+        sizes = (function.memory_analysis().temp_size_in_bytes for function in self.compiled.values())
         return self.loop.setup.trace_cache.remembered("scratch" + self._layout, lambda: max(sizes))
 
     def to_devices(self, runs: list[PyTree]) -> PyTree:
         """One slice, from `size` trees of NumPy arrays."""
         stacked = jax.tree.map(lambda *xs: np.stack(xs).reshape(self._slice_shape(xs[0], self.size)), *runs)
-        if jax.process_count() > 1:
-            return jax.make_array_from_process_local_data(self.sharding, stacked)
-        return jax.device_put(stacked, self.sharding)
+        return self._on_devices(stacked)
+
+    def put(self, vectors: np.ndarray) -> list[jax.Array]:
+        """A slice for each `size` rows of `vectors` [replicas, N]."""
+        return [self._on_devices(x) for x in vectors.reshape(-1, *self._slice_shape(vectors[0], self.size))]
 
     def to_host(self, states: PyTree, spec: PyTree) -> Iterator[PyTree]:
         """The inverse of `to_devices`, for runs whose arrays have the shapes of `spec`.
@@ -125,29 +99,28 @@ class Program:
             count = min(at_once, self.width - start)
             yield from _rows(jax.tree.map(partial(_copy_of_rows, device, start, count), states), spec, count)
 
+    def _on_devices(self, arrays: PyTree) -> PyTree:
+        if jax.process_count() > 1:
+            return jax.make_array_from_process_local_data(self.sharding, arrays)
+        return jax.device_put(arrays, self.sharding)
+
     def _slice_shape(self, run: Any, replicas: int) -> tuple[int, ...]:
         """Without vmap, runs are joined along their own first axis: dropping an axis would copy the replay."""
         if self.width == 1 and run.shape:
             return (replicas * run.shape[0], *run.shape[1:])
         return (replicas, *run.shape)
 
-    def _compile(self) -> Functions:
+    def _compile(self) -> dict[str, Any]:
         """XLA compiles one function while Python traces the next."""
-        return _in_threads(lambda lowered: lowered.compile(self._options), self._lower())
+        calls = training_calls(self.loop, self.offline)
+        return _in_threads(lambda each: each.compile(self._options), calls, map(self._lowered, calls.values()))
 
-    def _load(self, serialized: list[Any]) -> Functions:
+    def _load(self, serialized: dict[str, Any]) -> dict[str, Any]:
         load = partial(deserialize_and_load, execution_devices=self.devices)
-        return _in_threads(lambda each: load(*each), serialized)
+        return _in_threads(lambda each: load(*each), serialized, serialized.values())
 
-    def _lower(self) -> Iterator[Any]:
-        loop, schedule = self.loop, self.loop.setup.schedule
-        block = schedule.clock_at(0), schedule.phase_at(0)[0], np.int32(0), self.offline
-        yield self._lower_for_many(loop.init, loop.identity_spec, (self.offline,))
-        yield self._lower_for_many(loop.advance, (loop.state_spec,), block, donate_argnums=0)
-        yield self._lower_for_many(partial(measure, loop.setup), (loop.state_spec,), (np.int32(0),))
-
-    def _lower_for_many(self, function: Callable[..., Any], own: tuple, shared: tuple = (), **options: Any) -> Any:
-        """Each run has its `own` arguments and its own result; the `shared` arguments follow them."""
+    def _lowered(self, call: Call) -> Any:
+        function, own, shared, donates = call
 
         def for_one(*args: Any) -> Any:
             unpacked = jax.tree.map(lambda x, like: x.reshape(like.shape), args[: len(own)], own)
@@ -161,8 +134,10 @@ class Program:
             lambda x: jax.ShapeDtypeStruct(self._slice_shape(x, replicas), x.dtype, sharding=self.sharding), own
         )
         # Left to itself, XLA returns empty arrays unsharded, and the next call refuses them.
-        traced = jax.jit(sharded, out_shardings=self.sharding, **options).trace(*slices, *shared)
-        return lowering.lowered(traced, self.devices[0])
+        traced = jax.jit(sharded, out_shardings=self.sharding, donate_argnums=0 if donates else ()).trace(
+            *slices, *shared
+        )
+        return lowered(traced, self.devices[0])
 
 
 @jax.tree_util.register_static
@@ -191,13 +166,22 @@ def _shard_map(function: Callable[..., PyTree], mesh: Any, specs: tuple) -> Call
     return lambda *args: shown(sharded(*hidden(args, lambda rows: rows // mesh.size)))
 
 
-def _serialised(functions: Functions) -> list[Any]:
-    return list(map(serialize, functions))
+def training_calls(loop: CompiledLoop, offline: Any) -> dict[str, Call]:
+    return loop.calls(offline) | {"measure": Call(partial(measure, loop.setup), (loop.state_spec,), (np.int32(0),))}
 
 
-def _in_threads(make: Callable[[Any], Any], sources: Iterable[Any]) -> Functions:
+def selection_call(loop: CompiledLoop) -> Call:
+    played = np.zeros(loop.state_spec.metrics.descent.shape, np.float32) if loop.setup.task.on_host else None
+    return Call(partial(select_members, loop.setup), (loop.state_spec, played), (np.int32(0),), donates=True)
+
+
+def _serialised(functions: dict[str, Any]) -> dict[str, Any]:
+    return {name: serialize(function) for name, function in functions.items()}
+
+
+def _in_threads(make: Callable[[Any], Any], names: Iterable[str], sources: Iterable[Any]) -> dict[str, Any]:
     with ThreadPoolExecutor() as pool:
-        return Functions(*pool.map(make, sources))
+        return dict(zip(names, pool.map(make, sources), strict=True))
 
 
 def local_copy(array: jax.Array) -> np.ndarray:

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from worldmodel.config import trees
+from worldmodel.loop.acting import Player
 from worldmodel.loop.build import Setup
-from worldmodel.loop.playback import Player
 from worldmodel.maths.pytrees import PyTree
 from worldmodel.models.ensemble import Ensemble
 from worldmodel.models.history import HistoryEnsemble

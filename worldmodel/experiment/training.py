@@ -25,10 +25,9 @@ from worldmodel.results.folder import RunFolder
 from worldmodel.results.loading import load_params
 from worldmodel.results.outputs import keep_written_config
 from worldmodel.results.record import NOTES, Record, Results
-from worldmodel.runtime.failures import EnvironmentAbandoned, EnvironmentFailure
 from worldmodel.runtime.files import write_json
 from worldmodel.runtime.hosts import check_all_agree, from_every_host, is_leader, refusing_together
-from worldmodel.runtime.signals import StopRequest
+from worldmodel.runtime.signals import EnvironmentAbandoned, EnvironmentFailure, StopRequest
 from worldmodel.trained.policy import Actor
 
 
@@ -193,7 +192,7 @@ class Training:
             if checkpoints and (latest := checkpoints.latest()):
                 loop = self.experiment.group_of(run_ids[0]).loop
                 if code_was_edited:
-                    next(latest.states(loop.state_spec))  # other shapes are refused now, not after compiling
+                    next(latest.states(loop))  # other shapes are refused now, not after compiling
                 resuming.take_up(self.record, run_ids, loop.setup.schedule, latest)
                 self._latest[number] = latest
 
@@ -267,7 +266,7 @@ class Training:
 
     def _train_wave(self, program: Program, number: int, run_ids: list[int], progress: Progress) -> bool:
         if latest := self._latest.get(number):
-            wave = Wave.restore(program, latest.states(program.loop.state_spec), len(run_ids), latest.iteration)
+            wave = Wave.restore(program, latest.states(program.loop), len(run_ids), latest.iteration)
         else:
             runs, stored = self.experiment.runs, self.experiment.stored_parts
             wave = Wave.start(program, [runs[run_id] for run_id in run_ids], [stored[run_id] for run_id in run_ids])

@@ -3,6 +3,7 @@
 λ-returns along imagined rollouts train a critic, and an actor by REINFORCE.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +16,7 @@ from environments import Box, Discrete
 from environments.task import Task
 from worldmodel.config.options.learners import ActorCriticOptions
 from worldmodel.errors import InputError
-from worldmodel.learners.contract import RealSteps
+from worldmodel.learners.contract import Experience, Learner
 from worldmodel.maths.distributions import (
     categorical_entropy,
     gaussian_entropy,
@@ -23,7 +24,7 @@ from worldmodel.maths.distributions import (
     mix_with_uniform,
     sample_categorical,
 )
-from worldmodel.maths.pytrees import Hyper, Metrics, Params, without_last
+from worldmodel.maths.pytrees import Hyper, Metrics, Params, indexed, without_last
 from worldmodel.maths.replicas import from_all_replicas
 from worldmodel.maths.returns import lambda_returns, survival_weights, value_of
 from worldmodel.models.contract import Rollout
@@ -31,7 +32,9 @@ from worldmodel.networks.actions import ActionScale, only_legal
 from worldmodel.networks.heads import scalar_head
 from worldmodel.networks.layers import MLP
 from worldmodel.networks.one_hot import Features
-from worldmodel.networks.optimiser import gradient_norm, init_optimiser, optimiser_step
+from worldmodel.networks.optimiser import descend, init_optimiser
+from worldmodel.replay.ring import Transition
+from worldmodel.replay.samplers import as_rows
 
 DEFAULT_UNIMIX = 0.01
 
@@ -51,11 +54,11 @@ class Targets(NamedTuple):
     replayed: Any = None  # [B]: the returns along the real rows
 
 
-class ActorCritic:
+class ActorCritic(Learner):
     Options = ActorCriticOptions
 
     def __init__(self, options: ActorCriticOptions, task: Task) -> None:
-        self.options = options
+        super().__init__(options, task)
         self.policy: SoftmaxPolicy | NormalPolicy
         if isinstance(space := task.action_space, Discrete):
             self.policy = SoftmaxPolicy(space.n, DEFAULT_UNIMIX if options.unimix is None else options.unimix)
@@ -86,38 +89,34 @@ class ActorCritic:
         assert isinstance(policy, SoftmaxPolicy), "continuous actions have no logits"
         return mix_with_uniform(output, policy.unimix)
 
-    def value(self, params: Params, features: Features) -> Array:
+    def value(self, params: Params, features: Features, action_mask: Any = None) -> Array:
         return self._value(params["critic"], features)
 
     def update(
-        self, params: Params, state: ActorCriticState, hyper: Hyper, rollout: Rollout, updates: Array, real: RealSteps
+        self, params: Params, state: ActorCriticState, hyper: Hyper, experience: Experience, updates: Array, key: Array
     ) -> tuple[Params, ActorCriticState, Metrics]:
-        gradients = {}
-        gradients["critic"], (targets, metrics) = jax.grad(self.critic_loss, has_aux=True)(
-            params["critic"], state.slow_critic, hyper, rollout, real
-        )
+        step, rollout = partial(descend, hyper=hyper, options=self.options.optimiser), experience.rollout
+
+        def critic_loss(critic: Params) -> tuple[Array, tuple[Targets, Metrics]]:
+            return self.critic_loss(critic, state.slow_critic, hyper, rollout, experience.starts)
+
+        params, optimisers, (targets, metrics), critic_norm = step("critic", critic_loss, params, state.optimisers)
+
         return_range = track_percentiles(state.return_range, from_all_replicas(targets.returns))
         scale = jnp.maximum(return_range[1] - return_range[0], 1) if self.options.return_norm else jnp.ones(())
-        gradients["actor"], actor_metrics = jax.grad(self.actor_loss, has_aux=True)(
-            params["actor"], hyper, rollout, targets, scale
-        )
 
-        trained, optimisers = {}, {}
-        for name, gradient in gradients.items():
-            trained[name], optimisers[name] = optimiser_step(
-                params[name],
-                state.optimisers[name],
-                gradient,
-                hyper | {"lr": hyper[f"{name}_lr"]},
-                self.options.optimiser,
-            )
-            metrics[f"{name}_grad_norm"] = gradient_norm(gradient)
+        def actor_loss(actor: Params) -> tuple[Array, Metrics]:
+            return self.actor_loss(actor, hyper, rollout, targets, scale)
+
+        params, optimisers, actor_metrics, actor_norm = step("actor", actor_loss, params, optimisers)
+
         tau = jnp.where((updates + 1) % self.options.target_period == 0, hyper["tau"], 0)
-        slow_critic = optax.incremental_update(trained["critic"], state.slow_critic, tau)
-        return trained, ActorCriticState(slow_critic, return_range, optimisers), metrics | actor_metrics
+        slow_critic = optax.incremental_update(params["critic"], state.slow_critic, tau)
+        metrics |= actor_metrics | {"critic_grad_norm": critic_norm, "actor_grad_norm": actor_norm}
+        return params, ActorCriticState(slow_critic, return_range, optimisers), metrics
 
     def critic_loss(
-        self, critic: Params, slow_critic: Params, hyper: Hyper, rollout: Rollout, real: RealSteps
+        self, critic: Params, slow_critic: Params, hyper: Hyper, rollout: Rollout, real: Transition
     ) -> tuple[Array, tuple[Targets, Metrics]]:
         """The mean of wₜ · L(sₜ, Rₜ) over imagined steps, plus replay_weight times the mean of L over real ones.
 
@@ -135,7 +134,7 @@ class ActorCritic:
         losses = self.critic.loss(output, jnp.concatenate([returns, values[-1:]])) + pull
         imagined_loss = jnp.mean(weights * losses[:-1])
 
-        values_after = self._value(slow_critic if self.options.slow_target else critic, real.next_features)
+        values_after = self._value(slow_critic if self.options.slow_target else critic, as_rows(real).next_obs)
         replayed = replay_returns(real, stop_gradient(values_after), returns[0], hyper)
         replay_loss = jnp.mean(self.critic.loss(output[0], replayed) + pull[0])
 
@@ -148,20 +147,16 @@ class ActorCritic:
         }
         return loss, (Targets(returns, values[:-1], weights, replayed), metrics)
 
-    def feature_gradient(
-        self, params: Params, state: ActorCriticState, hyper: Hyper, rollout: Rollout, real: RealSteps
+    def feature_loss(
+        self, params: Params, state: ActorCriticState, hyper: Hyper, experience: Experience, features: Array
     ) -> Array:
-        """[B, F]: that of the critic's weighted loss on the real rows, in the features at which the rollout starts."""
-        critic, starts = params["critic"], jax.tree.map(lambda x: x[0], rollout.features)
-        targets = self.critic_loss(critic, state.slow_critic, hyper, rollout, real)[1][0]
-        slow_values = self._value(state.slow_critic, starts)
-
-        def replay_loss(features: Array) -> Array:
-            output = self.critic(critic, features)
-            pull = hyper["slow_weight"] * self.critic.loss(output, slow_values)
-            return hyper["replay_weight"] * jnp.mean(self.critic.loss(output, targets.replayed) + pull)
-
-        return jax.grad(replay_loss)(starts)
+        """The critic's weighted loss on the real rows, as a function of their features [B × K, F]."""
+        critic, rollout = params["critic"], experience.rollout
+        _, (targets, _) = self.critic_loss(critic, state.slow_critic, hyper, rollout, experience.starts)
+        output = self.critic(critic, features)
+        slow_values = self._value(state.slow_critic, indexed(rollout.features, 0))
+        pull = hyper["slow_weight"] * self.critic.loss(output, slow_values)
+        return hyper["replay_weight"] * jnp.mean(self.critic.loss(output, targets.replayed) + pull)
 
     def actor_loss(
         self, actor: Params, hyper: Hyper, rollout: Rollout, targets: Targets, scale: Array
@@ -191,16 +186,16 @@ class ActorCritic:
         return self.critic.mean(self.critic(critic, features))
 
 
-def replay_returns(real: RealSteps, values_after: Array, imagined_returns: Array, hyper: Hyper) -> Array:
+def replay_returns(real: Transition, values_after: Array, imagined_returns: Array, hyper: Hyper) -> Array:
     """λ-returns along the real rows, which bootstrap from the return imagined from the next row.
 
     Where an episode or the window ends there is no next row, so they take the value of the state after the step.
-    The arguments and the result are [B × K], in the order of the starts.
+    The windows are [B, K]. The other arguments and the result are [B × K], in the order of the starts.
     """
-    windows = real.rewards.shape
+    windows = real.reward.shape
     ends = (real.terminated | real.truncated).at[:, -1].set(True)
     next_values = jnp.where(ends, values_after.reshape(windows), jnp.roll(imagined_returns.reshape(windows), -1, 1))
-    steps = real.rewards, hyper["gamma"] * ~real.terminated, next_values, hyper["return_lambda"] * ~ends
+    steps = real.reward, hyper["gamma"] * ~real.terminated, next_values, hyper["return_lambda"] * ~ends
     return lambda_returns(*(x.T for x in steps)).T.ravel()
 
 

@@ -1,65 +1,57 @@
-"""What the model-based agent needs of a learner."""
+"""What the model-based agent gives a learner, and needs of it. A learner sees features, never observations."""
 
-from typing import Any, NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from jax import Array
 
-from environments.spaces.masks import first_legal
-from worldmodel.compatibility import offering
+from environments.task import Task
 from worldmodel.maths.pytrees import Hyper, Metrics, Params, PyTree
-from worldmodel.models.contract import Rollout
+from worldmodel.models.contract import Policy, Rollout
 from worldmodel.networks.one_hot import Features
 from worldmodel.replay.ring import Transition
-from worldmodel.replay.samplers import as_rows
 
 
-class RealSteps(NamedTuple):
-    rewards: Array  # [B, K]
-    terminated: Array  # [B, K]
-    truncated: Array  # [B, K]
-    next_features: Features  # [B × K, F], from before any reset
-    windows: Any = None  # the same rows as a `Transition` [B, K, ...], with features in place of observations
+class Experience(NamedTuple):
+    """What one step of a learner learns from. Its windows hold features in place of observations."""
 
-    @staticmethod
-    def of(windows: Transition) -> "RealSteps":
-        next_features = as_rows(windows).next_obs
-        return RealSteps(windows.reward, windows.terminated, windows.truncated, next_features, windows=windows)
+    rollout: Rollout  # of the exploring policy as it was when the update began, from each row of `starts` in turn
+    starts: Transition  # real windows [B, K, ...]
+    real: Transition  # `agent.real_batch_size` fresh windows, or else `starts`
+    imagine: Callable[[Policy, Array], Rollout]  # (policy, key) to a new rollout, which `jax.grad` can pass through
 
 
-class Learner(Protocol):
-    """It sees only features, and never sends a gradient into the model.
+class Learner(ABC):
+    """Masks [..., A] say which actions are legal. They are None if the task has none.
 
-    `act`, `value` and `logits` may add an argument `action_mask`: [..., A], or None if the task has no masks.
+    Four methods are optional:
+        value(params, features, action_mask): the expected discounted return [...], for planners and dreams.
+        logits(params, hyper, features, action_mask): those of the exploring policy [B, A], for tree search.
+        initial_state(params): the training state that goes with parameters which `init_from` loads.
+        feature_loss(params, state, hyper, experience, features): what `agent.value_gradient` trains the model on.
     """
 
+    def __init__(self, options: Any, task: Task) -> None:
+        self.options = options
+        self.task = task
+
+    @abstractmethod
     def init(self, key: Array, features: Features) -> tuple[Params, PyTree]:
         """The parameters that acting needs, and the state that only training does."""
 
-    def initial_state(self, params: Params) -> PyTree:
-        """The training state that goes with parameters which `init_from` loads."""
+    @abstractmethod
+    def act(
+        self, params: Params, hyper: Hyper, features: Features, key: Array, explore: bool, action_mask: Array | None
+    ) -> Array:
+        """Actions [B, ...] for features [B, F]. Whatever takes them clips them, and replaces illegal ones."""
 
-    def act(self, params: Params, hyper: Hyper, features: Features, key: Array, explore: bool) -> Array:
-        """Actions [B, ...] for features [B, F]. Continuous ones are clipped by whatever takes them."""
-
-    def value(self, params: Params, features: Features) -> Array:
-        """The expected discounted return, [...]. Only planners and dreams ask for it."""
-
-    def logits(self, params: Params, hyper: Hyper, features: Features) -> Array:
-        """The exploring policy's logits over discrete actions, [B, A]. Only planners ask for them."""
-
+    @abstractmethod
     def update(
-        self, params: Params, state: PyTree, hyper: Hyper, rollout: Rollout, updates: Array, real: RealSteps
+        self, params: Params, state: PyTree, hyper: Hyper, experience: Experience, updates: Array, key: Array
     ) -> tuple[Params, PyTree, Metrics]:
-        """One step, after `updates` earlier ones.
+        """One step, after `updates` earlier ones."""
 
-        A learner that adds an argument `key` is given a fresh one. One that adds `replay` is given real windows
-        [B, L, ...], with features in place of observations. One that has a method `on_rows(params, rows)` sees each
-        new real row once, with None for its observations unless they are the features.
-        """
-
-
-def legal_actions(
-    learner: Learner, params: Params, hyper: Hyper, features: Features, key: Array, explore: bool, mask: Array | None
-) -> Array:
-    """`learner.act`. One that knows nothing of masks has each illegal choice made the first legal one."""
-    return first_legal(offering(learner.act, action_mask=mask)(params, hyper, features, key, explore), mask)
+    def on_rows(self, params: Params, rows: Transition) -> Params:
+        """See new real rows [E, ...] once. Their observations are None, unless they are the features."""
+        return params

@@ -4,33 +4,30 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
 
 from environments.batch import select
 from environments.spaces.masks import or_all
 from environments.task import Task
-from worldmodel.compatibility import offering
 from worldmodel.config.options.learners import DQNOptions
-from worldmodel.learners.contract import RealSteps
+from worldmodel.learners.contract import Experience
 from worldmodel.learners.off_policy import OffPolicyLearner, networks_of
 from worldmodel.maths.distributions import sample_categorical
 from worldmodel.maths.kernels import on_cpu
-from worldmodel.maths.pytrees import Hyper, Metrics, Params, without_first, without_last
+from worldmodel.maths.pytrees import Hyper, Metrics, Params, weighted_mean, without_first, without_last
 from worldmodel.maths.returns import lambda_returns, survival_weights, value_of
 from worldmodel.models.contract import Rollout
 from worldmodel.networks.actions import discrete_actions, only_legal
 from worldmodel.networks.layers import Network
 from worldmodel.networks.observations import encoder
 from worldmodel.networks.one_hot import Features
-from worldmodel.networks.optimiser import init_optimiser, optimiser_step
-from worldmodel.replay.ring import Transition
+from worldmodel.networks.optimiser import descend, init_optimiser
 
 
 class DQNState(NamedTuple):
     target: Params | None  # None where Q is its own target
-    optimiser: optax.OptState
+    optimisers: dict[str, optax.OptState]
 
 
 class Dueling:
@@ -62,13 +59,13 @@ class DQN(OffPolicyLearner):
 
     def initial_state(self, params: Params) -> DQNState:
         target = jax.tree.map(jnp.copy, networks_of(params)) if self.options.use_target else None
-        return DQNState(target, init_optimiser(networks_of(params), self.options.optimiser))
+        return DQNState(target, {"q": init_optimiser(params["q"], self.options.optimiser)})
 
     def act(
         self, params: Params, hyper: Hyper, features: Features, key: Array, explore: bool, action_mask: Any = None
     ) -> Array:
         if explore:
-            logits = offering(self.logits, action_mask=action_mask)(params, hyper, features)
+            logits = self.logits(params, hyper, features, action_mask)
             return sample_categorical(key, only_legal(logits, action_mask))
         q = self.q(self.acting_params(params, explore), self.scaled_inputs(params, features))
         return only_legal(q, action_mask).argmax(axis=-1).astype(jnp.int32)
@@ -87,34 +84,28 @@ class DQN(OffPolicyLearner):
         return only_legal(q, action_mask).max(axis=-1) * self.value_unit(params)
 
     def update(
-        self,
-        params: Params,
-        state: DQNState,
-        hyper: Hyper,
-        rollout: Rollout,
-        updates: Array,
-        real: RealSteps | None = None,
-        replay: Transition | None = None,
+        self, params: Params, state: DQNState, hyper: Hyper, experience: Experience, updates: Array, key: Array
     ) -> tuple[Params, DQNState, Metrics]:
-        networks, target = networks_of(params), state.target
-        batches = self.scaled_batches(params, hyper, rollout, replay or (real and real.windows))
-        shares = np.array([batch.rewards.size for batch in batches]) / sum(batch.rewards.size for batch in batches)
-        if target is not None:
-            tau = self.options.target_tau
-            moved = networks if tau == 1 else optax.incremental_update(networks, target, tau)
-            due = updates % self.options.target_period == 0
-            target = jax.lax.cond(due, lambda: moved, lambda: state.target) if on_cpu() else select(due, moved, target)
+        networks = networks_of(params)
+        target = state.target and self._moved_target(networks, state.target, updates)
+        batches = self.scaled_batches(params, hyper, experience)
 
-        def mean_loss(trained: Params) -> tuple[Array, Metrics]:
+        def mean_loss(q: Params) -> tuple[Array, Metrics]:
             """Every row counts the same, real or imagined."""
-            losses = [self.loss(trained, target or networks, hyper, batch) for batch in batches]
-            return jax.tree.map(lambda *terms: sum(map(jnp.multiply, terms, shares.tolist())), *losses)
+            losses = [self.loss({"q": q}, target or networks, hyper, batch) for batch in batches]
+            return weighted_mean(losses, [batch.rewards.size for batch in batches])
 
-        gradients, metrics = jax.grad(mean_loss, has_aux=True)(networks)
-        networks, optimiser = optimiser_step(networks, state.optimiser, gradients, hyper, self.options.optimiser)
+        params, optimisers, metrics, _ = descend(
+            "q", mean_loss, params, state.optimisers, hyper, self.options.optimiser
+        )
         if "q_mean" in metrics:
             metrics["q_mean"] *= self.value_unit(params)
-        return self.with_average(params | networks, updates), DQNState(target, optimiser), metrics
+        return self.with_average(params, updates), DQNState(target, optimisers), metrics
+
+    def _moved_target(self, networks: Params, target: Params, updates: Array) -> Params:
+        tau, due = self.options.target_tau, updates % self.options.target_period == 0
+        moved = networks if tau == 1 else optax.incremental_update(networks, target, tau)
+        return jax.lax.cond(due, lambda: moved, lambda: target) if on_cpu() else select(due, moved, target)
 
     def loss(self, params: Params, target: Params, hyper: Hyper, rollout: Rollout) -> tuple[Array, Metrics]:
         """The mean over all H × B steps of wₜ · (Q(sₜ, aₜ) − sg(Rₜ))², with Rₜ = rₜ + γ · cₜ · maxₐ Q_target(sₜ₊₁, a).

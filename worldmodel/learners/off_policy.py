@@ -1,7 +1,5 @@
 """What DQN and SAC share: their own units, real rows beside imagined ones, and averaged weights to evaluate."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,8 +8,9 @@ from jax import Array
 
 from environments.task import Task
 from worldmodel.config.options.learners import OffPolicyOptions
+from worldmodel.learners.contract import Experience, Learner
 from worldmodel.maths.pytrees import Hyper, Params, indexed
-from worldmodel.maths.scales import magnitude, no_scale, standardised
+from worldmodel.maths.scales import Scale, magnitude, no_statistics
 from worldmodel.models.contract import STATISTICS, Rollout, with_rows
 from worldmodel.networks.anchors import Anchors
 from worldmodel.networks.images import images_of, scaled
@@ -23,13 +22,13 @@ from worldmodel.replay.samplers import as_rows, n_step_rows
 AVERAGED = "averaged"
 
 
-class OffPolicyLearner:
+class OffPolicyLearner(Learner):
     """Besides its networks, its parameters may hold `statistics`, and an `averaged` copy of the one that acts."""
 
     acting_network: str
 
     def __init__(self, options: OffPolicyOptions, task: Task) -> None:
-        self.options: Any = options
+        super().__init__(options, task)
         self.anchors = Anchors(cells_of(task, "agent.learner.anchors"), options.anchors) if options.anchors else None
         is_image = getattr(options, "encoder", None) == "image"
         self.images = images_of(task, "agent.learner.encoder") if is_image else None
@@ -40,7 +39,9 @@ class OffPolicyLearner:
 
     def with_own_parts(self, networks: dict[str, Params], features: Features) -> Params:
         """The parameters, given freshly initialised networks."""
-        scales = {"obs": no_scale(width(features)), "reward": no_scale(1)} if self.options.normalize_data else {}
+        scales = (
+            {"obs": no_statistics(width(features)), "reward": no_statistics(1)} if self.options.normalize_data else {}
+        )
         if self.anchors or self.images:  # their ranges are known
             scales.pop("obs", None)
         if self.anchors:
@@ -60,20 +61,20 @@ class OffPolicyLearner:
         if self.images:
             flat = dense(features)
             return scaled(self.images, flat.reshape(-1, flat.shape[-1])).reshape(flat.shape)
-        return standardised(params[STATISTICS]["obs"], dense(features)) if self.options.normalize_data else features
+        if self.options.normalize_data:
+            return Scale.of(params[STATISTICS]["obs"]).standardised(dense(features))
+        return features
 
     def value_unit(self, params: Params) -> Array | float:
         """The return that a network's value of 1 stands for."""
         normalize_data = self.options.normalize_data
         return magnitude(params[STATISTICS]["reward"]) / self.options.reward_size if normalize_data else 1.0
 
-    def scaled_batches(
-        self, params: Params, hyper: Hyper, rollout: Rollout, replay: Transition | None
-    ) -> list[Rollout]:
+    def scaled_batches(self, params: Params, hyper: Hyper, experience: Experience) -> list[Rollout]:
         """The rollout, and with `real_n_step` the real windows' rows as another, both in the networks' units."""
-        batches = [rollout]
-        if self.options.real_n_step and replay is not None:
-            batches.append(n_step_rollout(replay, self.options.real_n_step, hyper["gamma"]))
+        batches = [experience.rollout]
+        if self.options.real_n_step:
+            batches.append(n_step_rollout(experience.real, self.options.real_n_step, hyper["gamma"]))
         if not (self.options.normalize_data or self.anchors or self.images):
             return batches
         unit = self.value_unit(params)

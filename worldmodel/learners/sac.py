@@ -5,7 +5,7 @@ Every imagined step has a λ-return along the rest of its rollout as its target 
 
 import math
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,19 +15,16 @@ from jax import Array
 
 from environments.task import Task
 from worldmodel.config.options.learners import SACLearnerOptions
-from worldmodel.learners.contract import RealSteps
+from worldmodel.learners.contract import Experience
 from worldmodel.learners.off_policy import OffPolicyLearner, networks_of
 from worldmodel.maths.pytrees import Hyper, Metrics, Params, indexed
 from worldmodel.maths.returns import lambda_returns, survival_weights
 from worldmodel.models.contract import Rollout
 from worldmodel.networks.actions import ActionScale, continuous_actions
-from worldmodel.networks.actor_and_critics import Critics, SquashedActor
+from worldmodel.networks.actor_and_critics import Critics, SquashedActor, alpha_of
 from worldmodel.networks.images import TRUNK, Trunk
 from worldmodel.networks.one_hot import Features, dense
-from worldmodel.networks.optimiser import init_optimiser, optimiser_step
-from worldmodel.replay.ring import Transition
-
-FIRST_ALPHA = 0.01
+from worldmodel.networks.optimiser import descend, init_optimiser
 
 
 class SACState(NamedTuple):
@@ -47,6 +44,8 @@ class Rows(NamedTuple):
 class SAC(OffPolicyLearner):
     Options = SACLearnerOptions
     acting_network = "actor"
+    first_alpha: float | None = 0.01  # None drops the entropy bonus
+    centres_entropy = True
 
     def __init__(self, options: SACLearnerOptions, task: Task) -> None:
         super().__init__(options, task)
@@ -56,15 +55,16 @@ class SAC(OffPolicyLearner):
         self.trunk = Trunk(options.image, self.images) if self.images else None
 
     def init(self, key: Array, features: Features) -> tuple[Params, SACState]:
-        actor_key, critic_key = jax.random.split(key)
+        actor_key, critic_key, trunk_key = jax.random.split(key, 3)
         inputs = dense(self.blank_inputs(features))
-        trunk = {TRUNK: self.trunk.init(jax.random.fold_in(key, 2), inputs)} if self.trunk else {}
+        trunk = {TRUNK: self.trunk.init(trunk_key, inputs)} if self.trunk else {}
         inputs = self._embedded(trunk, inputs)
         networks = {
             "actor": self.actor.init(actor_key, inputs),
             "critic": self.critics.init(critic_key, inputs, jnp.zeros((len(inputs), self.actions.size))) | trunk,
-            "alpha": {"log": jnp.full((), math.log(FIRST_ALPHA), jnp.float32)},
         }
+        if self.first_alpha:
+            networks["alpha"] = {"log": jnp.full((), math.log(self.first_alpha), jnp.float32)}
         params = self.with_own_parts(networks, features)
         return params, self.initial_state(params)
 
@@ -72,11 +72,13 @@ class SAC(OffPolicyLearner):
         optimisers = {name: init_optimiser(part, self.options.optimiser) for name, part in networks_of(params).items()}
         return SACState(jax.tree.map(jnp.copy, params["critic"]), optimisers)
 
-    def act(self, params: Params, hyper: Hyper, features: Features, key: Array, explore: bool) -> Array:
+    def act(
+        self, params: Params, hyper: Hyper, features: Features, key: Array, explore: bool, action_mask: Any = None
+    ) -> Array:
         inputs = self._embedded(params["critic"], self.scaled_inputs(params, features))
         return self.actions.from_unit(self.actor.sample(self.acting_params(params, explore), inputs, key, explore)[0])
 
-    def value(self, params: Params, features: Features) -> Array:
+    def value(self, params: Params, features: Features, action_mask: Any = None) -> Array:
         inputs = self._embedded(params["critic"], self.scaled_inputs(params, features))
         rows = inputs.reshape(-1, inputs.shape[-1])
         mode, _ = self.actor.sample(params["actor"], rows, jax.random.key(0), noisy=False)
@@ -84,37 +86,28 @@ class SAC(OffPolicyLearner):
         return values.reshape(inputs.shape[:-1]) * self.value_unit(params)
 
     def update(
-        self,
-        params: Params,
-        state: SACState,
-        hyper: Hyper,
-        rollout: Rollout,
-        updates: Array,
-        real: RealSteps,
-        key: Array,
-        replay: Transition | None = None,
+        self, params: Params, state: SACState, hyper: Hyper, experience: Experience, updates: Array, key: Array
     ) -> tuple[Params, SACState, Metrics]:
         """A step for the critics, then for the actor against the new critics, then for α."""
-        batches, optimisers, metrics = self.scaled_batches(params, hyper, rollout, replay), dict(state.optimisers), {}
+        step = partial(descend, hyper=hyper, options=self.options.optimiser)
+        batches = self.scaled_batches(params, hyper, experience)
         actor_key, *keys = jax.random.split(key, len(batches) + 1)
         parts = [self.rows_of(params, state.target, hyper, *pair) for pair in zip(batches, keys, strict=True)]
         rows = jax.tree.map(lambda *each: jnp.concatenate(each), *parts)
-        params, before = dict(params), params["critic"]
+        embedded = rows._replace(inputs=self._embedded(params["critic"], rows.inputs))
+        inputs, _, _, weights = indexed(embedded, np.s_[:: self.options.actor_stride])
 
-        def descend(name: str, loss: partial[tuple[Array, Metrics]]) -> None:
-            gradients, found = jax.grad(loss, has_aux=True)(params[name])
-            params[name], optimisers[name] = optimiser_step(
-                params[name], optimisers[name], gradients, hyper | {"lr": hyper[f"{name}_lr"]}, self.options.optimiser
-            )
-            metrics.update(found)
+        params, optimisers, metrics, _ = step("critic", partial(self.critic_loss, rows=rows), params, state.optimisers)
 
-        descend("critic", partial(self.critic_loss, rows=rows))
-        rows = rows._replace(inputs=self._embedded(before, rows.inputs))
-        inputs, _, _, weights = indexed(rows, np.s_[:: self.options.actor_stride])
-        value, alpha = partial(self._q, params["critic"], hyper, inputs), jnp.exp(params["alpha"]["log"])
-        descend("actor", partial(self.actor.loss, alpha=alpha, obs=inputs, value=value, key=actor_key, weights=weights))
-        entropy = metrics["actor_entropy"]
-        descend("alpha", partial(self.actor.temperature_loss, entropy=entropy, target=hyper["target_entropy"]))
+        q = partial(self._q, params["critic"], hyper, inputs)
+        loss = partial(self.actor.loss, alpha=alpha_of(params), obs=inputs, value=q, key=actor_key, weights=weights)
+        params, optimisers, found, _ = step("actor", loss, params, optimisers)
+        metrics |= found
+
+        if "alpha" in params:
+            loss = partial(self.actor.temperature_loss, entropy=found["actor_entropy"], target=hyper["target_entropy"])
+            params, optimisers, found, _ = step("alpha", loss, params, optimisers)
+            metrics |= found
 
         metrics["q_mean"] *= self.value_unit(params)
         target = optax.incremental_update(params["critic"], state.target, hyper["tau"])
@@ -130,8 +123,10 @@ class SAC(OffPolicyLearner):
         inputs, next_inputs = (jax.lax.collapse(x, 0, 2) for x in (features[:-1], features[1:]))
         next_inputs = self._embedded(params["critic"], next_inputs)
         action, log_probability = self.actor.sample(params["actor"], next_inputs, key)
-        surprise = -log_probability.reshape(discounts.shape) - hyper["target_entropy"] * self.actions.size
-        rewards = rollout.rewards + discounts * jnp.exp(params["alpha"]["log"]) * surprise
+        surprise = -log_probability.reshape(discounts.shape)
+        if self.centres_entropy:
+            surprise -= hyper["target_entropy"] * self.actions.size
+        rewards = rollout.rewards + discounts * alpha_of(params) * surprise
         next_values = self._q(target, hyper, next_inputs, action).reshape(discounts.shape)
         returns = lambda_returns(rewards, discounts, next_values, rollout.lambdas(self.options.rollout_lambda))
         taken = jnp.clip(self.actions.to_unit(rollout.actions), -1, 1).reshape(action.shape)

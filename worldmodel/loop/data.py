@@ -58,7 +58,7 @@ class NoEnvironment:
         return (), nested(self.observation_space, zeros), self._mask
 
     def step(self, key: Array, state: Any, action: Any) -> Step:
-        return Step(*self.reset(key)[:2], 0.0, False)
+        return Step((), self.reset(key)[1], 0.0, False)
 
 
 def stand_in(spaces: Spaces) -> Task:

@@ -1,25 +1,27 @@
 """Scoring the policy on fresh environments, between blocks of the loop: to report, or to select members."""
 
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from environments.batch import select
 from worldmodel.agents.contract import AgentState
 from worldmodel.errors import InputError
-from worldmodel.loop.acting import Episodes, begin_episodes, choose_actions, copies_for, take_step
+from worldmodel.loop.acting import Playing, copies_for, play_step
 from worldmodel.loop.build import Setup
-from worldmodel.loop.keys import Stream, stream_key
 from worldmodel.loop.loop import RunState
-from worldmodel.loop.open_loop import model_errors
-from worldmodel.loop.tally import Tally, has_flag, succeeds
+from worldmodel.loop.metrics import TrainingMetrics, has_flag, succeeds
+from worldmodel.loop.model_errors import model_errors
+from worldmodel.loop.schedule import Stream, stream_key
 from worldmodel.maths.kernels import on_cpu
-from worldmodel.maths.pytrees import Metrics, PyTree
+from worldmodel.maths.pytrees import Metrics, PyTree, indexed
 from worldmodel.maths.replicas import from_all_replicas, mean_over_replicas
-from worldmodel.models.contract import TrainedModel
+from worldmodel.models.contract import is_learned
 from worldmodel.runtime.host_memory import free_host_memory, in_words
 from worldmodel.runtime.memory import copy_bytes, free_device_memory, tree_bytes
 
@@ -29,11 +31,11 @@ SLOTS_AT_ONCE = 1024
 
 
 class _Play(NamedTuple):
-    step: Array
-    episodes: Episodes
-    running: Array  # [E]
+    step: Any
+    playing: Playing
+    running: Any  # [E]
     sums: Metrics  # each [E]
-    final_distance: Array  # [E], on a goal task
+    final_distance: Any  # [E], on a goal task
 
 
 def evaluate(setup: Setup, agent: AgentState, key: Array, count: int | None = None) -> Metrics:
@@ -47,24 +49,24 @@ def evaluate(setup: Setup, agent: AgentState, key: Array, count: int | None = No
     if copies == count:
         sums, unfinished, final_distance = _play(setup, agent, key, count)
     else:
-        rounds = jax.lax.map(lambda key: _play(setup, agent, key, copies), jax.random.split(key, -(-count // copies)))
-        sums, unfinished, final_distance = jax.tree.map(lambda x: x.ravel()[:count], rounds)
-    scores = {"success_rate": jnp.mean(sums.pop("successes") > 0)} if "successes" in sums else {}
+        rounds = [_play(setup, agent, key, copies) for key in jax.random.split(key, math.ceil(count / copies))]
+        sums, unfinished, final_distance = jax.tree.map(lambda *each: np.concatenate(each)[:count], *rounds)
+    found = {"success_rate": jnp.mean(sums.pop("successes") > 0)} if "successes" in sums else {}
     if not task.episodic:
-        return scores | {name: total.mean() / setup.eval_steps for name, total in sums.items()}
+        return found | {name: total.mean() / setup.eval_steps for name, total in sums.items()}
     if setup.may_cut_episodes:
-        scores["cut_episodes"] = unfinished.sum(dtype=jnp.float32)
+        found["cut_episodes"] = unfinished.sum(dtype=jnp.float32)
     if setup.reference_scores:
         low, high = setup.reference_scores
-        scores |= _spread({"normalized_score": 100 * (sums["score"] - low) / (high - low)}, ("std",))
+        found |= _spread({"normalized_score": 100 * (sums["score"] - low) / (high - low)}, ("std",))
     if hasattr(task.env, "summarised"):
         means = {name.removeprefix("env_"): total.mean() for name, total in sums.items()}
-        scores |= {f"env_{name}": value for name, value in task.env.summarised(means).items()}
+        found |= {f"env_{name}": value for name, value in task.env.summarised(means).items()}
     if not task.goal:
-        return scores | {name: total.mean() for name, total in sums.items()} | {"return_std": sums["score"].std()}
+        return found | {name: total.mean() for name, total in sums.items()} | {"return_std": sums["score"].std()}
     names = {"score": "return", "env_success": "time_near_goal"}
     each = {names.get(name, name): total for name, total in sums.items()} | {"final_distance": final_distance}
-    return scores | _spread(each, ("std", "min", "max")) | {"score": scores["success_rate"]}
+    return found | _spread(each, ("std", "min", "max")) | {"score": found["success_rate"]}
 
 
 def check_evaluation_fits(setup: Setup, devices: list[jax.Device], runs: int = 1) -> int:
@@ -96,32 +98,33 @@ def _play(setup: Setup, agent: AgentState, key: Array, count: int) -> tuple[Metr
     episodic = envs.task.episodic
     reset_key, play_key = jax.random.split(key)
 
-    def step(episodes: Episodes, key: Array) -> tuple[Episodes, Metrics]:
-        action_key, step_key = jax.random.split(key)
-        episodes, action = choose_actions(setup.agent, agent, episodes, action_key, explore=False)
-        episodes, row, outcome = take_step(envs, episodes, action, step_key, restart=not episodic)
+    def step(playing: Playing, number: Array) -> tuple[Playing, dict[str, Any]]:
+        playing, row, outcome = play_step(setup.agent, agent, envs, playing, play_key, number, restart=not episodic)
         values = {f"env_{name}": value for name, value in outcome.metrics.items()} | {"score": row.reward}
         if has_flag(outcome) or setup.counts_successes(envs.task):
             values["successes"] = 1.0 * succeeds(outcome, setup.rewards_success(envs.task))
-        return episodes, values | ({"episode_length": jnp.ones(envs.size)} if episodic else {})
+        return playing, values | ({"episode_length": np.ones(count, np.float32)} if episodic else {})
 
     def advance(play: _Play) -> _Play:
-        episodes, values = step(play.episodes, jax.random.fold_in(play_key, play.step))
-        sums = jax.tree.map(lambda total, x: total + jnp.where(play.running, x, 0), play.sums, values)
-        distance = jnp.where(play.running, values.get("env_distance", 0), play.final_distance)
-        return _Play(play.step + 1, episodes, play.running & ~(episodic & episodes.timestep.first), sums, distance)
+        playing, values = step(play.playing, play.step)
+        where = play.running.__array_namespace__().where
+        sums = {name: play.sums.get(name, 0) + where(play.running, x, 0) for name, x in values.items()}
+        distance = where(play.running, values.get("env_distance", 0), play.final_distance)
+        running = play.running & ~(episodic & playing.episodes.timestep.first)
+        return _Play(play.step + 1, playing, running, sums, distance)
 
     def advance_further(play: _Play) -> _Play:
         return jax.lax.fori_loop(
             0, STEPS_BETWEEN_CHECKS, lambda _, play: select(play.step < setup.eval_steps, advance(play), play), play
         )
 
-    episodes = begin_episodes(setup.agent, envs, reset_key)
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, episodes, key)[1])
-    start = _Play(jnp.int32(0), episodes, jnp.ones(envs.size, bool), zeros, jnp.zeros(envs.size))
+    playing = Playing.begun(setup.agent, envs, reset_key)
+    # A traced loop must start with every sum.
+    zeros = {} if envs.task.on_host else jax.tree.map(jnp.zeros_like, jax.eval_shape(step, playing, np.int32(0))[1])
+    start = _Play(np.int32(0), playing, np.ones(count, bool), zeros, np.zeros(count, np.float32))
     turn = advance if on_cpu() or envs.task.on_host else advance_further
-    play = jax.lax.while_loop(lambda play: (play.step < setup.eval_steps) & envs.any(play.running), turn, start)
-    envs.release(play.episodes.simulator)
+    play = envs.while_loop(lambda play: (play.step < setup.eval_steps) & play.running.any(), turn, start)
+    envs.release(play.playing.episodes.simulator)
     return dict(play.sums), play.running, play.final_distance
 
 
@@ -139,10 +142,11 @@ def evaluate_members(setup: Setup, agents: AgentState, key: Array, episodes: int
     """Each metric [P], on the same episodes. A member whose parameters are not finite has NaN."""
 
     def evaluate_one(agent: AgentState) -> Metrics:
-        scores = evaluate(setup.member, agent, key, episodes)
-        return {name: jnp.where(is_finite(agent.params), value, jnp.nan) for name, value in scores.items()}
+        found = evaluate(setup.member, agent, key, episodes)
+        return {name: jnp.where(is_finite(agent.params), value, jnp.nan) for name, value in found.items()}
 
-    return jax.lax.map(evaluate_one, agents._replace(training=None))
+    agents = agents._replace(training=None)
+    return setup.eval_task.batch(1).scan(lambda _, agent: (None, evaluate_one(agent)), None, agents)[1]
 
 
 def summarised(metrics: Metrics) -> Metrics:
@@ -162,33 +166,41 @@ def summarised(metrics: Metrics) -> Metrics:
     return summary
 
 
-def measure(setup: Setup, state: RunState, iteration: Array) -> tuple[Metrics, Tally]:
-    """An evaluation with the training metrics since the last one, and a fresh tally."""
-    key, agent, options = jax.random.wrap_key_data(state.key), setup.agent, setup.config.eval
-    metrics = state.tally.read() | ({"regret": state.successes.regret()} if state.successes else {})
-    metrics |= rewards_seen(setup, state, iteration)
-    if setup.has_environment:
-        episodes_key = stream_key(key, Stream.EVALUATION, iteration)
-        if options.seed is not None:
-            episodes_key = setup.eval_task.batch(1).same_in_all_runs(jax.random.key(jnp.uint32(options.seed)), key)
-        metrics |= (evaluate_members if agent.member else evaluate)(setup, state.agent, episodes_key)
-        if options.model_errors and isinstance(agent.model, TrainedModel):
-            metrics |= model_errors(setup, agent.model, state.agent, stream_key(key, Stream.DREAM, iteration))
+def scores(setup: Setup, agent: AgentState, run_key: Array, iteration: Any) -> Metrics:
+    """All that an evaluation learns by playing. `run_key` is the key data of the run's state."""
+    key, options = jax.random.wrap_key_data(run_key), setup.config.eval
+    episodes_key = stream_key(key, Stream.EVALUATION, iteration)
+    if options.seed is not None:
+        episodes_key = jax.random.key(jnp.uint32(options.seed))
+    if setup.agent.member:
+        return summarised(evaluate_members(setup, agent, episodes_key))
+    found = evaluate(setup, agent, episodes_key)
+    if options.model_errors and is_learned(setup.agent.model):
+        found |= model_errors(setup, agent, stream_key(key, Stream.DREAM, iteration))
+    return found
 
-    numbers = state.agent.params, mean_over_replicas(state.tally.updates.values)
-    fault = {"fault": from_all_replicas(state.fault[None]).max()}
-    if not (population := setup.config.population):
-        return metrics | fault | {"finite": is_finite(numbers)}, state.tally.cleared()
-    searched = population.ranges(setup.config.agent)
-    metrics = summarised(metrics) | {f"member_{name}": state.agent.hyper[name] for name in searched}
-    if state.tally.descent is not None:
-        metrics["member_parent"] = jnp.arange(population.size) + state.tally.descent
-    return metrics | fault | {"finite": jax.vmap(is_finite)(state.agent.params).any()}, state.tally.cleared()
+
+def measure(setup: Setup, state: RunState, iteration: Array) -> tuple[Metrics, TrainingMetrics]:
+    """The training metrics since the last evaluation, with a JAX environment's `scores`; and the next ones' start."""
+    metrics = state.metrics.read() | rewards_seen(setup, state, iteration)
+    if population := setup.config.population:
+        searched = population.ranges(setup.config.agent)
+        metrics = summarised(metrics) | {f"member_{name}": state.agent.hyper[name] for name in searched}
+        if population.pbt:
+            metrics["member_parent"] = jnp.arange(population.size) + state.metrics.descent
+        metrics["finite"] = jax.vmap(is_finite)(state.agent.params).any()
+    else:
+        metrics["finite"] = is_finite((state.agent.params, mean_over_replicas(state.metrics.updates.values)))
+    metrics["fault"] = from_all_replicas(state.metrics.fault[None]).max()
+    if setup.has_environment and not setup.eval_task.on_host:
+        metrics |= scores(setup, state.agent, state.key, iteration)
+    return metrics, state.metrics.cleared()
 
 
 def rewards_seen(setup: Setup, state: RunState, iteration: Array) -> Metrics:
     """The range of the rewards in replay and in any dataset, and how many of their rows terminated."""
-    ring, size = state.ring, min(len(state.ring.reward), SLOTS_AT_ONCE)
+    ring = state.replay.ring
+    size = min(len(ring.reward), SLOTS_AT_ONCE)
     slots = (iteration - setup.schedule.offline) * float(setup.config.loop.steps_per_iter)
     filled = jnp.clip(slots, 0, len(ring.reward)).astype(jnp.int32)
 
@@ -201,28 +213,35 @@ def rewards_seen(setup: Setup, state: RunState, iteration: Array) -> Metrics:
         reward, ends = jnp.where(new, reward, jnp.nan), found[2] + (terminated & new).sum()
         return jnp.stack([jnp.fmin(found[0], jnp.nanmin(reward)), jnp.fmax(found[1], jnp.nanmax(reward)), ends])
 
-    found = jax.lax.fori_loop(0, -(-filled // size), take_in, jnp.array([jnp.nan, jnp.nan, 0]))
+    found = jax.lax.fori_loop(0, (filled + size - 1) // size, take_in, jnp.array([jnp.nan, jnp.nan, 0]))
     low, high, ends = from_all_replicas(found[None]).T
     low, high, ends = low.min(), high.max(), ends.sum()
     if setup.dataset:
         rows = setup.dataset.rows
-        low, high, ends = (
-            jnp.fmin(low, rows.reward.min()),
-            jnp.fmax(high, rows.reward.max()),
-            ends + float(rows.terminated.sum()),
-        )
+        low, high = jnp.fmin(low, rows.reward.min()), jnp.fmax(high, rows.reward.max())
+        ends += float(rows.terminated.sum())
     return {"replay_lowest_reward": low, "replay_highest_reward": high, "replay_terminations": ends}
 
 
-def select_members(setup: Setup, state: RunState, iteration: Array) -> RunState:
-    """One round of selection. It plays its own episodes, so the reported scores are not the ones that chose."""
-    population: Any = setup.agent
-    episodes_key, key = jax.random.split(stream_key(jax.random.wrap_key_data(state.key), Stream.SELECTION, iteration))
+def selection_scores(setup: Setup, agents: AgentState, run_key: Array, iteration: Any) -> Array:
+    """[P]. Selection plays its own episodes, so the reported scores are not the ones that chose."""
+    population: Any = setup.config.population
+    key, _ = _selection_keys(run_key, iteration)
     training = replace(setup, eval_task=setup.task)  # a held-out task must not steer the search
-    scores = evaluate_members(training, state.agent, episodes_key, population.options.pbt.episodes)["score"]
-    agent, parents = population.on_scores(state.agent, scores, key)
-    members: Any = jnp.arange(population.size)
-    descent = (members + state.tally.descent)[parents] - members
+    return evaluate_members(training, agents, key, population.pbt.episodes)["score"]
+
+
+def select_members(setup: Setup, state: RunState, played: Array | None, iteration: Array) -> RunState:
+    """One round of selection. A Python environment's `selection_scores` have been `played` already."""
+    population: Any = setup.agent
+    played = selection_scores(setup, state.agent, state.key, iteration) if played is None else played
+    agent, parents = population.on_scores(state.agent, played, _selection_keys(state.key, iteration)[1])
+    members = jnp.arange(population.size)
+    descent = (members + state.metrics.descent)[parents] - members
     # A copy takes over its parent's running losses too: its own may be NaN.
-    losses = state.tally.updates._replace(values=jax.tree.map(lambda x: x[parents], state.tally.updates.values))
-    return state._replace(agent=agent, tally=state.tally._replace(descent=descent, updates=losses))
+    losses = state.metrics.updates._replace(values=indexed(state.metrics.updates.values, parents))
+    return state._replace(agent=agent, metrics=state.metrics._replace(descent=descent, updates=losses))
+
+
+def _selection_keys(run_key: Array, iteration: Any) -> Array:
+    return jax.random.split(stream_key(jax.random.wrap_key_data(run_key), Stream.SELECTION, iteration))

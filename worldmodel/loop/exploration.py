@@ -9,17 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from environments import Box
-from environments.batch import TaskBatch, select
+from environments import Box, Discrete
+from environments.batch import random_actions, select
 from environments.spaces.masks import is_legal
 from worldmodel.config.options.schema import BurstOptions
 from worldmodel.models.contract import TimeStep
 from worldmodel.networks.actions import ActionScale
 
 
-def held_random_actions(envs: TaskBatch, timestep: TimeStep, hold: float, key: Array) -> Array:
+def held_random_actions(space: Box | Discrete, timestep: TimeStep, hold: float, key: Array) -> Array:
     """Uniform actions [E, ...], each kept for `hold` steps on average."""
-    fresh = envs.random_actions(key, timestep.action_mask)
+    fresh = random_actions(key, space, len(timestep.first), timestep.action_mask)
     return fresh if hold == 1 else select(_goes_on(timestep, hold, key), timestep.last_action, fresh)
 
 
@@ -34,13 +34,13 @@ class Bursts(NamedTuple):
         return Bursts(jnp.zeros(num_envs, bool), jnp.zeros(()))
 
     def replace(
-        self, options: BurstOptions, envs: TaskBatch, timestep: TimeStep, action: Array, steps: Array, key: Array
+        self, options: BurstOptions, space: Box | Discrete, timestep: TimeStep, action: Array, steps: Array, key: Array
     ) -> tuple["Bursts", Array]:
         """The state for this step, and the actions [E, ...] to take in it."""
         action_key, length_key, share_key = jax.random.split(key, 3)
-        fresh = envs.random_actions(action_key, timestep.action_mask)
+        fresh = random_actions(action_key, space, len(action), timestep.action_mask)
         goes_on = _goes_on(timestep, options.length, length_key)
-        if isinstance(space := envs.task.action_space, Box):
+        if isinstance(space, Box):
             scale = ActionScale(space)
             fresh = scale.from_unit(jnp.where(scale.to_unit(fresh) > 0, 1.0, -1.0)).astype(fresh.dtype)
         share = options.share * (1 - jnp.maximum(steps / options.fade_steps, self.rewards / options.fade_rewards))

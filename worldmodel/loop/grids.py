@@ -3,15 +3,13 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from environments.spaces.nesting import as_box
 from environments.task import Task
-from worldmodel.loop.acting import begin_episodes
-from worldmodel.loop.playback import play
-from worldmodel.runtime.failures import guarded
+from worldmodel.loop.acting import record_windows
+from worldmodel.replay.samplers import as_rows
+from worldmodel.runtime.signals import guarded
 
 MOST_CELLS, MOST_ENTRIES = 1024, 16_384  # beyond which the grid model is too slow to be chosen unasked
 COPIES, STEPS = 8, 32
@@ -59,15 +57,11 @@ def has_symbols(task: Task, seen: np.ndarray | None = None) -> bool:
 
 def _observations(task: Task, steps: int) -> np.ndarray:
     """[N, ...], of random play."""
-    envs = task.batch(1 if task.on_host else COPIES)
-
-    def observations(key: Array) -> Array:
-        first = last = begin_episodes(None, envs, key)
-        seen = [first.timestep.obs]
-        if steps:
-            last, (rows, _, _) = play(None, None, envs, first, key, steps)
-            seen.append(jax.lax.collapse(rows.next_obs, 0, 2))
-        envs.release(last.simulator)
-        return jnp.concatenate(seen)
-
-    return guarded(lambda: jax.device_get(jax.jit(observations)(jax.random.key(0))), task)
+    envs, key = task.batch(1 if task.on_host else COPIES), jax.random.key(0)
+    if steps:
+        windows = record_windows(None, None, envs, key, steps)
+        return np.concatenate([windows.obs[:, 0], as_rows(windows).next_obs])
+    with guarded(task):
+        state, obs = envs.whole(envs.reset)(key)
+        envs.release(state)
+    return np.asarray(obs)

@@ -1,240 +1,148 @@
-"""The one training loop, written for a single run: act, write to replay, update."""
+"""The centre of training, written for a single run: `act`, `observe` and `learn`.
+
+They are pure functions that know the task's spaces, but no environment. `drivers.py` puts one around them.
+"""
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from environments.host.task import HostBatch
-from worldmodel.agents.building import hyper_of
-from worldmodel.agents.contract import AgentState, Stage
-from worldmodel.loop.acting import Episodes, begin_episodes, choose_actions, fault_in, take_step
+from worldmodel.agents.contract import AgentState, Stage, Update, decide
 from worldmodel.loop.build import Setup
 from worldmodel.loop.exploration import Bursts, held_random_actions
-from worldmodel.loop.keys import Stream, run_key, stream_key
-from worldmodel.loop.schedule import Clock, Phase
-from worldmodel.loop.tally import Means, Successes, Tally
-from worldmodel.maths.kernels import on_cpu
-from worldmodel.maths.pytrees import Hyper, Metrics
+from worldmodel.loop.metrics import Means, TrainingMetrics
+from worldmodel.loop.schedule import Clock, Phase, Stream, stream_key
+from worldmodel.maths.pytrees import Carry, Extras, Hyper, Metrics
 from worldmodel.maths.replicas import from_all_replicas, key_of_replica
-from worldmodel.networks.images import images_of, shifted
-from worldmodel.replay import states
-from worldmodel.replay.episodes import EpisodeIndex
-from worldmodel.replay.frames import Film, FrameStore
-from worldmodel.replay.offline import Offline, mixed
-from worldmodel.replay.priorities import PRIORITIES
-from worldmodel.replay.ring import Cursor, Transition, empty_ring, write
+from worldmodel.models.contract import TimeStep
+from worldmodel.replay.offline import Offline
+from worldmodel.replay.replay import Annotations, Replay, ReplayState
+from worldmodel.replay.ring import Cursor, Transition, blank_rows
 from worldmodel.replay.samplers import as_rows
-from worldmodel.replay.states import STATES
 
 
 class RunState(NamedTuple):
-    """With the iteration number, this is all there is to a run, or to one replica of a split run."""
+    """With the clock, this is all there is to a run, or to one replica of a split run."""
 
     key: Array  # never changes: every draw is folded from it and the clock
     agent: AgentState
-    episodes: Episodes
-    returns: Array  # [E], of the episodes under way
-    ring: Transition
-    tally: Tally
-    episode_index: EpisodeIndex | None  # only if the sampler needs it
-    successes: Successes | None  # only on tasks that can succeed
-    fault: Any = None  # the first of `acting.FAULTS` that the environment has shown, or 0
-    bursts: Bursts | None = None
-    film: Film | None = None  # the ring's frames, if they are images
+    carry: Carry
+    bursts: Bursts | None
+    replay: ReplayState
+    metrics: TrainingMetrics
+    episodes: Any = None  # the driver's: those under way in its environments
 
 
-class Replay(NamedTuple):
-    """All that an update can draw from."""
+class Kept(NamedTuple):
+    """What `act` wants stored with the row, each [E, ...] or None."""
 
-    ring: Transition
-    episode_index: EpisodeIndex | None
-    offline: Offline | None
-    film: Film | None = None
+    extras: Extras
+    state: Array | None  # a recurrent model's
+
+
+class RealStep(NamedTuple):
+    """What followed an action, each [E, ...]."""
+
+    row: Transition
+    first: Array  # whether the row begins its episode
+    succeeded: Array
 
 
 class Loop:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
-        self.agent = setup.agent
-        self.envs = setup.task.batch(setup.schedule.num_envs // setup.config.loop.devices_per_run)
-        # An argument of the programs, not a constant in them; None without a dataset.
-        self.offline = setup.dataset and setup.dataset.offline(setup.config, self.agent.sampler.needs_episodes)
-        task = setup.task
-        # Hindsight and priorities read the ring's observations, and a legacy checkpoint has them there.
-        once = task.images and not (task.goal or self.agent.prioritised or task.wrap.legacy)
-        self.frames = FrameStore(task, setup.schedule.slots, setup.config.agent.rows_per_window()) if once else None
-        self._shifts = images_of(task, "loop.random_shift") if setup.config.loop.random_shift else None
-        self.learn = jax.jit(self._sample_and_update)
-        self.init = jax.jit(self._init)
-        self._losses: list[str] | None = None  # the names of an update's metrics, which only tracing it tells
-        self.identity_spec = (np.uint32(0), np.uint32(0), hyper_of(setup.config), setup.loaded_spec)
-        self.state_spec: RunState = setup.trace_cache.remembered(
-            "state", lambda: jax.eval_shape(self.init, *self.identity_spec, self.offline)
-        )
-        self._losses = list(self.state_spec.tally.updates.values)
+        self.agent = agent = setup.agent
+        self.num_envs = setup.schedule.num_envs // setup.config.loop.devices_per_run
+        self.replay = Replay(setup.config, setup.task, setup.schedule.slots, agent.sampler, agent.batch_sizes)
+        self.update = jax.jit(self._update)  # so that it is traced once, for its metrics' names and for training
+        self.metric_names: list[str] | None = None  # of an update
 
-    def _init(self, seed: Array, number: Array, hyper: Hyper, stored: Any, offline: Offline | None) -> RunState:
-        key = run_key(seed, number)
+    def init(self, key: Array, hyper: Hyper, stored: Any, offline: Offline | None, extras: Extras) -> RunState:
+        """From the run's key, its traced options, what `init_from` loads, and an example of a time step's extras."""
         agent = self.agent.init(stream_key(key, Stream.PARAMETERS), hyper)
         if stored:
             agent = self.agent.starting_from(agent, stored)
         if offline:
             agent = self.agent.on_dataset(agent, as_rows(offline.ring))
-        episodes = begin_episodes(self.agent, self.envs, key_of_replica(stream_key(key, Stream.FIRST_EPISODES)))
+        carry = self.agent.initial_carry(self.num_envs)
+        bursts = Bursts.none(self.num_envs) if self.setup.config.loop.bursts else None
+        rows = blank_rows(self.setup.task, self.num_envs)._replace(extras=extras)
+        replay = self.replay.init(rows, self.agent.state_to_store(carry), offline)
 
-        _, row, _ = jax.eval_shape(lambda: take_step(self.envs, episodes, episodes.timestep.last_action, key))
-        places = jnp.zeros(self.envs.size, jnp.int32)
-        row = row._replace(extras=places if self.agent.keeps_states else self.agent.extras(episodes.simulator))
-        ring = empty_ring(self.frames.numbered(row) if self.frames else row, self.setup.schedule.slots)
-        film = self.frames.empty(self.envs.size) if self.frames else None
-        if self.agent.keeps_states:
-            agent = _with(agent, STATES, states.no_states(ring, self.agent.state_to_keep(episodes.carry)))
-        index = EpisodeIndex.empty(*ring.reward.shape) if self.agent.sampler.needs_episodes else None
-        schedule, population = self.setup.schedule, self.setup.config.population
-        if self.agent.prioritised:
-            agent = _with(agent, PRIORITIES, self.agent.prioritised.init(ring, offline))
-        start = agent, Replay(ring, index, offline, film), schedule.clock_at(0), schedule.phase_at(0)[0], key
-        losses = list(jax.eval_shape(self.learn, *start)[1]) if self._losses is None else self._losses
-        members = (population.size,) if population else ()
-        descent = jnp.zeros(members, jnp.int32) if population and population.pbt else None
-        tally = Tally(Means.of(["train_reward"]), Means.of(["train_return"]), Means.of(losses, members), descent)
-        successes = Successes.none(self.envs.size) if self.setup.counts_successes(self.setup.task) else None
-        returns = jnp.zeros(self.envs.size)
-        bursts = Bursts.none(self.envs.size) if self.setup.config.loop.bursts else None
-        parts = agent, episodes, returns, ring, tally, index, successes
-        return RunState(jax.random.key_data(key), *parts, jnp.int32(0), bursts, film)
+        if self.metric_names is None:
+            start = self.setup.schedule.clock_at(0), self.setup.schedule.phase_at(0)[0]
+            self.metric_names = list(jax.eval_shape(self.update, agent, replay, *start, offline, key)[2])
+        metrics = TrainingMetrics.none(self.setup, self.num_envs, self.metric_names)
+        return RunState(jax.random.key_data(key), agent, carry, bursts, replay, metrics)
 
-    def reopen(self, state: RunState, clock: Clock) -> RunState:
-        """A checkpoint cannot hold environments on the host, so the episodes under way are cut off, and begin anew."""
-        assert isinstance(self.envs, HostBatch)
-        key = key_of_replica(stream_key(jax.random.wrap_key_data(state.key), Stream.FIRST_EPISODES, clock.iteration))
-        unplayed, last = state.episodes.timestep.first, (clock.cursor.head - 1) % self.setup.schedule.slots
-        simulator, obs = self.envs.reopen(key, state.episodes.simulator, unplayed)
-        mask = self.envs.task.action_mask(simulator)
-        timestep = state.episodes.timestep._replace(obs=obs, first=jnp.ones_like(unplayed), action_mask=mask)
-        return state._replace(
-            episodes=state.episodes._replace(simulator=simulator, timestep=timestep),
-            returns=jnp.zeros_like(state.returns),
-            successes=state.successes and state.successes._replace(so_far=jnp.zeros_like(unplayed)),
-            ring=state.ring._replace(truncated=state.ring.truncated.at[last].max(~unplayed)),
+    def begin_iteration(self, state: RunState, clock: Clock, phase: Phase) -> RunState:
+        progress = (self._steps(clock) - float(self.setup.config.loop.learning_starts)) / phase.length
+        stage = Stage(phase.online, clock.iteration == self.setup.schedule.offline, progress)
+        return state._replace(agent=self.agent.on_stage(state.agent, stage))
+
+    def act(
+        self, state: RunState, timestep: TimeStep, clock: Clock, phase: Phase, step: Array
+    ) -> tuple[RunState, Array, Kept]:
+        """The actions [E, ...] to explore with, at that `step` of the iteration. Only carry and bursts change."""
+        options, space = self.setup.config.loop, self.setup.task.action_space
+        action_key, random_key, _, burst_key = self.step_keys(state, clock, step)
+        carry, action, extras = decide(self.agent, state.agent, state.carry, timestep, action_key, explore=True)
+        bursts = state.bursts
+        if bursts and options.bursts:
+            bursts, action = bursts.replace(options.bursts, space, timestep, action, self._steps(clock), burst_key)
+        if options.random_steps:
+            random = held_random_actions(space, timestep, options.random_hold, random_key)
+            action = jnp.where(phase.random_actions, random, action)
+        return state._replace(carry=carry, bursts=bursts), action, Kept(extras, self.agent.state_to_store(carry))
+
+    def observe(self, state: RunState, cursor: Cursor, step: RealStep, kept: Kept) -> tuple[RunState, Cursor]:
+        """Write the row to replay, and show it to the agent's statistics and the metrics."""
+        row = step.row._replace(extras=kept.extras)
+        replay, cursor = self.replay.write(state.replay, cursor, row, step.first, kept.state)
+        rows = from_all_replicas(row._replace(extras=None))
+        state = state._replace(
+            agent=self.agent.on_rows(state.agent, rows),
+            bursts=state.bursts and state.bursts.after(rows.reward),
+            replay=replay,
+            metrics=state.metrics.after(*step),
         )
+        return state, cursor
 
-    def advance(
-        self, state: RunState, clock: Clock, phase: Phase, iterations: Array, offline: Offline | None
-    ) -> RunState:
-        """A CPU compiles one loop for all phases. An accelerator waits for the host at each turn of a loop whose
-        length is data, so it gets one for each kind of phase, of which all but one take no turns.
-        """
+    def learn(self, state: RunState, clock: Clock, phase: Phase, offline: Offline | None) -> RunState:
+        """The iteration's updates, on replay as far as the clock's cursor."""
+        _, key = self._iteration_keys(state, clock)
 
-        def repeated(count: Array, phase: Phase, start: tuple[RunState, Clock]) -> tuple[RunState, Clock]:
-            return jax.lax.fori_loop(0, count, lambda _, now: self._iterate(now[0], now[1], phase, offline), start)
+        def update(step: Array, now: tuple[AgentState, Annotations, Means]) -> tuple[AgentState, Annotations, Means]:
+            agent, annotations, means = now
+            replay = state.replay._replace(annotations=annotations)
+            moment, update_key = clock._replace(updates=clock.updates + step), jax.random.fold_in(key, step)
+            agent, annotations, metrics = self.update(agent, replay, moment, phase, offline, update_key)
+            return agent, annotations, means.add(metrics)
 
-        if on_cpu():
-            return repeated(iterations, phase, (state, clock))[0]
-        for online, updates in self.setup.schedule.kinds_of_phase():
-            count = iterations * ((phase.online == online) & (phase.updates == updates))
-            state, clock = repeated(count, phase._replace(online=np.bool_(online), updates=updates), (state, clock))
-        return state
+        start = state.agent, state.replay.annotations, state.metrics.updates
+        agent, annotations, means = jax.lax.fori_loop(0, phase.updates, update, start)
+        replay = state.replay._replace(annotations=annotations)
+        return state._replace(agent=agent, replay=replay, metrics=state.metrics._replace(updates=means))
 
-    def _iterate(self, state: RunState, clock: Clock, phase: Phase, offline: Offline | None) -> tuple[RunState, Clock]:
+    def step_keys(self, state: RunState, clock: Clock, step: Array) -> Array:
+        """For the policy, random actions, the environment, and bursts."""
+        key, _ = self._iteration_keys(state, clock)
+        return jax.random.split(jax.random.fold_in(key, step), 4)
+
+    def _update(
+        self, agent: AgentState, replay: ReplayState, clock: Clock, phase: Phase, offline: Offline | None, key: Array
+    ) -> tuple[AgentState, Annotations, Metrics]:
+        _, update_key = jax.random.split(key)  # replay takes the others
+        batch, places = self.replay.sample(replay, clock.cursor, offline, phase.online, agent.hyper, key)
+        agent, metrics, feedback = Update(*self.agent.update(agent, batch, clock.updates, update_key))
+        return agent, self.replay.feedback(replay.annotations, places, feedback), metrics
+
+    def _iteration_keys(self, state: RunState, clock: Clock) -> Array:
+        """For acting, and for learning."""
         key = stream_key(jax.random.wrap_key_data(state.key), Stream.TRAINING, clock.iteration)
-        acting_key, update_key = jax.random.split(key_of_replica(key))
-        state = state._replace(agent=self.agent.on_stage(state.agent, self._stage(clock, phase)))
-
-        def act(step: Array, now: tuple[RunState, Cursor]) -> tuple[RunState, Cursor]:
-            return self._act(*now, phase, self._steps(clock), jax.random.fold_in(acting_key, step))
-
-        steps = self.setup.config.loop.steps_per_iter * (phase.online if offline else 1)
-        state, cursor = jax.lax.fori_loop(0, steps, act, (state, clock.cursor))
-        replay = Replay(state.ring, state.episode_index, offline, state.film)
-
-        def update(step: Array, now: tuple[AgentState, Means]) -> tuple[AgentState, Means]:
-            moment = Clock(clock.iteration, clock.updates + step, cursor)
-            agent, metrics = self.learn(now[0], replay, moment, phase, jax.random.fold_in(update_key, step))
-            return agent, now[1].add(metrics)
-
-        agent, losses = jax.lax.fori_loop(0, phase.updates, update, (state.agent, state.tally.updates))
-        state = state._replace(agent=agent, tally=state.tally._replace(updates=losses))
-        return state, Clock(clock.iteration + 1, clock.updates + phase.updates, cursor)
+        return jax.random.split(key_of_replica(key))
 
     def _steps(self, clock: Clock) -> Array:
         return (clock.iteration - self.setup.schedule.offline) * float(self.setup.schedule.iteration_steps)
-
-    def _stage(self, clock: Clock, phase: Phase) -> Stage:
-        schedule = self.setup.schedule
-        progress = (self._steps(clock) - float(self.setup.config.loop.learning_starts)) / phase.length
-        return Stage(phase.online, clock.iteration == schedule.offline, progress)
-
-    def _act(self, state: RunState, cursor: Cursor, phase: Phase, steps: Array, key: Array) -> tuple[RunState, Cursor]:
-        action_key, random_key, step_key = jax.random.split(key, 3)
-        episodes, action = choose_actions(self.agent, state.agent, state.episodes, action_key, explore=True)
-        options, timestep, bursts = self.setup.config.loop, episodes.timestep, state.bursts
-        if bursts and options.bursts:
-            burst_key = jax.random.fold_in(key, 3)
-            bursts, action = bursts.replace(options.bursts, self.envs, timestep, action, steps, burst_key)
-        if options.random_steps:
-            random = held_random_actions(self.envs, timestep, options.random_hold, random_key)
-            action = jnp.where(phase.random_actions, random, action)
-        following, row, outcome = take_step(self.envs, episodes, action, step_key)
-        index = state.episode_index and state.episode_index.written(cursor, episodes.timestep.first)
-        if self.agent.prioritised:
-            priorities = self.agent.prioritised.written(state.agent.training[PRIORITIES], state.ring, cursor)
-            state = state._replace(agent=_with(state.agent, PRIORITIES, priorities))
-        film, stored = self.frames.write(state.film, row, timestep.first) if self.frames and state.film else (None, row)
-        if self.agent.keeps_states:
-            present = self.agent.state_to_keep(episodes.carry)
-            kept, places = states.written(state.agent.training[STATES], cursor, present)
-            state, stored = state._replace(agent=_with(state.agent, STATES, kept)), stored._replace(extras=places)
-        ring, cursor = write(state.ring, cursor, stored)
-
-        done, returns = following.timestep.first, state.returns + row.reward
-        tally = state.tally._replace(
-            steps=state.tally.steps.add({"train_reward": row.reward.mean()}),
-            episodes=state.tally.episodes.add({"train_return": jnp.where(done, returns, 0).sum()}, done.sum()),
-        )
-        rows = from_all_replicas(row._replace(extras=None))
-        agent, bursts = self.agent.on_rows(state.agent, rows), bursts and bursts.after(rows.reward)
-        successes = state.successes and state.successes.after(outcome, self.setup.rewards_success(self.setup.task))
-        fault = jnp.where(state.fault, state.fault, fault_in(row, episodes.timestep.first))
-        returns = jnp.where(done, 0, returns)
-        parts = agent, following, returns, ring, tally, index, successes, fault, bursts, film
-        return RunState(state.key, *parts), cursor
-
-    def _sample_and_update(
-        self, agent: AgentState, replay: Replay, clock: Clock, phase: Phase, key: Array
-    ) -> tuple[AgentState, Metrics]:
-        sample_key, update_key = jax.random.split(key)
-        online_key, offline_key = jax.random.split(sample_key) if replay.offline else (sample_key, sample_key)
-        sampler, dataset = self.agent.sampler, self.setup.config.dataset
-        film, frames = replay.film, self.frames
-        cursor = frames.whole_rows(film, replay.ring, clock.cursor) if frames and film else clock.cursor
-        batch = sampler(online_key, replay.ring, cursor, replay.episode_index, agent.hyper)
-        batch = frames.read(film, batch) if frames and film else batch
-        if dataset and replay.offline:
-            share = phase.online * dataset.mixing_ratio
-            batch = mixed(sampler, offline_key, batch, replay.offline, share, agent.hyper)
-        if self._shifts:
-            most = self.setup.config.loop.random_shift
-            offsets = jax.random.randint(jax.random.fold_in(key, 3), (len(batch.reward), 2), -most, most + 1)
-            obs, next_obs = (shifted(self._shifts, x, offsets) for x in (batch.obs, batch.next_obs))
-            batch = batch._replace(obs=obs, next_obs=next_obs)
-        agent, earlier = self._update_by_priority(agent, replay, clock.cursor, jax.random.fold_in(key, 2))
-        agent, metrics = self.agent.update(agent, batch, clock.updates, update_key)
-        return agent, earlier | metrics
-
-    def _update_by_priority(
-        self, agent: AgentState, replay: Replay, cursor: Cursor, key: Array
-    ) -> tuple[AgentState, Metrics]:
-        if not (prioritised := self.agent.prioritised):
-            return agent, {}
-        (draw_key, update_key), priorities = jax.random.split(key), agent.training[PRIORITIES]
-        drawn = prioritised.draw(draw_key, priorities, replay.ring, cursor, replay.offline)
-        agent, metrics, losses = self.agent.update_by_priority(agent, drawn, update_key)
-        return _with(agent, PRIORITIES, prioritised.updated(priorities, drawn, losses)), metrics
-
-
-def _with(agent: AgentState, name: str, values: Array) -> AgentState:
-    return agent._replace(training=agent.training | {name: values})

@@ -1,8 +1,12 @@
-"""When things happen in a run. Counted on the host, in integers that cannot overflow."""
+"""When things happen in a run, counted on the host in integers that cannot overflow; and each moment's random key."""
 
+import math
+from enum import IntEnum
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
+from jax import Array
 
 from worldmodel.config.options.schema import Config
 from worldmodel.config.options.section import INT32_MAX
@@ -39,7 +43,7 @@ class Schedule:
         self.offline = config.offline_updates
         self.iteration_steps = self.num_envs * loop.steps_per_iter
         self.iterations = self.iterations_for(config.steps)
-        self.slots = -(-loop.buffer_size // self.num_envs)
+        self.slots = math.ceil(loop.buffer_size / self.num_envs)
         self._warm_up = self.iterations_for(loop.learning_starts)
         self._random = self.iterations_for(loop.random_steps)
         if max(self.iterations, self.updates_at(self.iterations)) > INT32_MAX:
@@ -48,7 +52,7 @@ class Schedule:
             raise InputError(f"loop.buffer_size: rounded up to whole steps, it exceeds {INT32_MAX} rows")
 
     def iterations_for(self, steps: int) -> int:
-        return self.offline - (-steps // self.iteration_steps)
+        return self.offline + (steps + self.iteration_steps - 1) // self.iteration_steps
 
     def steps_at(self, iteration: int) -> int:
         return max(iteration - self.offline, 0) * self.iteration_steps
@@ -105,5 +109,25 @@ class Schedule:
         pbt = self._config.population and self._config.population.pbt
         if not pbt:
             return INT32_MAX
-        period = -(-pbt.every // self.iteration_steps) if pbt.every else PBT_ITERATIONS
+        period = math.ceil(pbt.every / self.iteration_steps) if pbt.every else PBT_ITERATIONS
         return self._warm_up + max((iteration - self._warm_up) // period + 1, 2) * period
+
+
+class Stream(IntEnum):
+    """Every draw is folded from a run's identity and the clock, so batching, sharding and resuming change none."""
+
+    PARAMETERS = 0
+    FIRST_EPISODES = 1
+    TRAINING = 2
+    EVALUATION = 3
+    PLAYBACK = 4  # videos, and playing or recording a stored run
+    DREAM = 5
+    SELECTION = 6
+
+
+def run_key(seed: Any, index: Any) -> Array:
+    return jax.random.fold_in(jax.random.key(seed), index)
+
+
+def stream_key(key: Array, stream: Stream, iteration: Array | int = 0) -> Array:
+    return jax.random.fold_in(jax.random.fold_in(key, int(stream)), iteration)

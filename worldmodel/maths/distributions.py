@@ -5,6 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.random import define_prng_impl
 
 from worldmodel.maths.kernels import inverse_cdf
 
@@ -70,3 +71,19 @@ def straight_through(classes: Array, logits: Array, unimix: float = 0.0) -> Arra
     """One-hot `classes` [..., C], with the gradient of the probabilities."""
     probabilities = (1 - unimix) * jax.nn.softmax(logits)
     return jax.nn.one_hot(classes, logits.shape[-1]) + (probabilities - jax.lax.stop_gradient(probabilities))
+
+
+_MEDIANS = define_prng_impl(
+    key_shape=(1,),
+    seed=lambda _: jnp.zeros(1, jnp.uint32),
+    split=lambda key, shape: jnp.broadcast_to(key, (*shape, 1)),
+    fold_in=lambda key, _: key,
+    random_bits=lambda _, width, shape: jnp.full(shape, 2 ** (width - 1), f"uint{width}"),
+    name="medians",
+    tag="medians",
+)
+
+
+def quiet_key() -> Array:
+    """A random key that draws no noise: every uniform number from it is ½, and so every normal one 0."""
+    return jax.random.key(0, impl=_MEDIANS)

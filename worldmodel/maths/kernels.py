@@ -3,6 +3,7 @@
 Each is tested against its plain formula. Accelerators get the plain one wherever `on_cpu` is asked.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_batching import custom_vmap
 
-from worldmodel.maths.pytrees import PyTree
+from worldmodel.maths.pytrees import PyTree, indexed
 
 # With fewer classes the dense product is as fast; with more variables, the unrolled sum compiles slowly.
 MIN_CLASSES_TO_GATHER = 16
@@ -188,3 +190,34 @@ class Flat:
         """[rows, 1]: for each row, the norm of the tensor that it belongs to."""
         squares = jax.ops.segment_sum(jnp.square(packed).sum(axis=1), self._tensor_of_row, len(self._rows))
         return jnp.sqrt(squares)[self._tensor_of_row, None]
+
+
+@custom_vmap
+def _in_any_run(flags: Array) -> Array:
+    """The flags; but under vmap, those of all runs together, so that a branch can still turn on them."""
+    return flags
+
+
+@_in_any_run.def_vmap
+def _in_any_of_all_runs(runs: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
+    return _in_any_run(flags.any(axis=0)), False
+
+
+def only_where(flags: Array, function: Callable[..., Array], inputs: tuple[PyTree, ...], chunk: int) -> Array:
+    """`function(*inputs)` [N, ...] in the rows whose `flags` [N] are set; the others may be zeros.
+
+    Those rows are sorted to the front, and each `chunk` of rows that has none of them is skipped.
+    An accelerator computes all rows in less time than it waits for those decisions.
+    """
+    if not on_cpu():
+        return function(*inputs)
+    order = jnp.argsort(~flags, stable=True)
+    chunks = jax.tree.map(lambda x: x.reshape(-1, chunk, *x.shape[1:]), indexed((flags, inputs), order))
+    skipped = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *indexed(chunks[1], 0)))
+
+    @jax.checkpoint  # or the gradient would store zeros for all that was skipped
+    def compute(given: tuple[Array, PyTree]) -> Array:
+        return jax.lax.cond(given[0], function, lambda *_: skipped, *given[1])
+
+    found = jax.lax.map(compute, (_in_any_run(chunks[0].any(axis=1)), chunks[1]))
+    return jax.lax.collapse(found, 0, 2)[jnp.argsort(order)]

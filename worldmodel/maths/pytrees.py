@@ -25,3 +25,20 @@ def without_first(sequence: PyTree) -> PyTree:
 
 def indexed(tree: PyTree, index: Any) -> PyTree:
     return jax.tree.map(lambda x: x[index], tree)
+
+
+def by_time(tree: PyTree) -> PyTree:
+    """[B, T, ...] to [T, B, ...], or back."""
+    return jax.tree.map(lambda x: x.swapaxes(0, 1), tree)
+
+
+def weighted_mean(trees: list[PyTree], weights: list[float]) -> PyTree:
+    def mean(*leaves: Array) -> Any:
+        return sum(x * (weight / sum(weights)) for x, weight in zip(leaves, weights, strict=True))
+
+    return jax.tree.map(mean, *trees)
+
+
+def gradient_only(value: Array) -> Array:
+    """Zero, with the gradient of `value`."""
+    return value - jax.lax.stop_gradient(value)

@@ -1,57 +1,95 @@
-"""Running statistics that free a network from the data's units. They are dicts, stored with the parameters."""
+"""Freeing a network from the data's units: running statistics, and the `Scale` that they give."""
+
+import math
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from worldmodel.maths.moments import no_moments, update_moments
-
-Scale = dict[str, Array]  # of D entries: their moments, their range, and whether each has had only two values
+Statistics = dict[str, Array]  # of D entries. They are plain dicts, as they are stored with the parameters.
 
 FURTHEST = 10.0  # standard deviations
 
 
-def no_scale(size: int) -> Scale:
+class Scale(NamedTuple):
+    """Measures D entries in deviations from their mean. Its methods take values [..., D]."""
+
+    mean: Array
+    deviation: Array
+    floor: Array | float = 0.0  # an entry that deviates no more than this is constant
+    if_constant: Array | float = 1.0  # the unit of such an entry
+    limit: Array | float = math.inf  # on a standardised value's magnitude
+
+    @staticmethod
+    def of(statistics: Statistics) -> "Scale":
+        """From `update_statistics`. Until a row has been seen, it changes nothing."""
+        # By its deviation, a flag that is rarely set would drown the other entries.
+        half_range = (statistics["high"] - statistics["low"]) / 2
+        spread = jnp.where(statistics["two_valued"], half_range, deviation(statistics))
+        return Scale(statistics["mean"], spread, limit=jnp.where(statistics["count"] > 0, FURTHEST, math.inf))
+
+    @staticmethod
+    def fitted(values: Array, if_constant: float = 1.0) -> "Scale":
+        """To rows [N, D]."""
+        varies = jnp.ptp(values, axis=0) > 0  # rounding gives a constant column a deviation too
+        return Scale(values.mean(axis=0), jnp.where(varies, values.std(axis=0), 0), if_constant=if_constant)
+
+    @property
+    def unit(self) -> Array:
+        return jnp.where(self.deviation > self.floor, self.deviation, self.if_constant)
+
+    def standardised(self, values: Array) -> Array:
+        scaled = (values - along(values, self.mean)) / along(values, self.unit)
+        return scaled if self.limit is math.inf else jnp.clip(scaled, -self.limit, self.limit)
+
+    def in_own_units(self, scaled: Array) -> Array:
+        return along(scaled, self.mean) + along(scaled, self.unit) * scaled
+
+
+def no_moments(size: int) -> Statistics:
+    return {"count": jnp.zeros(()), "mean": jnp.zeros(size), "variance": jnp.zeros(size)}
+
+
+def update_moments(moments: Statistics, values: Array, counted: Array | bool = True) -> Statistics:
+    """Add the rows of `values` [N, D] where `counted` holds, which is [N], or one flag for all."""
+    first = values[jnp.argmax(counted)]  # before it is broadcast: XLA takes a minute to fold a dataset's worth
+    counted = jnp.broadcast_to(counted, len(values))
+    count = moments["count"] + counted.sum()
+    share = counted[:, None] / jnp.maximum(count, 1)
+    # An entry that starts out constant gets exactly its value, or rounding would pass for a variance.
+    constant = (moments["count"] == 0) & counted.any() & ((values == first[None]) | ~counted[:, None]).all(axis=0)
+    so_far = jnp.where(constant, first, moments["mean"])
+    before = values - so_far[None]
+    mean = so_far + (share * before).sum(axis=0)
+    spread = (share * before * (values - mean[None])).sum(axis=0)
+    return {"count": count, "mean": mean, "variance": moments["variance"] * (1 - share.sum()) + spread}
+
+
+def no_statistics(size: int) -> Statistics:
+    """Moments, a range, and whether each entry has had only two values."""
     return no_moments(size) | {"low": jnp.zeros(size), "high": jnp.zeros(size), "two_valued": jnp.ones(size)}
 
 
-def update_scale(scale: Scale, values: Array) -> Scale:
+def update_statistics(statistics: Statistics, values: Array) -> Statistics:
     """Take in rows [N, D]."""
-    earlier = jnp.where(scale["count"] > 0, jnp.stack([scale["low"], scale["high"]]), values[:1])
+    earlier = jnp.where(statistics["count"] > 0, jnp.stack([statistics["low"], statistics["high"]]), values[:1])
     seen = jnp.concatenate([earlier, values])
     low, high = seen.min(axis=0), seen.max(axis=0)
-    two_valued = scale["two_valued"] * ((seen == low[None]) | (seen == high[None])).all(axis=0)
-    moments = update_moments(scale, values)
-    return moments | {"low": low, "high": high, "two_valued": two_valued}
+    two_valued = statistics["two_valued"] * ((seen == low[None]) | (seen == high[None])).all(axis=0)
+    return update_moments(statistics, values) | {"low": low, "high": high, "two_valued": two_valued}
 
 
-def deviation(scale: Scale) -> Array:
+def deviation(moments: Statistics) -> Array:
     """[D], and 0 for an entry that has never changed."""
-    return jnp.sqrt(jnp.maximum(scale["variance"], 0))
+    return jnp.sqrt(jnp.maximum(moments["variance"], 0))
 
 
-def standardised(scale: Scale, values: Array) -> Array:
-    """[..., D], in deviations from the mean. Until a row has been seen, they stay as they are."""
-    scaled = (values - along(values, scale["mean"])) / along(values, _unit(scale))
-    return jnp.where(scale["count"] > 0, jnp.clip(scaled, -FURTHEST, FURTHEST), values)
-
-
-def in_own_units(scale: Scale, scaled: Array) -> Array:
-    """The inverse of `standardised`."""
-    return along(scaled, scale["mean"]) + along(scaled, jnp.where(scale["count"] > 0, _unit(scale, 0), 1)) * scaled
-
-
-def magnitude(scale: Scale) -> Array:
+def magnitude(moments: Statistics) -> Array:
     """The root mean square of a single entry, such as the reward; 1 while it has only been 0."""
-    size = jnp.hypot(scale["mean"], deviation(scale))[0]
+    size = jnp.hypot(moments["mean"], deviation(moments))[0]
     return jnp.where(size > 0, size, 1)
 
 
 def along(values: Array, entries: Array) -> Array:
     """`entries` [D], shaped to broadcast over `values` [..., D]."""
     return jnp.expand_dims(entries, range(values.ndim - 1))
-
-
-def _unit(scale: Scale, if_constant: float = 1) -> Array:
-    """A flag is measured by half its range: by its deviation, one that is rarely set would drown the rest."""
-    unit = jnp.where(scale["two_valued"], (scale["high"] - scale["low"]) / 2, deviation(scale))
-    return jnp.where(unit > 0, unit, if_constant)

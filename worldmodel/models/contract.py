@@ -6,24 +6,36 @@ E counts environments, B a batch, L the rows of a window, H the steps of a rollo
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from environments import Box, Discrete
-from environments.batch import zero_action
+from environments.batch import select, zero_action
 from environments.task import Task, TaskState
-from worldmodel.compatibility import link_names
 from worldmodel.config.options.models import TrainedModelOptions
-from worldmodel.maths.pytrees import Carry, Extras, Hyper, Metrics, Params, PyTree, State, without_last
-from worldmodel.maths.scales import update_scale
+from worldmodel.errors import InputError
+from worldmodel.maths.distributions import quiet_key
+from worldmodel.maths.pytrees import (
+    Carry,
+    Extras,
+    Hyper,
+    Metrics,
+    Params,
+    PyTree,
+    State,
+    by_time,
+    indexed,
+    without_last,
+)
+from worldmodel.maths.scales import update_statistics
 from worldmodel.networks.actions import action_input
 from worldmodel.networks.observations import flatten
 from worldmodel.networks.one_hot import Features, dense
 from worldmodel.replay.ring import Transition
-from worldmodel.replay.samplers import as_rows
+from worldmodel.replay.samplers import as_rows, episode_starts
 
 Policy = Callable[[Array, Features], Array]  # (key, features [B, F]) to actions [B]
 
@@ -33,8 +45,6 @@ STATISTICS = "statistics"
 TRUSTED = "trusted"
 # One that scales how much the step counts, beside real rows.
 WEIGHT = "weight"
-# The term [B] of a weighted loss that holds each window's own, unweighted. It becomes that window's priority.
-ROW_LOSSES = "row_losses"
 
 
 class TimeStep(NamedTuple):
@@ -51,12 +61,30 @@ class TimeStep(NamedTuple):
         last_action = jnp.repeat(zero_action(actions)[None], len(obs), axis=0)
         return TimeStep(obs, last_action, jnp.ones(len(obs), bool), action_mask=action_mask)
 
+    @staticmethod
+    def of(windows: Transition) -> "TimeStep":
+        """[B, L, ...]: what an agent would have been shown, had it begun at each window's first row."""
+        return TimeStep(windows.obs, jnp.roll(windows.action, 1, axis=1), episode_starts(windows))
+
 
 class ImaginedStep(NamedTuple):
     state: State
     reward: Array  # [B]
     continuation: Array  # [B], the chance of not terminating
     extras: dict[str, Array] | None = None  # each [B, ...]
+
+
+class Scenario(NamedTuple):
+    """What is known of a rollout from outside the model."""
+
+    given: Array | None = None  # [H, B, O]: each step's next observation, with NaN for every entry to be predicted
+    reward: Callable[[Array, Array, Array], Array] | None = None  # of flat (obs, action, next_obs) [H, B, ...]
+
+
+class WindowLoss(NamedTuple):
+    loss: Array  # a scalar, or one for each window [B]
+    metrics: Metrics  # likewise
+    observed: Transition  # the windows, as `observe_windows` gives them
 
 
 class Rollout(NamedTuple):
@@ -91,10 +119,7 @@ class Rollout(NamedTuple):
 class Model:
     """Unless a subclass says otherwise, it has no parameters, and its features are the flat observation."""
 
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        link_names(cls, "follow", "observe_windows")
-        link_names(cls, "arrivals", "features_after")
+    stores_states = False  # in replay, for windows to start from
 
     def __init__(self, options: Any, task: Task) -> None:
         self.options = options
@@ -111,9 +136,9 @@ class Model:
     def initial_carry(self, num_envs: int) -> Carry:
         return None
 
-    def observe(self, params: Params, carry: Carry, percept: TimeStep, key: Array) -> tuple[Carry, Features]:
+    def observe(self, params: Params, carry: Carry, timestep: TimeStep, key: Array) -> tuple[Carry, Features]:
         """The next carry, and the features [E, F] on which the learner acts."""
-        return carry, self.encode(params, percept.obs, key)
+        return carry, self.encode(params, timestep.obs, key)
 
     def encode(self, params: Params, obs: Array, key: Array) -> Features:
         return flatten(obs)
@@ -146,13 +171,17 @@ class Model:
         """[B, F], once each observed row's next observation has been seen."""
         return self.encode(params, rows.next_obs, key)
 
-    follow, arrivals = observe_windows, features_after  # as released; a subclass may override either name
+    def states_to_store(self, observed: Transition) -> Array | None:
+        """[B, L, F], if it `stores_states`: its carry at each row of observed windows."""
+        return None
 
 
 class ImaginingModel(Model, ABC):
     """A model that can be stepped under any action, and so rolled out under any policy."""
 
     knows_terminal_obs = True
+    has_decoder = True  # without one, there are no dreams, forecasts or errors of observations
+    has_latents = False  # if so, it has the methods of `ModelWithDecoder`, and dreams show how it uses them
 
     @abstractmethod
     def step(self, params: Params, state: State, action: Array, key: Array) -> State:
@@ -171,7 +200,7 @@ class ImaginingModel(Model, ABC):
         next_state = self.step(params, state, action, key)
         return ImaginedStep(next_state, *self.outcomes(params, state, action, next_state))
 
-    def present_state(self, carry: Carry, features: Features, percept: TimeStep) -> State:
+    def present_state(self, carry: Carry, features: Features, timestep: TimeStep) -> State:
         """Where a planner starts, given what `observe` has just returned."""
         return features
 
@@ -179,15 +208,44 @@ class ImaginingModel(Model, ABC):
         """The expected observation, flat: [..., O]."""
         return dense(features)
 
-    def rollout(
-        self, params: Params, starts: State, policy: Policy, horizon: int, key: Array, hyper: Hyper | None = None
-    ) -> Rollout:
-        """H steps under the policy. Without `hyper` they are plain `step` and `outcomes`, as dreams want them."""
-        return self._unroll(params, hyper, starts, lambda _, key, features: policy(key, features), horizon, key)
+    def member_disagreement(self, params: Params, state: State, action: Array) -> Array | None:
+        """[B], if it is an ensemble: how far its members differ on this step, where 1 is usual on real rows."""
+        return None
 
-    def imagine(self, params: Params, starts: State, actions: Array, key: Array, hyper: Hyper | None = None) -> Rollout:
+    def with_given(self, params: Params, state: State, given: Array) -> State:
+        """The state, had its newest observation held the entries of `given` [B, O] that are not NaN."""
+        if not self.features_are_observations or getattr(state, "shape", None) != given.shape:
+            raise InputError(f"{type(self).__name__} needs a method with_given, to be given entries from outside")
+        return jnp.where(jnp.isnan(given), state, given)
+
+    def rollout(
+        self,
+        params: Params,
+        starts: State,
+        policy: Policy,
+        horizon: int,
+        key: Array,
+        hyper: Hyper | None = None,
+        scenario: Scenario | None = None,
+    ) -> Rollout:
+        """H steps under the policy. Without `hyper` they are plain `step` and `outcomes`, with no bonus."""
+
+        def choose(step: Array, key: Array, features: Features) -> Array:
+            return policy(key, features)
+
+        return self._unroll(params, hyper, starts, choose, horizon, key, scenario or Scenario())
+
+    def imagine(
+        self,
+        params: Params,
+        starts: State,
+        actions: Array,
+        key: Array,
+        hyper: Hyper | None = None,
+        scenario: Scenario | None = None,
+    ) -> Rollout:
         """A rollout under given actions [H, B, ...]."""
-        return self._unroll(params, hyper, starts, lambda step, *_: actions[step], len(actions), key)
+        return self._unroll(params, hyper, starts, lambda t, *_: actions[t], len(actions), key, scenario or Scenario())
 
     def action_input(self, action: Array) -> Features:
         return action_input(self.task.action_space, action)
@@ -197,7 +255,14 @@ class ImaginingModel(Model, ABC):
         return zero_action(self.task.action_space)[None]
 
     def _unroll(
-        self, params: Params, hyper: Hyper | None, starts: State, choose: Callable[..., Array], horizon: int, key: Array
+        self,
+        params: Params,
+        hyper: Hyper | None,
+        starts: State,
+        choose: Callable[..., Array],
+        horizon: int,
+        key: Array,
+        scenario: Scenario,
     ) -> Rollout:
         """With an `imagine_step` of the model's own, only the features are kept, so its state may be large.
 
@@ -206,41 +271,79 @@ class ImaginingModel(Model, ABC):
         stepwise = type(self).imagine_step is not ImaginingModel.imagine_step
         imagine_step = (ImaginingModel if hyper is None else type(self)).imagine_step
 
-        def advance(state: State, inputs: tuple[Array, Array]) -> tuple[State, PyTree]:
-            step, keys = inputs
+        def advance(state: State, inputs: tuple[Array, Array, Array | None]) -> tuple[State, PyTree]:
+            step, keys, given = inputs
             action = choose(step, keys[0], self.features(state))
             taken = self.task.actions.switched(action)
             if stepwise:
                 next_state, *outcome = ImaginedStep(*imagine_step(self, params, hyper or {}, state, taken, keys[1]))
-                return next_state, (action, self.features(next_state), outcome)
-            next_state = self.step(params, state, taken, keys[1])
-            return next_state, (action, next_state, None)
+            else:
+                next_state, outcome = self.step(params, state, taken, keys[1]), []
+            if given is not None:
+                next_state = self.with_given(params, next_state, given)
+            return next_state, (action, self.features(next_state) if stepwise else next_state, outcome)
 
-        inputs = jnp.arange(horizon), jax.random.split(key, (horizon, 2))
+        inputs = jnp.arange(horizon), jax.random.split(key, (horizon, 2)), scenario.given
         _, (actions, kept, outcome) = jax.lax.scan(advance, starts, inputs)
+        taken = self.task.actions.switched(actions)
         if stepwise:
-            return Rollout(_prepended(self.features(starts), kept), actions, *outcome[:2], extras=outcome[2])
-        states = _prepended(starts, kept)
-        rewards, continuations = self.outcomes(params, without_last(states), self.task.actions.switched(actions), kept)
-        return Rollout(self.features(states), actions, rewards, continuations)
+            rollout = Rollout(_prepended(self.features(starts), kept), actions, *outcome)
+        else:
+            states = _prepended(starts, kept)
+            rollout = Rollout(self.features(states), actions, *self.outcomes(params, without_last(states), taken, kept))
+        if scenario.reward is None:
+            return rollout
+        obs = self.decode(params, rollout.features)
+        return rollout._replace(rewards=scenario.reward(obs[:-1], taken, obs[1:]))
 
 
 class TrainedModel(ImaginingModel):
-    """A model that imagines, and whose parameters descend its `loss`."""
+    """A model that imagines, and whose parameters descend a loss: `loss` of single rows, or else `window_loss`."""
 
     Options: Any = TrainedModelOptions
 
-    @abstractmethod
+    num_members = 1  # M, the parts that `member_paths` steps each by itself
+    context_rows = 1  # the rows that it must read to have its whole state, if that is a fixed number
+    priority_share: float | None = None  # of its windows that are drawn by their last loss, which must then be [B]
+
     def loss(self, params: Params, hyper: Hyper, rows: Transition, key: Array) -> tuple[Array, Metrics]:
         """The mean loss of observed rows [B, ...], and its terms."""
+        raise InputError(f"agent.model ({type(self).__name__}): needs a method loss, or window_loss")
 
-    def window_loss(
-        self, params: Params, hyper: Hyper, windows: Transition, key: Array
-    ) -> tuple[Array, tuple[Metrics, Transition]]:
-        """The loss of real windows [B, L, ...], its terms, and the windows with the model's state at each row."""
+    def window_loss(self, params: Params, state: PyTree, hyper: Hyper, windows: Transition, key: Array) -> WindowLoss:
+        """Of real windows [B, L, ...], given its training `state`."""
         observed = self.observe_windows(params, windows, key)
-        loss, terms = self.loss(params, hyper, as_rows(observed), key)
-        return loss, (terms, observed)
+        return WindowLoss(*self.loss(params, hyper, as_rows(observed), key), observed)
+
+    def initial_state(self, params: Params) -> PyTree:
+        """What only its training needs, such as a target encoder."""
+        return None
+
+    def update_state(self, params: Params, state: PyTree, hyper: Hyper) -> PyTree:
+        """The training state after a gradient step, which has given `params`."""
+        return state
+
+    def member_paths(self, params: Params, states: State, actions: Array) -> State:
+        """The states [M, B, T, ...] that each member expects, from its own [M, B, ...] under actions [M, B, T, ...]."""
+
+        def advance(state: State, action: Array) -> tuple[State, State]:
+            state = self.expected_step(params, state, action, quiet_key())
+            return state, state
+
+        _, path = jax.lax.scan(advance, indexed(states, 0), by_time(actions[0]))
+        return indexed(by_time(path), None)
+
+    def with_members(self, params: Params, others: Params, chosen: Array) -> Params:
+        """`params` for the members that are `chosen` [M], and `others` for the rest."""
+        return select(chosen[0], params, others)
+
+    def on_folds(self, params: Params, rows: Transition, left_out: Any, origin: Any) -> Params:
+        """As `on_dataset`, where each member must learn nothing from the rows that it has `left_out` [M, N]."""
+        return self.on_dataset(params, rows)
+
+    def measured_from(self, params: Params, origin: Any) -> Params:
+        """The same model, for observations from which `origin` [O] has been subtracted, if it takes an origin."""
+        return params
 
     def differentiable_states(self, params: Params, rows: Transition, key: Array) -> tuple[Array, Array, Array]:
         """For extra losses, each [B, F]: an observed row's state, its next one, and the model's guess at that."""
@@ -250,14 +353,24 @@ class TrainedModel(ImaginingModel):
         return dense(self.features(state)), dense(self.features_after(params, rows, next_key)), dense(predicted)
 
 
+def imagines(model: Any) -> TypeGuard[ImaginingModel]:
+    return isinstance(model, ImaginingModel)
+
+
+def is_learned(model: Any) -> TypeGuard[TrainedModel]:
+    return isinstance(model, TrainedModel)
+
+
 def with_rows(statistics: Params, rows: Transition) -> Params:
-    """The statistics, once their scales `obs` and `reward` have taken in real rows [E, ...].
+    """The statistics, once their entries `obs` and `reward` have taken in real rows [E, ...].
 
     Rows whose observations are None leave the first as it is.
     """
-    found = {"reward": update_scale(statistics["reward"], rows.reward[:, None])}
+    found = {"reward": update_statistics(statistics["reward"], rows.reward[:, None])}
     if rows.obs is not None and "obs" in statistics:
-        found["obs"] = update_scale(statistics["obs"], jnp.concatenate([flatten(rows.obs), flatten(rows.next_obs)]))
+        found["obs"] = update_statistics(
+            statistics["obs"], jnp.concatenate([flatten(rows.obs), flatten(rows.next_obs)])
+        )
     return statistics | found
 
 

@@ -17,11 +17,10 @@ from environments.task import Task
 from worldmodel.config.options.models import EnsembleOptions
 from worldmodel.maths.distributions import bernoulli_nll, gaussian_nll
 from worldmodel.maths.kernels import inverse_cdf
-from worldmodel.maths.moments import no_moments, update_moments
-from worldmodel.maths.pytrees import Hyper, Metrics, Params
-from worldmodel.maths.scales import along, deviation
+from worldmodel.maths.pytrees import Hyper, Metrics, Params, gradient_only
+from worldmodel.maths.scales import Scale, along, deviation, no_moments, update_moments
 from worldmodel.models.contract import STATISTICS, TRUSTED, WEIGHT, ImaginedStep, fading
-from worldmodel.models.heads import ModelWithHeads
+from worldmodel.models.heads import ModelWithHeads, weighted_sum
 from worldmodel.networks.layers import MLP
 from worldmodel.networks.observations import flatten
 from worldmodel.networks.one_hot import Features
@@ -30,12 +29,12 @@ from worldmodel.replay.ring import Transition
 SMALLEST_STD = 0.01
 STD_WEIGHT = 0.1  # small, so that the shared layers serve the mean
 FIRST_DISAGREEMENT = 0.1
-LEAST_USUAL = 0.01  # or, where the members all but agree, trifles would end rollouts and earn a bonus
+LEAST_USUAL = 0.01  # a floor, so that tiny disagreements do not end rollouts or earn a bonus
 FADING_MARGIN, GRACE_ROWS = 0.1, 1500  # of `max_usual_disagreement`; on so few rows, any model disagrees
 LARGEST_DISAGREEMENT = 10.0  # that a bonus or a penalty counts
 
 
-class Prediction(NamedTuple):
+class MemberOutputs(NamedTuple):
     """Each [..., O]. An entry that has only ever had two values has a logit; any other, a mean and a deviation."""
 
     mean: Array  # of the change, in deviations from the mean change
@@ -86,8 +85,8 @@ class Ensemble(ModelWithHeads):
         """
         obs, next_obs = flatten(rows.obs), flatten(rows.next_obs)
         scale, change = params[STATISTICS]["obs"], params[STATISTICS]["change"]
-        predictions, unit = self.predict(params, obs, rows.action), deviation(change)
-        target = ((next_obs - obs - change["mean"][None]) / jnp.where(unit > 0, unit, 1)[None])[None]
+        predictions = self.predict(params, obs, rows.action)
+        target = Scale(change["mean"], deviation(change)).standardised(next_obs - obs)[None]
         mean, std, logit = predictions
         real = optax.huber_loss(mean - target) + STD_WEIGHT * gaussian_nll(stop_gradient(mean), std, target)
         flag = bernoulli_nll(logit, 1.0 * (next_obs > scale["low"][None])[None])
@@ -96,18 +95,15 @@ class Ensemble(ModelWithHeads):
         terms = self.head_losses(params, obs, rows, next_obs) | {"obs_loss": entries.sum(axis=(0, 2))}
         return self._weighted(params, hyper, terms, predictions)
 
-    def _weighted(self, params: Params, hyper: Hyper, terms: Metrics, predictions: Prediction) -> tuple[Array, Metrics]:
+    def _weighted(
+        self, params: Params, hyper: Hyper, terms: Metrics, predictions: MemberOutputs
+    ) -> tuple[Array, Metrics]:
         terms = jax.tree.map(jnp.mean, terms)
         disagreement, usual = stop_gradient(self._spread(params, predictions)).mean(), self._usual(params)
-        loss = (
-            hyper["obs_weight"] * terms["obs_loss"]
-            + hyper["reward_weight"] * terms["reward_loss"]
-            + hyper["continuation_weight"] * terms["continuation_loss"]
-        )
         tracking = disagreement / usual + jnp.log(usual)
-        return loss + tracking - stop_gradient(tracking), terms | {"disagreement": disagreement}
+        return weighted_sum(hyper, terms) + gradient_only(tracking), terms | {"disagreement": disagreement}
 
-    def predict(self, params: Params, obs: Array, action: Array) -> Prediction:
+    def predict(self, params: Params, obs: Array, action: Array) -> MemberOutputs:
         """Every member's, each [M, B, O]."""
         inputs = self.scaled_obs(params, obs), self.action_input(action)
         outputs = [self.member(params["members"][str(number)], *inputs) for number in range(self.options.members)]
@@ -115,11 +111,10 @@ class Ensemble(ModelWithHeads):
         std = SMALLEST_STD + jax.nn.softplus(second)  # an exponential would overflow where this is a flag's logit
         # The second term lets a flag keep its value without the hidden layers having to copy it.
         sign = jnp.where(obs > params[STATISTICS]["obs"]["low"][None], 1, -1)
-        return Prediction(first, std, first + (second + 1) * sign[None])
+        return MemberOutputs(first, std, first + (second + 1) * sign[None])
 
-    def disagreement(self, params: Params, obs: Array, action: Array) -> Array:
-        """[B], where 1 is what is usual on real rows."""
-        return self._spread(params, self.predict(params, obs, action)) / self._usual(params)
+    def member_disagreement(self, params: Params, state: Array, action: Array) -> Array:
+        return self._spread(params, self.predict(params, state, action)) / self._usual(params)
 
     def step(self, params: Params, state: Array, action: Array, key: Array) -> Array:
         return self._sample(params, state, action, self.predict(params, state, action), 1.0, key)
@@ -141,7 +136,7 @@ class Ensemble(ModelWithHeads):
         return ImaginedStep(next_state, reward + shaping * self.reward_unit(params), continuation, extras)
 
     def _sample(
-        self, params: Params, obs: Array, action: Array, predictions: Prediction, noise: Array | float, key: Array
+        self, params: Params, obs: Array, action: Array, predictions: MemberOutputs, noise: Array | float, key: Array
     ) -> Array:
         """From a member drawn for each row. Entries stay within the range that they have really had."""
         scale, change = params[STATISTICS]["obs"], params[STATISTICS]["change"]
@@ -159,7 +154,7 @@ class Ensemble(ModelWithHeads):
             is_set = is_set.at[:, place].set(jax.nn.one_hot(drawn, logits.shape[1], dtype=bool))
         return jnp.where(scale["two_valued"][None], jnp.where(is_set, high, low), real)
 
-    def _of_one_member(self, predictions: Prediction, key: Array) -> tuple[Array, ...]:
+    def _of_one_member(self, predictions: MemberOutputs, key: Array) -> tuple[Array, ...]:
         """Each [B, O]: the prediction of a member drawn for each row, and a uniform draw for each entry."""
         draws = jax.random.uniform(key, (predictions.mean.shape[1], self.obs_size + 1), minval=1e-6, maxval=1 - 1e-6)
         member = (draws[:, :1] * self.options.members).astype(jnp.int32)
@@ -168,7 +163,7 @@ class Ensemble(ModelWithHeads):
         uniform = jnp.clip(uniform, least, 1 - least) if least else uniform
         return *(jnp.where(chosen, x, 0).sum(axis=0) for x in predictions), uniform
 
-    def _spread(self, params: Params, predictions: Prediction) -> Array:
+    def _spread(self, params: Params, predictions: MemberOutputs) -> Array:
         """[B]: the root mean square over entries of the deviation among the members' expectations."""
         two_valued = along(predictions.mean, params[STATISTICS]["obs"]["two_valued"])
         expected = jnp.where(two_valued, 2 * jax.nn.sigmoid(predictions.logit), predictions.mean)

@@ -49,8 +49,8 @@ class ExtraLoss(ABC):
 class ExtraLosses:
     """All of a model's, by their labels."""
 
-    def __init__(self, options: ExtraLossesOptions | None, model: TrainedModel, task: Task) -> None:
-        self.losses: dict[str, ExtraLoss] = {label: each.build(task) for label, each in sorted(options or ())}
+    def __init__(self, options: ExtraLossesOptions | None, model: TrainedModel) -> None:
+        self.losses: dict[str, ExtraLoss] = {label: each.build(model.task) for label, each in sorted(options or ())}
         self._model = model
 
     def batch(self, model_params: Params, observed: Transition, key: Array) -> ModelBatch:

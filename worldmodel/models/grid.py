@@ -23,16 +23,17 @@ from environments.task import Task
 from worldmodel.config.options.models import GridModelOptions
 from worldmodel.maths.distributions import bernoulli_nll
 from worldmodel.maths.kernels import inverse_cdf
-from worldmodel.maths.pytrees import Hyper, Metrics, Params, indexed
-from worldmodel.maths.scales import no_scale, update_scale
-from worldmodel.models.contract import ROW_LOSSES, STATISTICS, TRUSTED, ImaginedStep, TimeStep, TrainedModel, fading
+from worldmodel.maths.pytrees import Hyper, Params, PyTree, by_time, indexed
+from worldmodel.maths.scales import no_statistics, update_statistics
+from worldmodel.models.contract import STATISTICS, TRUSTED, ImaginedStep, TimeStep, TrainedModel, WindowLoss, fading
+from worldmodel.models.heads import weighted_sum
 from worldmodel.networks.cells import Event, Forecast, forecast, settle
 from worldmodel.networks.heads import scalar_head
 from worldmodel.networks.layers import MLP, ShapedNetwork
 from worldmodel.networks.observations import cells_of, flatten
 from worldmodel.networks.one_hot import dense
 from worldmodel.replay.ring import Transition
-from worldmodel.replay.samplers import as_rows, episode_starts
+from worldmodel.replay.samplers import as_rows
 
 SURPRISE = 0.1  # nats; an entry that the forecast missed by less is no event
 CERTAIN = 20.0  # a logit
@@ -51,13 +52,12 @@ class GridModel(TrainedModel):
     def __init__(self, options: GridModelOptions, task: Task) -> None:
         super().__init__(options, task)
         self.grid = cells_of(task, "agent.model.kind: grid")
+        self.context_rows, self.priority_share = options.history, options.priority_share
         space = task.action_space
         self._action_registers = 1 + (sum(getattr(space, "counts", [space.n])) if isinstance(space, Discrete) else 0)
         self._forecast, self._settle = ShapedNetwork(partial(forecast, options)), ShapedNetwork(settle)
-        self.reward_head, self.continuation_head = (
-            scalar_head(options.network, options.reward_head),
-            MLP(options.network, 1, output_scale=0.1),
-        )
+        self.reward_head = scalar_head(options.network, options.reward_head)
+        self.continuation_head = MLP(options.network, 1, output_scale=0.1)
 
     @property
     def features_are_observations(self) -> bool:
@@ -72,36 +72,34 @@ class GridModel(TrainedModel):
             "settle": self._settle.init(keys[1], before, observed_event(before.flips, before.flips > 0)),
             "reward": self.reward_head.init(keys[2], pooled),
             "continuation": self.continuation_head.init(keys[3], pooled),
-            STATISTICS: {"reward": no_scale(1), "times_set": jnp.zeros(self.obs_size)},
+            STATISTICS: {"reward": no_statistics(1), "times_set": jnp.zeros(self.obs_size)},
         }
 
     def on_rows(self, params: Params, rows: Transition) -> Params:
         statistics = params[STATISTICS]
         times_set = statistics["times_set"] + _frame(rows.next_obs).sum(axis=0)
-        reward = update_scale(statistics["reward"], rows.reward[:, None])
+        reward = update_statistics(statistics["reward"], rows.reward[:, None])
         return params | {STATISTICS: {"reward": reward, "times_set": times_set}}
 
     def initial_carry(self, num_envs: int) -> Array:
         return jnp.zeros((num_envs, self.obs_size + self._action_registers + 1))
 
-    def observe(self, params: Params, carry: Array, percept: TimeStep, key: Array) -> tuple[Array, Array]:
-        state = self._pushed(carry, percept.last_action, _frame(percept.obs), first=percept.first)
+    def observe(self, params: Params, carry: Array, timestep: TimeStep, key: Array) -> tuple[Array, Array]:
+        state = self._pushed(carry, timestep.last_action, _frame(timestep.obs), first=timestep.first)
         return state, self.features(state)
 
     def observe_windows(self, params: Params, windows: Transition, key: Array) -> Transition:
-        def read_row(state: Array, row: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-            state = self._pushed(state, row[0], _frame(row[1]), first=row[2])
+        def read_row(state: Array, timestep: TimeStep) -> tuple[Array, Array]:
+            state, _ = self.observe(params, state, timestep, key)
             return state, state
 
-        rows = jnp.roll(windows.action, 1, axis=1), windows.obs, episode_starts(windows)
-        by_time = jax.tree.map(lambda x: x.swapaxes(0, 1), rows)
-        _, states = jax.lax.scan(read_row, self.initial_carry(len(windows.reward)), by_time)
-        return windows._replace(extras=states.swapaxes(0, 1))
+        _, states = jax.lax.scan(read_row, self.initial_carry(len(windows.reward)), by_time(TimeStep.of(windows)))
+        return windows._replace(extras=by_time(states))
 
     def starts(self, params: Params, rows: Transition, key: Array) -> Array:
         return rows.extras
 
-    def present_state(self, carry: Array, features: Array, percept: TimeStep) -> Array:  # type: ignore[override]
+    def present_state(self, carry: Array, features: Array, timestep: TimeStep) -> Array:  # type: ignore[override]
         return carry
 
     def features(self, state: Array) -> Array:
@@ -110,24 +108,14 @@ class GridModel(TrainedModel):
     def encode(self, params: Params, obs: Array, key: Array) -> Array:
         return _frame(obs).astype(jnp.float32)
 
-    def window_loss(
-        self, params: Params, hyper: Hyper, windows: Transition, key: Array, weights: Array | None = None
-    ) -> tuple[Array, tuple[Metrics, Transition]]:
-        """Of each window's last row, since the earlier ones lack a full history."""
-        last = indexed(self.observe_windows(params, windows, key), np.s_[:, -1:])
-        loss, terms = self.loss(params, hyper, as_rows(last), key, weights)
-        return loss, (terms, last)
+    def window_loss(self, params: Params, state: PyTree, hyper: Hyper, windows: Transition, key: Array) -> WindowLoss:
+        """For each window's last row, since the earlier ones lack a full history. Its entries' flips are f:
 
-    def loss(
-        self, params: Params, hyper: Hyper, rows: Transition, key: Array, weights: Array | None = None
-    ) -> tuple[Array, Metrics]:
-        """The mean over observed rows [B, ...], whose entries' flips are f, of
-
-            − obs_weight · (Σ log p(f | s, a) + log p(z | s, a) + Σ log p(f | s, a, z))
-            − reward_weight · log p(r | s, a, z) − continuation_weight · log p(c | s, a, z)
-
-        With `weights` [B] the mean is weighted, and the terms include each row's loss.
+        − obs_weight · (Σ log p(f | s, a) + log p(z | s, a) + Σ log p(f | s, a, z))
+        − reward_weight · log p(r | s, a, z) − continuation_weight · log p(c | s, a, z)
         """
+        last = indexed(self.observe_windows(params, windows, key), np.s_[:, -1:])
+        rows = as_rows(last)
         before, event, flips = self._explained(params, rows.extras, rows.action, _frame(rows.next_obs))
         logits, pooled = self._given(params, before._replace(flips=stop_gradient(before.flips)), event)
         events = jnp.minimum(before.events, LARGEST_LOGIT)
@@ -140,14 +128,8 @@ class GridModel(TrainedModel):
             "reward_loss": self.reward_head.loss(reward, rows.reward / self.reward_unit(params)),
             "continuation_loss": bernoulli_nll(continuation, 1.0 - rows.terminated),
         }
-        losses = (
-            hyper["obs_weight"] * (terms["forecast_loss"] + terms["event_loss"] + terms["obs_loss"])
-            + hyper["reward_weight"] * terms["reward_loss"]
-            + hyper["continuation_weight"] * terms["continuation_loss"]
-        )
         terms["not_binary"] = 1.0 * (flatten(rows.next_obs) != _frame(rows.next_obs)).any(axis=1)
-        loss, terms = jax.tree.map(lambda x: jnp.mean(x if weights is None else weights * x), (losses, terms))
-        return loss, terms | ({} if weights is None else {ROW_LOSSES: losses})
+        return WindowLoss(weighted_sum(hyper, terms), terms, last)
 
     def step(self, params: Params, state: Array, action: Array, key: Array) -> Array:
         return self._sample(params, state, action, key)[0]

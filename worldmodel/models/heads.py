@@ -1,22 +1,39 @@
 """What all of our learned models have: reward and continuation heads, and the running scales of their data."""
 
+from abc import abstractmethod
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from environments.task import Task
 from worldmodel.config.options.models import LearnedModelOptions
 from worldmodel.config.options.networks import NetworkOptions
 from worldmodel.maths.distributions import bernoulli_nll
-from worldmodel.maths.pytrees import Metrics, Params, State
-from worldmodel.maths.scales import Scale, in_own_units, magnitude, no_scale, standardised
+from worldmodel.maths.pytrees import Distribution, Hyper, Metrics, Params, State
+from worldmodel.maths.scales import Scale, Statistics, magnitude, no_statistics
 from worldmodel.models.contract import STATISTICS, TrainedModel, with_rows
+from worldmodel.models.latent_variables import CategoricalLatents, Latents
 from worldmodel.networks.heads import scalar_head
 from worldmodel.networks.layers import MLP
 from worldmodel.networks.observations import Decoder, flatten
 from worldmodel.networks.one_hot import Features
 from worldmodel.replay.ring import Transition
+
+# The option that weights each term. The KL's two halves come weighted, and any other metric is only logged.
+_WEIGHTS = {
+    **dict.fromkeys(("obs_loss", "forecast_loss", "event_loss"), "obs_weight"),
+    "reward_loss": "reward_weight",
+    "continuation_loss": "continuation_weight",
+    "kl_loss": None,
+    "entropy_loss": "entropy_weight",
+}
+
+
+def weighted_sum(hyper: Hyper, terms: Metrics) -> Array:
+    weighted = (terms[name] * (hyper[weight] if weight else 1) for name, weight in _WEIGHTS.items() if name in terms)
+    return sum(weighted, jnp.zeros(()))
 
 
 class ModelWithHeads(TrainedModel):
@@ -26,16 +43,16 @@ class ModelWithHeads(TrainedModel):
         self.head = MLP(network or options.network, 1)  # of the continuation's logit
         self.normalizes = getattr(options, "normalize_data", False)
 
-    def init_scales(self) -> dict[str, Scale]:
+    def init_scales(self) -> dict[str, Statistics]:
         """Entries for the model's statistics."""
-        return {"obs": no_scale(self.obs_size), "reward": no_scale(1)} if self.normalizes else {}
+        return {"obs": no_statistics(self.obs_size), "reward": no_statistics(1)} if self.normalizes else {}
 
     def on_rows(self, params: Params, rows: Transition) -> Params:
         return params | {STATISTICS: with_rows(params[STATISTICS], rows)} if self.normalizes else params
 
     def scaled_obs(self, params: Params, obs: Array) -> Array:
         """Flat observations [..., O] as the networks take them."""
-        return standardised(params[STATISTICS]["obs"], obs) if self.normalizes else obs
+        return Scale.of(params[STATISTICS]["obs"]).standardised(obs) if self.normalizes else obs
 
     def head_inputs(self, states: State, actions: Array, next_states: State) -> tuple[Features, ...]:
         return states, self.action_input(actions)
@@ -73,9 +90,11 @@ class ModelWithHeads(TrainedModel):
 class ModelWithDecoder(ModelWithHeads):
     """One whose features are latents, from which it reconstructs observations."""
 
+    has_latents = True
+    latents: Latents
     decoder: Decoder
 
-    def init_scales(self) -> dict[str, Scale]:
+    def init_scales(self) -> dict[str, Statistics]:
         """Pixels have a known range, and what is beside them is squashed."""
         return {name: x for name, x in super().init_scales().items() if name != "obs" or not self.decoder.images}
 
@@ -88,7 +107,27 @@ class ModelWithDecoder(ModelWithHeads):
 
     def decode(self, params: Params, features: Features) -> Array:
         mean = self.decoder.mean(params["decoder"], features)
-        return in_own_units(params[STATISTICS]["obs"], mean) if self._standardises else mean
+        if not self._standardises:
+            return mean
+        statistics = params[STATISTICS]["obs"]
+        is_unseen = 1.0 * (statistics["count"] == 0)
+        return Scale.of(statistics)._replace(if_constant=is_unseen).in_own_units(mean)  # a constant stays as it is
+
+    @abstractmethod
+    def beliefs(self, params: Params, rows: Transition, key: Array) -> tuple[Distribution, Distribution]:
+        """The posterior and the prior of the latent that each observed row [B, ...] leads to."""
+
+    def latent_statistics(self, params: Params, rows: Transition, key: Array) -> Metrics:
+        """Of each observed row's N latents: their KLs and entropies [B, N], and any classes' chances [B, N, C]."""
+        posterior, prior = self.beliefs(params, rows, key)
+        found = {
+            "kl": self.latents.kls(posterior, prior),
+            "prior_entropy": self.latents.entropies(prior),
+            "posterior_entropy": self.latents.entropies(posterior),
+        }
+        if isinstance(self.latents, CategoricalLatents):
+            found["probabilities"] = jax.nn.softmax(self.latents.mixed(posterior))
+        return found
 
     @property
     def _standardises(self) -> bool:

@@ -20,17 +20,17 @@ from environments.task import Task
 from worldmodel.config.options.models import EnsembleOptions
 from worldmodel.errors import InputError
 from worldmodel.maths.distributions import gaussian_nll
-from worldmodel.maths.pytrees import Hyper, Metrics, Params, PyTree, indexed
-from worldmodel.maths.scales import along, no_scale
-from worldmodel.models.contract import STATISTICS, TimeStep, with_rows
-from worldmodel.models.ensemble import SMALLEST_STD, STD_WEIGHT, Ensemble, Prediction
+from worldmodel.maths.pytrees import Hyper, Params, PyTree, by_time, indexed
+from worldmodel.maths.scales import Scale, along, no_statistics
+from worldmodel.models.contract import STATISTICS, TimeStep, WindowLoss, with_rows
+from worldmodel.models.ensemble import SMALLEST_STD, STD_WEIGHT, Ensemble, MemberOutputs
 from worldmodel.networks.actions import within_bounds
 from worldmodel.networks.layers import MLP
 from worldmodel.networks.observations import flatten
 from worldmodel.networks.one_hot import Features, dense, width
 from worldmodel.replay.folds import windows_around
 from worldmodel.replay.ring import Transition
-from worldmodel.replay.samplers import as_windows, episode_starts
+from worldmodel.replay.samplers import as_windows, in_first_episode
 
 MOST_INPUTS, MOST_FITTED_ROWS = 2048, 20_000
 FAINTEST = 1e-3  # a direction of the inputs with less variance than this is not magnified to 1
@@ -54,6 +54,7 @@ class HistoryEnsemble(Ensemble):
     def __init__(self, options: EnsembleOptions, task: Task) -> None:
         super().__init__(options, task)
         self.rows, self.action_size = options.history or 1, width(self._numbers(self.no_action()))
+        self.num_members, self.context_rows = options.members, self.rows
         self.inputs = self.rows * (self.obs_size + self.action_size)
         if self.inputs > MOST_INPUTS:
             raise InputError(
@@ -75,46 +76,51 @@ class HistoryEnsemble(Ensemble):
             "members": jax.vmap(member)(jax.random.split(members_key, self.options.members)),
             "usual_disagreement": {"log": jnp.zeros(())},
             **self.init_heads(heads_key, state),
-            STATISTICS: {"reward": no_scale(1), "history": scales},
+            STATISTICS: {"reward": no_statistics(1), "history": scales},
         }
 
     def on_rows(self, params: Params, rows: Transition) -> Params:
         return params | {STATISTICS: with_rows(params[STATISTICS], rows)}
 
-    def on_dataset(
-        self, params: Params, rows: Transition, left_out: np.ndarray | None = None, origin: Any = 0.0
-    ) -> Params:
+    def on_dataset(self, params: Params, rows: Transition) -> Params:
+        return self.on_folds(params, rows, np.zeros((1, len(rows.reward)), bool), 0.0)
+
+    def on_folds(self, params: Params, rows: Transition, left_out: np.ndarray, origin: Any) -> Params:
         """Fix the scales, and fit each member's linear part on the rows [N, ...] that are not `left_out` [M, N].
 
         A model that has been loaded keeps its own. The rows' observations are measured from `origin` [O].
         """
         with jax.default_matmul_precision("highest"):
-            left_out = np.zeros((1, len(rows.reward)), bool) if left_out is None else left_out
             fitted = self.measured_from(self._fitted(params, rows, left_out, origin), -origin)
         known = params[STATISTICS]["history"]["known"]
         return self.on_rows(select(known, params, fitted), rows)
 
     def measured_from(self, params: Params, origin: Any) -> Params:
-        """The same model, for observations from which `origin` [O] has been subtracted."""
         scales = params[STATISTICS]["history"]
         return with_scales(params, obs_mean=scales["obs_mean"] - origin)
+
+    def with_members(self, params: Params, others: Params, chosen: Array) -> Params:
+        return params | {"members": select(chosen, params["members"], others["members"])}
+
+    def with_given(self, params: Params, state: Array, given: Array) -> Array:
+        obs = jnp.where(jnp.isnan(given), self._newest(state), _scale(params, "obs").standardised(given))
+        return state.at[:, (self.rows - 1) * self.obs_size : self.rows * self.obs_size].set(obs)
 
     def initial_carry(self, num_envs: int) -> Array:
         return jnp.zeros((num_envs, self.inputs - self.action_size + 1))
 
-    def observe(self, params: Params, carry: Array, percept: TimeStep, key: Array) -> tuple[Array, Array]:
-        obs = self._standardised(params, "obs", flatten(percept.obs))
+    def observe(self, params: Params, carry: Array, timestep: TimeStep, key: Array) -> tuple[Array, Array]:
+        obs = _scale(params, "obs").standardised(flatten(timestep.obs))
         resting = jnp.concatenate([jnp.tile(obs, (1, self.rows)), carry[:, self.rows * self.obs_size :] * 0], axis=1)
-        state = select(percept.first, resting, self._pushed(self._recent(params, carry, percept.last_action), obs))
+        state = select(timestep.first, resting, self._pushed(self._recent(params, carry, timestep.last_action), obs))
         return state, state
 
     def observe_windows(self, params: Params, windows: Transition, key: Array) -> Transition:
         def read(state: Array, timestep: TimeStep) -> tuple[Array, Array]:
             return self.observe(params, state, timestep, key)
 
-        timesteps = TimeStep(windows.obs, jnp.roll(windows.action, 1, axis=1), episode_starts(windows))
-        _, states = jax.lax.scan(read, self.initial_carry(len(windows.reward)), _by_time(timesteps))
-        return windows._replace(extras=_by_time(states))
+        _, states = jax.lax.scan(read, self.initial_carry(len(windows.reward)), by_time(TimeStep.of(windows)))
+        return windows._replace(extras=by_time(states))
 
     def starts(self, params: Params, rows: Transition, key: Array) -> Array:
         return rows.extras
@@ -124,15 +130,12 @@ class HistoryEnsemble(Ensemble):
         return self.observe(params, rows.extras, timestep, key)[0]
 
     def decode(self, params: Params, features: Features) -> Array:
-        obs, scales = self._newest(dense(features)), params[STATISTICS]["history"]
-        return along(obs, scales["obs_mean"]) + along(obs, scales["obs_unit"]) * obs
+        return _scale(params, "obs").in_own_units(self._newest(dense(features)))
 
     def head_inputs(self, states: Array, actions: Array, next_states: Array) -> tuple[Features, ...]:
         return self._newest(states), self.action_input(actions), self._newest(next_states)
 
-    def window_loss(
-        self, params: Params, hyper: Hyper, windows: Transition, key: Array
-    ) -> tuple[Array, tuple[Metrics, Transition]]:
+    def window_loss(self, params: Params, state: PyTree, hyper: Hyper, windows: Transition, key: Array) -> WindowLoss:
         """Each member reads the first K rows of its own share of the windows, and forecasts the other T steps:
 
             obs_weight · Σ over members and entries of ( mean over t of Huber((ôₜ − oₜ) / u) − 0.1 · log N(Δ; sg μ, σ) )
@@ -144,22 +147,20 @@ class HistoryEnsemble(Ensemble):
         rows, ahead = indexed(observed, np.s_[:, self.rows - 1]), indexed(windows, np.s_[:, self.rows - 1 :])
         own, steps = as_windows(ahead, self.options.members), ahead.reward.shape[1]
         states = self.member_paths(params, as_windows(rows, self.options.members).extras, own.action)
-        real = self._standardised(params, "obs", own.next_obs.reshape(*own.reward.shape, -1))
+        real = _scale(params, "obs").standardised(own.next_obs.reshape(*own.reward.shape, -1))
         unit = jnp.minimum(scales["change_unit"] * math.sqrt(steps), 1) / 2
         errors = optax.huber_loss((self._newest(states) - real) / along(real, unit)).sum(axis=-1)
-        running = (jnp.cumsum(episode_starts(ahead), axis=1) == 1).reshape(errors.shape)
+        running = in_first_episode(ahead).reshape(errors.shape)
         forecast_loss = self.options.members * jnp.sum(errors * running) / running.sum()
 
         after, predictions = self.features_after(params, rows, key), self.predict(params, rows.extras, rows.action)
         change = (self._newest(after) - self._newest(rows.extras)) / scales["change_unit"][None]
         noise_loss = gaussian_nll(stop_gradient(predictions.mean), predictions.std, change[None]).sum(axis=(0, 2))
-        terms = self.head_losses(params, rows.extras, rows, after) | {
-            "obs_loss": forecast_loss + STD_WEIGHT * noise_loss
-        }
-        loss, terms = self._weighted(params, hyper, terms, predictions)
-        return loss, (terms, observed)
+        terms = self.head_losses(params, rows.extras, rows, after)
+        terms["obs_loss"] = forecast_loss + STD_WEIGHT * noise_loss
+        return WindowLoss(*self._weighted(params, hyper, terms, predictions), observed)
 
-    def predict(self, params: Params, obs: Array, action: Array) -> Prediction:
+    def predict(self, params: Params, obs: Array, action: Array) -> MemberOutputs:
         """Every member's, each [M, B, O], at states [B, S]."""
         return self._predictions(params, self._recent(params, obs, within_bounds(self.task.action_space, action)))
 
@@ -169,32 +170,30 @@ class HistoryEnsemble(Ensemble):
         return self._changed(params, recent, self._predictions(params, recent).mean.mean(axis=0))
 
     def member_paths(self, params: Params, states: Array, actions: Array) -> Array:
-        """Each member's own forecast [M, B, T, S], from its states [M, B, S] under its actions [M, B, T, ...]."""
-
         def path(member: Params, state: Array, actions: Array) -> Array:
             def advance(state: Array, action: Array) -> tuple[Array, Array]:
                 recent = self._recent(params, state, action)
                 state = self._changed(params, recent, self._outputs(params, member, recent)[:, : self.obs_size])
                 return state, state
 
-            return _by_time(jax.lax.scan(advance, state, _by_time(actions))[1])
+            return by_time(jax.lax.scan(advance, state, by_time(actions))[1])
 
         return jax.vmap(path)(params["members"], states, actions)
 
     def _sample(
-        self, params: Params, state: Array, action: Array, predictions: Prediction, noise: Array | float, key: Array
+        self, params: Params, state: Array, action: Array, predictions: MemberOutputs, noise: Array | float, key: Array
     ) -> Array:
         mean, std, _, uniform = self._of_one_member(predictions, key)
         change = mean + noise * std * jnp.sqrt(2) * jax.lax.erf_inv(2 * uniform - 1)
         return self._changed(params, self._recent(params, state, within_bounds(self.task.action_space, action)), change)
 
-    def _spread(self, params: Params, predictions: Prediction) -> Array:
+    def _spread(self, params: Params, predictions: MemberOutputs) -> Array:
         return jnp.sqrt(predictions.mean.var(axis=0).mean(axis=-1) + 1e-8)
 
-    def _predictions(self, params: Params, recent: Array) -> Prediction:
+    def _predictions(self, params: Params, recent: Array) -> MemberOutputs:
         outputs = jax.vmap(lambda member: self._outputs(params, member, recent))(params["members"])
         mean, spread = jnp.split(outputs, 2, axis=-1)
-        return Prediction(mean, SMALLEST_STD + jax.nn.softplus(spread), mean)
+        return MemberOutputs(mean, SMALLEST_STD + jax.nn.softplus(spread), mean)
 
     def _outputs(self, params: Params, member: Params, recent: Array) -> Array:
         """Neighbouring rows are nearly equal, and what matters is their difference; so the inputs are whitened."""
@@ -212,7 +211,7 @@ class HistoryEnsemble(Ensemble):
 
     def _recent(self, params: Params, state: Array, action: Array) -> Array:
         """[B, inputs]: the state's K observations, and K actions with this one as the last."""
-        action, end = self._standardised(params, "action", self._numbers(action)), self.rows * self.obs_size
+        action, end = _scale(params, "action").standardised(self._numbers(action)), self.rows * self.obs_size
         earlier = jnp.where(state[:, -1:] > 0, state[:, end:-1], jnp.tile(action, (1, self.rows - 1)))
         return jnp.concatenate([state[:, :end], earlier, action], axis=1)
 
@@ -236,22 +235,18 @@ class HistoryEnsemble(Ensemble):
     def _numbers(self, action: Array) -> Array:
         return dense(self.action_input(action)) if isinstance(self.task.action_space, Discrete) else flatten(action)
 
-    def _standardised(self, params: Params, name: str, values: Array) -> Array:
-        scales = params[STATISTICS]["history"]
-        return (values - along(values, scales[f"{name}_mean"])) / along(values, scales[f"{name}_unit"])
-
     def _fitted(self, params: Params, rows: Transition, left_out: np.ndarray, origin: Any) -> Params:
         scales, obs, next_obs = dict(params[STATISTICS]["history"]), flatten(rows.obs), flatten(rows.next_obs)
         actions, mean = self._numbers(rows.action), jax.lax.optimization_barrier(obs.mean(axis=0) + origin)
-        scales |= {"obs_mean": mean - origin, "obs_unit": _unit(obs)}  # a mean that float32 can store
-        scales |= {"action_mean": actions.mean(axis=0), "action_unit": _unit(actions, UNKNOWN_UNIT)}
+        scales |= {"obs_mean": mean - origin, "obs_unit": Scale.fitted(obs).unit}  # a mean that float32 can store
+        scales |= {"action_mean": actions.mean(axis=0), "action_unit": Scale.fitted(actions, UNKNOWN_UNIT).unit}
         params = params | {STATISTICS: params[STATISTICS] | {"history": scales}}
-        obs, next_obs = (self._standardised(params, "obs", x) for x in (obs, next_obs))
+        obs, next_obs = (_scale(params, "obs").standardised(x) for x in (obs, next_obs))
         never_falls = (next_obs >= obs).all(axis=0) & (obs[1:] >= next_obs[:-1]).all(axis=0)
         counts = never_falls & ((next_obs > obs).mean(axis=0) > COUNTING_SHARE)
         scales["low"] = jnp.where(counts, -UNBOUNDED, -_ceilings(-obs, -next_obs))
         scales["high"] = jnp.where(counts, UNBOUNDED, _ceilings(obs, next_obs))
-        scales |= {"change_unit": _unit(next_obs - obs), "known": jnp.ones(())}
+        scales |= {"change_unit": Scale.fitted(next_obs - obs).unit, "known": jnp.ones(())}
 
         chosen = np.unique(np.linspace(0, len(obs) - 1, MOST_FITTED_ROWS).astype(int))
         windows = self.observe_windows(params, windows_around(rows, chosen, self.rows - 1, 1), jax.random.key(0))
@@ -269,6 +264,11 @@ class HistoryEnsemble(Ensemble):
 
         linear = jax.lax.map(least_squares, jnp.asarray(~left_out[:, chosen], jnp.float32))
         return params | {"members": params["members"] | {"linear": linear + 0 * params["members"]["linear"]}}
+
+
+def history_scales(params: Params) -> Params | None:
+    """The scales and bounds of a model's parameters, if they are those of an ensemble with a history."""
+    return params.get(STATISTICS, {}).get("history") if "usual_disagreement" in params else None
 
 
 def with_scales(params: Params, **changed: Any) -> Params:
@@ -296,10 +296,6 @@ def _ceilings(obs: Array, next_obs: Array) -> Array:
     return high + 10 * width * ~(is_limit & is_left)
 
 
-def _unit(values: Array, if_constant: float = 1.0) -> Array:
-    """Rounding gives a constant column a deviation too."""
-    return jnp.where(jnp.ptp(values, axis=0) > 0, values.std(axis=0), if_constant)
-
-
-def _by_time(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: x.swapaxes(0, 1), tree)
+def _scale(params: Params, name: str) -> Scale:
+    scales = params[STATISTICS]["history"]
+    return Scale(scales[f"{name}_mean"], scales[f"{name}_unit"])

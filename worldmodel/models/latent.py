@@ -11,7 +11,7 @@ from environments.task import Task
 from worldmodel.config.options.models import LatentModelOptions
 from worldmodel.errors import InputError
 from worldmodel.maths.pytrees import Distribution, Hyper, Metrics, Params
-from worldmodel.models.heads import ModelWithDecoder
+from worldmodel.models.heads import ModelWithDecoder, weighted_sum
 from worldmodel.models.latent_variables import make_latents
 from worldmodel.networks.layers import MLP
 from worldmodel.networks.observations import Decoder, encoder
@@ -79,14 +79,7 @@ class LatentModel(ModelWithDecoder):
         masked = "kl_loss" if self.options.terminal_mask == "kl" else "obs_loss"
         terms[masked] = jnp.where(rows.terminated, 0, terms[masked])
         terms = jax.tree.map(jnp.mean, terms)
-        loss = (
-            hyper["obs_weight"] * terms["obs_loss"]
-            + hyper["reward_weight"] * terms["reward_loss"]
-            + hyper["continuation_weight"] * terms["continuation_loss"]
-            + terms["kl_loss"]
-            + hyper["entropy_weight"] * terms["entropy_loss"]
-        )
-        return loss, terms
+        return weighted_sum(hyper, terms), terms
 
     def differentiable_states(self, params: Params, rows: Transition, key: Array) -> tuple[Array, Array, Array]:
         sample, (next_key, prior_key) = self.latents.differentiable_sample, jax.random.split(key)

@@ -1,7 +1,7 @@
 """The kinds of latent variable. Each reads a network's output [..., outputs] as a distribution."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +19,9 @@ from worldmodel.maths.distributions import (
     sample_categorical,
     straight_through,
 )
-from worldmodel.maths.pytrees import Distribution, Params
+from worldmodel.maths.pytrees import Distribution
 from worldmodel.networks.layers import STD_ACTIVATIONS
-from worldmodel.networks.observations import Decoder
 from worldmodel.networks.one_hot import Features, OneHot, dense
-from worldmodel.replay.ring import Transition
 
 
 class Latents(ABC):
@@ -145,16 +143,3 @@ def make_latents(options: LatentVariableOptions) -> Latents:
     if isinstance(options, LatentModelOptions):  # the paper's tuned settings depend on a prior with no `min_std`
         return GaussianLatents(options, options.std_act, (0.0, options.min_std))
     return GaussianLatents(options, "sigmoid2", (0.1, 0.1))
-
-
-@runtime_checkable
-class LatentVariableModel(Protocol):
-    """A model whose use of its latents a dream can show."""
-
-    latents: Latents
-    decoder: Decoder
-
-    def prepared_obs(self, params: Params, obs: Array) -> Array: ...
-
-    def beliefs(self, params: Params, rows: Transition, key: Array) -> tuple[Distribution, Distribution]:
-        """The posterior and the prior of the latent that each observed row [B, ...] leads to."""

@@ -7,10 +7,10 @@ from jax import Array
 from environments.task import Task
 from worldmodel.config.options.models import ObservationModelOptions
 from worldmodel.maths.distributions import bernoulli_nll, gaussian_nll
-from worldmodel.maths.moments import no_moments, standard_deviation, update_moments
 from worldmodel.maths.pytrees import Hyper, Metrics, Params
+from worldmodel.maths.scales import Scale, deviation, no_moments, update_moments
 from worldmodel.models.contract import STATISTICS
-from worldmodel.models.heads import ModelWithHeads
+from worldmodel.models.heads import ModelWithHeads, weighted_sum
 from worldmodel.networks.layers import MLP
 from worldmodel.networks.observations import flatten
 from worldmodel.replay.ring import Transition
@@ -60,16 +60,10 @@ class ObservationModel(ModelWithHeads):
         if self.binary:
             nll = bernoulli_nll(prediction, next_obs)
         else:
-            mean, scale = self._change_scale(params)
-            nll = gaussian_nll(prediction, 1.0, (next_obs - obs - mean) / scale)
+            nll = gaussian_nll(prediction, 1.0, self._change_scale(params).standardised(next_obs - obs))
         terms = self.head_losses(params, obs, rows) | {"obs_loss": jnp.where(rows.terminated, 0, nll.sum(-1))}
         terms = jax.tree.map(jnp.mean, terms)
-        loss = (
-            hyper["obs_weight"] * terms["obs_loss"]
-            + hyper["reward_weight"] * terms["reward_loss"]
-            + hyper["continuation_weight"] * terms["continuation_loss"]
-        )
-        return loss, terms
+        return weighted_sum(hyper, terms), terms
 
     def step(self, params: Params, state: Array, action: Array, key: Array) -> Array:
         prediction = self._predict(params, state, action)
@@ -78,8 +72,7 @@ class ObservationModel(ModelWithHeads):
             return ones.astype(jnp.float32)
         if self.samples:
             prediction += jax.random.normal(key, prediction.shape)
-        mean, scale = self._change_scale(params)
-        return state + mean + scale * prediction
+        return state + self._change_scale(params).in_own_units(prediction)
 
     def differentiable_states(self, params: Params, rows: Transition, key: Array) -> tuple[Array, Array, Array]:
         """Only the guess depends on the parameters. For binary observations it is each entry's probability."""
@@ -92,10 +85,9 @@ class ObservationModel(ModelWithHeads):
     def _predict(self, params: Params, obs: Array, action: Array) -> Array:
         return self.dynamics(params["next_obs"], self.scaled_obs(params, obs), self.action_input(action))
 
-    def _change_scale(self, params: Params) -> tuple[Array, Array]:
-        """Each [1, O]."""
+    def _change_scale(self, params: Params) -> Scale:
         moments = params[STATISTICS]
         floor: Array | float = 1e-4
         if self.normalizes:  # a change that is always the same differs by rounding, which must not count as an error
             floor = 1e-20 + 1e-6 * jnp.maximum(-moments["obs"]["low"], moments["obs"]["high"])
-        return moments["mean"][None], standard_deviation(moments, floor)[None]
+        return Scale(moments["mean"], deviation(moments), floor, if_constant=floor)

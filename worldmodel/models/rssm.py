@@ -21,10 +21,10 @@ from environments.batch import select
 from environments.task import Task
 from worldmodel.config.options.models import RSSMOptions
 from worldmodel.config.options.networks import NetworkOptions
-from worldmodel.maths.pytrees import Distribution, Hyper, Metrics, Params
-from worldmodel.maths.sparse import only_where
+from worldmodel.maths.kernels import only_where
+from worldmodel.maths.pytrees import Distribution, Hyper, Metrics, Params, by_time
 from worldmodel.models.contract import TimeStep
-from worldmodel.models.heads import ModelWithDecoder
+from worldmodel.models.heads import ModelWithDecoder, weighted_sum
 from worldmodel.models.latent_variables import make_latents
 from worldmodel.networks.layers import (
     MLP,
@@ -36,9 +36,9 @@ from worldmodel.networks.layers import (
 )
 from worldmodel.networks.observations import Decoder, encoder
 from worldmodel.networks.one_hot import Features, dense
+from worldmodel.replay.replay import Stored
 from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import as_rows, episode_starts
-from worldmodel.replay.states import Stored
 
 FIRSTS_AT_ONCE = 8
 
@@ -67,6 +67,7 @@ class RSSM(ModelWithDecoder):
         outer = network.model_copy(update={"hidden_layers": options.encoder_layers})
         prior_layers = network.hidden_layers if options.prior_layers is None else options.prior_layers
         self.units = options.recurrent_units
+        self.stores_states = options.stored_states
         self.latents = make_latents(options)
         self.decoder = Decoder(options, outer, task, "symlog")
         self.encoder = encoder("agent.model.encoder", options, outer, task)
@@ -93,10 +94,12 @@ class RSSM(ModelWithDecoder):
     def initial_carry(self, num_envs: int) -> Array:
         return jnp.zeros((num_envs, self.units + self.latents.size))
 
-    def observe(self, params: Params, carry: Array, percept: TimeStep, key: Array) -> tuple[Array, Array]:
-        history = carry, dense(self.action_input(percept.last_action))
-        state, action = select(percept.first, jax.tree.map(jnp.zeros_like, history), history)
-        state = self._correct(params, self._advance(params, state, action), self._embed(params, percept.obs), key).state
+    def observe(self, params: Params, carry: Array, timestep: TimeStep, key: Array) -> tuple[Array, Array]:
+        history = carry, dense(self.action_input(timestep.last_action))
+        state, action = select(timestep.first, jax.tree.map(jnp.zeros_like, history), history)
+        state = self._correct(
+            params, self._advance(params, state, action), self._embed(params, timestep.obs), key
+        ).state
         return state, state
 
     def step(self, params: Params, state: Array, action: Array, key: Array) -> Array:
@@ -114,8 +117,8 @@ class RSSM(ModelWithDecoder):
         firsts, stored = episode_starts(windows), windows.extras
         if isinstance(stored, Stored):
             firsts = firsts.at[:, 0].set(~stored.known)
-        by_time = jax.tree.map(lambda x: x.swapaxes(0, 1), windows._replace(extras=firsts))
-        rows, actions = as_rows(by_time), dense(self.action_input(by_time.action))
+        steps = by_time(windows._replace(extras=firsts))
+        rows, actions = as_rows(steps), dense(self.action_input(steps.action))
 
         # A state with no history needs no scan, so every row gets one, in case it is a first.
         h = self._advance(params, self.initial_carry(1), jnp.zeros_like(actions[0, :1]))
@@ -131,11 +134,11 @@ class RSSM(ModelWithDecoder):
             after = self._correct(params, self._advance(params, before.state, action), embedded, key)
             return after, RowStates(first, before, after)
 
-        inputs = by_time.extras, fresh, actions, embedded, jax.random.split(scan_key, length)
+        inputs = steps.extras, fresh, actions, embedded, jax.random.split(scan_key, length)
         start = jax.tree.map(lambda x: jnp.ones_like(x[0]), fresh)
         start = start._replace(state=stored.state) if isinstance(stored, Stored) else start
         _, states = jax.lax.scan(read_row, start, inputs)
-        return windows._replace(extras=jax.tree.map(lambda x: x.swapaxes(0, 1), states))
+        return windows._replace(extras=by_time(states))
 
     def loss(self, params: Params, hyper: Hyper, rows: Transition, key: Array) -> tuple[Array, Metrics]:
         """DreamerV3's prediction, dynamics and representation losses, as a mean over observed rows [B, ...]:
@@ -169,17 +172,13 @@ class RSSM(ModelWithDecoder):
         of_first = losses_of(before, self._of_firsts(first, obs_loss, before.state, rows.obs))
         terms = {name: of_next[name] + jnp.where(first, of_first[name], 0) for name in of_next}
         terms = jax.tree.map(jnp.mean, terms | self.head_losses(params, before.state, rows, after.state))
-        loss = (
-            hyper["obs_weight"] * terms["obs_loss"]
-            + hyper["reward_weight"] * terms["reward_loss"]
-            + hyper["continuation_weight"] * terms["continuation_loss"]
-            + terms["kl_loss"]
-            + hyper["entropy_weight"] * terms["entropy_loss"]
-        )
-        return loss, terms | {"kl": of_next["kl"].mean()}
+        return weighted_sum(hyper, terms), terms | {"kl": of_next["kl"].mean()}
 
     def starts(self, params: Params, rows: Transition, key: Array) -> Array:
         return rows.extras.before.state
+
+    def states_to_store(self, observed: Transition) -> Array | None:
+        return observed.extras.before.state if self.stores_states else None
 
     def features_after(self, params: Params, rows: Transition, key: Array) -> Array:
         return rows.extras.after.state

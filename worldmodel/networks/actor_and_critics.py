@@ -58,3 +58,8 @@ class SquashedActor(MLP):
         """α · (entropy − target · A), which lowers α while the entropy is above its target for each dimension."""
         loss = jnp.exp(alpha["log"]) * (entropy - target * self.actions)
         return loss, {"alpha_loss": loss, "alpha": jnp.exp(alpha["log"])}
+
+
+def alpha_of(params: Params) -> Array | float:
+    """The temperature, which is 0 where the entropy bonus is off."""
+    return jnp.exp(params["alpha"]["log"]) if "alpha" in params else 0.0

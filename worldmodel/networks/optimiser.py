@@ -1,5 +1,9 @@
-"""AdamW as the paper has it, and DreamerV3's LaProp."""
+"""Gradient steps: by AdamW as the paper has it, or by DreamerV3's LaProp."""
 
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
@@ -11,6 +15,29 @@ from worldmodel.maths.replicas import mean_over_replicas
 from worldmodel.networks.spectral import after_power_iteration
 
 ADAMW = OptimiserOptions()
+
+
+class Descent(NamedTuple):
+    params: dict[str, Params]
+    optimisers: dict[str, Any]
+    found: Any  # the loss's second result
+    gradient_norm: Array
+
+
+def descend(
+    part: str,
+    loss: Callable[[Params], tuple[Array, Any]],
+    params: dict[str, Params],
+    optimisers: dict[str, Any],
+    hyper: Hyper,
+    options: OptimiserOptions = ADAMW,
+) -> Descent:
+    """One step of `params[part]` down its loss, at `hyper`'s step size `PART_lr`, or else its `lr`."""
+    gradients, found = jax.grad(loss, has_aux=True)(params[part])
+    hyper = hyper | {"lr": hyper[f"{part}_lr"]} if f"{part}_lr" in hyper else hyper
+    stepped, optimiser = optimiser_step(params[part], optimisers[part], gradients, hyper, options)
+    norm = global_norm(mean_over_replicas(gradients))
+    return Descent(params | {part: stepped}, optimisers | {part: optimiser}, found, norm)
 
 
 def init_optimiser(params: Params, options: OptimiserOptions = ADAMW) -> optax.OptState:
@@ -35,10 +62,6 @@ def optimiser_step(
     return after_power_iteration(optax.apply_updates(params, change)), state
 
 
-def gradient_norm(gradients: Params) -> Array:
-    return global_norm(mean_over_replicas(gradients))
-
-
 def _direction(options: OptimiserOptions, traced: Hyper) -> optax.GradientTransformation:
     make = laprop if options.method == "laprop" else optax.scale_by_adam
     return make(traced["b1"], traced["b2"], traced["eps"])
@@ -57,3 +80,25 @@ def laprop(b1: float, b2: float, eps: float) -> optax.GradientTransformation:
         return flat.unpack(direction), state
 
     return optax.GradientTransformation(lambda params: chain.init(Flat(params).pack(params)), update)
+
+
+class Frozen:
+    """The pieces of one part that training must leave as they are, named by paths such as `model.encoder`."""
+
+    def __init__(self, part: str, paths: Iterable[str]) -> None:
+        self._paths = [path.split(".")[1:] for path in paths if path.split(".")[0] == part]
+
+    def without_gradient(self, params: Params) -> Params:
+        return self.restored(params, params, jax.lax.stop_gradient)
+
+    def restored(self, new: Params, old: Params, change: Callable[[Any], Any] = lambda x: x) -> Params:
+        """`new`, with the frozen pieces of `old`. A zero gradient is not enough, as weights also decay."""
+
+        def restore(new: Params, old: Params, path: list[str]) -> Params:
+            if not path:
+                return change(old)
+            return new | {name: restore(new[name], old[name], path[1:]) for name in new if name.lower() == path[0]}
+
+        for path in self._paths:
+            new = restore(new, old, path)
+        return new

@@ -1,20 +1,19 @@
 """What a planner is given, and what it must do."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from environments.spaces.masks import first_legal
 from environments.task import Task
-from worldmodel.compatibility import offering
-from worldmodel.learners.contract import Learner, legal_actions
 from worldmodel.maths.pytrees import Carry, Hyper, Params, State
 from worldmodel.maths.returns import survival_weights
-from worldmodel.models.contract import ImaginingModel, Rollout
-from worldmodel.models.legality import Legality
+from worldmodel.models.contract import ImaginingModel, Policy, Rollout, Scenario
+from worldmodel.models.masks import MaskModel
 from worldmodel.networks.actions import only_legal
 from worldmodel.networks.one_hot import Features
 
@@ -24,12 +23,13 @@ class Imagination:
     """The model and the learner as they are now. A state is a pytree [B, ...] that only they understand."""
 
     model: ImaginingModel
-    learner: Learner
+    learner: Any
+    mask_model: MaskModel
     params: dict[str, Params]
     hyper: Hyper  # the learner's
-    model_hyper: Hyper = field(default_factory=dict)
-    legality: Legality | None = None
+    model_hyper: Hyper
     root_mask: Array | None = None  # [E, A]: the environments' own, for the states in which the planner is to act
+    scenario: Scenario | None = None  # of its rollouts
 
     @property
     def gamma(self) -> Array:
@@ -53,22 +53,29 @@ class Imagination:
     def logits(self, state: State, action_mask: Array | None = None) -> Array:
         """The logits [B, A] of the learner's exploring policy, under the given mask or else the imagined one."""
         mask = self.action_mask(state) if action_mask is None else action_mask
-        logits = offering(self.learner.logits, action_mask=mask)
-        return only_legal(logits(self.params["learner"], self.hyper, self.model.features(state)), mask)
+        logits = self.learner.logits(self.params["learner"], self.hyper, self.model.features(state), mask)
+        return only_legal(logits, mask)
+
+    def actions(self, features: Features, key: Array, explore: bool, mask: Array | None) -> Array:
+        """The learner's, with each illegal one made the first legal one."""
+        return first_legal(self.learner.act(self.params["learner"], self.hyper, features, key, explore, mask), mask)
+
+    def policy(self, key: Array, features: Features) -> Array:
+        """The learner's exploring one, in imagination."""
+        return self.actions(features, key, True, self._mask(features))
 
     def play(self, state: State, horizon: int, key: Array) -> Rollout:
         """A rollout under the learner's exploring policy."""
+        return self.rollout(state, horizon, self.policy, key)
 
-        def policy(key: Array, features: Features) -> Array:
-            return legal_actions(
-                self.learner, self.params["learner"], self.hyper, features, key, True, self._mask(features)
-            )
-
-        return offering(self.model.rollout, hyper=self.model_hyper)(self.params["model"], state, policy, horizon, key)
+    def rollout(self, state: State, horizon: int, policy: Policy, key: Array) -> Rollout:
+        """One under any policy."""
+        rollout = self.model.rollout(self.params["model"], state, policy, horizon, key, self.model_hyper, self.scenario)
+        return self.mask_model.added_to(self.params, rollout)
 
     def imagine(self, state: State, actions: Array, key: Array) -> Rollout:
         """A rollout under the actions [H, B, ...]."""
-        return offering(self.model.imagine, hyper=self.model_hyper)(self.params["model"], state, actions, key)
+        return self.model.imagine(self.params["model"], state, actions, key, self.model_hyper, self.scenario)
 
     def returns(self, rollout: Rollout) -> Array:
         """Its discounted rewards, plus the value of where it ends: [B]."""
@@ -78,10 +85,10 @@ class Imagination:
         return (weights * rollout.rewards).sum(axis=0) + weights[-1] * discounts[-1] * last
 
     def _mask(self, features: Features) -> Array | None:
-        return self.legality(self.params, features) if self.legality else None
+        return self.mask_model(self.params, features)
 
     def _value(self, features: Features) -> Array:
-        return offering(self.learner.value, action_mask=self._mask(features))(self.params["learner"], features)
+        return self.learner.value(self.params["learner"], features, self._mask(features))
 
 
 def is_sane(values: Array) -> Array:

@@ -18,7 +18,7 @@ from worldmodel.replay.ring import Cursor, Transition
 SPARE_SHARE = 0.05
 
 
-class Film(NamedTuple):
+class FrameBuffer(NamedTuple):
     """E environments' frames, each numbered by how many came before it in its environment."""
 
     parts: tuple[Array, ...]  # each [capacity, E, size], in its own dtype
@@ -35,53 +35,50 @@ class FrameStore:
         parts += [(place, dtype) for place in images.others if place.stop > place.start]
         self._parts = sorted(parts, key=lambda part: part[0].start)
 
-    def empty(self, num_envs: int) -> Film:
+    def empty(self, num_envs: int) -> FrameBuffer:
         parts = (jnp.zeros((self.capacity, num_envs, x.stop - x.start), dtype) for x, dtype in self._parts)
-        return Film(tuple(parts), jnp.full((num_envs, self._count), -1))
+        return FrameBuffer(tuple(parts), jnp.full((num_envs, self._count), -1))
 
     def numbered(self, rows: Transition) -> Transition:
         """Rows [E, ...] with the shapes that `write` gives them."""
         numbers = jnp.zeros((len(rows.reward), self._count + 1), jnp.int32)
         return rows._replace(obs=numbers, next_obs=numbers)
 
-    def write(self, film: Film, rows: Transition, first: Array) -> tuple[Film, Transition]:
+    def write(self, buffer: FrameBuffer, rows: Transition, first: Array) -> tuple[FrameBuffer, Transition]:
         """Keep the frames of one step's rows [E, ...], which begin an episode where `first`.
 
         An observation becomes [count + 1]: its frames' numbers, and its environment's.
         """
-        envs, newest = jnp.arange(len(first))[:, None], film.latest[:, -1:] + first[:, None]
-        before = select(first, jnp.repeat(newest, self._count, axis=1), film.latest)
+        envs, newest = jnp.arange(len(first))[:, None], buffer.latest[:, -1:] + first[:, None]
+        before = select(first, jnp.repeat(newest, self._count, axis=1), buffer.latest)
         after = jnp.concatenate([before[:, 1:], newest + 1], axis=1)
         frames = jnp.stack([self._newest(rows.obs), self._newest(rows.next_obs)], axis=1)
         places = (newest + jnp.arange(2)[None]) % self.capacity
         parts = (
             x.at[places, envs].set(frames[..., place].astype(x.dtype))
-            for x, (place, _) in zip(film.parts, self._parts, strict=True)
+            for x, (place, _) in zip(buffer.parts, self._parts, strict=True)
         )
         obs, next_obs = (jnp.concatenate([x, envs], axis=1) for x in (before, after))
-        return Film(tuple(parts), after), rows._replace(obs=obs, next_obs=next_obs)
+        return FrameBuffer(tuple(parts), after), rows._replace(obs=obs, next_obs=next_obs)
 
-    def whole_rows(self, film: Film, ring: Transition, cursor: Cursor) -> Cursor:
+    def whole_rows(self, buffer: FrameBuffer, ring: Transition, cursor: Cursor) -> Cursor:
         """The cursor, less the slots in which any row has lost a frame."""
-        lost = (ring.obs[..., 0] <= film.latest[None, :, -1] - self.capacity).any(axis=1)
+        lost = (ring.obs[..., 0] <= buffer.latest[None, :, -1] - self.capacity).any(axis=1)
         return cursor._replace(filled=cursor.filled - lost.sum())
 
-    def read(self, film: Film, windows: Transition) -> Transition:
+    def read(self, buffer: FrameBuffer, windows: Transition) -> Transition:
         """Windows [B, L, ...] with their observations."""
-        obs, next_obs = (self._observations(film, x) for x in (windows.obs, windows.next_obs))
+        obs, next_obs = (self._observations(buffer, x) for x in (windows.obs, windows.next_obs))
         return windows._replace(obs=obs, next_obs=next_obs)
-
-    def next_places(self, film: Film, steps: int) -> tuple[Array, Array]:
-        """An index of all that so many steps may overwrite."""
-        ahead = film.latest[None, :, -1] + 1 + jnp.arange(min(2 * steps, self.capacity))[:, None]
-        return ahead % self.capacity, jnp.arange(len(film.latest))[None]
 
     def _newest(self, obs: Array) -> Array:
         return (self._task.frames.newest(obs) if self._task.frames else obs).reshape(len(obs), -1)
 
-    def _observations(self, film: Film, numbers: Array) -> Array:
+    def _observations(self, buffer: FrameBuffer, numbers: Array) -> Array:
         spec, flat = self._task.obs_spec, jax.lax.collapse(numbers, 0, 2)
         places, envs = flat[:, :-1].T % self.capacity, flat[:, -1]
-        frames = [jnp.concatenate([x[place, envs].astype(spec.dtype) for x in film.parts], axis=1) for place in places]
+        frames = [
+            jnp.concatenate([x[place, envs].astype(spec.dtype) for x in buffer.parts], axis=1) for place in places
+        ]
         stacks = self._task.frames.together(frames) if self._task.frames else frames[0]
         return stacks.reshape(numbers.shape[:2] + spec.shape)

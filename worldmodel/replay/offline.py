@@ -10,8 +10,7 @@ from jax import Array
 from environments.batch import select
 from worldmodel.datasets.fitting import Transitions
 from worldmodel.datasets.recording import steps_into_episode
-from worldmodel.replay.episodes import EpisodeIndex
-from worldmodel.replay.ring import Cursor, Transition
+from worldmodel.replay.ring import Cursor, EpisodeIndex, Transition
 from worldmodel.replay.samplers import Sampler
 
 
@@ -33,8 +32,8 @@ class Offline(NamedTuple):
 def as_offline(rows: Transitions, returns_to_go: np.ndarray | None, with_extras: bool, with_index: bool) -> Offline:
     """The rows as a ring of NumPy arrays, which shares their memory."""
     extras: Any = (rows.next_action, rows.has_next_action, returns_to_go)
-    fields: Any = (*rows[:6], DatasetExtras(*extras) if with_extras else None)
-    ring, index = Transition(*fields, action_mask=rows.action_mask, next_action_mask=rows.next_action_mask), None
+    fields: Any = (*rows[:6], DatasetExtras(*extras) if with_extras else None, rows.action_mask, rows.next_action_mask)
+    ring, index = Transition(*fields), None
     if with_index:
         ends = rows.terminated | rows.truncated
         age, latest = steps_into_episode(ends), np.zeros(len(ends))

@@ -48,12 +48,12 @@ def gather(ring: PyTree, slot: Array, env: Array) -> PyTree:
     return jax.tree.map(lambda x: x.at[slot, env].get(mode="promise_in_bounds"), ring)
 
 
-def as_rows(windows: Transition) -> Transition:
+def as_rows(windows: PyTree) -> PyTree:
     """[B, L, ...] to [B × L, ...]."""
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), windows)
 
 
-def as_windows(rows: Transition, count: int) -> Transition:
+def as_windows(rows: PyTree, count: int) -> PyTree:
     """[count × L, ...] to [count, L, ...]."""
     return jax.tree.map(lambda x: x.reshape(count, len(x) // count, *x.shape[1:]), rows)
 
@@ -63,13 +63,18 @@ def episode_starts(windows: Transition) -> Array:
     return jnp.roll(windows.terminated | windows.truncated, 1, axis=1).at[:, 0].set(True)
 
 
+def in_first_episode(windows: Transition) -> Array:
+    """[B, L]: the rows that are of the same episode as their window's first."""
+    return jnp.cumsum(episode_starts(windows), axis=1) == 1
+
+
 def n_step_rows(windows: Transition, gamma: Array) -> tuple[Transition, Array]:
     """Each window [B, L, ...] as one row [B, ...] that spans it, or as much of it as lies in its first episode.
 
     Also gives each row's discount [B], so that its target is reward + discount · V(next_obs). For a row that spans
     n steps, the reward is r₀ + γr₁ + … + γⁿ⁻¹rₙ₋₁, and the discount is γⁿ, or 0 if it terminated.
     """
-    counted = jnp.cumsum(episode_starts(windows), axis=1) == 1
+    counted = in_first_episode(windows)
     steps = counted.sum(axis=1)
     last = indexed(windows, (jnp.arange(len(steps)), steps - 1))
     reward = jnp.where(counted, gamma ** jnp.arange(counted.shape[1])[None] * windows.reward, 0).sum(axis=1)

@@ -1,6 +1,7 @@
 """Which devices there are, and how XLA should compile for them. Nothing here happens at import."""
 
 import contextlib
+import importlib
 import math
 import os
 import platform
@@ -44,7 +45,11 @@ def make_cpu_devices(count: int | None, default: int) -> None:
 
 
 def set_up_devices(count: int | None = None) -> list[jax.Device]:
-    """The devices to train on. If JAX has not started, the CPU gets one per core, or `count`."""
+    """The devices to train on. Call it before JAX computes anything, and the CPU gets one for each core.
+
+    Args:
+        count: How many devices to use. The CPU is divided into that many, if they are more than its cores.
+    """
     make_cpu_devices(count, usable_cores())
     devices = jax.local_devices()
     if count is not None and count > len(devices):
@@ -54,6 +59,15 @@ def set_up_devices(count: int | None = None) -> list[jax.Device]:
 
 def is_tuned_for(device: jax.Device) -> bool:
     return device.platform == "cpu" and jax.__version_info__[:2] <= NEWEST_TUNED_JAX
+
+
+def lowered(traced: jax.stages.Traced, device: jax.Device) -> jax.stages.Lowered:
+    """With the CPU's faster forms of some operations, where this JAX is known to take them."""
+    if is_tuned_for(device):
+        # They use JAX's private names. If even a known version has changed those, the plain forms serve.
+        with contextlib.suppress(ImportError, AttributeError, TypeError):
+            return importlib.import_module("worldmodel.runtime.lowering").with_faster_forms(traced)
+    return traced.lower()
 
 
 def compiler_options(device: jax.Device, params: Any = None, deterministic: bool = False) -> dict[str, Any]:

@@ -21,9 +21,12 @@ from worldmodel.runtime.devices import make_cpu_devices
 def join_hosts(
     coordinator: str | None = None, process: tuple[int, int] | None = None, devices: int | None = None
 ) -> None:
-    """Be process I of N, meeting at `coordinator` (HOST:PORT). Without arguments, SLURM or MPI says who is who.
+    """Join the processes that train the same runs. Call it before JAX computes anything.
 
-    Call it before JAX computes anything. On CPUs, this process brings `devices` devices, or one.
+    Args:
+        coordinator: `HOST:PORT`, where the processes meet. Without it, SLURM or MPI says who is who.
+        process: `(I, N)`: this is process I of N, counted from 0.
+        devices: How many devices this process brings, on CPUs. By default, one.
     """
     if (coordinator is None) != (process is None):
         raise InputError("--coordinator and --process go together")

@@ -1,6 +1,7 @@
 """How training's programs are handed to XLA on a CPU: four of JAX's operations get a faster form.
 
 Doing it here reaches the operations that differentiating makes, and leaves the formulas plain for all other uses.
+All of our use of JAX's private names is here, and only `devices.lowered` imports it, for the versions that it knows.
 """
 
 import math
@@ -9,28 +10,28 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.mlir.dialects import stablehlo
 from jax.extend.random import threefry2x32_p
 from jax.interpreters import mlir
-
-from worldmodel.runtime import threefry
-from worldmodel.runtime.devices import is_tuned_for
 
 SHORT_AXIS = 32  # XLA sums a longer one in three kernels, and does not vectorise exp along one this short
 MOST_PARTS = 16  # each is compiled apart
 MANY = 8192
 LOG_2_ROUNDED = 355 / 512  # so few bits that its multiples are exact
+ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
+PARITY = np.uint32(0x1BD11BDA)
+_HALF = np.uint64(32)
 
 _as_rule = partial(mlir.lower_fun, multiple_results=False)
 
 
-def lowered(traced: jax.stages.Traced, device: jax.Device) -> jax.stages.Lowered:
+def with_faster_forms(traced: jax.stages.Traced) -> jax.stages.Lowered:
     """Only this program is changed, not the user's others."""
-    if not is_tuned_for(device):
-        return traced.lower()
     rules: Any = (
-        (threefry2x32_p, threefry.lowering),
+        (threefry2x32_p, _threefry_rule),
         (jax.lax.reduce_sum_p, _as_rule(_sum)),
         (jax.lax.reduce_max_p, _as_rule(_max)),
         (jax.lax.exp_p, _exp_rule),
@@ -41,7 +42,7 @@ def lowered(traced: jax.stages.Traced, device: jax.Device) -> jax.stages.Lowered
 def _sum(x: Array, *, axes: tuple[int, ...], **_: Any) -> Array:
     """A last axis as wide as a layer is cut into parts, which are added first. Norms are mostly such sums."""
     if x.ndim - 1 in axes and (width := x.shape[-1]) > SHORT_AXIS:
-        counts = range(-(-width // SHORT_AXIS), MOST_PARTS + 1)
+        counts = range(math.ceil(width / SHORT_AXIS), MOST_PARTS + 1)
         x = reduce(jnp.add, jnp.split(x, next((count for count in counts if width % count == 0), 1), axis=-1))
     return _reduced(x, 0, jax.lax.add, axes)
 
@@ -85,3 +86,34 @@ def _are_many_logits(x: Any) -> bool:
 def _reduced(x: Array, start: float, combine: Any, axes: tuple[int, ...]) -> Array:
     """Given a function that it knows, JAX would make the very operation that is being replaced."""
     return jax.lax.reduce(x, jnp.asarray(start, x.dtype), lambda total, entry: combine(total, entry), axes)
+
+
+def _threefry_rule(context: Any, *arguments: Any) -> Any:
+    """JAX's generator (Salmon et al., 2011), bit for bit, as one kernel that is compiled once for each size.
+
+    JAX's own form is a loop of about ten kernels, which are compiled again for every use.
+    """
+    with jax.enable_x64():
+        return mlir.lower_fun(_threefry, multiple_results=True)(context, *arguments)
+
+
+def _threefry(*words: Array) -> tuple[Array, Array]:
+    broadcast = jnp.broadcast_arrays(*words)
+    # Inlined, the rounds would be copied into every kernel that reads the result.
+    joined = set_xla_metadata(_rounds(jnp.stack([x.ravel() for x in broadcast])), inlineable="false")
+    joined = joined.reshape(broadcast[0].shape)
+    return (joined >> _HALF).astype(np.uint32), joined.astype(np.uint32)
+
+
+@jax.jit
+def _rounds(words: Array) -> Array:
+    """Two words of key and two of counter [4, N], to both words of the result in one [N]: a kernel has one output."""
+    first, second, x, y = words
+    keys = first, second, first ^ second ^ PARITY
+    x, y = x + first, y + second
+    for turn in range(1, 6):
+        for bits in ROTATIONS[(turn - 1) % 2]:
+            x = x + y
+            y = (y << np.uint32(bits) | y >> np.uint32(32 - bits)) ^ x
+        x, y = x + keys[turn % 3], y + keys[(turn + 1) % 3] + np.uint32(turn)
+    return x.astype(np.uint64) << _HALF | y.astype(np.uint64)

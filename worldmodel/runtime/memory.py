@@ -7,8 +7,8 @@ import jax
 from environments.host.task import HostTask
 from environments.task import Task
 from worldmodel.maths.pytrees import PyTree
-from worldmodel.runtime.failures import guarded
 from worldmodel.runtime.host_memory import free_host_memory, user_limit
+from worldmodel.runtime.signals import guarded
 
 
 def tree_bytes(tree: PyTree) -> int:
@@ -17,7 +17,8 @@ def tree_bytes(tree: PyTree) -> int:
 
 def copy_bytes(task: Task) -> int:
     """What each copy of a Python environment takes, outside the state. Measuring resets one; 0 until it is tried."""
-    return guarded(lambda: task.copy_bytes, task) if isinstance(task, HostTask) and task.env.is_tried else 0
+    with guarded(task):
+        return task.copy_bytes if isinstance(task, HostTask) and task.env.is_tried else 0
 
 
 def free_device_memory(devices: list[jax.Device]) -> int:

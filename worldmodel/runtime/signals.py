@@ -1,4 +1,4 @@
-"""Asking a run to stop at the end of its current block."""
+"""Asking a run to stop at the end of its current block, even if its environment hangs; and naming one that fails."""
 
 import os
 import signal
@@ -8,57 +8,57 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from environments.host.guard import GRACE_SECONDS
+from environments import EnvError
+from worldmodel.errors import InputError
 
 EXIT_STOPPED = 75
+GRACE_SECONDS = 5.0  # that an environment may go on after a request to stop
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+
+
+class EnvironmentFailure(InputError):
+    """A Python environment raised, or returned what cannot be learned from."""
+
+
+class EnvironmentAbandoned(EnvironmentFailure):
+    """A Python environment was left in the middle of its work, to answer a request to stop."""
+
+
+class _GraceIsOver(KeyboardInterrupt):
+    """Of that kind, so that an environment's own `except Exception` lets it pass."""
 
 
 @dataclass
 class StopRequest:
     signal: int | None = None
     _impatient: bool = False
+    _timer: threading.Timer | None = None
+    _is_reminder: bool = False  # the next signal is the timer's
 
     def __bool__(self) -> bool:
         return self.signal is not None
 
     def _handle(self, number: int, _frame: Any) -> None:
-        if number == self.signal == signal.SIGINT:
+        is_reminder, self._is_reminder = self._is_reminder, False
+        if number == self.signal == signal.SIGINT and not is_reminder:
             raise KeyboardInterrupt
         if self and self._impatient:
-            raise SystemExit(EXIT_STOPPED)
+            raise _GraceIsOver
         self.signal = number
-        self._remind_soon()
+        self._start_grace()
 
-    def _remind_soon(self) -> None:
+    def _start_grace(self) -> None:
         if self and self._impatient:
-            reminder = threading.Timer(GRACE_SECONDS, self._remind)
-            reminder.daemon = True
-            reminder.start()
+            self._timer = threading.Timer(GRACE_SECONDS, self._remind)
+            self._timer.daemon = True
+            self._timer.start()
 
     def _remind(self) -> None:
-        if self._impatient and self.signal:
-            os.kill(os.getpid(), self.signal)
+        self._is_reminder = True
+        os.kill(os.getpid(), self.signal or 0)
 
 
 _requests: list[StopRequest] = []
-
-
-def stop_is_requested() -> bool:
-    return any(_requests)
-
-
-@contextmanager
-def impatiently() -> Iterator[None]:
-    """For calling an environment from the main thread: if it hangs, a request to stop soon ends this block."""
-    in_main = threading.current_thread() is threading.main_thread()
-    request = _requests[-1] if _requests and in_main else StopRequest()
-    request._impatient = True
-    try:
-        request._remind_soon()
-        yield
-    finally:
-        request._impatient = False
 
 
 @contextmanager
@@ -76,3 +76,40 @@ def catching_stop_signals() -> Iterator[StopRequest]:
         _requests.pop()
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+@contextmanager
+def impatiently(abandoned: BaseException | None = None) -> Iterator[None]:
+    """For calling an environment: if it hangs, a request to stop soon ends this block.
+
+    It then raises `abandoned`, or else what the signal would have done.
+    """
+    in_main = threading.current_thread() is threading.main_thread()
+    request = _requests[-1] if _requests and in_main and not _requests[-1]._impatient else StopRequest()
+    try:
+        request._impatient = True
+        request._start_grace()
+        yield
+    except _GraceIsOver:
+        if not request:  # an outer block's
+            raise
+        as_signalled = KeyboardInterrupt() if request.signal == signal.SIGINT else SystemExit(EXIT_STOPPED)
+        raise abandoned or as_signalled from None
+    finally:
+        request._impatient = False
+        if request._timer:
+            request._timer.cancel()
+
+
+@contextmanager
+def guarded(task: Any) -> Iterator[None]:
+    """Around code that may step a Python environment. It must be safe to leave at any point."""
+    if not task.on_host:
+        yield
+        return
+    reason = f"it was still busy {GRACE_SECONDS:g} seconds after the request to stop"
+    try:
+        with impatiently(EnvironmentAbandoned(f"the environment {task.name} was abandoned: {reason}")):
+            yield
+    except EnvError as error:
+        raise EnvironmentFailure(f"the environment {task.name} failed: {error}") from error.__cause__

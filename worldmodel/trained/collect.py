@@ -13,8 +13,8 @@ from worldmodel.config.loading.plan import make_plan
 from worldmodel.config.loading.sources import ConfigLike
 from worldmodel.datasets.npz import write_npz
 from worldmodel.errors import InputError
+from worldmodel.loop.acting import BLOCK_STEPS, Player
 from worldmodel.loop.data import spaces_of_task
-from worldmodel.loop.playback import BLOCK_STEPS, Player
 from worldmodel.loop.tasks import Tasks
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.outputs import check_output, is_empty

@@ -17,9 +17,9 @@ from worldmodel.config import trees
 from worldmodel.config.options.plug_ins import is_users, refuse_unloaded
 from worldmodel.config.options.schema import Config, EnvOptions
 from worldmodel.errors import InputError
-from worldmodel.loop.acting import Episodes, begin_episodes, choose_actions
+from worldmodel.loop.acting import Episodes, Playing, choose
 from worldmodel.loop.build import Setup
-from worldmodel.models.contract import ImaginingModel
+from worldmodel.models.contract import imagines
 from worldmodel.replay.ring import blank_rows
 from worldmodel.replay.samplers import as_rows, as_windows
 
@@ -104,29 +104,32 @@ def _program(use: Use, setup: Setup, config: Config) -> str:
     agent, hyper, key = build_agent(config, setup.task), hyper_of(config), jax.random.key(0)
     agent = agent.member or agent
     params = jax.eval_shape(agent.init, key, hyper).params
-    episodes = jax.eval_shape(lambda: begin_episodes(agent, setup.task.batch(1), key))
+    envs = setup.task.batch(1)
+    episodes = jax.eval_shape(lambda: Episodes.begun(envs, *envs.traceable_reset(key)))
+    carry = jax.eval_shape(lambda: agent.initial_carry(1))
     acts = config.agent.has_policy and (setup.has_environment or use.plays is None)
 
-    def computed(params: Any, episodes: Episodes, key: jax.Array) -> Any:
+    def computed(params: Any, playing: Playing, key: jax.Array) -> Any:
         state = AgentState(params, hyper, None)
-        actions = [choose_actions(agent, state, episodes, key, explore) for explore in use.explores if acts]
-        return actions, _dreamed(agent, state, episodes, key, use.dreams) if use.dreams or not acts else None
+        actions = [choose(agent, explore, envs, state, playing, key, 0) for explore in use.explores if acts]
+        return actions, _dreamed(agent, state, playing.episodes, key, use.dreams) if use.dreams or not acts else None
 
-    return jax.jit(computed).lower(params, episodes, key).as_text()
+    return jax.jit(computed).lower(params, Playing(episodes, carry), key).as_text()
 
 
 def _dreamed(agent: Agent, state: AgentState, episodes: Episodes, key: jax.Array, with_values: bool) -> Any:
     """All that a forecast takes from an agent; and `with_values`, all that a dream does."""
     model, params, learner = agent.model, state.params.get("model"), state.hyper.get("learner", {})
-    if not isinstance(model, ImaginingModel):
+    if not imagines(model):
         return None
     rows = blank_rows(agent.task, 1)._replace(extras=agent.extras(episodes.simulator))
     rows = as_rows(model.observe_windows(params, as_windows(rows, 1), key))
     starts = model.starts(params, rows, key)
     imagined = model.imagine(params, starts, rows.action[None], key)
-    found = [imagined, model.decode(params, imagined.features), model.expected_step(params, starts, rows.action, key)]
+    found = [imagined, model.expected_step(params, starts, rows.action, key)]
+    found += [model.decode(params, imagined.features)] if model.has_decoder else []
     if with_values and hasattr(agent.learner, "value") and "gamma" in learner:
-        found += [agent.learner.value(state.params["learner"], model.features(starts)), learner["gamma"]]
+        found += [agent.learner.value(state.params["learner"], model.features(starts), None), learner["gamma"]]
     return found
 
 

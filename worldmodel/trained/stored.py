@@ -27,7 +27,7 @@ from worldmodel.loop.build import Setup, build, check_layout, layout_of_task, pr
 from worldmodel.loop.data import stand_in
 from worldmodel.loop.tasks import Tasks
 from worldmodel.models.extra_losses import EXTRA
-from worldmodel.models.legality import LEGALITY
+from worldmodel.models.masks import MASK_MODEL
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.loading import load_beside_params, load_params
 from worldmodel.results.record import run_options
@@ -108,7 +108,7 @@ class StoredRun:
             )
         members = (size,) if size else ()
         expected = jax.eval_shape(actor.setup.agent.init, jax.random.key(0), hyper).params
-        params = params if LEGALITY in expected else trees.without(params, LEGALITY)
+        params = params if MASK_MODEL in expected else trees.without(params, MASK_MODEL)
         shapes = jax.tree.map(lambda x: members + x.shape, expected), jax.tree.map(np.shape, params)
         if changed := trees.changed_paths(*shapes):
             raise InputError(f"the stored parameters do not fit this set-up, first at {changed[0]}")

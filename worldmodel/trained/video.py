@@ -16,7 +16,7 @@ from environments.drawing import draw_observation
 from environments.host.task import HostTask
 from environments.task import Task
 from worldmodel.agents.contract import AgentState
-from worldmodel.loop.playback import Player
+from worldmodel.loop.acting import Player
 from worldmodel.runtime.files import replacing
 from worldmodel.runtime.signals import impatiently
 

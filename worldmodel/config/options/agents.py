@@ -22,8 +22,6 @@ from worldmodel.config.options.models import (
     ReplayModelOptions,
     RSSMOptions,
 )
-from worldmodel.config.options.networks import NetworkOptions as NetworkOptions
-from worldmodel.config.options.networks import OptimiserOptions as OptimiserOptions
 from worldmodel.config.options.replay import HindsightOptions
 from worldmodel.config.options.section import ANY_PLUG_IN, Component, OnlyIf, PlugInOptions, Probability, Size
 
@@ -44,7 +42,7 @@ def _n_step(learner: Any) -> int:
 
 
 def _history(model: Any) -> int:
-    return (model.history or 1) if isinstance(model, GridModelOptions | EnsembleOptions) else 1
+    return (model.history or 1) if model and model.value_at("kind") in ("grid", "ensemble") else 1
 
 
 def _window_too_short(length: int, model: Any) -> Problems:
@@ -53,7 +51,7 @@ def _window_too_short(length: int, model: Any) -> Problems:
 
 
 def _conflicts_of_history(agent: Any, model: Any, config: Any) -> Problems:
-    if isinstance(model, EnsembleOptions) and model.history:
+    if model.value_at("kind") == "ensemble" and model.history:
         if not config.dataset:
             yield "agent.model.history", "needs a dataset, from which it takes its scales and its first linear fit"
         if agent.batch_size % (share := model.members * config.loop.devices_per_run):
@@ -117,10 +115,10 @@ class ModelBasedOptions(Component, AgentOptions):
         return self.model if self.imagine else ReplayModelOptions()
 
     def needs_discrete(self) -> bool | None:
-        parts = self.learner, self.in_effect("planner")
-        if any(isinstance(part, DQNOptions | MCTSOptions) for part in parts):
+        kinds = {part.value_at("kind") for part in (self.learner, self.in_effect("planner")) if part}
+        if kinds & {"dqn", "mcts"}:
             return True
-        return False if any(isinstance(part, SACLearnerOptions | MPPIOptions) for part in parts) else None
+        return False if kinds & {"sac", "mppi"} else None
 
     def conflicts(self) -> Iterator[tuple[str, str]]:
         model, learner = self.value_at("used_model.kind"), self.value_at("learner.kind")

@@ -28,14 +28,14 @@ IF_CATEGORICAL = OnlyIf("latent", ("categorical",))
 class ReplayModelOptions(Component):
     """The stored transitions themselves."""
 
-    implementation = "worldmodel.models.replay:ReplayModel"
+    implementation = "worldmodel.models.baselines:ReplayModel"
     kind: Literal["replay"] = "replay"
 
 
 class PerfectModelOptions(Component):
     """The true simulator, started from stored states."""
 
-    implementation = "worldmodel.models.perfect:PerfectModel"
+    implementation = "worldmodel.models.baselines:PerfectModel"
     kind: Literal["perfect"] = "perfect"
 
 

@@ -7,12 +7,11 @@ import numpy as np
 from jax import Array
 
 from worldmodel.agents.contract import AgentState
-from worldmodel.compatibility import offering
 from worldmodel.loop.build import Setup
-from worldmodel.loop.open_loop import draw_windows, record_windows
-from worldmodel.models.latent_variables import CategoricalLatents, LatentVariableModel
+from worldmodel.maths.pytrees import indexed
 from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import as_rows
+from worldmodel.trained.dream.comparison import real_windows
 
 ENVIRONMENTS, MAX_STEPS = 16, 1000
 ACTIVE_NATS = 0.01
@@ -22,34 +21,24 @@ def calibrate(setup: Setup, state: AgentState, key: Array, rows: Transition | No
     """Compare one imagined step with each row of play, or of a file. A posterior would have seen the outcome."""
     agent = setup.agent
     model, steps = agent.model, min(setup.eval_steps if rows is None else len(rows.reward), MAX_STEPS)
-    has_values = hasattr(agent.learner, "value") and "gamma" in state.hyper.get(
-        "learner", {}
-    )  # a plug-in may have none
+    has_values = hasattr(agent.learner, "value") and "gamma" in state.hyper.get("learner", {})
 
     def predict(state: AgentState, window: Transition, key: Array) -> dict[str, Array]:
         params = state.params["model"]
         observe_key, start_key, imagine_key, belief_key = jax.random.split(key, 4)
-        rows = as_rows(model.observe_windows(params, jax.tree.map(lambda x: x[None], window), observe_key))
+        rows = as_rows(model.observe_windows(params, indexed(window, None), observe_key))
         starts = model.starts(params, rows, start_key)
         imagined = model.imagine(params, starts, rows.action[None], imagine_key)
         value = jax.numpy.zeros_like(rows.reward)
         if has_values:
-            value = offering(agent.learner.value, action_mask=rows.action_mask)(
-                state.params["learner"], model.features(starts)
-            )
+            value = agent.learner.value(state.params["learner"], model.features(starts), rows.action_mask)
         found = {"reward": imagined.rewards[0], "continuation": imagined.continuations[0], "value": value}
-        return found | (_beliefs(model, params, rows, belief_key) if isinstance(model, LatentVariableModel) else {})
+        return found | (model.latent_statistics(params, rows, belief_key) if model.has_latents else {})
 
-    def run(state: AgentState, key: Array) -> tuple[Transition, dict[str, Array]]:
-        play_key, *keys = jax.random.split(key, 1 + ENVIRONMENTS)
-        if rows is None:
-            windows = record_windows(setup, state, play_key, ENVIRONMENTS, steps, explore=False)
-        else:
-            windows = draw_windows(rows, play_key, ENVIRONMENTS, 0, steps)
-        predicted = jax.lax.map(lambda x: predict(state, *x), (windows, jax.numpy.stack(keys)))
-        return windows._replace(extras=None), predicted
-
-    real, predicted = jax.device_get(jax.jit(run)(state, key))
+    play_key, key = jax.random.split(key)
+    real = real_windows(setup, state, play_key, ENVIRONMENTS, 0, steps, rows)
+    predict_each = jax.jit(lambda state, *given: jax.lax.map(lambda x: predict(state, *x), given))
+    real, predicted = jax.device_get((real, predict_each(state, real, jax.random.split(key, ENVIRONMENTS))))
     returns = np.full(real.reward.shape, np.nan)
     if has_values:
         returns = returns_of_terminated_episodes(real, float(state.hyper["learner"]["gamma"]))
@@ -101,18 +90,6 @@ def latent_usage(predicted: dict[str, Any], free_nats: Any) -> dict[str, Any]:
         mean = predicted["probabilities"].mean(axis=(0, 1))
         usage["perplexity"] = np.exp(-(mean * np.log(np.maximum(mean, 1e-30))).sum(axis=-1)).tolist()
     return usage
-
-
-def _beliefs(model: LatentVariableModel, params: Any, rows: Transition, key: Array) -> dict[str, Array]:
-    latents, (posterior, prior) = model.latents, model.beliefs(params, rows, key)
-    found = {
-        "kl": latents.kls(posterior, prior),
-        "prior_entropy": latents.entropies(prior),
-        "posterior_entropy": latents.entropies(posterior),
-    }
-    if isinstance(latents, CategoricalLatents):
-        found["probabilities"] = jax.nn.softmax(latents.mixed(posterior))
-    return found
 
 
 def _means(predicted: np.ndarray, real: Any, groups: dict[str, Any]) -> dict[str, dict[str, float]]:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +12,19 @@ from environments.spaces.observations import labels_of
 from environments.task import Task
 from worldmodel.analysis.charts import save_figure
 from worldmodel.errors import InputError
+from worldmodel.loop.acting import Script
 from worldmodel.loop.build import Setup
-from worldmodel.loop.keys import Stream, run_key, stream_key
-from worldmodel.loop.open_loop import CONTEXT, HORIZON
-from worldmodel.loop.playback import Script
-from worldmodel.models.contract import ImaginingModel
-from worldmodel.models.latent_variables import LatentVariableModel
+from worldmodel.loop.model_errors import CONTEXT, HORIZON
+from worldmodel.loop.schedule import Stream, run_key, stream_key
+from worldmodel.models.contract import imagines
 from worldmodel.results.outputs import check_output
-from worldmodel.runtime.failures import guarded
 from worldmodel.runtime.files import check_writable, is_marked, mark_of, replacing, with_nulls, write_json, writing
 from worldmodel.runtime.host_memory import free_host_memory, in_words
 from worldmodel.runtime.memory import copy_bytes
 from worldmodel.trained.dream import figures, frames
 from worldmodel.trained.dream.actions import checked_actions, read_actions
 from worldmodel.trained.dream.calibration import calibrate
-from worldmodel.trained.dream.comparison import SAMPLES, Episode, compare
+from worldmodel.trained.dream.comparison import SAMPLES, Episode, compare, real_windows
 from worldmodel.trained.forecasting.held_out import unseen_rows
 from worldmodel.trained.overrides import Use
 from worldmodel.trained.stored import PathLike, StoredRun, require_finite
@@ -63,11 +60,28 @@ def dream_run(
     trust_code: bool = False,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Observe `context` steps of the policy, then imagine `horizon` more. Returns what `dream.json` holds.
+    """Let a run's model watch real steps, imagine the following ones, and compare the two.
 
-    The policy explores, as it does in imagination, unless `greedy` asks for the one that is evaluated.
-    `actions` replace the policy's while the model imagines, and are repeated to fill a longer horizon.
     A run with no environment dreams of held-out rows, or of those of the file at `dataset.path` in `overrides`.
+
+    Args:
+        path: The run folder.
+        output: A folder for the pictures and `dream.json`. By default nothing is written.
+        run: The run's number.
+        actions: Take the policy's place while the model imagines, and are repeated to fill a longer horizon.
+        greedy: Plays the policy that is evaluated. By default it explores, as it does in imagination.
+        horizon: The steps that are imagined: 15, or as many as there are `actions`.
+        context: The steps that are watched first.
+        episodes: How many are compared: 128, or 32 of images.
+        seed: Draws other episodes.
+        at: Takes the snapshot that `eval.keep_params` made at that many steps.
+        overrides: Options to change, by dotted name.
+        plug_ins: The classes that training was given as objects.
+        trust_code: Allows importing the modules that the stored config names.
+        overwrite: Allows replacing other programs' files in `output`.
+
+    Returns:
+        What `dream.json` holds.
     """
     _check_counts(horizon, context, episodes)
     if output is not None:
@@ -78,11 +92,13 @@ def dream_run(
     stored = StoredRun(path, overrides, trust_code, at, plug_ins, use, own_changes)
     policy = stored.policy(run)
     setup, agent, description = policy.setup, policy.state(), stored.results["runs"][run]
-    if not isinstance(setup.agent.model, ImaginingModel):
+    if not imagines(setup.agent.model):
         raise InputError(
             f"run {run} has no model that imagines; "
             "a model_based agent has one with model.kind ensemble, grid, latent, rssm or observation"
         )
+    if not setup.agent.model.has_decoder:
+        raise InputError(f"the model of run {run} has no decoder, so it cannot show what it imagines")
     rows = None
     if not setup.has_environment:
         stored, policy, rows = unseen_rows(stored, policy)
@@ -99,11 +115,11 @@ def dream_run(
     setup = stored.tried(run).setup
     _check_memory(setup, episodes, context + horizon)  # now with the copies of a Python environment
 
-    key = run_key(np.uint32(description["seed"] if seed is None else seed), description["index"])  # type: ignore[arg-type]
-    compare_key, calibrate_key = jax.random.split(stream_key(key, Stream.DREAM))
+    key = run_key(np.uint32(description["seed"] if seed is None else seed), description["index"])
+    play_key, compare_key, calibrate_key = jax.random.split(stream_key(key, Stream.DREAM), 3)
     agent = jax.device_put(agent)
-    comparing = partial(compare, setup, agent, compare_key, episodes, context, horizon, not greedy, script, rows)
-    table, episode = guarded(comparing, setup.eval_task)
+    windows = real_windows(setup, agent, play_key, episodes, context, horizon, rows, not greedy, script)
+    table, episode = compare(setup, agent.params["model"], windows, context, compare_key)
     report: dict[str, Any] = {
         "format": FORMAT,
         "run": run,
@@ -111,12 +127,10 @@ def dream_run(
         "samples": SAMPLES,
         "context": context,
         "greedy": greedy,
-    }
-    report |= {
         "actions": None if script is None else setup.task.actions.numbers(script.actions[context:]).tolist(),
         "open_loop": table,
     }
-    report |= guarded(partial(calibrate, setup, agent, calibrate_key, rows), setup.eval_task)
+    report |= calibrate(setup, agent, calibrate_key, rows)
     report = with_nulls(report)
     if output is not None:
         _write(Path(output).expanduser(), report, episode, setup.eval_task)
@@ -137,7 +151,7 @@ def _check_counts(horizon: int | None, context: int, episodes: int) -> None:
 def _check_outputs(folder: Path, setup: Setup, overwrite: bool) -> None:
     unused = {
         "curves.png": not _is_vector(setup.eval_task),
-        "latents.png": not isinstance(setup.agent.model, LatentVariableModel),
+        "latents.png": not setup.agent.model.has_latents,
     }
     for name in (*FIGURES, "dream.gif", "dream.json"):
         if not unused.get(name):

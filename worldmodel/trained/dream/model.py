@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from worldmodel.errors import InputError
-from worldmodel.models.contract import TimeStep, TrainedModel
+from worldmodel.models.contract import TimeStep, is_learned
 from worldmodel.models.states import Packing, are_alike, dense_state, observed_state
 from worldmodel.replay.ring import blank_rows
 from worldmodel.trained.dream.actions import checked_actions
@@ -32,7 +32,7 @@ class WorldModel:
 
     def __init__(self, policy: Policy) -> None:
         agent = policy.setup.agent
-        if not isinstance(agent.model, TrainedModel):
+        if not is_learned(agent.model):
             raise InputError(
                 "this run has no learned model; train with agent.model.kind ensemble, grid, observation, latent or rssm"
             )
@@ -92,6 +92,8 @@ class WorldModel:
 
     def decode(self, states: Any) -> np.ndarray:
         """The expected observations of states [..., F]: for bool observations, each entry's probability."""
+        if not self._model.has_decoder:
+            raise InputError("this model has no decoder")
         states = np.asarray(states, np.float32)
         if states.shape[-1:] != (self.state_size,):
             raise InputError(f"the model takes states of shape [..., {self.state_size}], not {list(states.shape)}")
@@ -139,5 +141,14 @@ def load_model(
     plug_ins: Iterable[Any] = (),
     trust_code: bool = False,
 ) -> WorldModel:
-    """The model of one run; `at` takes the snapshot made at that many steps."""
+    """The learned model of a stored run, with `encode`, `imagine` and `decode`.
+
+    Args:
+        path: The run folder.
+        run: The run's number.
+        env: The environment, if training was given it as an object.
+        at: Takes the snapshot that `eval.keep_params` made at that many steps.
+        plug_ins: The classes that training was given as objects.
+        trust_code: Allows importing the modules that the stored config names.
+    """
     return WorldModel(StoredRun(path, {} if env is None else {"env.name": env}, trust_code, at, plug_ins).policy(run))

@@ -11,8 +11,8 @@ import numpy as np
 
 from environments.blame import raised
 from worldmodel.errors import InputError, require_extra
-from worldmodel.maths.medians import quiet_key
-from worldmodel.models.contract import TrainedModel
+from worldmodel.maths.distributions import quiet_key
+from worldmodel.models.contract import is_learned
 from worldmodel.results.fitted import read_fitted
 from worldmodel.results.outputs import check_output, files_read
 from worldmodel.runtime.files import replacing
@@ -40,7 +40,7 @@ def export_onnx(stored: StoredRun, path: Path, part: str | None, run: int, membe
             raise InputError(
                 "this run acts by a planner's search, which cannot be exported; --part model exports its model"
             )
-    elif not isinstance(policy.setup.agent.model, TrainedModel):
+    elif not is_learned(policy.setup.agent.model):
         raise InputError("--part model: this run has no learned model")
     elif getattr(config.agent, "origin", None):
         raise InputError(

@@ -15,8 +15,7 @@ from environments.spaces.nesting import Part, as_box, name_of, nested, value_at
 from environments.task import Task
 from worldmodel.errors import InputError
 from worldmodel.maths.pytrees import PyTree
-from worldmodel.models.contract import TimeStep, TrainedModel
-from worldmodel.models.latent_variables import LatentVariableModel
+from worldmodel.models.contract import TimeStep, is_learned
 from worldmodel.models.states import Packing, dense_state, observed_state
 from worldmodel.networks.one_hot import width
 from worldmodel.replay.ring import blank_rows
@@ -65,7 +64,7 @@ def model_step(policy: Policy, key: Array) -> Exportable:
     Inputs that cannot be used leave the memory as it was, and give a forecast of NaN.
     """
     task, model, params, spaces = policy.setup.task, policy.setup.agent.model, policy.params["model"], _Spaces(policy)
-    is_latent, (observe_key, step_key) = isinstance(model, LatentVariableModel), jax.random.split(key)
+    is_latent, (observe_key, step_key) = model.has_latents, jax.random.split(key)
     observe = partial(observed_state, model, params, key=observe_key)
     start = TimeStep.at_start(blank_rows(task, 1).obs, task.action_space)
     expected = jax.eval_shape(observe, model.initial_carry(1), start)[1] if is_latent else None
@@ -149,7 +148,7 @@ class _Spaces:
         """A model that has states of its own knows what is typical, which may be far from 0, as a meter is."""
         rows = {_name("observation", part): _rows_within(part) for part in self._observed}
         model, random = self._policy.setup.agent.model, np.random.default_rng(0)
-        if not (self._is_row and isinstance(model, TrainedModel)) or model.features_are_observations:
+        if not (self._is_row and is_learned(model)) or model.features_are_observations:
             return rows
         params, start = self._policy.params["model"], blank_rows(self._task, TRIED_ROWS).obs
         timestep = TimeStep.at_start(start, self._task.action_space)

@@ -13,10 +13,10 @@ from environments.contract import Discrete
 from environments.spaces.observations import labels_of
 from worldmodel.datasets.recording import steps_into_episode
 from worldmodel.errors import InputError
-from worldmodel.maths.pytrees import Params
-from worldmodel.models.contract import STATISTICS, TrainedModel
-from worldmodel.models.forecasts import context_of, forecast, member_forecasts, members_of, one_step_forecasts, outcomes
-from worldmodel.models.history import ROUNDING, UNBOUNDED, HistoryEnsemble, are_counters, with_scales
+from worldmodel.maths.pytrees import Params, by_time
+from worldmodel.models.contract import is_learned
+from worldmodel.models.history import ROUNDING, UNBOUNDED, are_counters, history_scales, with_scales
+from worldmodel.models.open_loop import forecast_context, predict, predict_by_member, predict_one_step, what_followed
 from worldmodel.replay.folds import left_out, windows_around
 from worldmodel.replay.ring import Transition
 from worldmodel.trained.forecasting.intervals import DEVIATIONS, LEVEL, Intervals
@@ -31,18 +31,21 @@ class Forecaster:
 
     def __init__(self, policy: Policy, fitted: dict[str, Any] | None = None) -> None:
         self.setup, self.model, self.task = policy.setup, policy.setup.agent.model, policy.setup.task
-        if not isinstance(self.model, TrainedModel):
+        if not is_learned(self.model):
             raise InputError("this run has no learned model; `worldmodel fit` makes one")
+        if not self.model.has_decoder:
+            raise InputError("this run's model has no decoder, so it cannot forecast observations")
         self.columns = labels_of(self.task.observations, self.task.obs_entries, math.prod(self.task.obs_spec.shape))
         self.intervals = Intervals.stored(fitted, len(self.columns) + self.task.actions.low.size) if fitted else None
         self.linear = np.array(fitted["linear"], float) if fitted else None
         self._params, self._origin = policy.params["model"], np.zeros(len(self.columns))
-        self._scales = self._params[STATISTICS]["history"] if isinstance(self.model, HistoryEnsemble) else None
+        self._scales = history_scales(self._params)
+        self._members, self._context = self.model.num_members, forecast_context(self.model)
         if self._scales:
             self._origin = np.asarray(self._scales["obs_mean"], float)
-            self._params = self.model.measured_from(self._params, self._scales["obs_mean"])  # type: ignore[attr-defined]
+            self._params = self.model.measured_from(self._params, self._scales["obs_mean"])
         self._forecasts = jax.jit(self._mean_and_members)
-        self._one_step_forecasts = jax.jit(partial(one_step_forecasts, self.model))
+        self._one_step_forecasts = jax.jit(partial(predict_one_step, self.model, context=self._context))
 
     def __call__(
         self, rows: Transition, starts: np.ndarray, steps: int, ages: np.ndarray | None = None
@@ -86,14 +89,15 @@ class Forecaster:
         """On the rows that the model was fitted on."""
         count, longest = len(rows.reward), steps_into_episode(rows.terminated | rows.truncated).max() + 1
         steps = int(min(max(horizon, CALIBRATED_STEPS), longest))
-        size = min(CALIBRATED_STARTS, NUMBERS_AT_ONCE // (steps * len(self.columns) * members_of(self.model)) + 1)
+        size = min(CALIBRATED_STARTS, NUMBERS_AT_ONCE // (steps * len(self.columns) * self._members) + 1)
         starts = np.unique(np.random.default_rng(0).permutation(count)[:size])
-        windows = self._centred(windows_around(rows, starts, context_of(self.model), steps))
-        real, running = map(np.asarray, outcomes(self.model, windows))
+        windows = self._centred(windows_around(rows, starts, self._context, steps))
+        real, running = by_time(what_followed(windows, self._context))
+        real, running = np.asarray(real.next_obs), np.asarray(running)
         members = self._in_pieces(self._forecasts, rows, starts, steps)[1]
         spreads = members.std(axis=1)
         errors = np.sqrt((np.square(members - real[:, None]) - np.square(DEVIATIONS * spreads[:, None])).clip(0))
-        unseen = left_out(members_of(self.model), count)[:, (starts[:, None] + np.arange(steps)) % count].swapaxes(0, 1)
+        unseen = left_out(self._members, count)[:, (starts[:, None] + np.arange(steps)) % count].swapaxes(0, 1)
         each = (errors[:, :, step][unseen[:, :, step] & running[:, None, step]] for step in range(steps))
         widths = [np.quantile(x, LEVEL, axis=0) for step, x in enumerate(each) if len(x) >= FEWEST_ERRORS or not step]
         usual = [spreads[running[:, step], step].mean(axis=0) for step in range(len(widths))]
@@ -117,7 +121,7 @@ class Forecaster:
     def _outside_before(self, rows: Transition, starts: np.ndarray) -> np.ndarray:
         """[B]: the farthest among the rows that the model remembers at the starts."""
         ages = steps_into_episode(rows.terminated | rows.truncated)[starts, None]
-        places = starts[:, None] - np.minimum(np.arange(getattr(self.model, "rows", 1)), ages)
+        places = starts[:, None] - np.minimum(np.arange(self.model.context_rows), ages)
         return self.outside(rows.obs[places].reshape(*places.shape, -1), rows.action[places]).max(axis=(1, 2))
 
     def _centred(self, windows: Transition) -> Transition:
@@ -132,12 +136,13 @@ class Forecaster:
         return np.where(np.abs(found - start) <= 3e-7 * np.abs(centred), start, found)
 
     def _in_pieces(self, function: Callable[..., Any], rows: Transition, starts: np.ndarray, steps: int) -> Any:
-        size = max(NUMBERS_AT_ONCE // (steps * (len(self.columns) + 8) * 10 * members_of(self.model)), 1)
+        size = max(NUMBERS_AT_ONCE // (steps * (len(self.columns) + 8) * 10 * self._members), 1)
         pieces = np.array_split(starts, math.ceil(len(starts) / size))
-        windows = (self._centred(windows_around(rows, x, context_of(self.model), steps)) for x in pieces)
+        windows = (self._centred(windows_around(rows, x, self._context, steps)) for x in pieces)
         return jax.tree.map(lambda *x: np.concatenate(x), *(function(self._params, each) for each in windows))
 
     def _mean_and_members(self, params: Params, windows: Transition) -> tuple[Any, Any]:
         """[B, T, O] and [B, M, T, O]."""
-        for_each = jax.tree.map(lambda x: jnp.stack([x] * members_of(self.model)), windows)
-        return forecast(self.model, params, windows), member_forecasts(self.model, params, for_each).swapaxes(0, 1)
+        for_each = jax.tree.map(lambda x: jnp.stack([x] * self._members), windows)
+        mean = predict(self.model, params, windows, self._context).obs[:, 0]
+        return by_time((mean, predict_by_member(self.model, params, for_each, self._context)))

@@ -12,7 +12,7 @@ from scipy.special import stdtrit
 
 from environments import Box, Discrete
 from worldmodel.datasets.recording import steps_into_episode
-from worldmodel.models.forecasts import CONTEXT
+from worldmodel.models.open_loop import FORECAST_CONTEXT
 from worldmodel.replay.ring import Transition
 from worldmodel.trained.forecasting.forecaster import NUMBERS_AT_ONCE, Forecaster
 
@@ -39,7 +39,7 @@ def test_forecasts(forecaster: Forecaster, rows: Transition, horizon: int) -> Te
     ages = steps_into_episode(ends)
     left = steps_into_episode(np.roll(ends, 1)[::-1])[::-1] + 1  # of each row's episode, with that row
     horizon = int(min(horizon, left.max()))
-    context = int(min(CONTEXT, left.max() - horizon))
+    context = int(min(FORECAST_CONTEXT, left.max() - horizon))
     possible = (ages >= context) & (left >= horizon)
     stride = np.clip(possible.sum() // FEWEST_FORECASTS, 1, STRIDE)
     starts = np.flatnonzero(possible & ((ages - context) % stride == 0))

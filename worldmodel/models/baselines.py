@@ -1,6 +1,6 @@
-"""The simulator itself as a model, started from the simulator states stored in replay."""
+"""The two models that are not learned: the simulator itself, and experience replay."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,7 +10,7 @@ from environments.task import Task, TaskState
 from worldmodel.config.options.models import PerfectModelOptions
 from worldmodel.errors import InputError
 from worldmodel.maths.pytrees import Params
-from worldmodel.models.contract import ImaginingModel, TimeStep
+from worldmodel.models.contract import ImaginingModel, Model, Rollout, TimeStep
 from worldmodel.networks.actions import within_bounds
 from worldmodel.networks.observations import flatten
 from worldmodel.networks.one_hot import Features
@@ -27,6 +27,8 @@ class Simulated(NamedTuple):
 
 
 class PerfectModel(ImaginingModel):
+    """It starts from the simulator's states, which replay stores."""
+
     def __init__(self, options: PerfectModelOptions, task: Task) -> None:
         if task.on_host:
             raise InputError(
@@ -42,13 +44,13 @@ class PerfectModel(ImaginingModel):
         zeros = jnp.zeros_like(rows.reward)
         return Simulated(rows.extras, flatten(rows.obs), zeros, zeros.astype(bool))
 
-    def present_state(self, carry: None, features: Features, percept: TimeStep) -> Simulated:
-        if percept.extras is None:
+    def present_state(self, carry: None, features: Features, timestep: TimeStep) -> Simulated:
+        if timestep.extras is None:
             raise InputError(
                 "a planner in the perfect model needs the simulator's state, not only an observation; "
                 'use evaluate_run, or the learner alone: load_policy(..., overrides={"agent.planner": None})'
             )
-        return Simulated(percept.extras, flatten(percept.obs), jnp.zeros(len(percept.obs)), percept.first & False)
+        return Simulated(timestep.extras, flatten(timestep.obs), jnp.zeros(len(timestep.obs)), timestep.first & False)
 
     def step(self, params: Params, state: Simulated, action: Array, key: Array) -> Simulated:
         action = within_bounds(self.task.action_space, action)
@@ -64,3 +66,16 @@ class PerfectModel(ImaginingModel):
 
     def features(self, state: Simulated) -> Array:
         return state.obs
+
+
+class ReplayModel(Model):
+    """Its state is a stored row, and its only rollout the real step that followed."""
+
+    def starts(self, params: Params, rows: Transition, key: Array) -> Transition:
+        return rows._replace(obs=flatten(rows.obs), next_obs=flatten(rows.next_obs))
+
+    def features(self, state: Transition) -> Array:
+        return state.obs
+
+    def rollout(self, params: Params, starts: Transition, *_: Any) -> Rollout:
+        return Rollout.of(starts)
