@@ -64,7 +64,7 @@ def check_structure(env: Any) -> None:
         raise EnvError("env: reset(key) must return (state, obs)")
     _refuse(_observation_problems("reset, which returns (state, obs),", start[1], observations))
     step = _trace("step(key, state, action)", partial(env.step, jax.random.key(0)), start[0], action)
-    if not isinstance(step, tuple) or len(step) not in (4, 5):
+    if not isinstance(step, Step) and not (isinstance(step, tuple) and len(step) in (4, 5)):
         raise EnvError("env: step must return Step(state, obs, reward, terminated, metrics)")
     _refuse(_step_problems(start[:2], as_step(step), observations))
 
