@@ -154,7 +154,7 @@ def check_behaviour(make_task: Callable[[], Task]) -> CheckReport:
         rows = (jnp.asarray(x).reshape(-1, *x.shape[2:]) for x in (obs, action, next_obs))
         if task.action_repeat == 1 and not np.allclose(task.goal.rewards(*rows), reward.ravel(), atol=1e-4):
             report.warnings.append("step's rewards are not those of `goal`, which hindsight replay would mix with them")
-    frames = (task.frames.newest(next_obs) if task.frames else next_obs).reshape(reward.size, -1)
+    frames = task.spaces.newest_frame(next_obs).reshape(reward.size, -1)
     low, high = (bound.astype(np.float32) for bound in task.observations.bounds)
     if (outside := (frames.min(axis=0) < low) | (frames.max(axis=0) > high)).any():
         labels = labels_of(task.observations, task.obs_entries, next_obs[0, 0].size)[-len(low) :]

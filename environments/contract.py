@@ -75,6 +75,10 @@ class Other:
     own: Any
 
 
+class Flattened(Other):
+    """One that Gymnasium flattens to numbers even if it is text, which is otherwise left out."""
+
+
 Space = Discrete | Box  # what agents choose from
 Leaf = Discrete | Box | MultiDiscrete | MultiBinary | Other
 AnySpace = Leaf | dict[Any, "AnySpace"] | tuple["AnySpace", ...]  # what environments declare
@@ -110,6 +114,7 @@ class Environment(Protocol):
         goal: a `Goal`, if observations end in one.
         is_truncated(state): a further reason to cut an episode short.
         action_masks(state): which actions are legal there.
+        has_masks: False if what it calls `action_mask` is only data, and rules nothing out.
         done_includes_limit: True if `terminated` is also set by the time limit, and so means nothing at that step.
         default_frames: how many observations are stacked, unless the config says.
         summarised(means): further scores of an evaluation, from the means of the steps' metrics.

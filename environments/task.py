@@ -1,6 +1,7 @@
 """An environment as agents meet it: one array in and out, a time limit, repeated and sticky actions."""
 
 import math
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,23 +11,14 @@ import numpy as np
 from jax import Array
 
 from environments.batch import TaskBatch, select, zero_action
-from environments.contract import (
-    MASK_KEY,
-    SUCCESS_FLAGS,
-    WINDOW_STEPS,
-    Box,
-    Discrete,
-    EnvError,
-    as_space,
-    as_step,
-)
+from environments.contract import MASK_KEY, SUCCESS_FLAGS, WINDOW_STEPS, Discrete, EnvError, as_space, as_step
 from environments.goal import Goal
-from environments.spaces.actions import Actions
 from environments.spaces.frames import Frames
 from environments.spaces.images import Images
-from environments.spaces.masks import Masks, find_masks
+from environments.spaces.masks import find_masks
 from environments.spaces.nesting import Misfit
 from environments.spaces.observations import Entry, Observations
+from environments.spaces.spaces import Spaces
 from environments.wrap import Wrap
 
 
@@ -73,13 +65,9 @@ class Task:
         self.action_repeat = action_repeat
         self.sticky_actions = sticky_actions
         self.episodic = not getattr(env, "continuing", False) if episodic is None else episodic
-        self.wrap = wrap = wrap or Wrap()
-        observations, actions = as_space(env.observation_space), as_space(env.action_space)
-        if wrap.legacy and not self.on_host:
-            observations, actions = (Discrete(x.n) if isinstance(x, Discrete) else x for x in (observations, actions))
-        self.observations = Observations(observations, with_text=wrap.legacy)
-        self.actions = Actions(actions, wrap.discrete, rounds=not wrap.legacy)
-        self.action_space = self.actions.space
+        self.wrap = wrap or Wrap()
+        self._use(self._declared_spaces())
+        self.unread_mask: str | None = None  # what is wrong with one that it gives
         self.notes = [  # for the user
             f"its observations' entry `{name}` is left out, as a {type(space).__name__} is no fixed set of numbers"
             for name, space in self.observations.left_out.items()
@@ -136,12 +124,6 @@ class Task:
         """How many actions the agent chooses from, if it is told which of them are legal."""
         return self.action_space.n if self.masks and isinstance(self.action_space, Discrete) else None
 
-    @property
-    def differs_from_legacy(self) -> bool:
-        """Whether `Wrap.legacy` would give an agent other observations or actions."""
-        rounded = isinstance(self.actions.own, Box) and self.actions.counts
-        return bool(self.masks or self.observations.left_out or rounded or getattr(self.env, "wrappers", None))
-
     def action_mask(self, state: Any) -> Array | None:
         """[..., n]: which of the agent's actions are legal in states [...]. None if there are no masks, or no list."""
         return self.masks.of_agent(state.action_mask) if self.masks else None
@@ -150,7 +132,7 @@ class Task:
         """The masks [..., width] that flat observations [..., O] hold, if they do."""
         if not (self.masks and self.masks.place):
             return None
-        return self.masks.in_observations(self.frames.newest(obs) if self.frames else obs)
+        return self.masks.in_observations(self.spaces.newest_frame(obs))
 
     def entries(self, obs: Array) -> dict[str, Array]:
         """Observations [B, ...] by name, each entry [B, *its shape]. Without names, there is one: "observation"."""
@@ -160,7 +142,7 @@ class Task:
 
     @property
     def decisions_per_episode(self) -> int | None:
-        return self.time_limit and -(-self.time_limit // self.action_repeat)
+        return self.time_limit and math.ceil(self.time_limit / self.action_repeat)
 
     @property
     def window(self) -> int | None:
@@ -173,13 +155,25 @@ class Task:
     def batch(self, size: int) -> "TaskBatch":
         return TaskBatch(self, size)
 
+    def _declared_spaces(self) -> Spaces:
+        """`_prepare` adds what only an observation shows."""
+        return Spaces.of(as_space(self.env.observation_space), as_space(self.env.action_space), self.wrap.discrete)
+
+    def _use(self, spaces: Spaces) -> None:
+        self.spaces = spaces
+        self.observations, self.frames = spaces.observations, spaces.frames
+        self.actions, self.masks = spaces.actions, spaces.masks
+        self.action_space = spaces.actions.space
+        self.frame_spec = jax.ShapeDtypeStruct(spaces.observations.shape, spaces.observations.dtype)
+        self.obs_spec = jax.ShapeDtypeStruct(spaces.obs_shape, spaces.observations.dtype)
+
     def _prepare(self) -> None:
         if self.wrap.workers:
             raise EnvError("env.workers: is for Python environments; this one is JAX's, and is stepped in batches")
         key = jax.eval_shape(jax.random.key, 0)
         self._simulator_spec, obs, mask = jax.eval_shape(self._start, key)
         self._stack(obs)
-        if mask is None and self.actions.counts and not self.wrap.legacy:
+        if mask is None and self.actions.counts:
             action = self.actions.to_env(zero_action(self.action_space))
             step = jax.eval_shape(lambda *given: as_step(self.env.step(*given, action)), key, self._simulator_spec)
             mask = step.action_mask
@@ -189,24 +183,21 @@ class Task:
         self.step = jax.jit(self._step)
 
     def _find_masks(self, example: Any) -> None:
-        self.masks: Masks | None = None
-        self.unread_mask: str | None = None  # what is wrong with one that it gives
+        if not getattr(self.env, "has_masks", True):
+            return
         try:
-            self.masks = None if self.wrap.legacy else find_masks(self.actions, self.observations, example)
+            self._use(replace(self.spaces, masks=find_masks(self.actions, self.observations, example)))
         except Misfit as misfit:
             self.unread_mask = f"it gives an {MASK_KEY} {misfit}"
             self.notes.append(f"{self.unread_mask}, so that is ignored, and every action may be taken")
 
     def _stack(self, frame: jax.ShapeDtypeStruct) -> None:
-        self.frame_spec = frame
-        count, grid = (
-            self.wrap.frame_stack or getattr(self.env, "default_frames", 1),
-            getattr(self.env, "grid_shape", None),
-        )
+        count = self.wrap.frame_stack or getattr(self.env, "default_frames", 1)
+        grid = getattr(self.env, "grid_shape", None)
         if count > 1 and self.goal:
             raise EnvError("env.frame_stack: a goal task's observation must end in its goal, so it cannot be stacked")
-        self.frames = Frames(count, frame.shape, grid and math.prod(grid[2:])) if count > 1 else None
-        self.obs_spec = jax.ShapeDtypeStruct(self.frames.shape, frame.dtype) if self.frames else frame
+        frames = Frames(count, frame.shape, grid and math.prod(grid[2:])) if count > 1 else None
+        self._use(replace(self.spaces, observations=Observations(self.observations.space, frame.dtype), frames=frames))
 
     def _in_frames(self, place: slice) -> list[slice]:
         """Where a part of one observation lies in each of the stack's. In a grid's, it is no slice."""
@@ -307,3 +298,25 @@ class Task:
         if self.masks is None or self.masks.place:
             return self.masks.in_observations(frame) if self.masks else None
         return jnp.zeros(self.masks.width, bool) if offered is None else self.masks.read(offered, jnp)
+
+
+class SpacesTask(Task):
+    """A task with no environment, such as a dataset's. It gives an agent its shapes, and shows only zeros."""
+
+    def __init__(self, spaces: Spaces) -> None:
+        self.spaces = spaces
+        super().__init__(None)
+
+    def _declared_spaces(self) -> Spaces:
+        return self.spaces
+
+    def _prepare(self) -> None:
+        self._simulator_spec = ()
+        self.reset = jax.jit(self._reset)
+        self.step = jax.jit(self._step)
+
+    def _start(self, key: Array) -> tuple[Any, Array, Any]:
+        return (), jnp.zeros(self.frame_spec.shape, self.frame_spec.dtype), None
+
+    def _step(self, key: Array, state: TaskState, action: Array) -> Outcome:
+        return Outcome(*self._reset(key), jnp.float32(0), jnp.asarray(False), jnp.asarray(False), {})

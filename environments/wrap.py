@@ -22,12 +22,9 @@ class Wrap(NamedTuple):
     frame_stack: int | None = None  # None: as the environment says, or else 1
     workers: int | None = None  # None: Python environments are stepped in this process
     discrete: bool | None = None  # whether the agent needs a list of actions, or reals, if it cares
-    legacy: bool = False  # read the spaces as format 1's first release did
 
 
-def make_and_wrap(
-    source: Any, options: Mapping[str, Any], time_limit: int | None, legacy: bool = False
-) -> tuple[Environment, Wrap]:
+def make_and_wrap(source: Any, options: Mapping[str, Any], time_limit: int | None) -> tuple[Environment, Wrap]:
     """An option of ours is offered to the environment first, unless it is given under `wrap`."""
     options, ours = dict(options), {}
     if isinstance(options.get(key := match_name("wrap", options) or ""), dict):
@@ -35,8 +32,6 @@ def make_and_wrap(
     while True:
         try:
             env: Any = make(source, options, time_limit)
-            if legacy and hasattr(env, "without_wrappers"):
-                env = env.without_wrappers()
             break
         except EnvError as error:
             refused = {key: options.pop(key) for key in list(options) if _is_ours_and_refused(key, error)}
@@ -49,7 +44,7 @@ def make_and_wrap(
         env = (
             env.as_pixels(size) if hasattr(env, "as_pixels") else import_object("environments.pixels:Pixels")(env, size)
         )
-    return env, Wrap(**ours, legacy=legacy)
+    return env, Wrap(**ours)
 
 
 def _is_ours_and_refused(key: str, error: EnvError) -> bool:

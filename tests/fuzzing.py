@@ -94,7 +94,7 @@ def results(rng):
     meta = {"name": "a", "finished": True, "shards": [[0, 2]], "versions": {"jax": "1"}, "training_seconds": 1.0}
     meta |= {"paper_config": None, "datasets": {}, "code": {"a:B": 1}, "code_edited": ["a:B"]}
     task = {"env": plan.resolved["env"], "defaults": {"episodic": True, "max_episode_steps": 9}, "window": None}
-    meta |= {"edition": 2, "tasks": [task], "init_from": {"a": 1}, "warnings": ["a"], "checkpointed": [0]}
+    meta |= {"tasks": [task], "init_from": {"a": 1}, "warnings": ["a"], "checkpointed": [0]}
     stored = {"format": 1, "config": plan.resolved, "meta": meta, "runs": runs, "metrics": metrics}
     odd = ODD_VALUES + odd_arrays(3)
     data = (

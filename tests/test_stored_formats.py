@@ -13,8 +13,8 @@ from helpers import stopping_at, timeless
 import worldmodel
 from worldmodel import InputError
 from worldmodel.config.loading.plan import make_plan
-from worldmodel.experiment.resume import edition_of
-from worldmodel.results.folder import RunFolder
+from worldmodel.migrations.spaces import FIRST_SPACES
+from worldmodel.migrations.stored import defaults_to_keep, migrated_run
 from worldmodel.results.loading import load_params
 from worldmodel.results.merging import merge_results
 
@@ -73,6 +73,11 @@ def test_a_releases_run_acts_as_it_did_and_trains_on(archive):
     )
     assert (evaluated, resumed["meta"]["finished"], resumed["runs"][0]["status"]) == ([60], True, "ok")
     np.testing.assert_array_equal(resumed["metrics"]["score"][:-1], before["metrics"]["score"])
+    again = worldmodel.load_policy(
+        "stopped", trust_code=True, overrides={"agent.planner": None} if "mcts" in archive.stem else {}
+    )
+    assert again.setup.config.migrated == before["config"].get("migrated")
+    assert worldmodel.train("stopped/config.json", "stopped", resume=True)["meta"]["finished"]
 
 
 def test_a_run_of_the_first_release_keeps_its_defaults_and_merges_only_with_its_like():
@@ -81,7 +86,7 @@ def test_a_run_of_the_first_release_keeps_its_defaults_and_merges_only_with_its_
     config = json.loads(Path("stopped/config.json").read_text())
     worldmodel.train(config, "stopped", seed=1, overwrite=True, on_eval=stopping_at(20))  # and left unfinished
     resumed = worldmodel.train(config, "stopped", resume=True, progress=False)
-    assert (resumed["config"]["agent"]["model"]["terminal_mask"], resumed["meta"]["edition"]) == ("kl", 1)
+    assert (resumed["config"]["agent"]["model"]["terminal_mask"], resumed["format"]) == ("kl", 2)
     with pytest.raises(InputError, match="terminal_mask was 'kl' and is now 'reconstruction'"):
         worldmodel.train(config, "whole", resume=True, overrides={"agent.model.terminal_mask": "reconstruction"})
 
@@ -93,7 +98,43 @@ def test_a_run_of_the_first_release_keeps_its_defaults_and_merges_only_with_its_
     assert "Options that differ" not in worldmodel.report(["whole", "new"])
 
     unlimited = {"env": {"name": "probes:Shift"}, "agent": {"kind": "model_based"}}
-    assert make_plan(unlimited, edition=edition_of(RunFolder("whole"))).points[0].config.eval.step_cap == 100
+    defaults = defaults_to_keep(migrated_run({"format": 1, "config": unlimited, "meta": {}}))
+    assert make_plan(unlimited, defaults=defaults).points[0].config.eval.step_cap == 100
+
+
+def test_a_run_of_the_first_release_goes_on_from_its_checkpoints_alone():
+    with zipfile.ZipFile(Path(__file__).parent / "stored" / "latent-dqn.zip") as files:
+        files.extractall()
+    Path("stopped/results.pkl").unlink()
+    config = worldmodel.train("stopped/config.json", "stopped", resume=True, progress=False)["config"]
+    assert (config["agent"]["model"]["terminal_mask"], config["agent"]["model"]["normalize_data"]) == ("kl", False)
+
+
+def test_legacy_spaces_is_migrated_in_a_stored_config_and_refused_in_any_other():
+    with zipfile.ZipFile(Path(__file__).parent / "stored" / "afe109f" / "masks.zip") as files:
+        files.extractall()
+    stored = json.loads(Path("stopped/config.json").read_text())
+    assert (stored["legacy_spaces"], make_plan(stored).resolved["migrated"]) == (False, None)
+    assert make_plan(stored | {"legacy_spaces": True}).resolved["migrated"] == FIRST_SPACES
+    assert make_plan(stored | {"legacy_spaces": True, "env": {"name": "OpenGrid"}}).resolved["migrated"] is None
+    for config, overrides in (
+        ({"extends": "quickstart", "legacy_spaces": True}, {}),
+        (stored, {"legacy_spaces": False}),
+    ):
+        with pytest.raises(InputError, match="legacy_spaces: is no longer an option"):
+            make_plan(config, overrides)
+
+
+def test_the_first_releases_defaults_are_written_into_a_sweep_and_a_papers_file():
+    with zipfile.ZipFile(Path(__file__).parent / "stored" / "latent-dqn.zip") as files:
+        files.extractall()
+    worldmodel.export("whole", "again.out", "paper")
+    assert worldmodel.load("again.out")["config"]["agent"]["model"]["terminal_mask"] == "kl"
+
+    sweep = {"agent.model.kind": ["replay", "latent"]}
+    config = {"env": {"name": "OpenGrid"}, "agent": {"kind": "model_based"}, "sweep": sweep}
+    points = make_plan(migrated_run({"format": 1, "config": config, "meta": {}})["config"]).points
+    assert [getattr(x.config.agent.model, "terminal_mask", None) for x in points] == [None, "kl"]
 
 
 @pytest.mark.parametrize("folder", ["logs", "afe109f/logs"])

@@ -71,7 +71,10 @@ class GymnasiumEnvironment(HostEnvironment):
             )
 
     def as_pixels(self, size: int) -> "GymnasiumEnvironment":
-        factory = partial(_drawing, self.factory, size)
+        return self.made_by(partial(_drawing, self.factory, size))
+
+    def made_by(self, factory: Callable[..., Any]) -> "GymnasiumEnvironment":
+        """The same environment, with copies from a factory that wraps them."""
         env = GymnasiumEnvironment(factory, call_factory(factory, {}))
         env.time_limit, env.known_options, env.notes = self.time_limit, self.known_options, self.notes
         return env

@@ -21,14 +21,14 @@ from environments.spaces.actions import Actions
 class GymnaxEnvironment:
     physics_path = "params"
 
-    def __init__(self, env: Any, params: Any, with_wrappers: bool = True) -> None:
+    def __init__(self, env: Any, params: Any) -> None:
         self.env = env
         self.params = params
         self.known_options: dict[str, Option] = {}
         self.time_limit = int(limit) if (limit := getattr(params, LIMIT, None)) is not None else None
         self.action_space = as_space(env.action_space(params))
         self.observation_space = as_space(env.observation_space(params))
-        self.wrappers, inner = wrappers_of(env) if with_wrappers else ([], env)
+        self.wrappers, inner = wrappers_of(env)
         # MinAtar's frames are zeros and ones in float32: as bool they take a quarter of the replay.
         self._binary = not self.wrappers and getattr(env, "name", "").endswith("-MinAtar")
         if self._binary and isinstance(self.observation_space, Box):
@@ -43,10 +43,6 @@ class GymnaxEnvironment:
             OF_GYMNAX.get(getattr(inner, "name", "")) if type(inner).__module__.startswith("gymnax.") else None
         )
         self.draw = self._sketch and self._draw
-
-    def without_wrappers(self) -> "GymnaxEnvironment":
-        """As format 1's first release stepped it, on which stored runs may have learned."""
-        return GymnaxEnvironment(self.env, self.params, with_wrappers=False) if self.wrappers else self
 
     def reset(self, key: Array) -> tuple[Any, Any]:
         obs, state = self._stepped.reset(key, self.params)

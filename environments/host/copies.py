@@ -30,7 +30,6 @@ class Recipe:
     time_limit: int | None = None
     repeats: int = 1
     stickiness: float = 0.0
-    exact: bool = False  # whether to refuse an observation that its space's dtype cannot hold
 
 
 class Seen(NamedTuple):
@@ -136,7 +135,7 @@ class Copy:
             obs = given.astype(self.recipe.observations.dtype)  # a copy, as an environment may reuse its array
         if not np.isfinite(obs if obs.dtype.kind == "f" else given).all():
             raise EnvError(f"{source} returned an observation that is NaN or infinite")
-        if self.recipe.exact and obs.dtype.kind != "f" and obs.dtype != given.dtype and (obs != given).any():
+        if obs.dtype.kind != "f" and obs.dtype != given.dtype and (obs != given).any():
             raise EnvError(
                 f"{source} returned an observation with {given[obs != given][0]:g} in it, "
                 f"which its space's dtype {obs.dtype} cannot hold; declare the space as float32"

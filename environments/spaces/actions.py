@@ -28,16 +28,20 @@ class Combinations(Discrete):
 
     def choices(self, index: Any) -> Any:
         """[...] to [..., len(counts)], each counted from 0."""
-        strides = self.n // np.cumprod(self.counts, dtype=np.int32)
-        choices = index.reshape(-1, 1) // strides[None] % np.array([self.counts], np.int32)
+        choices = index.reshape(-1, 1) // _strides(self.counts)[None] % np.array([self.counts], np.int32)
         return choices.reshape(*index.shape, len(self.counts))
+
+
+def _strides(counts: tuple[int, ...]) -> np.ndarray:
+    """How far one step of each choice moves the index of a combination."""
+    return math.prod(counts) // np.cumprod(counts, dtype=np.int32)
 
 
 class Actions:
     """`space` is the agent's. An action's *numbers* are in the environment's units, as one array of `shape`."""
 
-    def __init__(self, own: AnySpace, discrete: bool | None = None, rounds: bool = True) -> None:
-        """`discrete` is what the agent needs, if it cares. Without `rounds`, an integer box counts as one of reals."""
+    def __init__(self, own: AnySpace, discrete: bool | None = None) -> None:
+        """`discrete` is what the agent needs, if it cares."""
         self.own = own
         for path, leaf in leaves(own):
             if isinstance(leaf, Other):
@@ -54,7 +58,6 @@ class Actions:
         self.whole = np.repeat([box.dtype.kind in "biu" for box in boxes], [part.size for part in self.parts])
         self.switches = np.array(own.switches) if isinstance(own, BoxWithSwitches) else np.zeros_like(self.whole)
         self._check_bounds()
-        self.whole &= rounds or not isinstance(own, Box)
         self.shape = self._boxes[()].shape if () in self._boxes else self.low.shape
         self.counts = tuple((self.high - self.low + 1)[self.whole].astype(int).tolist())  # of each whole number
         self.space = self._listed() if self._lists(discrete) else self._rounded()
@@ -105,12 +108,12 @@ class Actions:
         """The agent's actions [...], with each switch as it would really be set."""
         return self.numbers(action) if self.switches.any() else action
 
-    def from_numbers(self, numbers: np.ndarray) -> np.ndarray:
+    def from_numbers(self, numbers: Any) -> Any:
         """The agent's actions [N, ...], for numbers [N, *shape] that are within the bounds."""
         if isinstance(self.space, Box):
             return numbers.astype(np.float32, copy=False)
-        choices = numbers.reshape(len(numbers), -1).astype(int) - self.low.astype(int)
-        return np.ravel_multi_index(tuple(choices.T), self.counts).astype(np.int32)
+        choices = numbers.reshape(len(numbers), -1).astype(np.int32) - self.low[None].astype(np.int32)
+        return (choices * _strides(self.counts)[None]).sum(axis=1).astype(np.int32)
 
     def are_outside(self, numbers: np.ndarray, slack: float = 0.0) -> np.ndarray:
         """[N, entries] for numbers [N, *shape]. Reals may be beyond their bounds by `slack` times their range."""

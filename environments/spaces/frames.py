@@ -14,8 +14,8 @@ class Frames:
         self.count, self.single = count, single
         grid = (*single, 1) if len(single) == 2 else single or (1,)
         self.shape = (*grid[:-1], count * grid[-1])
-        self._depth = channels if channels and len(single) == 1 else grid[-1]
-        self._cells = math.prod(single) // self._depth
+        self.depth = channels if channels and len(single) == 1 else grid[-1]  # a frame's numbers in each cell
+        self._cells = math.prod(single) // self.depth
 
     @property
     def end_to_end(self) -> bool:
@@ -25,20 +25,20 @@ class Frames:
         return self._joined([self._by_cell(frame, self.single)] * self.count)
 
     def pushed(self, stack: Any, frame: Any) -> Any:
-        return self._joined([self._by_cell(stack, self.shape)[..., self._depth :], self._by_cell(frame, self.single)])
+        return self._joined([self._by_cell(stack, self.shape)[..., self.depth :], self._by_cell(frame, self.single)])
 
     def newest(self, stack: Any) -> Any:
-        cells = self._by_cell(stack, self.shape)[..., -self._depth :]
+        cells = self._by_cell(stack, self.shape)[..., -self.depth :]
         return cells.reshape(cells.shape[:-2] + self.single)
 
     def apart(self, stacks: Any) -> list[Any]:
         """Stacks [B, ...], which may be flat, as flat frames [B, size]."""
-        cells = stacks.reshape(len(stacks), self._cells, self.count, self._depth)
+        cells = stacks.reshape(len(stacks), self._cells, self.count, self.depth)
         return [cells[:, :, age].reshape(len(stacks), -1) for age in range(self.count)]
 
     def together(self, frames: list[Any]) -> Any:
         """The inverse of `apart`: [B, *shape]."""
-        return self._joined([frame.reshape(len(frame), self._cells, self._depth) for frame in frames])
+        return self._joined([frame.reshape(len(frame), self._cells, self.depth) for frame in frames])
 
     def of_episodes(self, frames: np.ndarray, ages: np.ndarray) -> np.ndarray:
         """The stacks of rows [N, ...] in time order, which lie `ages` [N] steps into their episodes."""

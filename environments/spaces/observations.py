@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from environments.contract import GOAL_KEYS, AnySpace, Box, Discrete, EnvError, Leaf, MultiDiscrete, Other
+from environments.contract import GOAL_KEYS, AnySpace, Box, Discrete, EnvError, Flattened, Leaf, MultiDiscrete, Other
 from environments.spaces.nesting import (
     Misfit,
     Part,
@@ -31,10 +31,11 @@ class Entry(NamedTuple):
 
 
 class Observations:
-    def __init__(self, space: AnySpace, with_text: bool = False) -> None:
-        """`with_text` keeps Gymnasium's `Text` entries, as the numbers of their characters."""
-        self.has_goals, self.space = _has_goals(space), in_agents_order(space)
-        parts = side_by_side(leaves(self.space), lambda leaf: _width(leaf, with_text or leaf is space))
+    def __init__(self, space: AnySpace, dtype: Any = None) -> None:
+        """`dtype` is that of the agent's observations, where it does not follow from the space."""
+        space = Flattened(space.own) if isinstance(space, Other) else space  # there is nothing else to read
+        self.has_goals, self.space = has_goals(space), in_agents_order(space)
+        parts = side_by_side(leaves(self.space), _width)
         self.parts = [part for part in parts if part.size]
         self.left_out = {name_of(x.path): x.space.own for x in parts if isinstance(x.space, Other) and not x.size}
         if not self.parts:
@@ -43,7 +44,7 @@ class Observations:
         self.size = self.parts[-1].place.stop
         self.shape = space.shape if isinstance(space, Box) else (self.size,)
         own = np.dtype(space.dtype if isinstance(space, Box) else bool if isinstance(space, Discrete) else np.float32)
-        self.dtype = own if own in (bool, np.uint8) else np.dtype(np.float32)
+        self.dtype = np.dtype(dtype or (own if own in (bool, np.uint8) else np.float32))
 
     @cached_property
     def entries(self) -> dict[str, Entry]:
@@ -114,10 +115,10 @@ class Observations:
 
 def in_agents_order(space: Any) -> AnySpace:
     """A goal task's observation must end in its goal. Any other keeps its own order."""
-    return {key: space[key] for key in GOAL_KEYS} if _has_goals(space) else space
+    return {key: space[key] for key in GOAL_KEYS} if has_goals(space) else space
 
 
-def _has_goals(space: AnySpace) -> bool:
+def has_goals(space: AnySpace) -> bool:
     return isinstance(space, dict) and set(space) == set(GOAL_KEYS) and all(isinstance(x, Box) for x in space.values())
 
 
@@ -139,7 +140,7 @@ def _counts(leaf: Any) -> np.ndarray:
     return np.ravel(leaf.n if isinstance(leaf, Discrete) else leaf.nvec)
 
 
-def _width(leaf: Leaf, with_text: bool) -> int:
+def _width(leaf: Leaf) -> int:
     if isinstance(leaf, Discrete | MultiDiscrete):
         return int(_counts(leaf).sum())
     if not isinstance(leaf, Other):
@@ -149,7 +150,7 @@ def _width(leaf: Leaf, with_text: bool) -> int:
     from gymnasium import spaces
 
     try:
-        usable = leaf.own.is_np_flattenable and (with_text or not isinstance(leaf.own, spaces.Text))
+        usable = leaf.own.is_np_flattenable and (isinstance(leaf, Flattened) or not isinstance(leaf.own, spaces.Text))
         return int(spaces.flatdim(leaf.own)) if usable else 0
     except NotImplementedError:  # a space of the user's own
         return 0

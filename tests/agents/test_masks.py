@@ -8,6 +8,7 @@ from helpers import NETWORK, agent_of, tiny
 
 import worldmodel
 from environments import Box, Discrete, MultiBinary, Step
+from worldmodel.migrations.spaces import FIRST_SPACES
 from worldmodel.models.contract import Rollout, TimeStep
 from worldmodel.replay.ring import Transition, blank_rows
 
@@ -141,7 +142,9 @@ def test_a_dataset_brings_its_masks_with_or_without_an_environment():
 
 def test_the_first_releases_reading_has_no_masks_and_is_another_experiment():
     config = tiny(env={"name": Alternating}, num_seeds=1, loop__random_steps=60)
-    metrics = worldmodel.train(config | {"legacy_spaces": True}, "run", progress=False)["metrics"]
+    metrics = worldmodel.train(config | {"migrated": FIRST_SPACES}, "run", progress=False)["metrics"]
     assert metrics["replay_highest_reward"][-1] == 100
-    with pytest.raises(worldmodel.InputError, match="legacy_spaces"):
-        worldmodel.train(config | {"steps": 80}, "run", resume=True)
+    resumed = worldmodel.train(config | {"steps": 80}, "run", resume=True)
+    assert (resumed["config"]["migrated"], resumed["metrics"]["replay_highest_reward"][-1]) == (FIRST_SPACES, 100)
+    with pytest.raises(worldmodel.InputError, match=r"migrated was 'spaces of .* and is now None"):
+        worldmodel.train(config | {"steps": 90, "migrated": None}, "run", resume=True)

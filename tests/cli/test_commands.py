@@ -33,7 +33,7 @@ def test_train_writes_the_run_folder_and_its_config_repeats_the_run(cli):
     modules = python("-c", opened, folder / "results.pkl", folder / "params.pkl").stdout.split()
     assert {"numpy", "jax", "worldmodel", "environments"} & set(modules) == {"numpy"}
     results = pickle.loads((folder / "results.pkl").read_bytes())
-    assert (results["format"], results["config"]) == (1, json.loads((folder / "config.json").read_text()))
+    assert (results["format"], results["config"]) == (2, json.loads((folder / "config.json").read_text()))
     assert results["runs"] == [{"seed": 3, "index": i, "variant": None, "sweep": {}, "status": "ok"} for i in (0, 1)]
     assert {(values.shape, values.dtype.kind) for values in results["metrics"].values()} == {((4, 2), "f")}
     assert results["metrics"]["steps"][:, 0].tolist() == [0, 20, 40, 50]
@@ -56,7 +56,7 @@ def test_a_flat_config_also_writes_the_papers_files(cli, keys, agent_type, parts
     assert cli("train", "-c", saved(FLAT | keys), "-s", 4, "-o", "out.1")[0] == 0
     out, params = (pickle.loads(Path(f"out.1.{ending}").read_bytes()) for ending in ("out", "params"))
     assert (FLAT | keys | {"agent_type": agent_type, "seed": 4}).items() <= vars(out["config"]).items()
-    assert (out["format"], out["metrics"]["eval_times"]) == (1, [20, 40, 50])
+    assert (out["format"], out["metrics"]["eval_times"]) == (2, [20, 40, 50])
     assert [rates.shape for rates in out["metrics"]["reward_rates"]] == [(2,)] * 3
     assert [tree["linear_1"]["w"].shape for tree in params["Q"]] == [(8, 5)] * 2
     assert [set(model) for model in params.get("model", [])] == ([parts] * 2 if parts else [])

@@ -28,6 +28,7 @@ from worldmodel.loop.acting import begin_episodes, choose_actions
 from worldmodel.loop.build import build
 from worldmodel.loop.evaluation import measure, select_members
 from worldmodel.loop.loop import Loop, Replay
+from worldmodel.migrations.spaces import FIRST_SPACES
 from worldmodel.results.loading import load_params
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -83,7 +84,7 @@ HOMES = {
 }
 # What an option needs besides, by the end of its path.
 NEEDS = {
-    "legacy_spaces": {"env.name": Masked},
+    "migrated": {"env.name": Masked},
     "block_layers": {"agent.network.blocks": 1},
     "step_cap": {"eval.max_steps": None},
     "window_starts": {"agent.window_length": 3},
@@ -104,6 +105,7 @@ NEEDS = {
 }
 # Where the next number, or the other choice, will not do.
 VALUES = {
+    "migrated": FIRST_SPACES,
     **{"bins": 5, "env.name": "probes:Drift", "eval.env.name": functools.partial(Counter, 2)},
     **{"episodic": False, "obs_key": "position", "obs_loss": "bernoulli", "reference_scores": [0, 1]},
     **{"dataset.path": "failing.npz", "search": {"tau": [0.1, 0.2]}, "clip_norm": 0.5, "learner.unimix": 0.5},

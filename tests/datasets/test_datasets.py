@@ -9,12 +9,13 @@ from helpers import assert_same_trees, line_data
 
 import worldmodel
 from environments import Box, Discrete
+from environments.spaces.spaces import Spaces
 from worldmodel import InputError
 from worldmodel.datasets.fitting import returns_to_go, transitions_of
 from worldmodel.datasets.reading import read_recording
-from worldmodel.datasets.spaces import Spaces, inferred_spaces
+from worldmodel.datasets.spaces import inferred_spaces
 
-SPACES = Spaces.plain((2,), "float32", Box(-1, 1, (1,)))
+SPACES = Spaces.of(Box(-np.inf, np.inf, (2,), "float32"), Box(-1, 1, (1,)))
 DATA = line_data()
 DATA["terminals"][9], DATA["timeouts"][9] = True, False
 
@@ -162,13 +163,13 @@ def test_values_that_the_environment_cannot_have():
         | {name: np.ones((40, 2)) for name in ("observations", "next_observations")}
         | {"actions": np.arange(40.0)[:, None] // 15}
     )
-    rows = loaded(npz(data), Spaces.plain((2,), "bool", Discrete(3)))
+    rows = loaded(npz(data), Spaces.of(Box(-np.inf, np.inf, (2,), "bool"), Discrete(3)))
     assert (rows[0].dtype, rows[1].dtype, rows[1].shape) == (bool, np.int32, (40,))
     assert inferred_spaces(read_recording("data.npz"))[0].actions.space == Discrete(3)
     with pytest.raises(InputError, match="actions is 2 in row 30"):
-        loaded("data.npz", Spaces.plain((2,), "bool", Discrete(2)))
+        loaded("data.npz", Spaces.of(Box(-np.inf, np.inf, (2,), "bool"), Discrete(2)))
     with pytest.raises(InputError, match="observations has a value in row 0"):
-        loaded(npz(DATA), Spaces.plain((2,), "bool", Box(-1, 1, (1,))))
+        loaded(npz(DATA), Spaces.of(Box(-np.inf, np.inf, (2,), "bool"), Box(-1, 1, (1,))))
 
 
 def test_a_file_that_would_unpack_past_the_memory_is_refused_unread():

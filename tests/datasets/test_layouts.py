@@ -16,13 +16,13 @@ from environments import Box, Discrete
 from environments.spaces.actions import Actions
 from environments.spaces.frames import Frames
 from environments.spaces.observations import Observations
+from environments.spaces.spaces import Spaces
 from worldmodel import InputError
 from worldmodel.config.options.schema import EnvOptions
 from worldmodel.datasets.fitting import transitions_of
 from worldmodel.datasets.reading import read_recording
-from worldmodel.datasets.spaces import Spaces
-from worldmodel.loop.data import spaces_of_task
 from worldmodel.loop.tasks import build_task
+from worldmodel.migrations.spaces import FIRST_SPACES
 
 # Eleven episodes, so that the tenth's name sorts before the second's. Those of 2 steps terminate; those of 3 time out.
 LENGTHS = [2, 3] * 5 + [3]
@@ -42,7 +42,7 @@ ROWS |= {
     "next_obs": np.concatenate([x["obs"][1:] for x in EPISODES]),
 }
 TIMEOUTS = ENDS & ~ROWS["terminal"]
-SPACES = Spaces(Observations(Box(0, 999, (1,))), "float32", Actions(Discrete(2)))
+SPACES = Spaces(Observations(Box(0, 999, (1,))), Actions(Discrete(2)))
 
 
 def npz(columns, path="data.npz"):
@@ -127,7 +127,7 @@ def test_with_only_starts_the_limit_says_which_episodes_terminated():
 def test_a_run_of_the_first_release_finds_its_data_as_it_did():
     path = LAYOUTS["time_outs"]()
     assert (
-        read_recording(path, legacy=True).checksum
+        read_recording(path, migrated=FIRST_SPACES).checksum
         == read_recording(npz(without("terminal") | {"dones": ENDS}, "old.npz")).checksum
     )
 
@@ -155,13 +155,13 @@ def test_what_is_ambiguous_or_broken_is_named(make, message):
 )
 def test_actions_from_one_are_told_from_the_first_releases_indices(stored, dtype, indices):
     columns = dict.fromkeys(("observations", "next_observations", "rewards", "terminals", "timeouts"), np.zeros(2))
-    spaces = Spaces(SPACES.observations, "float32", Actions(Discrete(3, start=1)))
+    spaces = Spaces(SPACES.observations, Actions(Discrete(3, start=1)))
     rows = transitions_of(read_recording(npz(columns | {"actions": np.array(stored, dtype)})), spaces, notes := [])
     assert (rows.action.tolist(), bool(notes)) == (indices, stored == indices)
 
 
 def test_single_frames_are_stacked_within_their_episodes():
-    spaces = Spaces(SPACES.observations, "float32", SPACES.actions, frames=Frames(2, (1,)))
+    spaces = Spaces(SPACES.observations, SPACES.actions, frames=Frames(2, (1,)))
     rows = transitions_of(read_recording(folder(dict)), spaces)
     assert (rows.obs[:4].tolist(), rows.next_obs[1].tolist()) == ([[0, 0], [0, 1], [10, 10], [10, 11]], [1, 2])
 
@@ -194,10 +194,10 @@ def test_minaris_jpegs_are_decoded_and_its_entries_found_by_name(storage, action
     assert ["JPEG" in recording.notes[0], "`order` is left out" in recording.notes[1]] == [True, True]
     Image.fromarray(Camera.VIEWS[action]).save(jpeg, "JPEG")
     wanted = {"depth": Box(0, 9, (1,)), "view": Box(0, 255, (32, 32, 3), "uint8")}
-    rows = transitions_of(recording, Spaces(Observations(wanted), "float32", SPACES.actions))
+    rows = transitions_of(recording, Spaces(Observations(wanted), SPACES.actions))
     np.testing.assert_array_equal(rows.next_obs[0], np.append(5, Image.open(jpeg)))
     with pytest.raises(InputError, match=r"no entry speed.*its entries: view, depth"):
-        transitions_of(recording, Spaces(Observations({"speed": Box(0, 9, (1,))}), "float32", SPACES.actions))
+        transitions_of(recording, Spaces(Observations({"speed": Box(0, 9, (1,))}), SPACES.actions))
 
 
 @pytest.mark.parametrize(
@@ -206,12 +206,13 @@ def test_minaris_jpegs_are_decoded_and_its_entries_found_by_name(storage, action
 )
 def test_an_older_minaris_discrete_observations_fit_their_task(faults, name, task, shape, set_entries):
     recording = read_recording(faults / f"data/minari-discrete-observations/{name}-v0")
-    obs = transitions_of(recording, spaces_of_task(build_task(EnvOptions(name=f"gymnasium/{task}")))).obs
+    obs = transitions_of(recording, build_task(EnvOptions(name=f"gymnasium/{task}")).spaces).obs
     assert (obs.shape, set(obs.sum(axis=1))) == (shape, {set_entries})
 
 
 def test_an_older_minaris_dict_has_its_own_order_except_for_the_first_release(faults):
     now, then = (
-        read_recording(faults / "data/minari-dict-order/tank-v0", legacy=x).observations[0] for x in (False, True)
+        read_recording(faults / "data/minari-dict-order/tank-v0", migrated=x).observations[0]
+        for x in (None, FIRST_SPACES)
     )
     assert (now.tolist(), then.tolist()) == ([100, 0], [0, 100])

@@ -16,10 +16,11 @@ import worldmodel
 from worldmodel import InputError
 from worldmodel.config.options.schema import EnvOptions
 from worldmodel.loop.tasks import build_task
+from worldmodel.migrations.spaces import FIRST_SPACES
 
 
-def task_of(name, legacy=False, **options):
-    return build_task(EnvOptions(name=name, **options), legacy=legacy)
+def task_of(name, migrated=None, **options):
+    return build_task(EnvOptions(name=name, **options), migrated=migrated)
 
 
 @struct.dataclass
@@ -77,7 +78,7 @@ def test_gymnaxs_own_wrappers_act_except_in_runs_of_the_first_release():
         env, params = gymnax.make("CartPole-v1")
         return purerl.LogWrapper(purerl.StickyActionWrapper(env, 1.0)), params
 
-    now, then = (play(task_of(stuck, legacy), 3, [1, 1, 1]) for legacy in (False, True))
+    now, then = (play(task_of(stuck, migrated), 3, [1, 1, 1]) for migrated in (None, FIRST_SPACES))
     assert (now.next_obs[-1, 1] < 0, then.next_obs[-1, 1] > 0) == (True, True)
     assert task_of(lambda: purerl.FlattenObservationWrapper(gymnax.make("Catch-bsuite")[0])).obs_spec.shape == (50,)
 

@@ -11,10 +11,10 @@ from gymnasium import spaces
 from helpers import tiny, tiny_soft
 
 import worldmodel
+from environments.spaces.spaces import Spaces
 from worldmodel.config.options.schema import EnvOptions
 from worldmodel.datasets.fitting import transitions_of
 from worldmodel.datasets.reading import read_recording
-from worldmodel.loop.data import spaces_of_task
 from worldmodel.loop.tasks import build_task
 
 LENGTH, ROWS = 4, 12
@@ -108,7 +108,9 @@ def assert_rows(log, *columns):
 
 def assert_trains_on(path, case, log):
     task = build_task(EnvOptions(name=partial(Anything, case, [])))
-    rows = transitions_of(read_recording(path), spaces_of_task(task))
+    spaces = Spaces.from_json(task.spaces.to_json())
+    assert spaces.to_json() == task.spaces.to_json()
+    rows = transitions_of(read_recording(path), spaces)
     assert_rows(log, rows.obs, task.actions.numbers(rows.action), rows.next_obs)
     assert rows.truncated.tolist() == [row % LENGTH == LENGTH - 1 for row in range(ROWS)]
     if task.masked_actions:

@@ -149,7 +149,7 @@ def test_rows_that_two_files_share_are_not_both_learned_and_held_out():
     tank()[:700].to_csv("old.csv")
     tank()[600:].to_csv("new.csv", index=False)
     options = parse_dataset({"path": ["old.csv", "new.csv"], "holdout": 0.22, "time": None, **COLUMNS})
-    recording = read_to_test(options, False, None)
+    recording = read_to_test(options)
     rows = held_out_rows(recording, options, inferred_spaces(recording)[0])
     np.testing.assert_array_equal(rows.obs[:, 0], np.float32(tank().level[700:799]))
 

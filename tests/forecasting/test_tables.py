@@ -9,10 +9,12 @@ import pytest
 import scipy.io
 
 import worldmodel
+from environments.spaces.spaces import Spaces
 from worldmodel import InputError
 from worldmodel.config.data_frames import as_path
 from worldmodel.datasets.reading import read_recording
-from worldmodel.datasets.spaces import described, inferred_spaces, spaces_of
+from worldmodel.datasets.spaces import inferred_spaces
+from worldmodel.migrations.spaces import FIRST_SPACES
 
 COLUMNS = {"observations": "température,p", "actions": "valve", "episode": "batch"}
 _NUMBERS = np.random.default_rng(0).normal(0, 30, (3, 24)).round(2)
@@ -264,14 +266,14 @@ def test_the_actions_bounds_are_the_datas_own_unless_given(valve, bounds, expect
 def test_a_switch_stays_one_beside_a_real():
     recording = read(TABLE.assign(heater=["ON", "OFF"] * 12), actions="heater,valve")
     for bounds in ({}, {"low": [-500], "high": [500]}):
-        actions = spaces_of(described(inferred_spaces(recording, **bounds)[0])).actions
+        actions = Spaces.from_json(inferred_spaces(recording, **bounds)[0].to_json()).actions
         assert actions.to_env(np.float32([[0.72, 0.72], [0.3, 3.5]])).tolist() == [[1, np.float32(0.72)], [0, 3.5]]
         assert (actions.low[0], actions.high[0]) == (0, 1)
 
 
 def test_arrays_of_one_sign_have_their_own_bounds_but_not_in_a_stored_run():
     np.savez("log.npz", observations=np.zeros((3, 1)), actions=[2.5, 50, 99], terminals=np.zeros(3))
-    spaces = (inferred_spaces(read_recording("log.npz"), legacy=legacy)[0].actions.space for legacy in (False, True))
+    spaces = (inferred_spaces(read_recording("log.npz", migrated=x))[0].actions.space for x in (None, FIRST_SPACES))
     assert [(x.low, x.high) for x in spaces] == [(2.5, 99), (-99, 99)]
 
 

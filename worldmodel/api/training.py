@@ -52,7 +52,8 @@ def train(
     with catching_stop_signals() as stop:
         folder = None if output is None else RunFolder(output)
         with impatiently():
-            experiment = Experiment(config, changes, only, shard, devices, **as_begun(folder, resume, config, changes))
+            begun = as_begun(folder, resume, config, changes)
+            experiment = Experiment(config, changes, only, shard, devices, begun=begun)
         results = Training(experiment, folder, stop, on_eval).run(resume, overwrite, progress)
     if stop.signal not in (None, signal.SIGINT):
         sys.exit(EXIT_STOPPED)

@@ -1,6 +1,7 @@
 """Nested dicts, addressed by dotted paths whose letter case does not matter."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 from environments.names import match_name
@@ -26,6 +27,11 @@ def nest(path: str, value: Any) -> Tree:
     if not rest:
         return {head: value}
     return {head: {rest: value} if head.lower() == "sweep" else nest(rest, value)}
+
+
+def from_paths(values: Mapping[str, Any]) -> Tree:
+    """One tree of values that are given by their dotted paths."""
+    return reduce(merge, (nest(path, value) for path, value in values.items()), {})
 
 
 def get(tree: Any, path: str, default: Any = None) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from worldmodel.datasets.minari import minari_source
-from worldmodel.datasets.source import Column, Source, StatedSpaces, in_memory
+from worldmodel.datasets.source import Column, Source, in_memory
 from worldmodel.errors import InputError, require_extra
 
 
@@ -23,7 +23,7 @@ def read_arrow(folder: Path) -> Source:
     if not episodes:
         raise InputError("this Minari dataset has no episodes")
     tables = [dataset(x, format=storage, ignore_prefixes=["_", ".", "metadata.json"]).to_table() for x in episodes]
-    return minari_source([partial(_column, table) for table in tables], metadata, StatedSpaces())
+    return minari_source([partial(_column, table) for table in tables], metadata)
 
 
 def _column(table: Any, path: tuple[Any, ...]) -> Column | None:

@@ -31,9 +31,9 @@ MASKS = ("action_masks", "next_action_masks")
 CHUNK = 1 << 22  # entries checked at a time, so that checking needs no memory to speak of
 
 
-def read_columns(source: Source, legacy: bool = False) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+def read_columns(source: Source) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     """The arrays by our names, and what the file calls each."""
-    names = matched(source.columns, legacy)
+    names = matched(source.columns)
     needed = ("observations", "actions")
     ends = () if {"dones", "episode_starts", "episode_terminals"} & set(names) else ("terminals",)
     if missing := [ours for ours in (*needed, *ends) if ours not in names]:
@@ -76,14 +76,14 @@ def first_row_where(
     return None
 
 
-def matched(names: Iterable[str], legacy: bool = False) -> dict[str, str]:
+def matched(names: Iterable[str]) -> dict[str, str]:
     """What a file calls each of the columns that it has."""
 
     def among(usual: tuple[str, ...]) -> list[str]:
         return [own for own in names if own.lower().removesuffix("s") in usual]
 
     found = {ours: among(usual) for ours, usual in NAMES.items()}
-    for columns, further in {} if legacy else FURTHER_NAMES.items():
+    for columns, further in FURTHER_NAMES.items():
         if not any(map(found.get, columns)):
             found[columns[0]] = among(further)[:1]
     if found["terminals"] and found["timeouts"]:

@@ -1,5 +1,6 @@
 """Files that keep each episode apart, or that mark them other than with a flag in each row."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -98,7 +99,7 @@ def with_indices(source: Source) -> Source:
         columns[names["observations"]] = rows_of(observations, before)
         columns["next_observations"] = rows_of(observations, before + 1)
     columns |= {own: last_rows(lengths, columns[own].read()) for own in flags if columns[own].shape == (len(lengths),)}
-    return Source(source.format, columns | {"episode_terminals": last_rows(lengths)}, source.spaces)
+    return replace(source, columns=columns | {"episode_terminals": last_rows(lengths)})
 
 
 def _step_rows(parts: dict[str, list[Column]], source: Source) -> dict[str, slice] | None:

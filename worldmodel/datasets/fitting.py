@@ -5,17 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from environments.contract import Box, Discrete, MultiDiscrete
-from environments.spaces.actions import Actions
 from environments.spaces.nesting import Misfit, Part, count_of, leaves, name_of, side_by_side
 from environments.spaces.observations import Observations
-from environments.spaces.stored import stored_space
+from environments.spaces.spaces import Spaces, stored_space
 from worldmodel.datasets.columns import first_row_where
 from worldmodel.datasets.recording import Recording, steps_into_episode
-from worldmodel.datasets.spaces import Spaces
 from worldmodel.errors import InputError
+from worldmodel.migrations.spaces import migrated_actions
 
 ROUNDING = 1e-3  # of the bounds' width: an action further outside than this was not rounded there
-_AS_COLLECTED = {"observations", "actions", "rewards", "next_observations", "terminals", "timeouts"}
 
 
 class Transitions(NamedTuple):
@@ -89,7 +87,8 @@ def _shaped(values: np.ndarray, name: str, shape: tuple[int, ...], what: str) ->
 
 def _observations(recording: Recording, column: str, spaces: Spaces) -> np.ndarray:
     values, name, wanted = getattr(recording, column), recording.names[column], spaces.observations
-    stated, one_hot = recording.spaces.observations, recording.spaces.one_hot
+    stated = recording.observation_space
+    one_hot = recording.format == "NPZ"  # as `collect` writes discrete entries; Minari has each as its number
     try:
         if stated is None or isinstance(stated, Box):
             values = values if (encoded := wanted.from_numbers(values)) is None else encoded
@@ -101,14 +100,10 @@ def _observations(recording: Recording, column: str, spaces: Spaces) -> np.ndarr
         raise InputError(f"{name} holds an observation {misfit}") from None
     is_stack = spaces.frames and values.shape[1:] == spaces.frames.shape
     values = values if is_stack else _shaped(values, name, wanted.shape, "observations")
-    if (
-        spaces.obs_dtype != "float32"
-        and (row := first_row_where(values, lambda x: x.astype(spaces.obs_dtype) != x)) is not None
-    ):
-        raise InputError(
-            f"{name} has a value in row {row} that the environment's {spaces.obs_dtype} observations cannot"
-        )
-    return values.astype(spaces.obs_dtype, copy=False)
+    dtype = wanted.dtype
+    if dtype != np.float32 and (row := first_row_where(values, lambda x: x.astype(dtype) != x)) is not None:
+        raise InputError(f"{name} has a value in row {row} that the environment's {dtype} observations cannot")
+    return values.astype(dtype, copy=False)
 
 
 def _by_name(values: np.ndarray, stated: Observations, one_hot: bool, wanted: Observations) -> np.ndarray:
@@ -149,46 +144,24 @@ def _key(part: Part) -> tuple[str, ...]:
 
 def _actions(recording: Recording, spaces: Spaces, notes: list[str], bounded: bool) -> np.ndarray:
     values, name, actions = recording.actions, recording.names["actions"], spaces.actions
-    if isinstance(stated := recording.spaces.actions, dict) and isinstance(actions.own, dict):
+    if isinstance(stated := recording.action_space, dict) and isinstance(actions.own, dict):
         pieces = _pieces(values, side_by_side(leaves(stated), count_of), actions.parts, "actions")
         values = np.concatenate([piece for _, piece in pieces], axis=1)
     is_discrete = isinstance(actions.own, Discrete)
     values = _shaped(values, name, actions.shape, "discrete actions" if is_discrete else "actions")
-    if not actions.are_plain and (stated is None or spaces.legacy):
-        values = _in_own_units(values, recording, spaces, notes)
+    values = migrated_actions(values, recording, actions, notes)
     if not (bounded or actions.counts):
         return actions.from_numbers(values)
     if (row := first_row_where(values, lambda x: actions.are_outside(x, ROUNDING))) is not None:
-        low, high = (
-            np.squeeze(x.astype(int if actions.whole.all() else np.float32)) for x in (actions.low, actions.high)
-        )
-        where = (
-            f"but the environment's are {low} to {high}"
-            if actions.whole.all()
-            else f"outside the environment's bounds, {low} to {high}"
-        )
-        raise InputError(f"{name} is {f'{values[row]:g}' if is_discrete else values[row]} in row {row}, {where}")
+        is_whole = actions.whole.all()
+        low, high = (np.squeeze(x.astype(int if is_whole else np.float32)) for x in (actions.low, actions.high))
+        where = "but the environment's are" if is_whole else "outside the environment's bounds,"
+        value = f"{values[row]:g}" if is_discrete else values[row]
+        raise InputError(f"{name} is {value} in row {row}, {where} {low} to {high}")
     if not actions.whole.all():
-        values = np.clip(
-            values,
-            *(x.reshape(actions.shape).astype(np.float32) for x in (actions.low, actions.high)),
-            dtype=np.float32,
-        )
+        low, high = (x.reshape(actions.shape).astype(np.float32) for x in (actions.low, actions.high))
+        values = np.clip(values, low, high, dtype=np.float32)
     return actions.from_numbers(values)
-
-
-def _in_own_units(values: np.ndarray, recording: Recording, spaces: Spaces, notes: list[str]) -> np.ndarray:
-    """The first release's `collect` wrote the agent's actions, and stated no spaces."""
-    own, as_collected = spaces.actions.own, recording.format == "NPZ" and set(recording.names.values()) == _AS_COLLECTED
-    if isinstance(own, Box) and as_collected and values.dtype == np.float32 and (values % 1).any():
-        notes.append("its actions are cut to whole numbers, as the environment was given them")
-        return np.trunc(values)
-    if not isinstance(own, Discrete) or Actions(Discrete(own.n)).are_outside(values).any():
-        return values
-    if spaces.legacy or spaces.actions.are_outside(values).any() or (as_collected and values.dtype == np.int32):
-        notes.append(f"its actions are taken to count from 0, where the environment's count from {own.start}")
-        return values.astype(int) + own.start
-    return values
 
 
 def _masks(
@@ -199,8 +172,7 @@ def _masks(
     if masks is None or not isinstance(space, Discrete):
         return []
     if masks.place:
-        newest = (spaces.frames.newest(x) if spaces.frames else x for x in (obs, next_obs))
-        return [masks.of_agent(masks.in_observations(x)) for x in newest]
+        return [masks.of_agent(masks.in_observations(spaces.newest_frame(x))) for x in (obs, next_obs)]
     if recording.action_masks is None:
         notes.append("it has no column action_masks, so every action counts as legal in its rows")
         return [np.zeros((len(obs), space.n), bool)] * 2

@@ -14,20 +14,20 @@ from environments.contract import AnySpace, Box, Other
 from worldmodel.datasets.columns import matched
 from worldmodel.datasets.episodes import check_episodes, from_episodes, with_indices
 from worldmodel.datasets.minari import minari_source
-from worldmodel.datasets.source import Column, Source, StatedSpaces, joined, last_rows
+from worldmodel.datasets.source import Column, Source, joined, last_rows
 from worldmodel.errors import InputError, require_extra
 
 DEEPEST_GROUP = 4
 
 
 @contextlib.contextmanager
-def open_hdf5(path: Path, legacy: bool = False) -> Iterator[Source]:
+def open_hdf5(path: Path) -> Iterator[Source]:
     require_extra("h5py", "datasets", "an HDF5 file")
     import h5py
 
     with h5py.File(path, "r", locking=False) as file:
         if "episode_0" in file and "terminations" in _groups(file).get("episode_0", ["terminations"]):
-            yield _minari(file, path.with_name("metadata.json"), legacy)
+            yield _minari(file, path.with_name("metadata.json"))
         elif "observations_0" in file:
             yield _d3rlpy_episodes(file)
         else:
@@ -109,12 +109,12 @@ def _d3rlpy_episodes(file: Any) -> Source:
     return Source("d3rlpy HDF5", {name: joined(each) for name, each in parts.items()} | flags)
 
 
-def _minari(file: Any, metadata_path: Path, legacy: bool) -> Source:
+def _minari(file: Any, metadata_path: Path) -> Source:
     numbers = sorted(int(name[8:]) for name in file if name.startswith("episode_") and name[8:].isdecimal())
     groups = [file[f"episode_{number}"] for number in numbers]
     metadata = json.loads(metadata_path.read_bytes()) if metadata_path.is_file() else dict(file.attrs)
-    layout = StatedSpaces(_layout(groups[0], "observations"), _layout(groups[0], "actions"))
-    return minari_source([partial(_at, group) for group in groups], metadata, layout, legacy)
+    layout = _layout(groups[0], "observations"), _layout(groups[0], "actions")
+    return minari_source([partial(_at, group) for group in groups], metadata, layout)
 
 
 def _at(group: Any, path: tuple[Any, ...]) -> Column | None:

@@ -10,23 +10,22 @@ import numpy as np
 from environments.contract import MASK_KEY, AnySpace, Box, Other
 from environments.spaces.nesting import Path, leaves, name_of, shape_of
 from environments.spaces.observations import in_agents_order
-from environments.spaces.stored import space_from
+from environments.spaces.spaces import space_from
 from worldmodel.datasets.episodes import before_and_after, check_episodes
-from worldmodel.datasets.source import Column, Source, StatedSpaces, as_vectors, joined, last_rows
+from worldmodel.datasets.source import Column, Source, as_vectors, joined, last_rows
 from worldmodel.errors import InputError
 
 Episode = Callable[[Path], Column | None]  # the array at a path such as ("observations", "arm", 0), if there is one
 
 
 def minari_source(
-    episodes: list[Episode], metadata: Mapping[str, Any], layout: StatedSpaces, legacy: bool = False
+    episodes: list[Episode], metadata: Mapping[str, Any], layout: tuple[Any, Any] = (None, None)
 ) -> Source:
-    """`layout` is what the arrays' names show, and serves where the metadata states no space."""
+    """`layout` has the spaces of observations and actions that the arrays show, for metadata that states none."""
     observations, actions = (
         space_from(json.loads(metadata[name])) if name in metadata else shown
-        for name, shown in zip(("observation_space", "action_space"), layout[:2], strict=True)
+        for name, shown in zip(("observation_space", "action_space"), layout, strict=True)
     )
-    observations = layout.observations if legacy else observations
     if observations is None or actions is None:
         raise InputError("its metadata.json does not state its spaces")
     observations, notes = in_agents_order(observations), list[str]()
@@ -38,10 +37,9 @@ def minari_source(
     masks: Any = [episode(("infos", MASK_KEY)) for episode in episodes]
     if all(x and x.shape[:1] == (length + 1,) for x, length in zip(masks, lengths, strict=True)):
         columns |= before_and_after("action_masks", masks)
-    stated = StatedSpaces(None if legacy else observations, actions if "action_space" in metadata else None)
-    source = Source(
-        "Minari", {name: joined(x) for name, x in parts.items()} | columns, stated, None, list(dict.fromkeys(notes))
-    )
+    columns = {name: joined(each) for name, each in parts.items()} | columns
+    stated_actions = actions if "action_space" in metadata else None
+    source = Source("Minari", columns, observations, stated_actions, notes=list(dict.fromkeys(notes)))
     if "ref_min_score" in metadata and "ref_max_score" in metadata:
         source.reference_scores = float(metadata["ref_min_score"]), float(metadata["ref_max_score"])
     return source

@@ -12,9 +12,9 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from environments.spaces.stored import space_from
+from environments.spaces.spaces import Spaces, space_from, stored_observations, stored_space
 from worldmodel.datasets.episodes import from_episodes, with_indices
-from worldmodel.datasets.source import Column, Source, StatedSpaces
+from worldmodel.datasets.source import Column, Source
 
 _SPACES_MARK = b'{"worldmodel": '  # how an archive's comment begins if it holds the spaces
 
@@ -26,17 +26,19 @@ def open_npz(path: Path) -> Iterator[Source]:
         source = Source("NPZ", _columns(archive))
         if archive.comment.startswith(_SPACES_MARK):
             stated = json.loads(archive.comment)["worldmodel"]
-            source.spaces = StatedSpaces(space_from(stated["observations"]), space_from(stated["actions"]), True)
+            source.observation_space = space_from(stated["observations"])
+            source.action_space = space_from(stated["actions"])
         yield with_indices(source)
 
 
-def write_npz(file: IO[bytes], columns: dict[str, Any], spaces: dict[str, Any]) -> None:
+def write_npz(file: IO[bytes], columns: dict[str, Any], spaces: Spaces) -> None:
     """The spaces go into the archive's comment, so that `np.load` shows nothing but columns."""
+    stated = {"observations": stored_observations(spaces.observations), "actions": stored_space(spaces.actions.own)}
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, values in columns.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 npy.write_array(member, values, allow_pickle=False)
-        if len(comment := json.dumps({"worldmodel": spaces}).encode()) < 2**16:  # the most that a comment holds
+        if len(comment := json.dumps({"worldmodel": stated}).encode()) < 2**16:  # the most that a comment holds
             archive.comment = comment
 
 

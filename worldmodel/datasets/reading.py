@@ -17,6 +17,7 @@ from worldmodel.datasets.npz import open_npz, read_npz_folder
 from worldmodel.datasets.recording import Recording, split_into_episodes
 from worldmodel.datasets.source import Source
 from worldmodel.errors import InputError, blaming_file
+from worldmodel.migrations.spaces import migrated_source
 
 HDF5_MARK = b"\x89HDF\r\n\x1a\n"
 PICKLE_MARK, ZIP_MARK = b"\x80", b"PK"
@@ -24,21 +25,26 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".xls", ".mat")
 
 
 def read_recording(
-    path: Any, max_episode_steps: int | None = None, legacy: bool = False, like: Step | None = None, **options: Any
+    path: Any,
+    max_episode_steps: int | None = None,
+    like: Step | None = None,
+    migrated: str | None = None,
+    **options: Any,
 ) -> Recording:
     """From one table or a list of them, an NPZ or HDF5 file, a folder of NPZ episodes, or a Minari dataset.
 
-    The `options` are those of a config's `dataset`. With `legacy`, it ignores what the first release did: stated
-    spaces of observations, and the further names. With `like`, a table is read in those steps.
+    The `options` are those of a config's `dataset`, and `migrated` is the config's own. With `like`, a table is
+    read in those steps.
     """
     chosen = parse_dataset({"path": as_path(path), **options})
     with blaming_file(chosen.name if not chosen.paths[1:] else None):
-        with _opened(chosen, legacy, like) as source:
-            columns, names = read_columns(source, legacy)
+        with _opened(chosen, like) as source:
+            source = migrated_source(source, migrated)
+            columns, names = read_columns(source)
         return split_into_episodes(source, columns, names, max_episode_steps)
 
 
-def _opened(options: DatasetOptions, legacy: bool, like: Step | None) -> AbstractContextManager[Source]:
+def _opened(options: DatasetOptions, like: Step | None) -> AbstractContextManager[Source]:
     are_tables = [_is_table(source, options) for source in options.paths]
     if all(are_tables):
         from worldmodel.datasets.tables.logs import read_transitions  # pandas is slow to import
@@ -52,7 +58,7 @@ def _opened(options: DatasetOptions, legacy: bool, like: Step | None) -> Abstrac
     path = _located(options.paths[0])
     if path.is_dir():
         return nullcontext(read_arrow(path) if _is_arrow(path) else read_npz_folder(_episode_files(path)))
-    return open_hdf5(path, legacy) if _mark(path) == HDF5_MARK else open_npz(path)
+    return open_hdf5(path) if _mark(path) == HDF5_MARK else open_npz(path)
 
 
 def _is_table(source: str, options: DatasetOptions) -> bool:

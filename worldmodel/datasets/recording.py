@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from environments.contract import AnySpace
 from worldmodel.datasets.columns import CHUNK, NAMES
-from worldmodel.datasets.source import Source, StatedSpaces, TableFacts
+from worldmodel.datasets.source import Source, TableFacts
 from worldmodel.errors import InputError
 
 
@@ -25,7 +26,8 @@ class Recording:
     terminals: np.ndarray  # only ever on an episode's last row
     ends: np.ndarray  # each episode's last row
     jumps: np.ndarray  # the other rows that the next one does not follow
-    spaces: StatedSpaces
+    observation_space: AnySpace | None  # as the file states them
+    action_space: AnySpace | None
     reference_scores: tuple[float, float] | None
     names: dict[str, str]  # what the file calls each column
     notes: list[str]  # what had to be inferred
@@ -148,7 +150,7 @@ def split_into_episodes(
     rewards = columns.get("rewards", np.zeros(len(ends), np.float32))
     return Recording(
         source.format, observations, columns["actions"], rewards, following, terminals & ends, ends, jumps,
-        source.spaces, source.reference_scores, names, notes,
+        source.observation_space, source.action_space, source.reference_scores, names, notes,
         columns.get("action_masks"), columns.get("next_action_masks"), source.table, source.exact,
     )  # fmt: skip
 

@@ -22,14 +22,6 @@ class Column(NamedTuple):
         return math.prod(self.shape) * (self.dtype.itemsize + 4)
 
 
-class StatedSpaces(NamedTuple):
-    """What a file says that its rows are. A dict's or tuple's entries lie side by side, in the space's order."""
-
-    observations: AnySpace | None = None
-    actions: AnySpace | None = None
-    one_hot: bool = False  # whether the discrete parts of observations are, or each is its number
-
-
 class TableFacts(NamedTuple):
     labels: list[str]  # of the observed columns
     switches: list[bool]  # for each action, whether it is only ever 0 or 1
@@ -41,7 +33,9 @@ class TableFacts(NamedTuple):
 class Source:
     format: str
     columns: dict[str, Column]  # by the file's own names
-    spaces: StatedSpaces = field(default_factory=StatedSpaces)
+    # As the file states them. A dict's or tuple's entries lie side by side, in the space's order.
+    observation_space: AnySpace | None = None
+    action_space: AnySpace | None = None
     reference_scores: tuple[float, float] | None = None
     notes: list[str] = field(default_factory=list)
     table: TableFacts | None = None

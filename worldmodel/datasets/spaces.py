@@ -1,19 +1,16 @@
-"""The spaces that a dataset is fitted to: a task's, or for want of one, those that the file states or suggests."""
+"""The spaces of a dataset that has no task: those that its file states, or else that its values suggest."""
 
 import contextlib
-import json
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from environments.contract import Box, BoxWithSwitches, Discrete, EnvError, MultiBinary
 from environments.spaces.actions import Actions
-from environments.spaces.frames import Frames
-from environments.spaces.masks import Masks, find_masks
+from environments.spaces.masks import find_masks
 from environments.spaces.nesting import Misfit
-from environments.spaces.observations import Observations
-from environments.spaces.stored import space_from, stored_observations, stored_space
+from environments.spaces.spaces import Spaces
 from worldmodel.datasets.columns import first_row_where
 from worldmodel.datasets.recording import Recording
 from worldmodel.errors import InputError, as_input_errors
@@ -21,82 +18,30 @@ from worldmodel.errors import InputError, as_input_errors
 MAX_INFERRED_ACTIONS = 100_000
 
 
-@dataclass(frozen=True)
-class Spaces:
-    observations: Observations
-    obs_dtype: str
-    actions: Actions
-    masks: Masks | None = None
-    frames: Frames | None = None
-    legacy: bool = False
-
-    @staticmethod
-    def plain(shape: tuple[int, ...], dtype: str, actions: Box | Discrete) -> "Spaces":
-        return Spaces(
-            Observations(Box(-np.inf, np.inf, shape, dtype)), dtype, Actions(actions, rounds=False), legacy=True
-        )
-
-    def stored(self) -> dict[str, Any]:
-        return {"observations": stored_observations(self.observations), "actions": stored_space(self.actions.own)}
-
-
 def inferred_spaces(
-    recording: Recording, discrete: bool | None = None, legacy: bool = False, low: Any = None, high: Any = None
+    recording: Recording, discrete: bool | None = None, low: Any = None, high: Any = None
 ) -> tuple[Spaces, list[str]]:
     """With a note on each guess. `discrete` is what the agent needs, if it cares. Bounds may be given."""
-    obs, (stated, stated_actions, _), notes = recording.observations, recording.spaces, list[str]()
+    observations, actions, notes = recording.observation_space, recording.action_space, list[str]()
     if recording.table:
-        stated = dict.fromkeys(recording.table.labels, Box(-np.inf, np.inf, ()))
-    elif stated is None or isinstance(stated, Box):
-        stated = Box(-np.inf, np.inf, obs.shape[1:], obs.dtype)
-    if legacy and isinstance(stated_actions, Discrete) and stated_actions.start:
-        stated_actions = None
-    own: Any = stated_actions
-    if low or high or not _is_usable(stated_actions, legacy):
-        own = None if low or high else _whole_actions(recording, discrete, notes)
-        own = own or _real_actions(recording, legacy, low, high, notes)
+        observations = dict.fromkeys(recording.table.labels, Box(-np.inf, np.inf, ()))
+    elif observations is None or isinstance(observations, Box):
+        observations = Box(-np.inf, np.inf, recording.observations.shape[1:], recording.observations.dtype)
+    if low or high:
+        actions = _real_actions(recording, low, high, notes)
+    elif actions is None or not _is_usable(actions):
+        actions = _whole_actions(recording, discrete, notes) or _real_actions(recording, low, high, notes)
+    example = None if recording.action_masks is None else recording.action_masks[0]
     with as_input_errors():
-        observations, actions, masks = Observations(stated), Actions(own, discrete, not legacy), None
+        spaces = Spaces.of(observations, actions, discrete)
         with contextlib.suppress(Misfit):
-            example = None if recording.action_masks is None else recording.action_masks[0]
-            masks = None if legacy else find_masks(actions, observations, example)
-    return Spaces(observations, observations.dtype.name, actions, masks, legacy=legacy), notes
+            spaces = replace(spaces, masks=find_masks(spaces.actions, spaces.observations, example))
+    return spaces, notes
 
 
-def described(spaces: Spaces) -> dict[str, Any]:
-    """In built-in types, for the results: what the agent saw, and in `own`, the data's own. See `spaces_of`."""
-    space, shape = spaces.actions.space, (spaces.frames or spaces.observations).shape
-    actions: Any = (
-        space.n
-        if isinstance(space, Discrete)
-        else [np.broadcast_to(np.asarray(bound, np.float32), space.shape).tolist() for bound in (space.low, space.high)]
-    )
-    found = {"obs_shape": list(shape), "obs_dtype": spaces.obs_dtype, "actions": actions}
-    own = spaces.stored() | {"mask": spaces.masks and spaces.masks.shape}
-    return found if spaces.legacy else found | {"own": json.dumps(own)}  # a text, as JSON proper has no infinity
-
-
-def spaces_of(description: dict[str, Any]) -> Spaces:
-    """Those of a run with no environment, which has no stack of frames either."""
-    shown, shape, dtype = description["actions"], tuple(description["obs_shape"]), description["obs_dtype"]
-    if "own" not in description:
-        bounds = np.array(shown, np.float32)
-        return Spaces.plain(
-            shape, dtype, Discrete(shown) if isinstance(shown, int) else Box(bounds[0], bounds[1], bounds.shape[1:])
-        )
-    own = json.loads(description["own"])
-    observations, actions = (
-        Observations(space_from(own["observations"])),
-        Actions(space_from(own["actions"]), isinstance(shown, int)),
-    )
-    return Spaces(
-        observations, dtype, actions, find_masks(actions, observations, np.zeros(own["mask"])) if own["mask"] else None
-    )
-
-
-def _is_usable(space: Any, legacy: bool) -> bool:
+def _is_usable(space: Any) -> bool:
     try:
-        return space is not None and bool(Actions(space)) and (not legacy or isinstance(space, Box | Discrete))
+        return bool(Actions(space))
     except EnvError:  # it has no bounds
         return False
 
@@ -118,11 +63,11 @@ def _whole_actions(recording: Recording, discrete: bool | None, notes: list[str]
     return None
 
 
-def _real_actions(recording: Recording, legacy: bool, low: Any, high: Any, notes: list[str]) -> Box:
+def _real_actions(recording: Recording, low: Any, high: Any, notes: list[str]) -> Box:
     """Where they have both signs, and are no table's, they are most likely a simulator's, with symmetric bounds."""
     shape, rows = recording.actions.shape[1:] or (1,), recording.actions.reshape(len(recording.actions), -1)
     least, most = rows.min(axis=0).astype(np.float32), rows.max(axis=0).astype(np.float32)
-    if not (low or high or recording.table) and (legacy or least.min() < 0 < most.max()):
+    if not (low or high or recording.table) and least.min() < 0 < most.max():
         bound = max(float(np.abs(rows).max()), 1.0)
         notes.append(f"with no environment, the actions are taken to be continuous, within ±{bound:.4g}")
         return Box(-bound, bound, shape)

@@ -12,22 +12,20 @@ import jax
 from worldmodel.config import trees
 from worldmodel.config.loading.auto import Auto
 from worldmodel.config.loading.checking import Point
-from worldmodel.config.loading.editions import EDITION, FIRST_EDITION
 from worldmodel.config.loading.plan import Plan, make_plan, storable
 from worldmodel.config.loading.sources import ConfigLike
 from worldmodel.errors import InputError
 from worldmodel.experiment import budget
 from worldmodel.experiment.budget import Group
 from worldmodel.experiment.program import Program
+from worldmodel.experiment.resume import Begun
 from worldmodel.experiment.suitability import (
-    history_problems,
-    likelihood_problems,
-    mask_problems,
+    unsuitable,
     warn_of_large_layers,
     warn_of_other_benchmarks,
     warn_of_raw_units,
 )
-from worldmodel.loop.build import Setup, build, layout_of_task, program_key, with_trace_cache
+from worldmodel.loop.build import Setup, build, program_key, with_trace_cache
 from worldmodel.loop.drivers import loop_for
 from worldmodel.loop.reuse import stored_parts
 from worldmodel.loop.tasks import Tasks
@@ -50,19 +48,21 @@ class Experiment:
         devices: int | None = None,
         runs_here: bool = True,
         trace_cache: bool = False,
-        edition: int = EDITION,
-        choices: Mapping[str, Any] | None = None,
+        begun: Begun | None = None,
     ) -> None:
         """`trace_cache` reuses earlier launches' traces. That is for the command, where no other code has run.
 
-        A run that is resumed gives the `edition` of its defaults, and the `choices` that `auto` made for it.
+        A run that is resumed says how it has `begun`.
         """
         self._runs_here = runs_here  # false where it is only checked, for a cluster's nodes
         self.devices = set_up_devices(devices)
         self.shard = shard
-        self._edition = edition
-        self._make_plan = partial(make_plan, config, overrides, self._build_all, edition=edition)
-        self._only, self._trace_cache, self._choices = None if only is None else list(only), trace_cache, choices or {}
+        self._begun = begun
+        self._make_plan = partial(
+            make_plan, config, overrides, self._build_all, defaults=begun.defaults if begun else None
+        )
+        self._only = None if only is None else list(only)
+        self._trace_cache = trace_cache
         self._programs: dict[int, Program] = {}
         self._tasks = Tasks(holding_back=True)
         self._lay_out()
@@ -81,18 +81,13 @@ class Experiment:
                     raise InputError(*problems)
         return is_news
 
-    @property
-    def layouts(self) -> list[dict[str, Any]]:
-        """For the results, so that a stored run can check another environment, and need not try its own."""
-        found = [
-            {"env": storable(x.config.env.as_dict())} | layout_of_task(x.task) for x in self.setups if x.config.env
-        ]
-        return list({repr(layout): layout for layout in found}.values())
-
     def _planned(self) -> Plan:
         self._setups: dict[str, Setup] = {}
         self._keys: dict[int, str] = {}
-        self.auto = Auto(self._tasks.facts_of, dict(self._choices), needs_scaling=self._tasks.needs_scaling)
+        if self._begun:
+            self.auto = Auto(self._tasks.facts_of, self._begun.choices)
+        else:
+            self.auto = Auto(self._tasks.facts_of, needs_scaling=self._tasks.needs_scaling)
         try:
             return self._make_plan(auto=self.auto)
         except InputError:
@@ -234,9 +229,8 @@ class Experiment:
         return [problem for found in (*problems.values(), *map(self._split_problems, splits)) for problem in found]
 
     def _unsuitable(self, setup: Setup) -> tuple[str, ...]:
-        """A run that began before one of these checks goes on."""
-        problems = list(likelihood_problems(setup)) if self._edition > FIRST_EDITION else []
-        return tuple(problems if self._choices else [*problems, *history_problems(setup), *mask_problems(setup)])
+        """Only a new run is checked, as that takes steps of its environment."""
+        return () if self._begun else unsuitable(setup)
 
     def _split_problems(self, split: int) -> list[str]:
         if jax.process_count() > 1 and (

@@ -15,7 +15,6 @@ import numpy as np
 from environments.contract import WINDOW_STEPS
 from environments.registry import default_options
 from worldmodel.config.loading.plan import Plan, storable
-from worldmodel.datasets.spaces import described
 from worldmodel.experiment.experiment import Experiment
 from worldmodel.experiment.wave import Wave
 from worldmodel.maths.pytrees import Params, PyTree
@@ -110,7 +109,6 @@ def meta_of(experiment: Experiment) -> dict[str, Any]:
         "finished": False,
         "shards": [list(experiment.shard)] if experiment.shard else [],
         "paper_config": experiment.plan.flat,
-        "edition": experiment.plan.edition,
         "auto": storable(experiment.auto.choices),
         "findings": [],
         "tasks": _tasks(experiment),
@@ -131,7 +129,7 @@ def _checksum(tree: PyTree) -> int | None:
 
 
 def _tasks(experiment: Experiment) -> list[dict[str, Any]]:
-    """What only the tasks know of their options, so that results can be compared without them."""
+    """What only the tasks know of their options, so that results can be used without trying them."""
     found = {}
     for setup in experiment.setups:
         for options, task in ((setup.config.env, setup.task), (setup.config.eval.env, setup.eval_task)):
@@ -143,9 +141,12 @@ def _tasks(experiment: Experiment) -> list[dict[str, Any]]:
             if (limit := getattr(task.env, "time_limit", None)) and limit != options.max_episode_steps:
                 defaults["max_episode_steps"] = int(limit)
             window = getattr(task.env, "evaluation_steps", None if defaults["episodic"] else WINDOW_STEPS)
-            found[repr(section)] = {"env": section, "defaults": defaults, "window": window and int(window)}
-            if task.differs_from_legacy:
-                found[repr(section)]["differs_from_legacy"] = True
+            found[repr(section)] = {
+                "env": section,
+                "defaults": defaults,
+                "window": window and int(window),
+                "spaces": task.spaces.to_json(),
+            }
     return list(found.values())
 
 
@@ -162,7 +163,7 @@ def _datasets(experiment: Experiment) -> dict[str, Any]:
         str(setup.config.dataset.path): {
             "checksum": setup.dataset.checksum,
             "reference_scores": storable(setup.dataset.reference_scores),
-            **described(setup.dataset.spaces),
+            "spaces": setup.dataset.spaces.to_json(),
         }
         for setup in setups
         if setup.config.dataset and setup.dataset

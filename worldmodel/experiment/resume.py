@@ -4,25 +4,33 @@ import contextlib
 import json
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from worldmodel.config import trees
-from worldmodel.config.loading.auto import SCALED, Auto, without_a_task
-from worldmodel.config.loading.editions import EDITION, FIRST_EDITION
-from worldmodel.config.loading.plan import Plan, make_plan
+from worldmodel.config.loading.auto import Auto, without_a_task
+from worldmodel.config.loading.plan import Defaults, Plan, make_plan
+from worldmodel.config.loading.reading import read_config_file
 from worldmodel.config.loading.sources import ConfigLike
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError, brief
 from worldmodel.experiment.checkpoints import Checkpoint
 from worldmodel.loop.schedule import Schedule
+from worldmodel.migrations.stored import defaults_to_keep, migrated_config, migrated_run
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.identity import Identities, changes
 from worldmodel.results.loading import load
-from worldmodel.results.record import Record, Results
+from worldmodel.results.record import FORMAT, Record, Results
 from worldmodel.runtime.files import write_text
 from worldmodel.runtime.user_code import edited_code
+
+
+class Begun(NamedTuple):
+    """What a run keeps when it is resumed, whatever a new run of the same config would get."""
+
+    defaults: Defaults
+    choices: dict[str, Tree]  # that `auto` made
 
 
 def stored_results(folder: RunFolder) -> Results | None:
@@ -32,29 +40,20 @@ def stored_results(folder: RunFolder) -> Results | None:
     return None
 
 
-def edition_of(folder: RunFolder) -> int:
-    """The edition of the defaults that the folder's run began with."""
-    stored = stored_results(folder) or _layout(folder)
-    return stored.get("meta", {}).get("edition", FIRST_EDITION) if stored else EDITION
-
-
-def edition_to_resume(folder: RunFolder, config: ConfigLike, overrides: Mapping[str, Any] | None) -> int:
-    """The edition of the folder's own run; or of its unfinished replacement, if the config is that one's."""
-    own, new = edition_of(folder), edition_of(folder.replacement)
-    if own != new and folder.replacement.config.exists():
+def as_begun(folder: RunFolder, config: ConfigLike, overrides: Mapping[str, Any] | None) -> Begun | None:
+    """Of the folder's own run; or of its unfinished replacement, if the config is that one's. None if there is none."""
+    own, new = (stored_results(each) or _layout(each) for each in (folder, folder.replacement))
+    if not new and folder.replacement.config.exists():  # it is queued
+        new = {"config": migrated_config(read_config_file(folder.replacement.config))}
+    records = [record for record in (own, new) if record]
+    choices = {key: choice for record in records for key, choice in record.get("meta", {}).get("auto", {}).items()}
+    defaults = [defaults_to_keep(record) for record in records]
+    if defaults and defaults[0] != defaults[-1]:
         with contextlib.suppress(InputError):
-            as_chosen = Auto(without_a_task, choices_to_resume(folder))
-            check_same_experiment(folder.replacement, make_plan(config, overrides, edition=new, auto=as_chosen))
-            return new
-    return own
-
-
-def choices_to_resume(*folders: RunFolder) -> dict[str, Tree]:
-    """What `auto` chose for the runs in these folders, and for their unfinished replacements."""
-    records = (_layout(each) or stored_results(each) for folder in folders for each in (folder, folder.replacement))
-    made = [stored.get("meta", {}).get("auto", {}) for stored in filter(None, records)]
-    none_scaled: dict[str, Tree] = {SCALED: {"labels": []}} if made else {}  # that was a choice too
-    return none_scaled | {key: choice for choices in made for key, choice in choices.items()}
+            plan = make_plan(config, overrides, auto=Auto(without_a_task, choices), defaults=defaults[-1])
+            check_same_experiment(folder.replacement, plan, {})
+            return Begun(defaults[-1], choices)
+    return Begun(defaults[0], choices) if defaults else None
 
 
 def folder_to_resume(folder: RunFolder, plan: Plan, meta: Tree) -> RunFolder:
@@ -70,14 +69,12 @@ def folder_to_resume(folder: RunFolder, plan: Plan, meta: Tree) -> RunFolder:
     return folder
 
 
-def check_same_experiment(folder: RunFolder, plan: Plan, meta: Tree | None = None) -> bool:
+def check_same_experiment(folder: RunFolder, plan: Plan, meta: Tree) -> bool:
     """Refuse every change but more `steps`, and say whether there are more.
 
     `config.json` may have been edited, so the results and the checkpoints each say for themselves what made them.
     """
-    meta = meta or {"edition": plan.edition}
-    written = make_plan(folder.config, trust=plan.trust, edition=plan.edition).resolved
-    records = [stored_results(folder), _layout(folder), {"config": written, "meta": {"edition": plan.edition}}]
+    records = [stored_results(folder), _layout(folder), {"config": _written_config(folder, plan), "meta": {}}]
     known = [record for record in records if record and "config" in record]
     metas = [meta, *(stored["meta"] for stored in known)]  # those of a run know what only a step of its task shows
     asked = Identities(plan.resolved, meta, metas, plan.trust)
@@ -102,7 +99,11 @@ def check_same_experiment(folder: RunFolder, plan: Plan, meta: Tree | None = Non
 
 
 def says_the_same(folder: RunFolder, plan: Plan) -> bool:
-    return make_plan(folder.config, trust=plan.trust, edition=plan.edition).resolved == plan.resolved
+    return _written_config(folder, plan) == plan.resolved
+
+
+def _written_config(folder: RunFolder, plan: Plan) -> Tree:
+    return make_plan(folder.config, trust=plan.trust, defaults=plan.defaults).resolved
 
 
 def _changed_data(stored_meta: Tree, meta: Tree) -> str:
@@ -157,9 +158,9 @@ def check_same_origin(folder: RunFolder, stored_meta: Tree, meta: Tree) -> None:
 
 def save_waves(folder: RunFolder, waves: list[list[int]], record: Record, home: RunFolder) -> None:
     """Which runs went together depends on the memory that was free, so it cannot be worked out again."""
-    meta = {key: record.meta[key] for key in ("edition", "tasks", "datasets", "auto")}
+    meta = {key: record.meta[key] for key in ("tasks", "datasets", "auto")}
     whose = {"runs": record.runs, "config": record.config, "meta": meta, "folder": str(home.path.resolve())}
-    write_text(folder.waves, json.dumps({"waves": waves} | whose))
+    write_text(folder.waves, json.dumps({"format": FORMAT, "waves": waves} | whose))
 
 
 def stored_waves(folder: RunFolder, runs: list[Tree]) -> list[list[int]] | None:
@@ -173,9 +174,9 @@ def stored_waves(folder: RunFolder, runs: list[Tree]) -> list[list[int]] | None:
 
 
 def _layout(folder: RunFolder) -> Tree | None:
-    with contextlib.suppress(OSError, ValueError):
-        layout = json.loads(folder.waves.read_text())
-        return layout if isinstance(layout, dict) and {"waves", "runs"} <= set(layout) else None
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        layout = migrated_run(json.loads(folder.waves.read_text()))
+        return layout if {"waves", "runs"} <= set(layout) else None
     return None
 
 

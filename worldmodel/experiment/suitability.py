@@ -23,7 +23,11 @@ _ADROIT = {
 }
 
 
-def likelihood_problems(setup: Setup) -> Iterator[str]:
+def unsuitable(setup: Setup) -> tuple[str, ...]:
+    return *_likelihood_problems(setup), *_history_problems(setup), *_mask_problems(setup)
+
+
+def _likelihood_problems(setup: Setup) -> Iterator[str]:
     """A Bernoulli likelihood is for values in [0, 1]. Declared bounds are often loose, so real values decide."""
     model, task = getattr(setup.config.agent, "model", None), setup.task
     if getattr(model, "obs_loss", None) != "bernoulli" or task.obs_spec.dtype == bool:
@@ -44,13 +48,13 @@ def likelihood_problems(setup: Setup) -> Iterator[str]:
         warnings.warn("agent.model.obs_loss: bernoulli counts every observation outside [0, 1] as 0 or 1", stacklevel=2)
 
 
-def mask_problems(setup: Setup) -> Iterator[str]:
+def _mask_problems(setup: Setup) -> Iterator[str]:
     for option, task in {"eval.env": setup.eval_task, "env": setup.task}.items():
         if task.unread_mask and (option == "env" or task is not setup.task):
             yield f"{option}: {task.unread_mask}, so illegal actions would reach it; mend that, or give it another name"
 
 
-def history_problems(setup: Setup) -> Iterator[str]:
+def _history_problems(setup: Setup) -> Iterator[str]:
     model = setup.agent.model
     if isinstance(model, Ensemble) and model.options.history and not isinstance(model, HistoryEnsemble):
         yield "agent.model.history: has no effect on a subclass of Ensemble, which reads one row; set it to null"

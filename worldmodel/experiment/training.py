@@ -38,12 +38,8 @@ def own_folder(folder: RunFolder) -> RunFolder:
 
 def as_begun(
     folder: RunFolder | None, resume: bool, config: ConfigLike, overrides: Mapping[str, Any]
-) -> dict[str, Any]:
-    """The arguments of `Experiment` with which a resumed run keeps the defaults and the agent that it began with."""
-    if not (folder and resume):
-        return {}
-    own = own_folder(folder)
-    return {"edition": resuming.edition_to_resume(own, config, overrides), "choices": resuming.choices_to_resume(own)}
+) -> resuming.Begun | None:
+    return resuming.as_begun(own_folder(folder), config, overrides) if folder and resume else None
 
 
 class Training:
@@ -100,8 +96,7 @@ class Training:
 
     def _new_record(self) -> Record:
         experiment = self.experiment
-        meta = meta_of(experiment) | {"layouts": experiment.layouts}
-        return Record(experiment.plan.resolved, [run.description() for run in experiment.runs], meta)
+        return Record(experiment.plan.resolved, [run.description() for run in experiment.runs], meta_of(experiment))
 
     def _try_environments(self) -> None:
         """One may be a machine, so this follows every refusal that needs none of its steps."""

@@ -15,18 +15,15 @@ from environments.checker import impurity
 from environments.registry import BUILT_IN
 from environments.spaces.actions import Actions
 from environments.spaces.nesting import name_of
-from environments.task import Task
+from environments.spaces.spaces import Spaces
+from environments.task import SpacesTask, Task
 from worldmodel.agents.building import build_agent, hyper_of
 from worldmodel.agents.contract import Agent
 from worldmodel.config import trees
-from worldmodel.config.options.plug_ins import (
-    is_users,
-    refuse_unloaded,
-)
+from worldmodel.config.options.plug_ins import is_users, refuse_unloaded
 from worldmodel.config.options.schema import Config
-from worldmodel.datasets.spaces import described, spaces_of
 from worldmodel.errors import InputError
-from worldmodel.loop.data import Dataset, dataset_of, spaces_of_task, stand_in
+from worldmodel.loop.data import Dataset, dataset_of
 from worldmodel.loop.reuse import chosen_parts
 from worldmodel.loop.schedule import Schedule
 from worldmodel.loop.tasks import Tasks
@@ -96,26 +93,29 @@ class Setup:
         return {name: value for name, value in metrics.items() if name not in unknown}
 
 
-def build(config: Config, stored_dataset: dict[str, Any] | None = None, tasks: Tasks | None = None) -> Setup:
-    """A stored run is played without its dataset, from what its results say of it."""
+def build(
+    config: Config, tasks: Tasks | None = None, reads_data: bool = True, data_spaces: Spaces | None = None
+) -> Setup:
+    """A stored run `reads_data` no more. If it had a dataset, its results give the `data_spaces`."""
     refuse_unloaded(config)
     tasks = tasks or Tasks()
-    task, dataset = tasks.take(config) if config.env else None, None
-    if config.dataset and stored_dataset is None:
-        dataset = dataset_of(config, task)
+    task = tasks.take(config) if config.env else None
+    dataset = dataset_of(config, task) if config.dataset and reads_data else None
     if task is None:
-        task = stand_in(dataset.spaces if dataset else spaces_of(stored_dataset or {}))
-    elif stored_dataset:
-        _keep_within(task, spaces_of(stored_dataset).actions)
-        _check_against_stored(task, stored_dataset)
+        spaces = dataset.spaces if dataset else data_spaces
+        if spaces is None:
+            raise InputError("env: required, as this run has no dataset")
+        task = SpacesTask(spaces)
+    elif data_spaces:
+        _keep_within(task, data_spaces.actions)
+        _check_against_data(task, data_spaces)
     eval_task = task
     if config.eval.env is not None:
         discrete = isinstance(task.action_space, Discrete)
-        eval_task = tasks.make(config.eval.env, "eval.", discrete, config.legacy_spaces)
+        eval_task = tasks.make(config.eval.env, "eval.", discrete, config.migrated)
     if _interface(eval_task) != _interface(task):
         raise InputError(f"eval.env: has {_interface(eval_task)}, but the agent trains on {_interface(task)}")
-    if not config.legacy_spaces:
-        check_layout("eval.env", eval_task, _orders(task))
+    check_order("eval.env", eval_task.spaces, task.spaces)
     for problem in filter(None, {impurity(each.env) for each in {task, eval_task} if config.env}):
         warnings.warn(problem, stacklevel=2)
     schedule = Schedule(config)
@@ -146,7 +146,7 @@ def with_trace_cache(setup: Setup) -> Setup:
 
 def trace_key(setup: Setup) -> str:
     """A text that set-ups with the same programs share. When the host stops, evaluates or saves is no part of it."""
-    data = setup.dataset and (setup.dataset.checksum, setup.dataset.reference_scores, described(setup.dataset.spaces))
+    data = setup.dataset and (setup.dataset.checksum, setup.dataset.reference_scores, setup.dataset.spaces.to_json())
     return program_key(setup.config, *ON_THE_HOST) + str(data)
 
 
@@ -175,36 +175,27 @@ def _keep_within(task: Task, learned: Actions) -> None:
         own.switches = learned.switches
 
 
-def _check_against_stored(task: Task, stored: dict[str, Any]) -> None:
+def _check_against_data(task: Task, learned: Spaces) -> None:
     """A run that learned from a dataset alone may be played in an environment that it has never met."""
-    if (actions := described(spaces_of_task(task))["actions"]) != stored["actions"]:
+    found, known = _count_or_bounds(task.action_space), _count_or_bounds(learned.actions.space)
+    if found != known:
         raise InputError(
-            f"env: its actions are {actions}, but the run learned on {stored['actions']}; "
+            f"env: its actions are {found}, but the run learned on {known}; "
             "train again with this env, so that the data is fitted to it"
         )
-    check_layout("env", task, _orders(spaces_of(stored)))
+    check_order("env", task.spaces, learned)
 
 
-def _orders(spaces: Any) -> dict[str, Any]:
-    return {kind: [name_of(part.path) for part in getattr(spaces, kind).parts] for kind in ("observations", "actions")}
+def _count_or_bounds(space: Box | Discrete) -> Any:
+    if isinstance(space, Discrete):
+        return space.n
+    return [np.broadcast_to(np.asarray(bound, np.float32), space.shape).tolist() for bound in (space.low, space.high)]
 
 
-def layout_of_task(task: Task) -> dict[str, Any]:
-    """In built-in types: what gives the parameters their meaning, though their shapes do not show it."""
-    example = task.masks.example if task.masks and not task.masks.place else None
-    mask = None if example is None else {"shape": list(example.shape), "dtype": example.dtype.name}
-    return _orders(task) | {"frames": task.frames.count if task.frames else 1, "mask": mask}
-
-
-def check_layout(option: str, task: Task, learned_on: dict[str, Any]) -> None:
-    own = layout_of_task(task)
-    if own["frames"] != learned_on.get("frames", own["frames"]):
-        raise InputError(
-            f"{option}: it stacks {own['frames']} frames, but the agent learned on {learned_on['frames']}; "
-            f"set {option}.wrap.frame_stack to that"
-        )
+def check_order(option: str, spaces: Spaces, learned: Spaces) -> None:
+    """The order of the entries gives parameters their meaning, though their shapes do not show it."""
     for kind in ("observations", "actions"):
-        found, known = own[kind], learned_on[kind]
+        found, known = ([name_of(part.path) for part in getattr(each, kind).parts] for each in (spaces, learned))
         if found != known and set(found) == set(known):
             raise InputError(
                 f"{option}: its {kind} have the order {', '.join(found)}, but the agent's have {', '.join(known)}; "

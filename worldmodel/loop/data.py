@@ -7,79 +7,37 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from environments import Step
-from environments.contract import Discrete, Other
-from environments.spaces.nesting import as_box, nested
+from environments.spaces.spaces import Spaces
 from environments.task import Task
-from environments.wrap import Wrap
 from worldmodel.config.options.replay import DatasetOptions
 from worldmodel.config.options.schema import Config
 from worldmodel.datasets.fitting import Transitions, returns_to_go, transitions_of
 from worldmodel.datasets.reading import read_recording
 from worldmodel.datasets.recording import Recording
 from worldmodel.datasets.rewards import with_rewards
-from worldmodel.datasets.spaces import Spaces, described, inferred_spaces
+from worldmodel.datasets.spaces import inferred_spaces
 from worldmodel.errors import InputError
 from worldmodel.replay.offline import Offline, as_offline
 
-LAYOUT = (
-    "observations",
-    "actions",
-    "episode",
-    "reward",
-    "time",
-    "step",
-    "missing",
-    "decimal",
-    "sheet",
-    "encoding",
-)  # of a table
+# The options that say how a table is read.
+LAYOUT = ("observations", "actions", "episode", "reward", "time", "step", "missing", "decimal", "sheet", "encoding")
 ALIGNMENT = 64  # bytes: XLA on the CPU uses such an array where it lies
-
-
-class NoEnvironment:
-    """Stands in where there is only a dataset. It gives the agent its shapes, and is never played."""
-
-    def __init__(self, spaces: Spaces) -> None:
-        self.observation_space, self.action_space = spaces.observations.space, spaces.actions.own
-        self._mask = spaces.masks and np.zeros(spaces.masks.shape, bool)
-
-    def reset(self, key: Array) -> tuple[Any, ...]:
-        def zeros(_: Any, leaf: Any) -> Any:
-            if isinstance(leaf, Other):
-                return None
-            box = as_box(leaf)
-            return jnp.zeros(box.shape, box.dtype if box.dtype in (bool, np.uint8) else jnp.float32)
-
-        return (), nested(self.observation_space, zeros), self._mask
-
-    def step(self, key: Array, state: Any, action: Any) -> Step:
-        return Step((), self.reset(key)[1], 0.0, False)
-
-
-def stand_in(spaces: Spaces) -> Task:
-    return Task(
-        NoEnvironment(spaces), wrap=Wrap(discrete=isinstance(spaces.actions.space, Discrete), legacy=spaces.legacy)
-    )
 
 
 class Dataset:
     """The transitions, and the few facts about their file that outlive it."""
 
     def __init__(
-        self, options: DatasetOptions, limit: int | None, spaces: Spaces | None, discrete: bool | None, legacy: bool
+        self, options: DatasetOptions, recording: Recording, spaces: Spaces | None, discrete: bool | None
     ) -> None:
         path, bounds = options.name, (options.action_low, options.action_high)
-        recording = recording_of(options, limit, legacy)
         try:
-            recording = with_rewards(
-                recording.split(options.holdout)[0] if options.holdout else recording, options.reward
-            )
-            self.spaces, guesses = (spaces, []) if spaces else inferred_spaces(recording, discrete, legacy, *bounds)
+            if options.holdout:
+                recording = recording.split(options.holdout)[0]
+            recording = with_rewards(recording, options.reward)
+            self.spaces, guesses = (spaces, []) if spaces else inferred_spaces(recording, discrete, *bounds)
             self.rows = Transitions(*map(_aligned, transitions_of(recording, self.spaces, guesses)))
         except InputError as error:
             raise InputError(f"{path}: {error}") from error
@@ -126,27 +84,29 @@ _IN_USE: weakref.WeakValueDictionary[str, Dataset] = weakref.WeakValueDictionary
 _READ: weakref.WeakValueDictionary[str, Recording] = weakref.WeakValueDictionary()
 
 
-def recording_of(options: DatasetOptions, limit: int | None, legacy: bool) -> Recording:
+def recording_of(options: DatasetOptions, limit: int | None, migrated: Any = None) -> Recording:
     """All of the file, which is read once for as long as someone holds it."""
-    identity = repr((_version(options), limit, legacy))
+    identity = repr((_version(options), limit, migrated or None))
     if (recording := _READ.get(identity)) is None:
-        recording = _READ[identity] = read_recording(options.path, limit, legacy, **layout_of(options))
+        recording = _READ[identity] = read_recording(options.path, limit, None, migrated, **layout_of(options))
     return recording
 
 
 def dataset_of(config: Config, task: Task | None) -> Dataset:
     """Set-ups that need the same rows get the same object, for as long as one of them lives."""
-    assert config.dataset is not None
-    spaces = spaces_of_task(task) if task else None
-    limit = config.dataset.max_episode_steps or (task.decisions_per_episode if task else None)
-    discrete, legacy = None if task else config.agent.needs_discrete(), config.legacy_spaces
-    source: tuple[Any, ...] = _version(config.dataset), limit, legacy, spaces and described(spaces)
-    source += ([getattr(config.dataset, name) for name in ("action_low", "action_high", "holdout")],)
+    options = config.dataset
+    assert options is not None
+    spaces = task.spaces if task else None
+    limit = options.max_episode_steps or (task.decisions_per_episode if task else None)
+    discrete = None if task else config.agent.needs_discrete()
+    source: list[Any] = [_version(options), limit, config.migrated, spaces and spaces.to_json()]
+    source += [options.action_low, options.action_high, options.holdout]
     undecided = _IN_USE.get(repr((*source, None)))  # as `auto` read it
     if undecided and undecided.spaces.actions.suit(discrete):
         return undecided
     if (dataset := _IN_USE.get(identity := repr((*source, discrete)))) is None:
-        dataset = _IN_USE[identity] = Dataset(config.dataset, limit, spaces, discrete, legacy)
+        recording = recording_of(options, limit, config.migrated)
+        dataset = _IN_USE[identity] = Dataset(options, recording, spaces, discrete)
     return dataset
 
 
@@ -162,10 +122,6 @@ def _version(options: DatasetOptions) -> list[Any]:
 
 def layout_of(options: DatasetOptions) -> dict[str, Any]:
     return {name: getattr(options, name) for name in LAYOUT}
-
-
-def spaces_of_task(task: Task) -> Spaces:
-    return Spaces(task.observations, task.obs_spec.dtype.name, task.actions, task.masks, task.frames, task.wrap.legacy)
 
 
 def _aligned(values: Any) -> Any:

@@ -9,19 +9,16 @@ import numpy as np
 from environments import Discrete
 from environments.checker import check_structure
 from environments.host.task import HostEnvironment, HostTask
-from environments.task import Task
+from environments.task import SpacesTask, Task
 from environments.wrap import make_and_wrap
 from worldmodel.config import trees
 from worldmodel.config.loading.auto import TaskFacts
-from worldmodel.config.options.plug_ins import (
-    OBJECT_PREFIX,
-    shown_name,
-    stored_name,
-)
+from worldmodel.config.options.plug_ins import OBJECT_PREFIX, shown_name, stored_name
 from worldmodel.config.options.schema import Config, EnvOptions
 from worldmodel.errors import InputError, as_input_errors
-from worldmodel.loop.data import Dataset, dataset_of, stand_in
+from worldmodel.loop.data import Dataset, dataset_of
 from worldmodel.loop.grids import declares_0_to_1, has_symbols, is_binary, is_small_grid, shows_binary
+from worldmodel.migrations.spaces import migrated_environment
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.loading import load_beside_params
 
@@ -67,21 +64,23 @@ class Tasks:
     def take(self, config: Config) -> Task:
         assert config.env is not None
         discrete = config.agent.needs_discrete()
-        if (task := self._made.pop(_key(config.env, config.legacy_spaces), None)) is None:
-            return self.make(config.env, "", discrete, config.legacy_spaces)
+        if (task := self._made.pop(_key(config.env, config.migrated), None)) is None:
+            return self.make(config.env, "", discrete, config.migrated)
         with as_input_errors():
             return task.for_agent(discrete)
 
-    def make(self, options: EnvOptions, prefix: str, discrete: bool | None, legacy: bool) -> Task:
-        key = _key(options, legacy)
+    def make(self, options: EnvOptions, prefix: str, discrete: bool | None, migrated: str | None) -> Task:
+        key = _key(options, migrated)
         if self._spare.get(key):
             with as_input_errors(prefix):
                 task = self._spare[key].pop().anew(discrete)
         else:
-            task = build_task(options, prefix, discrete, legacy, not self.holding_back, self._known_mask)
+            task = build_task(options, prefix, discrete, migrated, not self.holding_back, self._known_mask)
         if task.is_untried:
             self._untried.append((key, prefix, task))
-        return warned_of(task)
+        for note in (*getattr(task.env, "notes", ()), *task.notes):
+            warnings.warn(f"{task.name}: {note}", stacklevel=2)
+        return task
 
     def try_out(self) -> bool:
         """Try each Python environment. True if that showed something new, so that set-ups must be built again."""
@@ -104,8 +103,8 @@ class Tasks:
     def _task_of(self, config: Config) -> Task:
         if config.env is None:
             self._datasets.append(data := dataset_of(config, None))
-            return stand_in(data.spaces)
-        task = self._made[_key(config.env, config.legacy_spaces)] = self.take(config)
+            return SpacesTask(data.spaces)
+        task = self._made[_key(config.env, config.migrated)] = self.take(config)
         return task
 
     def _guessed_looks(self, task: Task) -> tuple[bool, bool]:
@@ -115,8 +114,8 @@ class Tasks:
         return binary if declares_0_to_1(task) != self.guesses_otherwise else real
 
 
-def _key(options: EnvOptions, legacy: bool) -> str:
-    return json.dumps([options.as_dict(), legacy], default=id, sort_keys=True)
+def _key(options: EnvOptions, migrated: str | None) -> str:
+    return json.dumps([options.as_dict(), migrated], default=id, sort_keys=True)
 
 
 def _looks_of(task: Task, seen: np.ndarray | None) -> tuple[bool, bool]:
@@ -129,7 +128,7 @@ def build_task(
     options: EnvOptions,
     prefix: str = "",
     discrete: bool | None = None,
-    legacy: bool = False,
+    migrated: str | None = None,
     tries: bool = True,
     known_mask: Any = None,
 ) -> Task:
@@ -140,7 +139,8 @@ def build_task(
             "pass it again as env=, or name it with --set env.name=module:factory"
         )
     with as_input_errors(prefix):
-        env, wrap = make_and_wrap(options.name, options.model_extra or {}, options.max_episode_steps, legacy)
+        env, wrap = make_and_wrap(options.name, options.model_extra or {}, options.max_episode_steps)
+        env = migrated_environment(env, migrated)
         if not isinstance(env, HostEnvironment):
             check_structure(env)
         elif tries:
@@ -154,10 +154,4 @@ def build_task(
         option = "env.episodic; in a flat config, episodic_env"
         warnings.warn(f"{options.name} is {own}, but the config treats it as {asked} ({option})", stacklevel=2)
     task.name = shown_name(stored_name(options.name))
-    return task
-
-
-def warned_of(task: Task) -> Task:
-    for note in (*getattr(task.env, "notes", ()), *task.notes):
-        warnings.warn(f"{task.name}: {note}", stacklevel=2)
     return task

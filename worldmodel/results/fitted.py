@@ -11,11 +11,12 @@ from worldmodel.config.options.plug_ins import is_users
 from worldmodel.config.trees import Tree
 from worldmodel.datasets.account import Step
 from worldmodel.errors import InputError
+from worldmodel.migrations.stored import migrated_fit
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.loading import load_beside_params
 
 FORMAT = 2
-_SINCE_FORMAT_1 = {"step": None, "spreads": None, "low": None, "high": None, "changes": None}
+_ENTRIES = ("widths", "spreads", "low", "high", "changes", "linear", "test_path", "horizon", "step")
 
 
 def read_fitted(folder: RunFolder) -> dict[str, Any] | None:
@@ -23,11 +24,10 @@ def read_fitted(folder: RunFolder) -> dict[str, Any] | None:
     if not folder.fitted.is_file():
         return None
     try:
-        fitted = json.loads(folder.fitted.read_bytes())
+        fitted = migrated_fit(json.loads(folder.fitted.read_bytes()))
         if fitted["format"] > FORMAT:
             raise InputError(f"{folder.fitted} was written by a later release; upgrade worldmodel")
-        fitted = _SINCE_FORMAT_1 | fitted if fitted["format"] == 1 else fitted
-        found = {name: fitted[name] for name in ("widths", "linear", "test_path", "horizon", *_SINCE_FORMAT_1)}
+        found = {name: fitted[name] for name in _ENTRIES}
         return found | {"step": found["step"] and Step(**found["step"])}
     except InputError:
         raise

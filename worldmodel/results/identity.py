@@ -3,6 +3,7 @@
 An identity is a set-up's options with every default filled in, its task's too, and the checksums of what it read.
 """
 
+import math
 from collections import ChainMap
 from collections.abc import Iterable
 from itertools import product
@@ -14,7 +15,6 @@ from environments.options import whole_number
 from environments.registry import BUILT_IN_DEFAULTS, CONTINUING, FAMILIES
 from environments.wrap import OURS
 from worldmodel.config import trees
-from worldmodel.config.loading.editions import FIRST_EDITION
 from worldmodel.config.loading.plan import upgraded
 from worldmodel.config.options.plug_ins import NO_CODE, Trust
 from worldmodel.config.trees import Tree
@@ -30,11 +30,11 @@ _PAPERS_EPISODIC = ("ProcMaze", "OpenGrid")
 class Identities:
     """Those of one stored config. Only training can ask a task for its defaults, so `meta["tasks"]` keeps them.
 
-    The first release kept none; what the `others` that it is compared with know of a task then serves.
+    A `.out` file or a bare config has none; what the `others` that it is compared with know of a task then serves.
     """
 
     def __init__(self, config: Tree, meta: Tree, others: Iterable[Tree] = (), trust: Trust = NO_CODE) -> None:
-        self.config = upgraded(config, trust, meta.get("edition", FIRST_EDITION))
+        self.config = upgraded(config, trust)
         self._meta = meta
         self._tasks = [task for each in (meta, *others) for task in each.get("tasks", [])]
 
@@ -49,8 +49,6 @@ class Identities:
                 options = trees.merge(trees.without(options, section), trees.nest(section, filled))
         if facts:
             options = _without_idle(options, facts.get("env", {}), facts.get("eval.env") or facts["env"])
-        if not any(each.get("differs_from_legacy") for each in facts.values()):
-            options = trees.without(options, "legacy_spaces")  # a dataset that is read otherwise has another checksum
         checksums = {
             "dataset.checksum": {path: each.get("checksum") for path, each in self._meta.get("datasets", {}).items()},
             "init_from.checksum": self._meta.get("init_from", {}),
@@ -119,7 +117,8 @@ def _without_idle(options: Tree, training: Tree, scoring: Tree) -> Tree:
     env = trees.get(options, "eval.env") or trees.get(options, "env")
     given = trees.get(options, "eval.max_steps"), env.get("max_episode_steps"), env.get("action_repeat")
     asked, limit, repeat = (x if isinstance(x, int) else None for x in given)  # a damaged file may hold anything
-    episodic, decisions = env.get("episodic", True), limit and -(-limit // (repeat or 1))
+    episodic = env.get("episodic", True)
+    decisions = limit and math.ceil(limit / (repeat or 1))
     own = decisions or scoring["window"] or (None if episodic else WINDOW_STEPS)
     if own:
         options = trees.without(options, "eval.step_cap")

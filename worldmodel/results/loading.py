@@ -13,6 +13,7 @@ from pydantic import BaseModel, PositiveInt, Strict, ValidationError
 
 from worldmodel.config import trees
 from worldmodel.errors import InputError
+from worldmodel.migrations.stored import migrated_run
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.merging import merge_results
 from worldmodel.results.paper import from_paper_results
@@ -32,6 +33,7 @@ class _Task(BaseModel, strict=True):
     env: dict[str, Any]
     defaults: dict[str, Any]
     window: int | None
+    spaces: str | None = None
 
 
 class _Meta(BaseModel, strict=True, arbitrary_types_allowed=True):
@@ -47,7 +49,6 @@ class _Meta(BaseModel, strict=True, arbitrary_types_allowed=True):
     datasets: dict[str, dict] = {}
     code: dict[str, int] = {}
     code_edited: list[str] = []
-    edition: int = 1
     tasks: list[_Task] = []
     init_from: dict[str, int] = {}
     checkpointed: list[int] = []
@@ -58,7 +59,14 @@ class _Meta(BaseModel, strict=True, arbitrary_types_allowed=True):
 
 
 def load(path: str | os.PathLike[str]) -> Results:
-    """The results in a run folder, a folder of shards, a `results.pkl`, or a `.out` file of the paper."""
+    """Open stored results, without loading JAX or running any stored code.
+
+    Args:
+        path: A run folder, a folder of shards, a `results.pkl`, or a `.out` file of the paper.
+
+    Returns:
+        A dict of the `config`, `meta`, the `runs`, and the `metrics`, each [evaluations, runs].
+    """
     folder = RunFolder(path)
     if not os.path.isdir(folder.path):  # noqa: PTH112 (never raises)
         return _load_file(folder.path)
@@ -118,7 +126,8 @@ def _curves_by_run(results: Results) -> dict[str, bytes]:
 def _load_file(file: Path) -> Results:
     stored = _read_versioned(file)
     try:
-        results = from_paper_results(stored) if isinstance(stored.get("config"), SimpleNamespace) else stored
+        is_papers = isinstance(stored.get("config"), SimpleNamespace)
+        results = from_paper_results(stored) if is_papers else migrated_run(stored)
         _check_layout(results)
     except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
@@ -176,7 +185,7 @@ def _check_layout(results: Results) -> None:
 
 
 def _check_options(options: dict[str, Any]) -> None:
-    """No more than analysis relies on, so that the runs of any release pass."""
+    """No more than analysis relies on."""
     kinds: dict[str, Any] = dict.fromkeys(("env", "eval", "eval.env", "agent"), dict) | {"offline_updates": int}
     if wrong := [key for key, kind in kinds.items() if not isinstance(trees.get(options, key), kind | None)]:
         raise TypeError(f"its config's {wrong[0]} has the wrong type")

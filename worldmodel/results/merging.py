@@ -7,7 +7,6 @@ from itertools import combinations
 import numpy as np
 
 from worldmodel.config import trees
-from worldmodel.config.loading.editions import FIRST_EDITION
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError
 from worldmodel.results.diagnosis import findings
@@ -39,10 +38,8 @@ def merge_results(named: list[tuple[str, Results]]) -> tuple[Results, list[tuple
             metrics[name] = padded(metrics[name], shape) if name in metrics else np.full(shape, np.nan)
             metrics[name][:, run_id] = padded(values[:, old_id], metrics[name][:, run_id].shape)
     runs = [sources[source]["runs"][run_id] for source, run_id in order]
-    # The config and the edition of its defaults belong together.
-    largest = max(sources, key=lambda results: results["config"].get("num_seeds", 0))
-    config = largest["config"]
-    meta = _merged_meta(sources) | {"edition": largest["meta"].get("edition", FIRST_EDITION)}
+    config = max((results["config"] for results in sources), key=lambda config: config.get("num_seeds", 0))
+    meta = _merged_meta(sources)
     merged = {"format": FORMAT, "config": config, "meta": meta, "runs": runs, "metrics": metrics}
     meta["findings"] = findings(merged) if meta["finished"] else []  # they name runs by their ids, which have changed
     return merged, order
@@ -58,7 +55,7 @@ def _check_one_experiment(named: list[tuple[str, Results]]) -> None:
     metas = [results["meta"] for _, results in named]
     distinct: dict[str, tuple[str, Results]] = {}  # shards are many, and nearly always alike
     for name, results in named:
-        known = [results["meta"].get(key) for key in ("edition", "tasks", "datasets", "init_from")]
+        known = [results["meta"].get(key) for key in ("tasks", "datasets", "init_from")]
         distinct.setdefault(repr([trees.without(results["config"], "seed"), known]), (name, results))
     if len(distinct) == 1:
         return

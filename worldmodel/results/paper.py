@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from worldmodel.config import trees
-from worldmodel.config.loading.editions import EDITION, FIRST_EDITION, as_of
 from worldmodel.config.loading.flat import AGENT_TYPES, clean_flat, to_nested
 from worldmodel.config.loading.reading import plain
 from worldmodel.config.options.parsing import parse, without_idle
 from worldmodel.errors import InputError
+from worldmodel.migrations.stored import migrated_paper_config
 from worldmodel.results.record import FORMAT, Results, run_options
 
 _PAPER_NAMES = {"encoder": "phi", "prior": "next_phi", "decoder": "obs", "continuation": "termination"}
@@ -31,7 +31,7 @@ def to_paper_results(results: Results) -> dict[str, Any]:
             "eval_times": [int(time) for time in steps[trained]],
         },
         "format": FORMAT,
-        "edition": results["meta"].get("edition", FIRST_EDITION),
+        "options": run_options(results["config"], runs[0]),  # a flat config cannot say them all
     }
 
 
@@ -65,17 +65,16 @@ def from_paper_results(stored: dict[str, Any]) -> Results:
     if "format" not in stored:  # the paper's own code labels each evaluation one period early
         steps += flat["eval_frequency"]
     scores = scores.reshape(len(steps), -1 if len(steps) else flat["num_seeds"])
-    edition = int(stored.get("edition", FIRST_EDITION)) if "format" in stored else EDITION
-    config = written.get("nested") or to_nested(flat)
+    config = migrated_paper_config(stored, stored.get("options") or written.get("nested") or to_nested(flat))
     if (parsed := parse(without_idle(config))).config is not None and not parsed.invalid:
-        config = as_of(edition, parsed.config).as_dict()
+        config = parsed.config.as_dict()
     run: dict[str, Any] = {"seed": flat.get("seed", 0), "variant": None, "sweep": {}}
     diverged = np.isnan(scores).any(axis=0)
     unknown = np.full_like(scores, np.nan)
     return {
         "format": FORMAT,
         "config": config,
-        "meta": {"paper_config": written, "edition": edition},
+        "meta": {"paper_config": written},
         "runs": [run | {"index": i, "status": "diverged" if bad else "ok"} for i, bad in enumerate(diverged)],
         "metrics": {
             "steps": np.broadcast_to(steps[:, None], scores.shape).copy(),

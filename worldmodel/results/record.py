@@ -12,7 +12,7 @@ from worldmodel.config import trees
 from worldmodel.config.loading.sweeps import at_sweep_point
 from worldmodel.config.trees import Tree
 
-FORMAT = 1
+FORMAT = 2
 CLOCKS = ("steps", "updates", "seconds")
 NOTES = ("env_failures", "warnings")
 

@@ -14,7 +14,6 @@ from worldmodel.config.loading.sources import ConfigLike
 from worldmodel.datasets.npz import write_npz
 from worldmodel.errors import InputError
 from worldmodel.loop.acting import BLOCK_STEPS, Player
-from worldmodel.loop.data import spaces_of_task
 from worldmodel.loop.tasks import Tasks
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.outputs import check_output, is_empty
@@ -50,9 +49,23 @@ def collect(
     plug_ins: Iterable[Any] = (),
     trust_code: bool = False,
 ) -> dict[str, np.ndarray]:
-    """`steps` rows in time order, from a stored run's policy, or with `random` from a run, config or preset.
+    """Record transitions in time order. If the last episode is unfinished, its last row has neither flag.
 
-    The last episode may be unfinished: its last row then has neither flag.
+    Args:
+        source: A run folder; or with `random`, also a config or a preset.
+        steps: How many rows to record.
+        output: An `.npz` file to write them to.
+        random: Take uniform actions, not the policy's.
+        explore: Let the policy act as in training, not as in evaluation.
+        run: The id of the stored run that acts.
+        seed: Fixes the episodes and all draws.
+        overrides: Options to change, by dotted path. One that has no effect is refused.
+        overwrite: Whether `output` may replace a file.
+        plug_ins: The classes again, if the run was given them as Python objects.
+        trust_code: Whether to import the modules that the stored config names.
+
+    Returns:
+        The columns under D4RL's names, each [steps, ...].
     """
     if steps < 1 or not 0 <= seed < 2**32:
         raise InputError(f"--steps must be at least 1 and --seed from 0 to 2**32 - 1, not {steps} and {seed}")
@@ -84,7 +97,7 @@ def collect(
     data["timeouts"] &= ~data["terminals"]  # in a dataset, an episode ends for one reason
     if output is not None:
         with replacing(Path(output).expanduser()) as file:
-            write_npz(file, data, spaces_of_task(player.task).stored())
+            write_npz(file, data, player.task.spaces)
     return data
 
 
@@ -97,15 +110,14 @@ def _check_memory(task: Task, steps: int) -> None:
 def _columns(task: Task, rows: Any, before: Any, after: Any) -> dict[str, np.ndarray]:
     """As the environment showed and took them: single frames, and actions in its own units."""
     columns = {column: getattr(rows, field) for column, field in COLUMNS.items()}
-    if task.frames:
-        columns |= {name: task.frames.newest(columns[name]) for name in ("observations", "next_observations")}
+    columns |= {name: task.spaces.newest_frame(columns[name]) for name in ("observations", "next_observations")}
     if task.masks:
         columns["actions"] = task.masks.enforced(rows.action, before.action_mask)
         masks = {"action_masks": before.action_mask, "next_action_masks": after.action_mask}
         columns |= {name: mask.reshape(len(mask), *task.masks.shape) for name, mask in masks.items()}
     if not task.actions.are_plain:
         numbers = task.actions.numbers(columns["actions"])
-        # In a file that has lost its spaces, int32 would stand for the first release's, which count from 0.
+        # In a file that has lost its spaces, int32 would be taken for the agent's indices, which count from 0.
         columns["actions"] = numbers.astype(np.int64) if task.actions.whole.all() else numbers
     return columns
 

@@ -6,7 +6,6 @@ without that option. The other sections are few, and each use lists what it read
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
 import jax
@@ -60,14 +59,14 @@ def refuse_idle_overrides(
 
 def refuse_beside_random_play(overrides: Mapping[str, Any]) -> None:
     """Uniform actions in a config's environment read only what chooses that, and whether its actions are a list."""
-    read = ("env", "suite", "tasks", "variants", "sweep", "legacy_spaces", "agent.kind", "agent.learner.kind")
+    read = ("env", "suite", "tasks", "variants", "sweep", "agent.kind", "agent.learner.kind")
     if idle := [path for path in _by_path(overrides) if not _is_under(path.lower(), *read)]:
         raise InputError(*(f"{path}: has no effect on random play; leave it out" for path in idle))
 
 
 def _by_path(overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A whole section may be given as one value."""
-    return dict(trees.leaves(reduce(trees.merge, (trees.nest(*item) for item in overrides.items()), {})))
+    return dict(trees.leaves(trees.from_paths(overrides)))
 
 
 def _is_under(path: str, *sections: str) -> bool:
@@ -76,8 +75,6 @@ def _is_under(path: str, *sections: str) -> bool:
 
 def _is_read(use: Use, path: str, config: Config) -> bool:
     """Whether the use reads this option, whatever the agent."""
-    if path == "legacy_spaces":
-        return True
     if use.plays is None:  # the environment is made only for its spaces
         return _is_under(path, "env") and path not in _OF_PLAY
     if config.env is None:

@@ -11,20 +11,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from environments.spaces.spaces import Spaces
 from worldmodel.agents.building import hyper_of
 from worldmodel.agents.contract import AgentState
 from worldmodel.config import trees
-from worldmodel.config.loading.editions import FIRST_EDITION
-from worldmodel.config.loading.flat import is_flat
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.config.options.parsing import without_idle
 from worldmodel.config.options.plug_ins import Trust, untrusted
 from worldmodel.config.options.schema import Config
 from worldmodel.config.trees import Tree
-from worldmodel.datasets.spaces import spaces_of
-from worldmodel.errors import InputError
-from worldmodel.loop.build import Setup, build, check_layout, layout_of_task, program_key
-from worldmodel.loop.data import stand_in
+from worldmodel.errors import InputError, blaming_file
+from worldmodel.loop.build import Setup, build, check_order, program_key
 from worldmodel.loop.tasks import Tasks
 from worldmodel.models.extra_losses import EXTRA
 from worldmodel.models.masks import MASK_MODEL
@@ -130,16 +127,19 @@ class StoredRun:
 
     def _built(self, run: Tree, config: Config, key: str) -> Setup:
         meta, options = self.results["meta"], run_options(self.results["config"], run)
-        dataset, env = meta.get("datasets", {}).get(str(trees.get(options, "dataset.path")), {}), options.get("env")
-        layout = next((each for each in meta.get("layouts", []) if each["env"] == env), None)
+        dataset = meta.get("datasets", {}).get(str(trees.get(options, "dataset.path")), {})
+        task: Tree = next((each for each in meta.get("tasks", []) if each["env"] == options.get("env")), {})
+        with blaming_file(self.folder.results):
+            of_data, of_task = (Spaces.from_json(x["spaces"]) if x.get("spaces") else None for x in (dataset, task))
         if key not in self._tasks:
-            known = layout if env else layout_of_task(stand_in(spaces_of(dataset)))
-            mask = np.ones(**known["mask"]) if known and known["mask"] else None
+            known = of_task if options.get("env") else of_data
             # Without a record of the masks that it was given, only a step would show them.
+            mask = known.masks.example if known and known.masks and not known.masks.place else None
             self._tasks[key] = Tasks(holding_back=known is not None, known_mask=mask)
-        setup = build(config, dataset, self._tasks[key])
-        if layout:
-            check_layout("env", setup.task, layout)
+        setup = build(config, self._tasks[key], reads_data=False, data_spaces=of_data)
+        if of_task:
+            _check_frames(setup.task.spaces, of_task)
+            check_order("env", setup.task.spaces, of_task)
         return setup
 
     def _best_member(self, run: int) -> int:
@@ -158,8 +158,6 @@ class StoredRun:
 
     def _config_under(self, run: Tree, overrides: Mapping[str, Any]) -> Config:
         options = trees.without(run_options(self.results["config"], run), "extends", "variants", *_ONLY_FOR_TRAINING)
-        if self.results["meta"].get("edition", FIRST_EDITION) == FIRST_EDITION and not is_flat(options):
-            options = {"legacy_spaces": True} | options  # or its parameters may not fit
         with self._trust.applied():
             options = without_idle(options)  # those of other points of its sweep
         return make_plan(options, {**overrides, **self._own_changes}, trust=self._trust).points[0].config
@@ -185,6 +183,14 @@ class StoredRun:
         return load_params(snapshot)[0]
 
 
+def _check_frames(spaces: Spaces, learned: Spaces) -> None:
+    found, known = (each.frames.count if each.frames else 1 for each in (spaces, learned))
+    if found != known:
+        raise InputError(
+            f"env: it stacks {found} frames, but the agent learned on {known}; set env.wrap.frame_stack to that"
+        )
+
+
 def load_policy(
     path: PathLike,
     run: int = 0,
@@ -196,10 +202,17 @@ def load_policy(
     plug_ins: Iterable[Any] = (),
     trust_code: bool = False,
 ) -> Policy:
-    """The policy of one run; `at` takes the snapshot made at that many steps.
+    """The policy of one stored run, as a function from observations to actions.
 
-    Of a population it is `member`, or else the one with the best last score. `env` and `plug_ins` give
-    again what was trained with as Python objects. An override that would not change how it acts is refused.
+    Args:
+        path: A run folder.
+        run: The run's id, counted from 0.
+        env: The environment again, if the run was given it as a Python object.
+        at: Take the snapshot that `eval.keep_params` made at this many steps, not the last parameters.
+        member: Which of a population. By default, the one with the best last score.
+        overrides: Options to change, by dotted path. One that would not change how it acts is refused.
+        plug_ins: The classes again, if the run was given them as Python objects.
+        trust_code: Whether to import the modules that the stored config names.
     """
     changes = dict(overrides or {}) | ({} if env is None else {"env.name": env})
     use = Use("a stored policy", explores=(False, True))

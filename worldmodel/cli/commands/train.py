@@ -34,10 +34,10 @@ def run(options: Namespace) -> int:
         folder = RunFolder(options.output or Path("runs") / name_of(config, overrides))
         if options.shard and not options.output:
             folder = folder.shard(*options.shard)
-        how = as_begun(folder, options.resume, config, overrides)
-        how["trace_cache"] = not options.dry_run
+        begun = as_begun(folder, options.resume, config, overrides)
+        share = options.only, options.shard, options.devices
         with impatiently():
-            experiment = Experiment(config, overrides, options.only, options.shard, options.devices, **how)
+            experiment = Experiment(config, overrides, *share, trace_cache=not options.dry_run, begun=begun)
         if options.dry_run:
             print(*experiment.auto.lines, experiment.describe(), sep="\n", file=sys.stderr)
             print(json.dumps(experiment.plan.resolved, indent=2))

@@ -5,6 +5,7 @@ The settings themselves are in configs/auto/settings.json.
 
 import contextlib
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache, reduce
@@ -38,7 +39,6 @@ REAL_N_STEP = 3
 EVALUATIONS = 20
 LONGEST_WARM_UP, LONGEST_EXPLORATION, LARGEST_REPLAY = 500, 20_000, 1_000_000
 OFFLINE_UPDATES = 4000
-SCALED = "scaled"  # among the choices: the `labels` of the variants whose models were given `normalize_data`
 _NORMALIZE = "agent.model.normalize_data"
 SHORT_RUN, MOST_EFFORT = 4000, 4
 
@@ -69,7 +69,7 @@ class Auto:
     earlier: dict[str, Tree] = field(default_factory=dict)  # a resumed run keeps its own, whatever its steps are now
     choices: dict[str, Tree] = field(default_factory=dict)
     lines: list[str] = field(default_factory=list)  # for the user
-    needs_scaling: Callable[[Config], bool] | None = None  # only training can ask a task
+    needs_scaling: Callable[[Config], bool] | None = None  # only a new training asks a task
 
     def resolved(self, variant: Variant) -> list[Variant]:
         """The variant with its agent written out. Points of its sweep that get different agents become variants."""
@@ -86,13 +86,8 @@ class Auto:
 
     def scaled(self, variant: Variant) -> Variant:
         """The variant with `normalize_data` written in, if its model would otherwise learn in the task's raw units."""
-        if SCALED in self.earlier:
-            scales = variant.label in self.earlier[SCALED]["labels"]
-        else:
-            scales = self.needs_scaling is not None and _would_learn_raw_units(variant, self.needs_scaling)
-        if not scales:
+        if self.needs_scaling is None or not _would_learn_raw_units(variant, self.needs_scaling):
             return variant
-        self.choices.setdefault(SCALED, {"labels": []})["labels"].append(variant.label)
         return replace(variant, raw=trees.merge(trees.nest(_NORMALIZE, True), variant.raw))
 
     def _by_kind(self, variant: Variant) -> list[Variant]:
@@ -283,7 +278,7 @@ def _reasons(raw: Tree, facts: TaskFacts, model: str, learner: str, memory: bool
 def _in_equal_shares(options: Tree, config: Config) -> Tree:
     """Batches are rounded up to what the devices of a run can divide."""
     agent, devices = options["agent"], config.loop.devices_per_run
-    sizes = {name: -(-agent[name] // devices) * devices for name in AutoOptions.batch_options if agent.get(name)}
+    sizes = {name: math.ceil(agent[name] / devices) * devices for name in AutoOptions.batch_options if agent.get(name)}
     return options | {"agent": agent | sizes}
 
 
@@ -305,7 +300,7 @@ def _schedule(config: Config, raw: Tree, options: Tree, effort: int) -> Tree:
     """The same updates for each real step, however many environments take them; but one an iteration at least."""
     loop, steps = config.loop, config.steps
     window, per_update = options["agent"]["window_length"], options["loop"]["steps_per_iter"]
-    each = loop.steps_per_iter if trees.has(raw, "loop.steps_per_iter") else -(-per_update // loop.num_envs)
+    each = loop.steps_per_iter if trees.has(raw, "loop.steps_per_iter") else math.ceil(per_update / loop.num_envs)
     iteration = each * loop.num_envs
     warm_up = trees.get(raw, "loop.learning_starts")
     if type(warm_up) not in (int, float):
@@ -321,7 +316,7 @@ def _schedule(config: Config, raw: Tree, options: Tree, effort: int) -> Tree:
             "buffer_size": min(max(steps, loop.buffer_size), LARGEST_REPLAY),
         },
         "eval": {"every": max(steps // EVALUATIONS, iteration)}
-        | ({"every_updates": -(-config.offline_updates // EVALUATIONS)} if config.offline_updates else {}),
+        | ({"every_updates": math.ceil(config.offline_updates / EVALUATIONS)} if config.offline_updates else {}),
     }
 
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from worldmodel.config import trees
-from worldmodel.config.loading.editions import EDITION, as_of
 from worldmodel.config.loading.layers import Variant
 from worldmodel.config.loading.reading import is_finite
 from worldmodel.config.loading.sweeps import Draft
@@ -23,7 +22,7 @@ class Point:
     config: Config
 
 
-def checked(expanded: list[Draft], edition: int = EDITION) -> tuple[list[Point], Tree, list[str]]:
+def checked(expanded: list[Draft]) -> tuple[list[Point], Tree, list[str]]:
     """The points in the order of their runs, the resolved config, and the problems of either."""
     drafts = [(*draft, parse(draft.raw)) for draft in expanded]
     variants = list({draft.variant.label: draft.variant for draft in expanded}.values())
@@ -50,7 +49,7 @@ def checked(expanded: list[Draft], edition: int = EDITION) -> tuple[list[Point],
         if parsed.config is not None:
             options = parsed.config.as_dict()
             sweep = {key: v if isinstance(v, dict) else trees.get(options, key, v) for key, v in setting.items()}
-            points.append(Point(variant.label, sweep, as_of(edition, parsed.config)))
+            points.append(Point(variant.label, sweep, parsed.config))
     return points, {} if problems else _resolved(variants, points), problems
 
 

@@ -1,6 +1,5 @@
 """The flat configs of Young et al., translated into the nested format."""
 
-from functools import reduce
 from typing import Any
 
 from environments.contract import WINDOW_STEPS
@@ -113,8 +112,7 @@ def to_nested(flat: Tree) -> Tree:
     period, updates = flat.get("target_update_frequency", 100), flat["updates_per_step"]
     if _is_count(period) and _is_count(updates):
         options[_LEARNER + "target_period"] = period * updates  # flat configs count environment steps
-    nested = reduce(trees.merge, (trees.nest(path, value) for path, value in options.items()))
-    return without_idle(nested)
+    return without_idle(trees.from_paths(options))
 
 
 def in_flat_terms(problem: str, flat: Tree) -> str:

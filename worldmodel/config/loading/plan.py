@@ -7,25 +7,27 @@ A config is read (`sources`), layered (`layers`), put on its tasks (`suites`), g
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, replace
 from typing import Any
 
 from worldmodel.config import trees
 from worldmodel.config.loading.auto import Auto, without_a_task
 from worldmodel.config.loading.checking import Point, checked
-from worldmodel.config.loading.editions import EDITION
 from worldmodel.config.loading.flat import AGENT_TYPES, clean_flat, in_flat_terms, is_flat, model_kind, to_nested
-from worldmodel.config.loading.layers import layered
+from worldmodel.config.loading.layers import Variant, layered
 from worldmodel.config.loading.reading import WHAT_A_CONFIG_NEEDS, plain
 from worldmodel.config.loading.sources import ConfigLike, find
 from worldmodel.config.loading.suites import on_every_task
 from worldmodel.config.loading.sweeps import check_size, expanded
+from worldmodel.config.options.parsing import parse
 from worldmodel.config.options.plug_ins import ANY_CODE, NO_CODE, Trust, plug_ins_in, stored_name
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError
+from worldmodel.migrations.stored import migrated_config
 
 MAX_RUNS = 100_000
+
+Defaults = Mapping[str | None, Tree]  # for each variant, values by their dotted paths
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,8 @@ class Plan:
     resolved: Tree  # plain JSON: training from it repeats the experiment
     points: list[Point]
     flat: Tree | None  # the keys of a config in the paper's format
-    warnings: tuple[str, ...] = ()  # for whoever trains it
-    edition: int = EDITION  # of its defaults
+    warnings: tuple[str, ...]  # for whoever trains it
+    defaults: Defaults  # those that it was given in place of the schema's
 
     @property
     def trust(self) -> Trust:
@@ -78,41 +80,33 @@ def make_plan(
     overrides: Mapping[str, Any] | None = None,
     check: Callable[[list[Point]], list[str]] | None = None,
     trust: Trust = ANY_CODE,
-    edition: int = EDITION,
     auto: Auto | None = None,
+    defaults: Defaults | None = None,
 ) -> Plan:
     """Resolve a config under dotted `overrides`. What `check` finds is reported with the config's own problems.
 
-    A config that comes from a stored run needs a narrower `trust`, and the `edition` that the run began with.
-    Choosing an agent needs its environment, so only training gives an `auto`.
+    A config that comes from a stored run needs a narrower `trust`. A run that is resumed gives the `defaults` that
+    it began with. Choosing an agent needs its environment, so only training gives an `auto`.
     """
-    with trust.applied():
-        return _make_plan(config, overrides, check, edition, auto or Auto(without_a_task))
-
-
-def _make_plan(
-    config: ConfigLike,
-    overrides: Mapping[str, Any] | None,
-    check: Callable[[list[Point]], list[str]] | None,
-    edition: int,
-    auto: Auto,
-) -> Plan:
+    auto, defaults = auto or Auto(without_a_task), defaults or {}
     source = find(config)
-    changes: Tree = reduce(trees.merge, (trees.nest(*item) for item in plain(overrides or {}).items()), {})
+    changes = migrated_config(trees.from_paths(plain(overrides or {})))
     if not source.raw and not changes:
         raise InputError(f"{'the config' if isinstance(config, dict) else config} is empty; {WHAT_A_CONFIG_NEEDS}")
     flat, problems = None, list[str]()
     if is_flat(source.raw):
         flat, problems = clean_flat(trees.merge(source.raw, changes))
         flat |= {"agent_type": AGENT_TYPES[model_kind(flat)], "seed": flat.get("seed", 0)}
-    variants = layered(to_nested(flat), {}) if flat else layered(source.with_parents(), changes)
-    variants = [each for variant in variants for each in on_every_task(variant)]
-    check_size(variants)
-    variants = [each for variant in variants for each in auto.resolved(variant)]
-    variants = variants if flat else [auto.scaled(variant) for variant in variants]
-    if len(labels := [variant.label for variant in variants]) > len(set(labels)):
-        raise InputError(f"variants: two set-ups would be called {max(labels, key=labels.count)!r}; rename one")
-    points, resolved, found = checked(expanded(variants), edition)
+    with trust.applied():
+        variants = layered(to_nested(flat), {}) if flat else layered(source.with_parents(), changes)
+        variants = [each for variant in variants for each in on_every_task(variant)]
+        check_size(variants)
+        variants = [each for variant in variants for each in auto.resolved(variant)]
+        variants = [_with_defaults(variant, defaults.get(variant.label, {})) for variant in variants]
+        variants = variants if flat else [auto.scaled(variant) for variant in variants]
+        if len(labels := [variant.label for variant in variants]) > len(set(labels)):
+            raise InputError(f"variants: two set-ups would be called {max(labels, key=labels.count)!r}; rename one")
+        points, resolved, found = checked(expanded(variants))
     if sum(point.config.num_seeds for point in points) > MAX_RUNS:
         found.append(f"num_seeds: more than {MAX_RUNS} runs in all, the limit; use several configs")
     found += check(points) if check else []
@@ -120,7 +114,19 @@ def _make_plan(
     if problems:
         raise InputError(*problems)
     overruled = tuple(dict.fromkeys(_overruled_by_search(points, trees.merge(source.raw, changes))))
-    return Plan(name_of(config, overrides), storable(resolved), points, storable(flat), overruled, edition)
+    return Plan(name_of(config, overrides), storable(resolved), points, storable(flat), overruled, defaults)
+
+
+def _with_defaults(variant: Variant, defaults: Tree) -> Variant:
+    """With each value written in, if the variant does not set that option and has a use for it."""
+    for path, value in defaults.items():
+        if trees.has(variant.raw, path) or path in variant.sweep:
+            continue
+        changed = replace(variant, raw=trees.merge(trees.nest(path, value), variant.raw))
+        configs = (parse(draft.raw).config for draft in expanded([changed]))
+        if any(config and trees.has(config.as_dict(), path) for config in configs):
+            variant = changed
+    return variant
 
 
 def name_of(config: ConfigLike, overrides: Mapping[str, Any] | None) -> str:
@@ -147,9 +153,9 @@ def storable(value: Any) -> Any:
     return json.loads(json.dumps(value, default=stored_name))
 
 
-def upgraded(stored: Tree, trust: Trust = NO_CODE, edition: int = EDITION) -> Tree:
-    """A stored config with the options added since it was written, or as it is if this release cannot resolve it."""
+def upgraded(stored: Tree, trust: Trust = NO_CODE) -> Tree:
+    """A stored config with every default spelled out; or as it is, if it cannot be resolved here."""
     try:
-        return make_plan(stored, trust=trust, edition=edition).resolved
+        return make_plan(stored, trust=trust).resolved
     except InputError:
         return stored

@@ -13,6 +13,7 @@ from worldmodel.config.loading.presets import presets, presets_folder
 from worldmodel.config.loading.reading import MAX_DEPTH, plain, read_config_file
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError, brief
+from worldmodel.migrations.stored import migrated_config
 
 ConfigLike = Tree | str | os.PathLike[str]
 
@@ -46,13 +47,13 @@ class Source:
 
 def find(config: ConfigLike, child: Source | None = None) -> Source:
     if isinstance(config, dict):
-        return Source(plain(config), "run", Path(), ())
+        return Source(migrated_config(plain(config)), "run", Path(), ())
     if not isinstance(config, str | os.PathLike):
         raise InputError(f"a config is a dict, a path or a preset's name, not {brief(config)}")
     trail = child.trail if child else ()
     path = (child.folder if child else Path()) / Path(config).expanduser()
     if os.path.exists(path) and not path.is_dir():  # noqa: PTH110 (Path.exists raises on an overlong name)
-        source = Source(read_config_file(path), path.stem, path.parent, (*trail, str(path.resolve())))
+        source = Source(migrated_config(read_config_file(path)), path.stem, path.parent, (*trail, str(path.resolve())))
     elif preset := match_name(str(config), presets()):
         source = Source(presets()[preset], preset, Path(__file__).parent, (*trail, preset))
     elif os.path.isdir(path):  # noqa: PTH112

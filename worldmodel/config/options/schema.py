@@ -1,5 +1,6 @@
 """The options of one set-up. Sweeps and variants make several of these from one file."""
 
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -8,12 +9,7 @@ from pydantic import ConfigDict, Field, ValidationInfo, field_validator
 from worldmodel.config.options.agents import AutoOptions, ModelBasedOptions, ModelOnlyOptions
 from worldmodel.config.options.capabilities import AgentOptions
 from worldmodel.config.options.conflicts import conflicts_between_sections
-from worldmodel.config.options.model_free import (
-    CRLOptions,
-    ReBRACOptions,
-    SACOptions,
-    TD3Options,
-)
+from worldmodel.config.options.model_free import CRLOptions, ReBRACOptions, SACOptions, TD3Options
 from worldmodel.config.options.population import PopulationOptions
 from worldmodel.config.options.replay import DatasetOptions
 from worldmodel.config.options.reuse import InitFromOptions
@@ -152,10 +148,9 @@ class Config(Section):
     precision: Literal["float32", "bfloat16"] = Field(
         "float32", description="Of the networks' matrix products. `bfloat16` is for accelerators."
     )
-    legacy_spaces: bool = Field(
-        False,
-        description="Read environments and datasets as the first release did, for the runs that it began: "
-        "without masks or gymnax's wrappers, with text as numbers, and with integer boxes as real ones.",
+    migrated: str | None = Field(
+        None,
+        description="Leave it unset. A stored run gets it if it needs a wrapper to go on as it began.",
     )
     loop: LoopOptions = Field(LoopOptions(), validate_default=True)
     init_from: InitFromOptions | None = None
@@ -172,7 +167,8 @@ class Config(Section):
         steps_per_update = getattr(info.data.get("agent"), "steps_per_update", None)
         if "updates_per_iter" in loop.model_fields_set or not steps_per_update:
             return loop
-        return loop.model_copy(update={"updates_per_iter": -(-loop.num_envs * loop.steps_per_iter // steps_per_update)})
+        updates = math.ceil(loop.num_envs * loop.steps_per_iter / steps_per_update)
+        return loop.model_copy(update={"updates_per_iter": updates})
 
     @property
     def total_envs(self) -> int:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from worldmodel.config import trees
-from worldmodel.config.loading.editions import EDITION, FIRST_EDITION
 from worldmodel.config.loading.plan import Plan, name_of
 from worldmodel.config.loading.sources import ConfigLike
 from worldmodel.config.options.plug_ins import OBJECT_PREFIX
@@ -18,13 +17,7 @@ from worldmodel.errors import InputError, require_extra
 from worldmodel.experiment.cluster.slurm import Resources, jobs_in_queue
 from worldmodel.experiment.experiment import Experiment
 from worldmodel.experiment.output import meta_of
-from worldmodel.experiment.resume import (
-    check_same_experiment,
-    choices_to_resume,
-    edition_to_resume,
-    folder_to_resume,
-    stored_results,
-)
+from worldmodel.experiment.resume import Begun, as_begun, check_same_experiment, folder_to_resume, stored_results
 from worldmodel.experiment.training import Training
 from worldmodel.results.folder import RunFolder
 from worldmodel.runtime.files import write_json, write_text, writing
@@ -40,14 +33,14 @@ class ShardJob:
     shard: tuple[int, int]
     only: list[int] | None
     devices: int | None
-    edition: int = FIRST_EDITION  # as in a job that the first release queued
+    begun: Begun | None
 
     def __call__(self) -> None:
         with catching_stop_signals() as stop:
             # SLURM's warning of the time limit. submitit would requeue at once; we save first.
             requeue = signal.signal(signal.SIGUSR2, lambda number, _frame: setattr(stop, "signal", number))
             with impatiently():
-                experiment = Experiment(self.config, None, self.only, self.shard, self.devices, edition=self.edition)
+                experiment = Experiment(self.config, None, self.only, self.shard, self.devices, begun=self.begun)
             results = Training(experiment, RunFolder(self.folder), stop).run(resume=True)
         if not results["meta"]["finished"]:
             if stop.signal == signal.SIGUSR2 and callable(requeue):
@@ -79,12 +72,10 @@ def submit(
     resources, only = resources or Resources(), None if only is None else list(only)
     parent = RunFolder(Path(output or Path("runs") / name_of(config, overrides)).expanduser().absolute())
     # Shards that have yet to start follow those that have.
-    begun = [] if overwrite else parent.shards()
-    edition = min((edition_to_resume(shard, config, overrides) for shard in begun), default=EDITION)
+    started = [] if overwrite else parent.shards()
+    begun = as_begun(started[0], config, overrides) if started else None
     # It is refused now, not after the queue.
-    experiment = Experiment(
-        config, overrides, only, (0, shards), runs_here=False, edition=edition, choices=choices_to_resume(*begun)
-    )
+    experiment = Experiment(config, overrides, only, (0, shards), runs_here=False, begun=begun)
     plan, meta = experiment.plan, meta_of(experiment)
     if any(str(value).startswith(OBJECT_PREFIX) for _, value in trees.leaves(plan.resolved)):
         raise InputError("a job cannot be given a Python object; name it as module:name")
@@ -104,9 +95,7 @@ def submit(
             return parent, dict.fromkeys(todo)
         if experiment.try_environments():
             plan = experiment.plan
-        work = [
-            ShardJob(plan.flat or plan.resolved, folders[n].path, (n, shards), only, devices, edition) for n in todo
-        ]
+        work = [ShardJob(plan.flat or plan.resolved, folders[n].path, (n, shards), only, devices, begun) for n in todo]
         with contextlib.ExitStack() as undo:
             for number in todo:
                 _prepare(folders[number], plan, overwrite, undo)

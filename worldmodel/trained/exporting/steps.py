@@ -34,8 +34,8 @@ class Exportable(NamedTuple):
 
 def policy_step(policy: Policy, key: Array) -> Exportable:
     task: Any = policy.setup.task
-    spaces, memory = _Spaces(policy), _Memory(policy.actor.blank_memory(1))
-    examples, rows = spaces.observations(), spaces.observed_rows()
+    ports, memory = _Ports(policy), _Memory(policy.actor.blank_memory(1))
+    examples, rows = ports.observations(), ports.observed_rows()
     if task.masks and not task.masks.place:
         examples["action_mask"] = task.masks.example
         rows["action_mask"] = np.random.default_rng(0).integers(0, 3, (TRIED_ROWS, *task.masks.example.shape))
@@ -43,9 +43,9 @@ def policy_step(policy: Policy, key: Array) -> Exportable:
     def step(given: Arrays) -> Arrays:
         before = memory.read(given["memory"]) if policy.recurrent else None
         mask = task.masks.read(given["action_mask"], jnp, ()).reshape(1, -1) if "action_mask" in given else None
-        frame = spaces.frame(given)
+        frame = ports.frame(given)
         after, action, _ = policy.actor.act(policy.state(), before, frame, mask, np.False_, key, False)
-        return spaces.shown_action(action[0]) | ({"next_memory": memory.write(after)} if policy.recurrent else {})
+        return ports.shown_action(action[0]) | ({"next_memory": memory.write(after)} if policy.recurrent else {})
 
     return Exportable(step, examples | ({"memory": memory.empty} if policy.recurrent else {}), rows)
 
@@ -63,7 +63,7 @@ def model_step(policy: Policy, key: Array) -> Exportable:
 
     Inputs that cannot be used leave the memory as it was, and give a forecast of NaN.
     """
-    task, model, params, spaces = policy.setup.task, policy.setup.agent.model, policy.params["model"], _Spaces(policy)
+    task, model, params, ports = policy.setup.task, policy.setup.agent.model, policy.params["model"], _Ports(policy)
     is_latent, (observe_key, step_key) = model.has_latents, jax.random.split(key)
     observe = partial(observed_state, model, params, key=observe_key)
     start = TimeStep.at_start(blank_rows(task, 1).obs, task.action_space)
@@ -80,7 +80,7 @@ def model_step(policy: Policy, key: Array) -> Exportable:
     def step(given: Arrays) -> Arrays:
         before = memory.read(given["memory"]) if recurrent else blank
         before = select(before.begun, before, blank)
-        obs, numbers = spaces.frame(given), spaces.action_numbers(given)
+        obs, numbers = ports.frame(given), ports.action_numbers(given)
         observed = given["observed"] | ~before.begun if is_latent else jnp.ones(1, bool)
         usable = (are_usable(obs) | ~observed) & are_usable(numbers[None])
         if task.frames:
@@ -90,18 +90,18 @@ def model_step(policy: Policy, key: Array) -> Exportable:
         if is_latent:
             state = select(observed, state, before.expected)
             carry = None if carry is None else state
-        action = spaces.agents_action(numbers)
+        action = task.actions.from_numbers(numbers.reshape(1, *task.actions.shape))
         next_state = model.expected_step(params, state, action, step_key)
         reward, continuation = model.outcomes(params, state, action, next_state)
         forecast = model.decode(params, model.features(next_state)), reward, continuation
         next_obs, reward, continuation = select(usable, forecast, (np.float32("nan"),) * 3)
-        found = spaces.shown_observation(next_obs) | {"reward": reward[0], "continuation": continuation[0]}
+        found = ports.shown_observation(next_obs) | {"reward": reward[0], "continuation": continuation[0]}
         expected = dense_state(next_state) if is_latent else None
         after = _ModelMemory(jnp.ones(1, bool), carry, action, expected, obs if task.frames else None)
         return found | ({"next_memory": memory.write(select(usable, after, before))} if recurrent else {})
 
-    examples = spaces.observations() | spaces.actions() | ({"observed": np.True_} if is_latent else {})
-    rows = spaces.observed_rows() | spaces.action_rows()
+    examples = ports.observations() | ports.actions() | ({"observed": np.True_} if is_latent else {})
+    rows = ports.observed_rows() | ports.action_rows()
     return Exportable(step, examples | ({"memory": memory.empty} if recurrent else {}), rows)
 
 
@@ -125,8 +125,8 @@ def _as_one_row(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x[None], tree)
 
 
-class _Spaces:
-    """An array for each entry of a dict or a tuple; but a table's columns stay one row."""
+class _Ports:
+    """The file's named inputs and outputs: an array for each entry of a dict or a tuple, but one row for a table."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
@@ -168,7 +168,7 @@ class _Spaces:
     def shown_observation(self, flat: Array) -> Arrays:
         """Of an expected one [1, O]. A discrete entry takes its likeliest value, and any other stays real."""
         task, found = self._task, {}
-        newest = task.frames.newest(flat.reshape(1, *task.obs_spec.shape)).ravel() if task.frames else flat[0]
+        newest = task.spaces.newest_frame(flat.reshape(1, *task.obs_spec.shape)).ravel()
         for part in self._observed:
             values, box = newest[part.place], as_box(part.space)
             if isinstance(part.space, Discrete | MultiDiscrete):
@@ -184,14 +184,6 @@ class _Spaces:
     def action_numbers(self, given: Arrays) -> Array:
         parts = self._task.actions.parts
         return jnp.concatenate([given[_name("action", part)].ravel().astype(jnp.float32) for part in parts])
-
-    def agents_action(self, numbers: Array) -> Array:
-        """[1, ...]."""
-        actions = self._task.actions
-        if isinstance(actions.space, Box):
-            return numbers.reshape(1, *actions.shape)
-        strides = actions.space.n // np.cumprod(actions.counts)
-        return ((numbers - actions.low) * strides).sum(keepdims=True).astype(jnp.int32)
 
 
 def _name(kind: str, part: Part) -> str:

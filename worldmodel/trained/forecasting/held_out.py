@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from environments.spaces.spaces import Spaces
 from worldmodel.config.options.plug_ins import is_users
 from worldmodel.config.options.replay import DatasetOptions
 from worldmodel.datasets.account import Step
 from worldmodel.datasets.fitting import transitions_of
 from worldmodel.datasets.reading import read_recording
 from worldmodel.datasets.recording import Recording
-from worldmodel.datasets.spaces import Spaces
 from worldmodel.errors import InputError, blaming_file
-from worldmodel.loop.data import layout_of, spaces_of_task
+from worldmodel.loop.data import layout_of
 from worldmodel.replay.ring import Transition
 from worldmodel.results.fitted import read_fitted
 from worldmodel.trained.forecasting.fingerprints import WINDOW, fingerprints, without_seen
@@ -35,10 +35,10 @@ class AllSeen(InputError):
     """A file that has nothing new to test on."""
 
 
-def read_to_test(options: DatasetOptions, legacy: bool, step: Step | None) -> Recording:
+def read_to_test(options: DatasetOptions, step: Step | None = None, migrated: str | None = None) -> Recording:
     """No code is run for it, so rewards that a function gave are zeros here."""
     layout = layout_of(options) | ({"reward": None} if is_users(options.reward) else {})
-    return read_recording(options.path, options.max_episode_steps, legacy, step, **layout)
+    return read_recording(options.path, options.max_episode_steps, step, migrated, **layout)
 
 
 def as_rows(recording: Recording, spaces: Spaces, name: str) -> Transition:
@@ -49,9 +49,9 @@ def as_rows(recording: Recording, spaces: Spaces, name: str) -> Transition:
     return rows if exact is None else rows._replace(obs=exact[:, 0], next_obs=exact[:, 1])
 
 
-def rows_of_file(options: DatasetOptions, spaces: Spaces, step: Step | None) -> Transition:
+def rows_of_file(options: DatasetOptions, spaces: Spaces, step: Step | None, migrated: str | None = None) -> Transition:
     """All of another file than the fitted one, in the fitted `step`. What had to be inferred is warned of."""
-    recording = read_to_test(options, spaces.legacy, step)
+    recording = read_to_test(options, step, migrated)
     for note in recording.notes:
         warnings.warn(f"{options.name}: {note}", stacklevel=2)
     return as_rows(recording, spaces, options.name)
@@ -104,7 +104,8 @@ def errors_on_file(stored: StoredRun, policy: Policy) -> dict[str, Any]:
 
 
 def _rows_to_test(stored: StoredRun, policy: Policy) -> Transition:
-    options, spaces = policy.setup.config.dataset, spaces_of_task(policy.setup.task)
+    config, spaces = policy.setup.config, policy.setup.task.spaces
+    options = config.dataset
     fitted = read_fitted(stored.folder) or {}
     assert options is not None
     path = options.path if stored.has_new_dataset else fitted.get("test_path")
@@ -115,9 +116,9 @@ def _rows_to_test(stored: StoredRun, policy: Policy) -> Transition:
         )
     if path:
         options = options.model_copy(update={"path": path})
-        rows = rows_of_file(options, spaces, fitted.get("step"))
+        rows = rows_of_file(options, spaces, fitted.get("step"), config.migrated)
     else:
-        rows = held_out_rows(read_to_test(options, spaces.legacy, None), options, spaces)
+        rows = held_out_rows(read_to_test(options, None, config.migrated), options, spaces)
     fits = [stored.folder] * bool(path) + [stored.begun_from]
     for file in (fit.fitted_steps for fit in fits if fit and fit.fitted_steps.is_file()):
         with blaming_file(file):

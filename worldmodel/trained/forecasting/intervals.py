@@ -24,11 +24,9 @@ class Intervals(NamedTuple):
 
     @staticmethod
     def stored(fitted: dict[str, Any], size: int) -> "Intervals":
-        """What was not recorded widens nothing. `size` is O + A."""
-        widths, unknown = np.array(fitted["widths"], float), np.full(size, np.nan)
-        absent = widths, np.zeros_like(widths), unknown, unknown, np.zeros_like(widths[0])
-        given = zip(Intervals._fields, absent, strict=True)
-        return Intervals(*(empty if fitted[name] is None else np.array(fitted[name], float) for name, empty in given))
+        """`size` is O + A. A bound that is null stands for no range, and one bound may stand for all."""
+        widths, spreads, low, high, changes = (np.array(fitted[name], float) for name in Intervals._fields)
+        return Intervals(widths, spreads, np.resize(low, size), np.resize(high, size), changes)
 
     def outside(self, numbers: np.ndarray) -> np.ndarray:
         """How far observations and actions [..., O + A] lie outside their ranges, as shares of those."""

@@ -1,16 +1,68 @@
-"""Spaces in built-in types, laid out as Minari stores them."""
+"""`Spaces`, the one description of what an agent sees and does, and how it is stored."""
 
+import json
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from environments.contract import AnySpace, Box, BoxWithSwitches, Discrete, MultiBinary, MultiDiscrete, Other
+from environments.spaces.actions import Actions
+from environments.spaces.frames import Frames
+from environments.spaces.masks import Masks, find_masks
 from environments.spaces.nesting import as_box, nested
 from environments.spaces.observations import Observations
 
 
+@dataclass(frozen=True, eq=False)
+class Spaces:
+    """A task has one, and so has a dataset. Each part translates between the source's values and the agent's."""
+
+    observations: Observations  # of one frame
+    actions: Actions
+    masks: Masks | None = None
+    frames: Frames | None = None
+
+    @staticmethod
+    def of(observations: AnySpace, actions: AnySpace, discrete: bool | None = None) -> "Spaces":
+        """For spaces as an environment declares them. `discrete` is what the agent needs, if it cares."""
+        return Spaces(Observations(observations), Actions(actions, discrete))
+
+    @property
+    def obs_shape(self) -> tuple[int, ...]:
+        """Of what the agent sees, with all its frames."""
+        return (self.frames or self.observations).shape
+
+    def newest_frame(self, obs: Any) -> Any:
+        """The last of each of the agent's observations [..., *obs_shape], which may be a stack."""
+        return self.frames.newest(obs) if self.frames else obs
+
+    def to_json(self) -> str:
+        """Equal spaces give equal texts. Unlike in strict JSON, a bound may be `Infinity`."""
+        masks, frames = self.masks, self.frames
+        return json.dumps(
+            {
+                "observations": stored_observations(self.observations),
+                "dtype": self.observations.dtype.name,
+                "actions": stored_space(self.actions.own),
+                "discrete": isinstance(self.actions.space, Discrete),
+                "mask": masks and {"shape": masks.example.shape, "dtype": masks.example.dtype.name},
+                "frames": frames and {"count": frames.count, "channels": frames.depth},
+            }
+        )
+
+    @staticmethod
+    def from_json(text: str) -> "Spaces":
+        stored = json.loads(text)
+        observations = Observations(space_from(stored["observations"]), stored["dtype"])
+        actions = Actions(space_from(stored["actions"]), stored["discrete"])
+        masks = stored["mask"] and find_masks(actions, observations, np.ones(**stored["mask"]))
+        frames = stored["frames"] and Frames(single=observations.shape, **stored["frames"])
+        return Spaces(observations, actions, masks, frames)
+
+
 def stored_space(space: AnySpace) -> dict[str, Any]:
-    """Unlike in Minari's, a bound that is the same for all entries is one number."""
+    """In built-in types, as Minari stores it; but a bound that is the same for all entries is one number."""
     if isinstance(space, dict):
         return {"type": "Dict", "subspaces": {str(key): stored_space(inner) for key, inner in space.items()}}
     if isinstance(space, tuple):
