@@ -57,7 +57,7 @@ class MakesAFolder:
         (pickle.dumps(RESULTS)[:-50], "truncated"),
         (b"", "truncated"),
         (b'{"steps": 1}', "not a pickle"),
-        (RESULTS | {"format": 2}, "format 2, newer"),
+        (RESULTS | {"format": 3}, "format 3, newer"),
         ([1], "holds a list"),
         (RESULTS | {"config": RESULTS["config"] | {"sweep": {"steps": 1}}}, "config's sweep has the wrong type"),
         (RESULTS | {"metrics": RESULTS["metrics"] | {"score": np.zeros((5, 2, 2))}}, "score is not an array of 5"),

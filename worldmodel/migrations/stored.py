@@ -78,7 +78,8 @@ def defaults_to_keep(stored: Tree) -> dict[str | None, Tree]:
 
 def _of_edition(edition: int, config: Tree) -> Tree:
     """With what the first release did written in, wherever the option for it has an effect."""
-    if edition > 1 or _values(config, "legacy_spaces"):  # the second release may have resumed it, and spelled all out
+    is_complete = edition > 1 or _values(config, "legacy_spaces")  # as when the second release has resumed it
+    if is_complete or "environment" in config:  # a flat config has no such options
         return migrated_config(config)
     config = json.loads(json.dumps(config))
     if "latent" in _values(config, "agent.model.kind") or _values(config, "agent.model.learn_obs_std"):  # a subclass
