@@ -301,7 +301,7 @@ class Task:
 
 
 class SpacesTask(Task):
-    """A task with no environment, such as a dataset's. It gives an agent its shapes, and shows only zeros."""
+    """A task with no environment, such as a dataset's. It cannot step, and `reset` shows zeros, for their shapes."""
 
     def __init__(self, spaces: Spaces) -> None:
         self.spaces = spaces
@@ -313,10 +313,6 @@ class SpacesTask(Task):
     def _prepare(self) -> None:
         self._simulator_spec = ()
         self.reset = jax.jit(self._reset)
-        self.step = jax.jit(self._step)
 
     def _start(self, key: Array) -> tuple[Any, Array, Any]:
         return (), jnp.zeros(self.frame_spec.shape, self.frame_spec.dtype), None
-
-    def _step(self, key: Array, state: TaskState, action: Array) -> Outcome:
-        return Outcome(*self._reset(key), jnp.float32(0), jnp.asarray(False), jnp.asarray(False), {})

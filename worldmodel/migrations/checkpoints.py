@@ -2,13 +2,11 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-
-from worldmodel.replay.ring import Transition
 
 Arrays = dict[str, Any]  # by name, each [runs, ...]
 
@@ -30,6 +28,13 @@ _RENAMED = (
     (r"\.optimiser\.", ".optimisers.q."),
 )
 _MAY_BE_ABSENT = ("metrics.updates.values.", "metrics.successes.", "metrics.fault", "agent.training.extra_losses.")
+
+
+class _Row(NamedTuple):
+    """What a frame store reads of a row. Every package calls the migrations, so they import none of them."""
+
+    obs: Any
+    next_obs: Any
 
 
 def read_part(path: Path, wanted: Arrays, frame_store: Any, cursor: Any) -> Arrays:
@@ -55,7 +60,7 @@ def _with_frames_apart(arrays: Arrays, frame_store: Any, cursor: Any) -> Arrays:
 
     def write(buffer: Any, step: Any) -> Any:
         obs, next_obs, first = step
-        buffer, row = frame_store.write(buffer, Transition(obs, obs, obs, next_obs, first, first), first)
+        buffer, row = frame_store.write(buffer, _Row(obs, next_obs), first)
         return buffer, (row.obs, row.next_obs)
 
     def numbered(obs: Any, next_obs: Any, ends: Any) -> Any:

@@ -72,7 +72,7 @@ class FrameStore:
         return windows._replace(obs=obs, next_obs=next_obs)
 
     def _newest(self, obs: Array) -> Array:
-        return (self._task.frames.newest(obs) if self._task.frames else obs).reshape(len(obs), -1)
+        return self._task.spaces.newest_frame(obs).reshape(len(obs), -1)
 
     def _observations(self, buffer: FrameBuffer, numbers: Array) -> Array:
         spec, flat = self._task.obs_spec, jax.lax.collapse(numbers, 0, 2)
