@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -22,9 +22,10 @@ WINDOW_STEPS = 100
 class EnvError(ValueError):
     """An environment cannot be made, or breaks the contract. Holds one sentence per problem."""
 
-    def __init__(self, *problems: str) -> None:
+    def __init__(self, *problems: str, unknown: Iterable[str] = ()) -> None:
         super().__init__("\n".join(problems))
         self.problems = problems
+        self.unknown = set(unknown)  # the options that were refused by name
 
 
 @dataclass(frozen=True)

@@ -24,10 +24,13 @@ def match_name(name: Any, known: Iterable[str]) -> str | None:
     return name if name in candidates else next(iter(candidates), None)
 
 
-def match_short_name(name: str, known: Iterable[str], start: str, end: str) -> str | None:
-    """The same, for a name that may leave out how all the known ones start or end."""
-    spellings, known = (first + name + last for first in ("", start) for last in ("", end)), list(known)
-    return next(filter(None, (match_name(spelling, known) for spelling in spellings)), None)
+def known_environment(name: str, known: Iterable[str], library: str, start: str = "", end: str = "") -> str:
+    """The library's own spelling of a name, which may leave out how all the known ones `start` or `end`."""
+    known = list(known)
+    for spelling in (name, name + end, start + name, start + name + end):
+        if found := match_name(spelling, known):
+            return found
+    raise EnvError(f"env.name: {library} has no {name!r}; {suggest(name, known)}")
 
 
 def suggest(name: Any, known: Iterable[str], otherwise: str | None = None) -> str:
@@ -86,8 +89,6 @@ def _import_module(name: str) -> ModuleType:
     return module
 
 
-def missing_extra(module: str, extra: str, purpose: str) -> str | None:
-    """What to tell the user if `module` is not installed."""
-    if importlib.util.find_spec(module) is not None:
-        return None
-    return f'{purpose} needs the `{extra}` extra; in the project\'s folder: pip install ".[{extra}]"'
+def require_extra(module: str, extra: str, purpose: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise EnvError(f'{purpose} needs the `{extra}` extra; in the project\'s folder: pip install ".[{extra}]"')

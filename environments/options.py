@@ -58,7 +58,8 @@ def check_options(given: Mapping[str, Any], known: Mapping[str, Option], takes_a
     missing = [name for name, option in known.items() if option.default is REQUIRED and name not in checked]
     problems += [f"env.{name}: required" for name in missing]
     if problems:
-        raise EnvError(*problems)
+        unknown = [typed for typed in given if not (takes_any or match_name(typed, known))]
+        raise EnvError(*problems, unknown=unknown)
     return checked
 
 

@@ -1,5 +1,6 @@
 """From a name, a factory or an object to an environment. Listing the names imports nothing."""
 
+import re
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -132,14 +133,15 @@ def call_factory(factory: Callable[..., Any], options: Mapping[str, Any]) -> Any
     except EnvError:
         raise
     except Exception as error:
-        raise EnvError(f"env: making it raised {raised(error)}") from error
+        # No signature shows what becomes of **kwargs that are passed on, so only Python's own message can.
+        unknown = re.findall(r"unexpected keyword argument '(\w+)'", str(error)) if isinstance(error, TypeError) else []
+        raise EnvError(f"env: making it raised {raised(error)}", unknown=unknown) from error
 
 
 def _from_family(family: str, name: str, options: dict[str, Any], time_limit: int | None) -> Environment:
     """Where there are no physics that JAX could draw, `randomize` is the environment's own option."""
-    draw = (
-        None if family in ("gymnasium", "atari", "navix") else options.pop(match_name("randomize", options) or "", None)
-    )
+    has_physics = family not in ("gymnasium", "atari", "navix")
+    draw = options.pop(match_name("randomize", options) or "", None) if has_physics else None
     env = import_object(FAMILIES[family])(name, options, time_limit)
     return env if draw is None else import_object("environments.randomised:Randomised")(env, draw)
 

@@ -1,6 +1,5 @@
 """The options that we add to any environment, under names that the environment may use itself."""
 
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple
 
@@ -34,22 +33,16 @@ def make_and_wrap(source: Any, options: Mapping[str, Any], time_limit: int | Non
             env: Any = make(source, options, time_limit)
             break
         except EnvError as error:
-            refused = {key: options.pop(key) for key in list(options) if _is_ours_and_refused(key, error)}
+            refused = {key: options.pop(key) for key in list(options) if key in error.unknown and match_name(key, OURS)}
             if not refused:
                 raise
         if twice := set(ours) & set(found := _checked(refused, "env.")):
             raise EnvError(f"env.{min(twice)}: given under env.wrap too; give only one")
         ours |= found
     if size := ours.pop("pixels", None):
-        env = (
-            env.as_pixels(size) if hasattr(env, "as_pixels") else import_object("environments.pixels:Pixels")(env, size)
-        )
+        pixels = import_object("environments.pixels:Pixels")  # late, as it imports JAX
+        env = env.as_pixels(size) if hasattr(env, "as_pixels") else pixels(env, size)
     return env, Wrap(**ours)
-
-
-def _is_ours_and_refused(key: str, error: EnvError) -> bool:
-    pattern = rf"env\.{key}: unknown option|unexpected keyword argument '{key}'|takes no arguments"
-    return bool(match_name(key, OURS) and re.search(pattern, str(error)))
 
 
 def _checked(options: Mapping[str, Any], prefix: str) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The manual's blocks are run, briefly. Those marked `bash` need a cluster or outside files, and are only parsed."""
 
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -9,7 +10,6 @@ import pytest
 
 import worldmodel
 from worldmodel.cli.main import _parser
-from worldmodel.config.describe.reference import options_page
 from worldmodel.config.loading.auto import Auto
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.config.loading.reading import parse_json
@@ -17,6 +17,7 @@ from worldmodel.experiment import experiment
 from worldmodel.loop.tasks import Tasks
 
 ROOT = Path(__file__).parents[1]
+options_page = runpy.run_path(str(ROOT / "scripts" / "write_options.py"))["options_page"]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BRIEFLY = {"steps": 64, "loop.learning_starts": 16, "loop.random_steps": 0, "loop.buffer_size": 64}
 BRIEFLY |= {"eval.every": 32, "eval.episodes": 2, "eval.max_steps": 10, "eval.model_errors": False}

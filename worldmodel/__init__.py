@@ -12,8 +12,8 @@ from worldmodel.errors import InputError
 
 _HOMES = {
     "train": "worldmodel.api.training",
-    "list_names": "worldmodel.config.describe.listing",
-    "config_schema": "worldmodel.config.describe.json_schema",
+    "list_names": "worldmodel.config.describe",
+    "config_schema": "worldmodel.config.describe",
     "load": "worldmodel.results.loading",
     "plot": "worldmodel.analysis.plots",
     "report": "worldmodel.analysis.report",
@@ -28,8 +28,8 @@ _HOMES = {
     "fit": "worldmodel.api.fitting",
     "forecast": "worldmodel.trained.forecasting.plans",
     "collect": "worldmodel.trained.collect",
-    "describe_dataset": "worldmodel.datasets.summary",
-    "check_env": "worldmodel.trained.check_env",
+    "describe_dataset": "worldmodel.datasets.reading",
+    "check_env": "worldmodel.api.training",
     "submit": "worldmodel.experiment.cluster.jobs",
     "Resources": "worldmodel.experiment.cluster.slurm",
     "set_up_devices": "worldmodel.runtime.devices",

@@ -42,10 +42,10 @@ def blaming_file(path: object) -> Iterator[None]:
 
 
 def require_extra(module: str, extra: str, purpose: str) -> None:
-    from environments.names import missing_extra
+    from environments import names
 
-    if problem := missing_extra(module, extra, purpose):
-        raise InputError(problem)
+    with as_input_errors():
+        names.require_extra(module, extra, purpose)
 
 
 def brief(value: object) -> str:

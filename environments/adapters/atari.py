@@ -7,7 +7,7 @@ import gymnasium
 
 from environments.adapters.gymnasium import GymnasiumEnvironment, adapt
 from environments.contract import EnvError
-from environments.names import match_name, missing_extra, suggest
+from environments.names import match_name, require_extra, suggest
 from environments.options import Option, check_options
 from environments.registry import call_factory
 
@@ -30,8 +30,7 @@ _OF_THE_PICTURE = {
 def make_registered(name: str, options: Mapping[str, Any], time_limit: int | None) -> GymnasiumEnvironment:
     """An episode is a whole game, with all its lives, and rewards are not clipped."""
     for module in ("ale_py", "cv2"):
-        if problem := missing_extra(module, "atari", f"env.name: atari/{name}"):
-            raise EnvError(problem)
+        require_extra(module, "atari", f"env.name: atari/{name}")
     import ale_py
 
     games = [spec.name for spec in gymnasium.registry.values() if spec.namespace == "ALE"]
@@ -43,7 +42,6 @@ def make_registered(name: str, options: Mapping[str, Any], time_limit: int | Non
     of_the_game, of_the_picture = ({key: chosen[key] for key in part} for part in (_OF_THE_GAME, _OF_THE_PICTURE))
 
     def factory(**more: Any) -> Any:
-
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # or every copy prints a banner
         env = gymnasium.make(f"ALE/{game}-v5", frameskip=1, disable_env_checker=True, **of_the_game, **more)
         return gymnasium.wrappers.AtariPreprocessing(env, **of_the_picture)

@@ -5,7 +5,7 @@ from typing import Any
 
 from environments.adapters.physics import PhysicsEnvironment, quietly
 from environments.contract import Box, EnvError, Environment
-from environments.names import import_object, match_name, missing_extra, suggest
+from environments.names import import_object, known_environment, require_extra
 from environments.options import check_options, options_of
 from environments.registry import BRAX_GOAL_TASKS, BRAX_NAMES, call_factory
 
@@ -36,11 +36,8 @@ def adapt(env: Any, params: Any, options: Mapping[str, Any], time_limit: int | N
 
 def make_registered(name: str, options: Mapping[str, Any], time_limit: int | None) -> Environment:
     """The options are the constructor's arguments."""
-    known = match_name(name, (*BRAX_NAMES, *BRAX_GOAL_TASKS))
-    if known is None:
-        raise EnvError(f"env.name: Brax has no {name!r}; {suggest(name, (*BRAX_NAMES, *BRAX_GOAL_TASKS))}")
-    if problem := missing_extra("brax", "brax", f"env.name: brax/{known}"):
-        raise EnvError(problem)
+    known = known_environment(name, (*BRAX_NAMES, *BRAX_GOAL_TASKS), "Brax")
+    require_extra("brax", "brax", f"env.name: brax/{known}")
     with quietly():
         from brax import envs
 

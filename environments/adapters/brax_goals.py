@@ -14,10 +14,9 @@ from pydantic import Field
 
 from environments.adapters.brax import TIME_LIMIT
 from environments.adapters.physics import quietly
-from environments.drawing import BLUE, ORANGE
+from environments.drawing import BLUE, GOAL, ORANGE, Canvas
 from environments.goal import Goal
 from environments.goals.base import GoalEnvironment, on_circle
-from environments.goals.canvas import GOAL, Canvas
 from environments.goals.maze import Maze
 from environments.goals.reacher import draw_arm
 
@@ -38,10 +37,9 @@ class BraxGoalEnvironment(GoalEnvironment):
 
     def _at_rest(self, key: Array, positions: Array, noise: float) -> Any:
         """Nearly: each velocity is within `noise` of 0."""
+        velocities = noise * jax.random.uniform(key, (self.env.sys.qd_size(),), minval=-1)
         with quietly():
-            return self.env.pipeline_init(
-                positions, noise * jax.random.uniform(key, (self.env.sys.qd_size(),), minval=-1)
-            )
+            return self.env.pipeline_init(positions, velocities)
 
 
 class GoalReacher(BraxGoalEnvironment):
@@ -55,9 +53,8 @@ class GoalReacher(BraxGoalEnvironment):
         pose_key, goal_key, rest_key = jax.random.split(key, 3)
         positions = self.env.sys.init_q.at[:2].add(0.1 * jax.random.uniform(pose_key, (2,), minval=-1))
         direction, reach = jax.random.uniform(goal_key, (2,))
-        return self._at_rest(rest_key, positions, 0.005), jnp.append(
-            on_circle(2 * jnp.pi * direction, 0.2 * reach), 0.01
-        )
+        goal = on_circle(2 * jnp.pi * direction, 0.2 * reach)
+        return self._at_rest(rest_key, positions, 0.005), jnp.append(goal, 0.01)
 
     def observe(self, body: Any) -> Array:
         forearm = math.rotate(jnp.array([0.11, 0, 0]), body.x.rot[1])

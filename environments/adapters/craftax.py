@@ -10,8 +10,8 @@ from jax import Array
 
 from environments.adapters.gymnax import fields_of, with_options
 from environments.adapters.physics import quietly
-from environments.contract import EnvError, Step, as_space
-from environments.names import match_short_name, missing_extra, suggest
+from environments.contract import Step, as_space
+from environments.names import known_environment, require_extra
 from environments.registry import CRAFTAX_NAMES, call_factory
 
 LIMIT = "max_timesteps"
@@ -57,14 +57,10 @@ def adapt(env: Any, params: Any, options: Mapping[str, Any], time_limit: int | N
 
 def make_registered(name: str, options: Mapping[str, Any], time_limit: int | None) -> CraftaxEnvironment:
     """The options are the fields of its parameters. A name may leave out `Craftax-` and `-v1`."""
-    known = match_short_name(name, CRAFTAX_NAMES, "Craftax-", "-v1")
-    if known is None:
-        raise EnvError(f"env.name: Craftax has no {name!r}; {suggest(name, CRAFTAX_NAMES)}")
-    if problem := missing_extra("craftax", "craftax", f"env.name: craftax/{known}"):
-        raise EnvError(problem)
+    known = known_environment(name, CRAFTAX_NAMES, "Craftax", "Craftax-", "-v1")
+    require_extra("craftax", "craftax", f"env.name: craftax/{known}")
     with quietly():
         from craftax.craftax_env import make_craftax_env_from_name
 
-    return adapt(
-        call_factory(make_craftax_env_from_name, {"name": known, "auto_reset": False}), None, options, time_limit
-    )
+    env = call_factory(make_craftax_env_from_name, {"name": known, "auto_reset": False})
+    return adapt(env, None, options, time_limit)

@@ -24,7 +24,7 @@ from environments.goal import Goal
 from environments.host.copies import Copy, Recipe
 from environments.host.task import HostEnvironment
 from environments.names import match_name, suggest
-from environments.options import Option, options_of
+from environments.options import Option, check_options, options_of
 from environments.registry import call_factory
 from environments.spaces.actions import Actions
 from environments.spaces.masks import find_masks
@@ -196,10 +196,14 @@ def make_registered(name: str, options: Mapping[str, Any], time_limit: int | Non
     limit: dict[str, Any] = {} if time_limit is None else {"max_episode_steps": time_limit}
 
     spec = gymnasium.registry.get(known)
-    module = getattr(spec, "entry_point", None)
-    if spec and isinstance(module, str) and module.startswith("__main__:"):  # which a worker cannot import
-        creator: Any = gymnasium.envs.registration.load_env_creator(module)
-        spec = replace(spec, entry_point=creator)
+    if spec and (creator := spec.entry_point):
+        is_in_main = str(creator).startswith("__main__:")  # which a worker cannot import
+        if isinstance(creator, str):
+            creator = call_factory(gymnasium.envs.registration.load_env_creator, {"name": creator})
+        spec = replace(spec, entry_point=creator) if is_in_main else spec
+        named, takes_any = options_of(creator)
+        accepted = dict.fromkeys([*named, "disable_env_checker"], Option(Any, None))
+        options = check_options(options, accepted, takes_any)
 
     def factory(**more: Any) -> Any:
         if spec:  # a worker has not run the code that registered it

@@ -11,10 +11,10 @@ from jax import Array
 
 from environments.adapters.gymnax_layers import LIMIT, Core, rewrapped, wrappers_of
 from environments.contract import MASK_KEY, Box, EnvError, Step, as_space
-from environments.names import match_name, suggest
+from environments.drawing import OF_GYMNAX
+from environments.names import known_environment
 from environments.options import Option, check_options, options_of
-from environments.registry import GYMNAX_NAMES, call_factory
-from environments.sketch import OF_GYMNAX
+from environments.registry import call_factory
 from environments.spaces.actions import Actions
 
 
@@ -93,9 +93,7 @@ def with_options(params: Any, options: Mapping[str, Any], time_limit: int | None
 
 def make_registered(name: str, options: Mapping[str, Any], time_limit: int | None) -> GymnaxEnvironment:
     """The options are the constructor's arguments and the fields of the parameters, mixed."""
-    known = match_name(name, gymnax.registered_envs)
-    if known is None:
-        raise EnvError(f"env.name: gymnax has no {name!r}; {suggest(name, GYMNAX_NAMES)}")
+    known = known_environment(name, gymnax.registered_envs, "gymnax")
     if known == "MNISTBandit-bsuite":
         raise EnvError("env.name: gymnax/MNISTBandit-bsuite downloads data, and is not supported")
     default, params = gymnax.make(known)

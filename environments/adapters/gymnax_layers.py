@@ -93,13 +93,18 @@ def rewrapped(wrappers: list[Any], core: Core, params: Any, action: Any) -> Any:
             vars(env).update(vars(wrapper) | {_inner_name(wrapper): inner})
         return env
 
-    env, key = chain(), jax.random.key(0)
+    def step_once() -> Any:
+        env, key = chain(), jax.random.key(0)
+        return env.step(key, env.reset(key, params)[1], action, params)[:2]
+
+    # No signature says how many values a wrapper unpacks. If neither number suits, the first error is the one to show.
     try:
-        jax.eval_shape(lambda: env.step(key, env.reset(key, params)[1], action, params)[:2] if wrappers else None)
-    except ValueError as error:
-        if "to unpack" not in str(error):
-            raise
+        if wrappers:
+            jax.eval_shape(step_once)
+    except ValueError:
         core.old_api = True
+        if not _traces(step_once):
+            raise
     return chain()
 
 

@@ -8,7 +8,7 @@ from jax import Array
 
 from environments.adapters.physics import quietly
 from environments.contract import Box, Discrete, EnvError, Step
-from environments.names import match_short_name, missing_extra, suggest
+from environments.names import known_environment, require_extra, suggest
 from environments.options import Option, check_options
 from environments.registry import call_factory
 
@@ -33,9 +33,8 @@ class NavixEnvironment:
         """Its public `step` only adds a reset, which a batch would compute at every step."""
         with quietly():
             after = self.env._step(state, action)
-            terminated = self.env.termination_fn(
-                state.state, action, after.state
-            )  # its own flag hides one at the limit
+            # Its own flag hides a termination at the limit.
+            terminated = self.env.termination_fn(state.state, action, after.state)
         return Step(after, after.observation, after.reward, terminated)
 
 
@@ -48,14 +47,11 @@ def adapt(env: Any, params: Any, options: Mapping[str, Any], time_limit: int | N
 
 def make_registered(name: str, options: Mapping[str, Any], time_limit: int | None) -> NavixEnvironment:
     """A name may leave out `Navix-` and `-v0`."""
-    if problem := missing_extra("navix", "navix", f"env.name: navix/{name}"):
-        raise EnvError(problem)
+    require_extra("navix", "navix", f"env.name: navix/{name}")
     with quietly():
         import navix
 
-    known = match_short_name(name, navix.registry(), "Navix-", "-v0")
-    if known is None:
-        raise EnvError(f"env.name: Navix has no {name!r}; {suggest(name, navix.registry())}")
+    known = known_environment(name, navix.registry(), "Navix", "Navix-", "-v0")
     chosen = check_options(options, _OPTIONS)
     if (observation := chosen.pop("observation", None)) is not None:
         if observation not in _OBSERVATIONS:

@@ -1,6 +1,8 @@
-"""MuJoCo Playground's ports of the DeepMind Control Suite, observed through their states."""
+"""MuJoCo Playground's ports of the DeepMind Control Suite, and pictures of them."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import Any
 from unittest import mock
 
@@ -8,13 +10,45 @@ import jax
 import numpy as np
 from jax import Array
 
-from environments.adapters.camera import Camera
 from environments.adapters.physics import PhysicsEnvironment, quietly
+from environments.blame import raised
 from environments.contract import Box, EnvError
-from environments.names import match_name, missing_extra, suggest
+from environments.names import known_environment, require_extra
 from environments.options import Option, check_options
 from environments.pixels import Pixels
 from environments.registry import call_factory
+
+
+class Camera:
+    """Its first camera, if it has one. OpenGL belongs to one thread, so all pictures are taken in one of our own."""
+
+    def __init__(self, model: Any, size: int) -> None:
+        self._model, self._size, self._thread = model, size, ThreadPoolExecutor(1)
+        try:
+            self._thread.submit(lambda: self._renderer).result()
+        except Exception as error:
+            raise EnvError(
+                f"env.pixels: MuJoCo cannot draw here ({raised(error)}); without a screen, set MUJOCO_GL=egl or osmesa"
+            ) from error
+
+    def picture(self, qpos: Any, mocap_pos: Any, mocap_quat: Any) -> np.ndarray:
+        return self._thread.submit(self._picture, *map(np.asarray, (qpos, mocap_pos, mocap_quat))).result()
+
+    @cached_property
+    def _renderer(self) -> Any:
+        import mujoco
+
+        self._data = mujoco.MjData(self._model)
+        return mujoco.Renderer(self._model, self._size, self._size)
+
+    def _picture(self, qpos: np.ndarray, mocap_pos: np.ndarray, mocap_quat: np.ndarray) -> np.ndarray:
+        import mujoco
+
+        self._data.qpos, self._data.mocap_pos, self._data.mocap_quat = qpos, mocap_pos, mocap_quat
+        mujoco.mj_fwdPosition(self._model, self._data)
+        self._renderer.update_scene(self._data, camera=0 if self._model.ncam else -1)
+        return self._renderer.render()
+
 
 # The time limit and repeats are `Task`'s, and the rest belong to the Warp backend and its renderer.
 _NOT_OPTIONS = ("episode_length", "action_repeat", "impl", "vision", "vision_config", "naconmax", "njmax")
@@ -34,14 +68,11 @@ class ControlEnvironment(PhysicsEnvironment):
 
 def make_registered(name: str, options: Mapping[str, Any], time_limit: int | None) -> PhysicsEnvironment:
     """The options are those of the task's own config."""
-    if problem := missing_extra("mujoco_playground", "playground", f"env.name: playground/{name}"):
-        raise EnvError(problem)
+    require_extra("mujoco_playground", "playground", f"env.name: playground/{name}")
     with quietly():
         from mujoco_playground import dm_control_suite as suite
 
-    known = match_name(name, suite.ALL_ENVS)
-    if known is None:
-        raise EnvError(f"env.name: Playground's control suite has no {name!r}; {suggest(name, suite.ALL_ENVS)}")
+    known = known_environment(name, suite.ALL_ENVS, "Playground's control suite")
     config = suite.get_default_config(known)
     own = {key: Option(type(value), value) for key, value in config.items() if key not in _NOT_OPTIONS}
     overrides = check_options(options, own) | {"impl": "jax"}

@@ -10,8 +10,7 @@ import numpy as np
 from jax import Array
 
 from environments.contract import EnvError
-from environments.drawing import WALL
-from environments.goals.canvas import Canvas
+from environments.drawing import WALL, Canvas
 from environments.names import match_name
 
 MAX_SIDE = 256

@@ -6,12 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from environments.drawing import BLUE, WALL
+from environments.drawing import BLUE, GOAL, WALL, Sketch
 from environments.goal import Goal
 from environments.goals.base import GoalEnvironment
-from environments.goals.canvas import GOAL
 from environments.goals.maze import Maze
-from environments.sketch import Sketch
 
 CELL_SIZE, RADIUS, TOP_SPEED, INERTIA = 2.0, 0.2, 0.5, 0.5
 CORNERS = RADIUS * np.array([[1, 1], [1, -1], [-1, 1], [-1, -1]], np.float32)

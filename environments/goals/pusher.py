@@ -5,10 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from environments.drawing import BLUE, ORANGE
+from environments.drawing import BLUE, GOAL, ORANGE, Canvas
 from environments.goal import Goal
 from environments.goals.base import GoalEnvironment, on_circle
-from environments.goals.canvas import GOAL, Canvas
 
 TABLE, HAND, PUCK, SPEED = 1.2, 0.1, 0.2, 0.1  # half a side, two radii, and the hand's longest step along an axis
 

@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from environments.drawing import BLUE, ORANGE
+from environments.drawing import BLUE, GOAL, ORANGE, Canvas
 from environments.goal import Goal
 from environments.goals.base import GoalEnvironment, on_circle
-from environments.goals.canvas import GOAL, Canvas
 
 LINK = 0.5
 SECONDS, SUBSTEPS = 0.1, 2

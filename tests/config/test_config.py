@@ -12,6 +12,7 @@ from worldmodel.config import trees
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.config.loading.presets import presets
 from worldmodel.config.loading.reading import parse_assignments, parse_json
+from worldmodel.config.loading.sources import as_read
 
 MINIMAL = {"env": {"name": "PanFlute"}, "agent": {"kind": "model_based"}}
 TEXT = json.dumps(MINIMAL | {"steps": 1000000}, indent=2)
@@ -248,3 +249,16 @@ def test_a_section_given_in_part_keeps_the_defaults_of_its_place():
     agent = make_plan("dreamer-cartpole", changes | {"agent.learner.optimiser.method": "adamw"}).resolved["agent"]
     assert (agent["model"]["network"]["norm"], agent["model"]["optimiser"]["eps"]) == ("rms", 1e-20)
     assert (agent["learner"]["optimiser"]["eps"], agent["learner"]["optimiser"]["warm_up"]) == (1e-5, 100)
+
+
+def test_our_keys_are_read_in_any_case_and_the_users_own_keep_theirs():
+    written = {
+        "ENV": {"Name": "OpenGrid", "Steps": {"Seed": 1}},
+        "Variants": {"Steps": {"Agent": {"Kind": "SAC", "MyRate": 2}}},
+        "Sweep": {"Agent": {"Learner.LR": [1]}, "Env.Grid_Size": [3], "Agent.Model": [{"KIND": "rssm"}]},
+    }
+    assert as_read(written) == {
+        "env": {"name": "OpenGrid", "Steps": {"Seed": 1}},
+        "variants": {"Steps": {"agent": {"kind": "SAC", "MyRate": 2}}},
+        "sweep": {"agent.learner.lr": [1], "env.Grid_Size": [3], "agent.model": [{"kind": "rssm"}]},
+    }

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from helpers import play
 
-from environments.adapters.camera import Camera
+from environments.adapters.playground import Camera
 from environments.contract import EnvError
 from worldmodel.config.options.schema import EnvOptions
 from worldmodel.loop.tasks import build_task

@@ -7,8 +7,8 @@ from probes import Line
 
 import worldmodel
 from environments import EnvError, Goal, Step
+from environments.drawing import GOAL
 from environments.goals import pusher, reacher
-from environments.goals.canvas import GOAL
 from environments.goals.maze import LAYOUTS, Maze
 from environments.goals.point_maze import PointMaze
 from environments.task import Task

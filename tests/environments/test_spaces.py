@@ -1,11 +1,13 @@
 """The translation of spaces, on worked examples."""
 
+import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces
 from helpers import play, tiny
+from stored_tasks import Drifting
 
 import worldmodel
 from environments import Box, Discrete, EnvError, MultiBinary, MultiDiscrete, Step
@@ -14,6 +16,8 @@ from environments.spaces.actions import Actions
 from environments.spaces.frames import Frames
 from environments.spaces.masks import find_masks
 from environments.spaces.observations import Observations, labels_of
+from environments.spaces.spaces import Spaces
+from environments.task import SpacesTask
 from worldmodel import InputError
 from worldmodel.config.options.schema import EnvOptions
 from worldmodel.loop.tasks import build_task
@@ -141,3 +145,19 @@ def test_a_policy_stacks_frames_itself_and_a_dream_names_its_curves(monkeypatch)
 def test_an_evaluations_environment_may_not_shuffle_the_entries():
     with pytest.raises(InputError, match=r"eval.env: its observations have the order gear, tank.level"):
         worldmodel.train(tiny(env={"name": Gauges}, eval__env={"name": Gauges, "backwards": True}))
+
+
+def test_a_task_can_be_made_from_stored_spaces_alone():
+    task = build_task(EnvOptions(name=Gauges, frame_stack=2))
+    alone = SpacesTask(Spaces.from_json(task.spaces.to_json()))
+    assert (alone.obs_spec, alone.obs_entries, alone.env) == (task.obs_spec, task.obs_entries, None)
+    assert (alone.action_space, alone.frames.count) == (task.action_space, 2)
+
+
+@pytest.mark.parametrize(
+    "constructor", [{}, {"__init__": lambda self, **options: Drifting.info(self, **options) or None}]
+)
+def test_a_registered_environment_that_takes_no_frame_stack_gets_ours(constructor, monkeypatch):
+    spec = gymnasium.envs.registration.EnvSpec("Plain-v0", type("Plain", (Drifting,), constructor))
+    monkeypatch.setitem(gymnasium.registry, "Plain-v0", spec)
+    assert build_task(EnvOptions(name="gymnasium/Plain-v0", frame_stack=2)).obs_spec.shape == (6,)

@@ -1,4 +1,4 @@
-"""Training from Python."""
+"""Training from Python, and checking an environment beforehand."""
 
 import os
 import signal
@@ -6,14 +6,18 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from environments.checker import CheckReport, check_behaviour
+from worldmodel.config.loading.plan import make_plan
 from worldmodel.config.loading.sources import ConfigLike, replacing_environment
-from worldmodel.errors import InputError
+from worldmodel.errors import InputError, as_input_errors
 from worldmodel.experiment.experiment import Experiment
 from worldmodel.experiment.observers import OnEval
 from worldmodel.experiment.training import Training, as_begun
+from worldmodel.loop.tasks import build_task
 from worldmodel.results.fitted import policy_config
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.record import Results
+from worldmodel.runtime.devices import set_up_devices
 from worldmodel.runtime.signals import EXIT_STOPPED, catching_stop_signals, impatiently
 
 
@@ -33,12 +37,22 @@ def train(
     devices: int | None = None,
     progress: bool = True,
 ) -> Results:
-    """Train `config` (a dict, a path or a preset's name) and return its results.
+    """Train a config's runs, and return their results.
 
-    Without `output` nothing is written. `env` is an environment or its factory, and takes the place of the
-    config's; given alone, it is learned by the `auto` agent. `on_eval(steps, metrics, policy)` follows each
-    evaluation. `overrides` are `--set`'s dotted keys. `model`, in place of a config, is a run that `fit` made, in
-    which a policy is to be learned.
+    Args:
+        config: A dict, a path or a preset's name.
+        output: The run folder. Without one, nothing is written.
+        env: An environment or its factory, in place of the config's. Given alone, it is learned by `auto`.
+        model: In place of a config, a run that `fit` made, in which a policy is to be learned.
+        on_eval: Called as `on_eval(steps, metrics, policy)` after each evaluation.
+        resume: Go on from the checkpoints in `output`.
+        overwrite: Replace the run in `output`, once the new one has finished.
+        seed: In place of the config's.
+        overrides: Options to change, by dotted path, as `--set` takes them.
+        only: Train only the runs with these numbers.
+        shard: (I, N), to train share I of N, counted from 0.
+        devices: How many devices to use. By default, all.
+        progress: Whether to show it.
 
     Ctrl-C returns the results so far, with `meta["finished"]` false. SIGTERM and SIGUSR1 ask the process
     to end, so after the checkpoint they exit with status 75.
@@ -58,3 +72,18 @@ def train(
     if stop.signal not in (None, signal.SIGINT):
         sys.exit(EXIT_STOPPED)
     return results
+
+
+def check_env(env: Any, options: Mapping[str, Any] | None = None) -> CheckReport:
+    """Play an environment at random, and describe it; or raise `InputError` if it breaks the contract.
+
+    Args:
+        env: Its name, its factory, or the object.
+        options: Those of a config's `env`.
+    """
+    section = {**(options or {}), "name": env}
+    config = make_plan({"env": section, "agent": {"kind": "model_based"}}).points[0].config
+    set_up_devices()
+    checked: Any = config.env
+    with as_input_errors():
+        return check_behaviour(lambda: build_task(checked))

@@ -1,4 +1,8 @@
-"""Nested dicts, addressed by dotted paths whose letter case does not matter."""
+"""Nested dicts, addressed by dotted paths.
+
+Our own keys are put in lower case when a config is read. Those of an environment or a plug-in are not known by then,
+so a path still matches them in any case.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce

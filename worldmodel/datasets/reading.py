@@ -1,22 +1,27 @@
-"""Finding a dataset, and reading it whatever its format."""
+"""Finding a dataset, reading it whatever its format, and saying what is in it."""
 
 import os
 import zipfile
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from environments.blame import raised
+from environments.names import import_object
 from worldmodel.config.data_frames import as_path, data_frame_at
-from worldmodel.config.options.plug_ins import is_users
+from worldmodel.config.options.plug_ins import OBJECT_PREFIX, is_users, shown_name
 from worldmodel.config.options.replay import DatasetOptions, parse_dataset
 from worldmodel.datasets.account import Step
-from worldmodel.datasets.arrow import read_arrow
 from worldmodel.datasets.columns import read_columns
 from worldmodel.datasets.hdf5 import open_hdf5
+from worldmodel.datasets.minari import read_arrow
 from worldmodel.datasets.npz import open_npz, read_npz_folder
 from worldmodel.datasets.recording import Recording, split_into_episodes
 from worldmodel.datasets.source import Source
-from worldmodel.errors import InputError, blaming_file
+from worldmodel.errors import InputError, as_input_errors, blaming_file
 from worldmodel.migrations.spaces import migrated_source
 
 HDF5_MARK = b"\x89HDF\r\n\x1a\n"
@@ -110,3 +115,68 @@ def _located(path: str | os.PathLike[str]) -> Path:
             raise InputError("is a folder with no .npz files, and not a Minari dataset: it has no data/metadata.json")
         return given
     raise InputError(f"no such file, and no Minari dataset of that id in {minari} (nothing is downloaded)")
+
+
+def with_rewards(recording: Recording, reward: Any) -> Recording:
+    """If `reward` is such a function, or names one, its rewards take the place of any that were stored."""
+    if not is_users(reward) or (recording.table and recording.has_rewards):  # a column's name may hold a colon
+        return recording
+    name = shown_name(reward)
+    if isinstance(reward, str) and reward.startswith(OBJECT_PREFIX):
+        raise InputError(f"dataset.reward: was a Python object ({name}); pass it again, or name it as module:name")
+    with as_input_errors("dataset.reward: "):
+        function = import_object(reward) if isinstance(reward, str) else reward
+    obs, following, rows = recording.observations, recording.next_observations, np.arange(len(recording.ends))
+    following = obs[rows + ~recording.ends] if following is None else following
+    obs, following = (obs, following) if recording.exact is None else recording.exact.swapaxes(0, 1)
+    try:
+        rewards = np.asarray(function(obs.copy(), recording.actions.copy(), following.copy()), np.float32)
+    except Exception as error:
+        raise InputError(
+            f"dataset.reward: {name}(observations, actions, next_observations) raised {raised(error)}"
+        ) from error
+    if rewards.shape not in (rows.shape, (len(rows), 1)):
+        raise InputError(
+            f"dataset.reward: {name} must give one number for each of {len(rows):,} rows, not {list(rewards.shape)}"
+        )
+    if not np.isfinite(rewards).all():
+        raise InputError(f"dataset.reward: {name} gave NaN or an infinity for step {np.isfinite(rewards).argmin()}")
+    return replace(recording, rewards=rewards.ravel(), names=recording.names | {"rewards": name})
+
+
+def describe_dataset(
+    path: str | os.PathLike[str] | Any, max_episode_steps: int | None = None, **columns: Any
+) -> dict[str, Any]:
+    """Check a dataset, and summarise it in built-in types.
+
+    Args:
+        path: Any dataset. A table may also be a DataFrame, or a list of tables.
+        max_episode_steps: Splits episodes where the file marks no timeouts.
+        **columns: For a table, the options of a config's `dataset`, such as `observations` and `actions`.
+
+    Returns:
+        The summary, in which `transitions` counts the stored rows. A table's also has `time`, `step`, `rows`,
+        `rows_used`, and `rows_left_out`, a count for each reason.
+    """
+    if max_episode_steps is not None and not 1 <= max_episode_steps < 2**31:
+        raise InputError(f"--max-episode-steps must be from 1 to 2**31 - 1, not {max_episode_steps}")
+    recording = with_rewards(read_recording(path, max_episode_steps, **columns), columns.get("reward"))
+    notes = recording.notes + ["it has no rewards, so they count as 0"] * (not recording.has_rewards)
+    returns, lengths, terminated = recording.returns, recording.lengths, int(recording.terminals.sum())
+    summary: dict[str, Any] = {
+        "format": recording.format,
+        "transitions": len(recording.rewards),
+        "episodes": len(returns),
+        "terminated_episodes": terminated,
+        "truncated_episodes": len(returns) - terminated,
+    }
+    for name, values in (("return", returns), ("length", lengths)):
+        for statistic in ("mean", "std", "min", "max"):
+            summary[f"{statistic}_{name}"] = getattr(np, statistic)(values).item()
+    for name in ("observations", "actions", "rewards"):
+        values = getattr(recording, name)
+        summary[name] = {"shape": list(values.shape[1:]), "dtype": values.dtype.name}
+        summary[name] |= {"min": float(values.min()), "max": float(values.max())}
+    scores = recording.reference_scores
+    summary |= recording.table.account.as_dict() if recording.table else {}
+    return summary | {"reference_scores": scores and list(scores), "warnings": notes}

@@ -14,9 +14,8 @@ from environments.task import Task
 from worldmodel.config.options.replay import DatasetOptions
 from worldmodel.config.options.schema import Config
 from worldmodel.datasets.fitting import Transitions, returns_to_go, transitions_of
-from worldmodel.datasets.reading import read_recording
+from worldmodel.datasets.reading import read_recording, with_rewards
 from worldmodel.datasets.recording import Recording
-from worldmodel.datasets.rewards import with_rewards
 from worldmodel.datasets.spaces import inferred_spaces
 from worldmodel.errors import InputError
 from worldmodel.replay.offline import Offline, as_offline

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from worldmodel.config import trees
-from worldmodel.config.loading.sweeps import at_sweep_point
+from worldmodel.config.loading.layers import at_sweep_point
 from worldmodel.config.trees import Tree
 
 FORMAT = 2

@@ -13,6 +13,7 @@ import jax
 from worldmodel.agents.building import build_agent, hyper_of
 from worldmodel.agents.contract import Agent, AgentState
 from worldmodel.config import trees
+from worldmodel.config.loading.sources import as_read
 from worldmodel.config.options.plug_ins import is_users, refuse_unloaded
 from worldmodel.config.options.schema import Config, EnvOptions
 from worldmodel.errors import InputError
@@ -44,15 +45,15 @@ def refuse_idle_overrides(
     """One that only restates the run's own value is fine, as what was asked for holds."""
     given, problems = _by_path(overrides), []
     for path in given:
-        if _is_read(use, path.lower(), setup.config):
+        if _is_read(use, path, setup.config):
             continue
         try:
             other = config_under({name: value for name, value in given.items() if name != path})
-            if other.as_dict() == setup.config.as_dict() or _has_effect(use, path.lower(), setup, other):
+            if other.as_dict() == setup.config.as_dict() or _has_effect(use, path, setup, other):
                 continue
         except InputError:  # the run cannot be used without it
             continue
-        problems.append(f"{path}: has no effect on {use.name}; {_remedy(use, path.lower(), setup.config)}")
+        problems.append(f"{path}: has no effect on {use.name}; {_remedy(use, path, setup.config)}")
     if problems:
         raise InputError(*problems)
 
@@ -60,13 +61,13 @@ def refuse_idle_overrides(
 def refuse_beside_random_play(overrides: Mapping[str, Any]) -> None:
     """Uniform actions in a config's environment read only what chooses that, and whether its actions are a list."""
     read = ("env", "suite", "tasks", "variants", "sweep", "agent.kind", "agent.learner.kind")
-    if idle := [path for path in _by_path(overrides) if not _is_under(path.lower(), *read)]:
+    if idle := [path for path in _by_path(overrides) if not _is_under(path, *read)]:
         raise InputError(*(f"{path}: has no effect on random play; leave it out" for path in idle))
 
 
 def _by_path(overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A whole section may be given as one value."""
-    return dict(trees.leaves(trees.from_paths(overrides)))
+    return dict(trees.leaves(as_read(trees.from_paths(overrides))))
 
 
 def _is_under(path: str, *sections: str) -> bool:

@@ -105,6 +105,12 @@ class Policy:
         self._memories: dict[int, Memory] = {}  # by run
 
     def state(self, run: int | None = None, member: int | None = None) -> AgentState:
+        """The parameters and traced options that act.
+
+        Args:
+            run: One of `runs`. By default, the first.
+            member: Which of a population. By default, the one in `members`.
+        """
         if run is not None and run not in self._states:
             raise InputError(f"this policy holds the runs {self.runs}, not {run}")
         run = self.runs[0] if run is None else run
@@ -129,11 +135,18 @@ class Policy:
         first: Any = False,
         action_mask: Any = None,
     ) -> Any:
-        """Act as in evaluation, or with `explore` as in training. Give a `key` to fix the draws, or under `jit`.
+        """The action for an observation, or the actions [B, ...] for a batch.
 
-        `action_mask` is the environment's, where that is no part of the observation.
+        Args:
+            obs: Flat, or as the environment shows it.
+            key: A JAX key, to fix the draws. It is needed under `jit`.
+            run: One of `runs`. By default, the first.
+            explore: Act as in training, not as in evaluation.
+            first: Whether this observation begins an episode: one flag, or [B].
+            action_mask: The environment's, where that is no part of the observation.
         """
-        run, draws = self.runs[0] if run is None else run, jax.random.key(self._calls) if key is None else key
+        run = self.runs[0] if run is None else run
+        draws = jax.random.key(self._calls) if key is None else key
         memory, actions = self._decide(self._memories.get(run), obs, draws, run, explore, first, action_mask)
         traced = isinstance(actions, jax.core.Tracer)
         if self.recurrent and traced:
@@ -157,9 +170,18 @@ class Policy:
         first: Any = False,
         action_mask: Any = None,
     ) -> tuple[Memory, Any]:
-        """The pure form: (next memory, action). The memory starts as None, and is forgotten where `first` [B] holds.
+        """The pure form of a call, which returns (next memory, action).
 
         Under `jit` nothing can raise, so a row whose reading is not finite keeps its memory and its last action.
+
+        Args:
+            memory: What the last step returned, or None at the start.
+            obs: Flat, or as the environment shows it; one, or a batch [B, ...].
+            key: A JAX key.
+            run: One of `runs`. By default, the first.
+            explore: Act as in training, not as in evaluation.
+            first: Where to forget the memory, as an episode begins: one flag, or [B].
+            action_mask: The environment's, where that is no part of the observation.
         """
         memory, actions = self._decide(memory, obs, key, run, explore, first, action_mask)
         return memory, self.setup.task.actions.to_env(actions)

@@ -12,12 +12,10 @@ from functools import cache, reduce
 from itertools import product
 from typing import Any, NamedTuple
 
-from environments.names import match_name
 from worldmodel.config import trees
-from worldmodel.config.loading.layers import Variant, is_auto
+from worldmodel.config.loading.layers import Variant, at_sweep_point, expanded, is_auto
 from worldmodel.config.loading.presets import presets_folder
 from worldmodel.config.loading.reading import read_config_file
-from worldmodel.config.loading.sweeps import at_sweep_point, expanded
 from worldmodel.config.options.agents import AutoOptions
 from worldmodel.config.options.models import ScalableModelOptions
 from worldmodel.config.options.parsing import Parsed, idle_paths, parse
@@ -161,7 +159,7 @@ def _at(variant: Variant, setting: Tree) -> Variant:
 def _parsed(raw: Tree) -> Parsed:
     """What the choice reads, checked. The rest is checked once the choice has been made."""
     typed = trees.get(raw, "agent")
-    misspelt = [f"agent.{key}" for key in typed or () if not match_name(key, AutoOptions.model_fields)]
+    misspelt = [f"agent.{key}" for key in typed or () if key not in AutoOptions.model_fields]
     read = [trees.nest(path, trees.get(raw, path)) for path in (*_READ, "steps", *misspelt) if trees.has(raw, path)]
     return parse(trees.without(reduce(trees.merge, read, _lengths(raw)), "loop.learning_starts"))
 

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from worldmodel.config import trees
-from worldmodel.config.loading.layers import Variant
+from worldmodel.config.loading.layers import Draft, Variant
 from worldmodel.config.loading.reading import is_finite
-from worldmodel.config.loading.sweeps import Draft
 from worldmodel.config.options.parsing import Parsed, parse
 from worldmodel.config.options.schema import Config
 from worldmodel.config.trees import Tree

@@ -1,8 +1,10 @@
-"""Layering: putting one config over another, as `extends`, variants and `--set` all do."""
+"""Layering: putting one config over another, as `extends`, variants, `--set` and the points of a sweep all do."""
 
+import math
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 from environments.names import match_name
 from environments.registry import BUILT_IN_OPTIONS, canonical_name
@@ -14,15 +16,8 @@ from worldmodel.errors import InputError, brief
 
 _OPTIONS_OF_ANY_TASK = ("max_episode_steps", "action_repeat", "sticky_actions", "wrap")
 _UNSWEEPABLE = ("seed", "num_seeds", "extends", "sweep", "variants", "checkpoint", "log", "report", "suite", "tasks")
-_OF_A_SUITES_TASK = (
-    "env",
-    "steps",
-    "eval.every",
-    "eval.episodes",
-    "eval.max_steps",
-    "eval.reference_scores",
-    "eval.env",
-)
+_SCORING = ("eval.every", "eval.episodes", "eval.max_steps", "eval.reference_scores", "eval.env")
+_OF_A_SUITES_TASK = ("env", "steps", *_SCORING)
 MAX_POINTS = 10_000
 
 
@@ -63,12 +58,10 @@ def _checked_sweep(sweep: Any) -> dict[str, list[Any]]:
     if not isinstance(sweep, dict | None):
         raise InputError('sweep: must map dotted options to lists, {"agent.learner.lr": [0.001, 0.003]}')
     checked, problems = {}, []
-    for typed, values in trees.leaves(sweep or {}):
-        head, dot, rest = typed.partition(".")
-        key = head.lower() + dot + (rest if head.lower() == "env" and rest.lower() != "name" else rest.lower())
+    for key, values in trees.leaves(sweep or {}):
         if values is None:  # takes back an inherited sweep
             continue
-        if head.lower() in _UNSWEEPABLE:
+        if key.partition(".")[0] in _UNSWEEPABLE:
             problems.append(f"sweep: {key} cannot be swept" + "; raise num_seeds" * ("seed" in key))
         elif not isinstance(values, list) or not values:
             problems.append(f"sweep: {key} needs a list of values, not {brief(values)}")
@@ -86,18 +79,17 @@ def flattened(written: Tree) -> Tree:
 
 
 def _parent_and_own(written: Tree) -> tuple[Tree, Tree]:
-    own, variants = trees.without(written, "extends"), trees.get(written, "variants")
+    own, variants = trees.without(written, "extends"), written.get("variants")
     for label, variant in variants.items() if isinstance(variants, dict) else ():
         if parent := trees.get(variant, "extends"):
             flat = trees.without(variant, "extends") | {"extends": flattened(parent)}
-            own = {key: value | {label: flat} if key.lower() == "variants" else value for key, value in own.items()}
+            own = own | {"variants": own["variants"] | {label: flat}}
     return flattened(trees.get(written, "extends")), own
 
 
 def is_auto(raw: Tree) -> bool:
-    return isinstance(trees.get(raw, "agent", {}), dict) and bool(
-        match_name(trees.get(raw, "agent.kind", "auto"), ["auto"])
-    )
+    agent = raw.get("agent", {})
+    return isinstance(agent, dict) and bool(match_name(agent.get("kind", "auto"), ["auto"]))
 
 
 def overlay(base: Tree, changes: Tree) -> Tree:
@@ -125,9 +117,9 @@ def inherit(base: Tree, changes: Tree) -> Tree:
     merged = overlay(base, changes)
     parsed = parse(merged)
     replaced = tuple(  # plug-ins, whose own options mean nothing to what takes their place
-        path.lower().removesuffix("kind")
+        path.removesuffix("kind")
         for path, kind in trees.leaves(base)
-        if path.lower().endswith(".kind") and is_users(kind) and trees.get(merged, path) != kind
+        if path.endswith(".kind") and is_users(kind) and trees.get(merged, path) != kind
     )
     stale = (set(parsed.idle) - idle_paths(base)) | {path for path in parsed.unknown if path.startswith(replaced)}
     if "agent.model" in stale and not is_auto(merged):
@@ -139,3 +131,30 @@ def _real_rows(raw: Tree) -> Tree:
     """These defaults follow the kind of model, and a control without that model must keep them."""
     agent = getattr(parse(raw).config, "agent", None)
     return {"agent": {name: getattr(agent, name) for name in ("batch_size", "window_length") if hasattr(agent, name)}}
+
+
+class Draft(NamedTuple):
+    """One set-up, not yet checked."""
+
+    variant: Variant
+    setting: dict[str, Any]  # each swept key's value here
+    raw: Tree
+
+
+def check_size(variants: list[Variant]) -> None:
+    if sum(math.prod(map(len, variant.sweep.values())) for variant in variants) > MAX_POINTS:
+        raise InputError(f"sweep: more than {MAX_POINTS} points, the limit; split it into several configs")
+
+
+def expanded(variants: list[Variant]) -> list[Draft]:
+    settings = (
+        (each, dict(zip(each.sweep, x, strict=True))) for each in variants for x in product(*each.sweep.values())
+    )
+    return [Draft(variant, setting, at_sweep_point(variant.raw, setting)) for variant, setting in settings]
+
+
+def at_sweep_point(options: Tree, setting: dict[str, Any]) -> Tree:
+    """Swept names share the `env` options written beside them, so none is dropped unseen."""
+    for key, value in setting.items():
+        options = (trees.merge if key.endswith("env.name") else overlay)(options, trees.nest(key, value))
+    return options

@@ -1,7 +1,7 @@
 """What a config asks for: its set-ups and their runs.
 
 A config is read (`sources`), layered (`layers`), put on its tasks (`suites`), given its agent (`auto`), expanded
-(`sweeps`) and checked (`checking`), in that order.
+(`layers` again) and checked (`checking`), in that order.
 """
 
 import json
@@ -14,16 +14,14 @@ from worldmodel.config import trees
 from worldmodel.config.loading.auto import Auto, without_a_task
 from worldmodel.config.loading.checking import Point, checked
 from worldmodel.config.loading.flat import AGENT_TYPES, clean_flat, in_flat_terms, is_flat, model_kind, to_nested
-from worldmodel.config.loading.layers import Variant, layered
+from worldmodel.config.loading.layers import Variant, check_size, expanded, layered
 from worldmodel.config.loading.reading import WHAT_A_CONFIG_NEEDS, plain
-from worldmodel.config.loading.sources import ConfigLike, find
+from worldmodel.config.loading.sources import ConfigLike, as_read, find
 from worldmodel.config.loading.suites import on_every_task
-from worldmodel.config.loading.sweeps import check_size, expanded
 from worldmodel.config.options.parsing import parse
 from worldmodel.config.options.plug_ins import ANY_CODE, NO_CODE, Trust, plug_ins_in, stored_name
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError
-from worldmodel.migrations.stored import migrated_config
 
 MAX_RUNS = 100_000
 
@@ -90,7 +88,7 @@ def make_plan(
     """
     auto, defaults = auto or Auto(without_a_task), defaults or {}
     source = find(config)
-    changes = migrated_config(trees.from_paths(plain(overrides or {})))
+    changes = as_read(trees.from_paths(plain(overrides or {})))
     if not source.raw and not changes:
         raise InputError(f"{'the config' if isinstance(config, dict) else config} is empty; {WHAT_A_CONFIG_NEEDS}")
     flat, problems = None, list[str]()
@@ -131,8 +129,8 @@ def _with_defaults(variant: Variant, defaults: Tree) -> Variant:
 
 def name_of(config: ConfigLike, overrides: Mapping[str, Any] | None) -> str:
     """That of the default run folder: the config's, or without one, its suite's or its environment's."""
-    given = {key.lower(): value for key, value in (overrides or {}).items()}
-    subject = given.get("suite") or given.get("env.name")
+    given = trees.from_paths(overrides or {})
+    subject = trees.get(given, "suite") or trees.get(given, "env.name")
     if config != {} or not isinstance(subject, str):
         return find(config).name
     return re.sub(r"[^\w.-]", "-", re.split("[/:]", subject)[-1].removesuffix(".json")).strip(".") or "run"

@@ -1,6 +1,7 @@
 """Reading: finding a config (a dict, a file or a preset), and those that it `extends`."""
 
 import os
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from worldmodel.config import trees
 from worldmodel.config.loading.flat import clean_flat, is_flat, to_nested
 from worldmodel.config.loading.presets import presets, presets_folder
 from worldmodel.config.loading.reading import MAX_DEPTH, plain, read_config_file
+from worldmodel.config.options.schema import Config, EnvOptions
+from worldmodel.config.options.section import Section, section_classes
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError, brief
 from worldmodel.migrations.stored import migrated_config
@@ -47,13 +50,13 @@ class Source:
 
 def find(config: ConfigLike, child: Source | None = None) -> Source:
     if isinstance(config, dict):
-        return Source(migrated_config(plain(config)), "run", Path(), ())
+        return Source(as_read(plain(config)), "run", Path(), ())
     if not isinstance(config, str | os.PathLike):
         raise InputError(f"a config is a dict, a path or a preset's name, not {brief(config)}")
     trail = child.trail if child else ()
     path = (child.folder if child else Path()) / Path(config).expanduser()
     if os.path.exists(path) and not path.is_dir():  # noqa: PTH110 (Path.exists raises on an overlong name)
-        source = Source(migrated_config(read_config_file(path)), path.stem, path.parent, (*trail, str(path.resolve())))
+        source = Source(as_read(read_config_file(path)), path.stem, path.parent, (*trail, str(path.resolve())))
     elif preset := match_name(str(config), presets()):
         source = Source(presets()[preset], preset, Path(__file__).parent, (*trail, preset))
     elif os.path.isdir(path):  # noqa: PTH112
@@ -70,6 +73,47 @@ def find(config: ConfigLike, child: Source | None = None) -> Source:
     if source.trail[-1] in trail or len(trail) >= MAX_DEPTH:
         raise InputError(f"extends: never ends: {' -> '.join(source.trail)}")
     return source
+
+
+def as_read(raw: Tree) -> Tree:
+    """A config, or changes to one, as all later steps take it: migrated, and with our own keys in lower case."""
+    return migrated_config(raw if is_flat(raw) else _in_lower_case(raw))
+
+
+def _in_lower_case(value: Any, within: str = "") -> Any:
+    """Labels, and the options of an environment or a plug-in, are the user's names, and stay as they are."""
+    if isinstance(value, list):  # of a suite's tasks, or of swept values
+        return [_in_lower_case(each, within) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if within == "variants":
+        return {label: _in_lower_case(variant) for label, variant in value.items()}
+    if within == "sweep":
+        return dict(_swept(path, values) for path, values in trees.leaves(value))
+    ours = EnvOptions.model_fields if within == "env" else _KEYS
+    counts = Counter(key.strip().lower() for key in value)
+    spelled = {}
+    for typed, inner in value.items():
+        key = typed.strip().lower()
+        is_ours = key in ours and counts[key] == 1  # two spellings are for the parser to refuse
+        spelled[key if is_ours else typed] = _in_lower_case(inner, key) if is_ours else inner
+    return spelled
+
+
+def _swept(typed: str, values: Any) -> tuple[str, Any]:
+    section, _, option = typed.partition(".")
+    if section.lower() == "env" and option.lower() not in ("", *EnvOptions.model_fields):
+        return f"env.{option}", values
+    path = typed.lower()
+    return path, _in_lower_case(values, path.rpartition(".")[2])
+
+
+def _keys_of(section: type[Section]) -> set[str]:
+    inner = (each for field in section.model_fields.values() for each in section_classes(field))
+    return set(section.model_fields).union(*map(_keys_of, inner))
+
+
+_KEYS = _keys_of(Config) | {"extends", "sweep", "variants", "suite", "tasks"}
 
 
 def replacing_environment(config: ConfigLike, env: Any) -> dict[str, Any]:

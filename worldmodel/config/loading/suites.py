@@ -11,6 +11,7 @@ from worldmodel.config import trees
 from worldmodel.config.loading.layers import Variant, inherit
 from worldmodel.config.loading.presets import presets_folder
 from worldmodel.config.loading.reading import read_config_file
+from worldmodel.config.loading.sources import as_read
 from worldmodel.config.options.plug_ins import shown_name, stored_name
 from worldmodel.config.tasks import scored_task
 from worldmodel.config.trees import Tree
@@ -91,7 +92,7 @@ def _suite(named: Any) -> Suite:
             raise InputError(
                 f"suite: there is no file or suite {brief(str(named))}; {suggest(named, built_in_suites())}"
             )
-        file = read_config_file(path)
+        file = as_read(read_config_file(path))
         if others := ", ".join(trees.without(file, "suite", "$schema")) * trees.has(file, "suite"):
             raise InputError(f"suite: {path} also sets {others}, so it is a config: `worldmodel train {path}`")
         named = trees.get(file, "suite")

@@ -126,7 +126,7 @@ def _value(info: FieldInfo, value: Any, path: str, parsed: Parsed) -> Any:
         or_your_own = " (or module:name)" if takes_plug_ins(info) else ""
         parsed.invalid[path + ".kind"] = f"{reason}; {suggest(typed, kinds)}{or_your_own}"
         # Where only one kind has these options, their own problems can be reported too.
-        fitting = [name for name, cls in kinds.items() if {key.lower() for key in value} <= set(cls.model_fields)]
+        fitting = [name for name, cls in kinds.items() if set(value) <= set(cls.model_fields)]
         if len(fitting) != 1:
             return None
         return _section(kinds[fitting[0]], {**value, "kind": fitting[0]}, path + ".", parsed)
@@ -167,9 +167,9 @@ def _of_kind(
     cls: type[Section], kind: str, others: list[type[Section]], value: dict[str, Any], path: str, parsed: Parsed
 ) -> Section | None:
     of_other_kinds = {name for other in others for name in other.model_fields} - set(cls.model_fields)
-    for name in of_other_kinds & {key.lower() for key in value}:
+    for name in of_other_kinds & set(value):
         parsed.idle[f"{path}.{name}"] = f"has no effect when {path}.kind is {kind!r}"
-    own = {key: item for key, item in value.items() if key.lower() not in of_other_kinds}
+    own = {key: item for key, item in value.items() if key not in of_other_kinds}
     return _section(cls, own, path + ".", parsed)
 
 

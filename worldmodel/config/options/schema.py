@@ -1,15 +1,14 @@
 """The options of one set-up. Sweeps and variants make several of these from one file."""
 
 import math
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator
 
 from worldmodel.config.options.agents import AutoOptions, ModelBasedOptions, ModelOnlyOptions
-from worldmodel.config.options.capabilities import AgentOptions
-from worldmodel.config.options.conflicts import conflicts_between_sections
+from worldmodel.config.options.capabilities import AgentOptions, Problems
 from worldmodel.config.options.model_free import CRLOptions, ReBRACOptions, SACOptions, TD3Options
+from worldmodel.config.options.plug_ins import Unloaded, shown_name
 from worldmodel.config.options.population import PopulationOptions
 from worldmodel.config.options.replay import DatasetOptions
 from worldmodel.config.options.reuse import InitFromOptions
@@ -97,7 +96,7 @@ class EvalOptions(Section):
     keep_params: bool = Field(False, description="Store the parameters at every evaluation.")
     model_errors: bool = Field(True, description="Measure a learned model's open-loop errors at every evaluation.")
 
-    def conflicts(self) -> Iterator[tuple[str, str]]:
+    def conflicts(self) -> Problems:
         if (scores := self.reference_scores) is not None and not (len(scores) == 2 and scores[0] < scores[1]):
             yield "reference_scores", f"must be [low, high], not {scores}"
 
@@ -174,5 +173,55 @@ class Config(Section):
     def total_envs(self) -> int:
         return self.loop.num_envs * (self.population.size if self.population else 1)
 
-    def conflicts(self) -> Iterator[tuple[str, str]]:
-        return conflicts_between_sections(self)
+    def conflicts(self) -> Problems:
+        """Options of different sections that are valid alone, but not together."""
+        yield from _with_a_dataset(self) if self.dataset else _without_a_dataset(self)
+        if self.eval.every_updates and not self.offline_updates:
+            yield "eval.every_updates", "has no effect without offline_updates"
+        if self.population and self.population.pbt and not self.steps:
+            yield "population.pbt", "has no effect when steps is 0, as its rounds are online"
+        if not isinstance(self.agent, Unloaded):  # whose declarations are not known
+            yield from _beyond_the_agent(self)
+            yield from _of_the_sizes(self)
+            yield from self.agent.conflicts_with(self)
+
+
+def _beyond_the_agent(config: Any) -> Problems:
+    agent, name = config.agent, shown_name(config.agent.kind)
+    if config.init_from and not agent.loads_parts:
+        yield "init_from", f"loads a model or a learner, and {name} has neither"
+    if config.loop.devices_per_run > 1 and not agent.splits_over_devices:
+        yield "loop.devices_per_run", f"must be 1, as {name} does not declare splits_over_devices"
+    if config.population and not agent.joins_populations:
+        yield "population", f"takes td3, rebrac, sac, or a plug-in that declares joins_populations, not {name}"
+    elif config.population:
+        yield from ((f"population.{path}", reason) for path, reason in config.population.conflicts_with(agent))
+
+
+def _of_the_sizes(config: Any) -> Problems:
+    agent, loop = config.agent, config.loop
+    divided = {"loop.num_envs": loop.num_envs} | {f"agent.{x}": getattr(agent, x) for x in agent.batch_options}
+    for path, size in divided.items():
+        if (size or 0) % loop.devices_per_run:
+            yield path, f"must be a multiple of loop.devices_per_run ({loop.devices_per_run}), not {size}"
+    rows = agent.rows_per_window() * loop.num_envs
+    for name in ("learning_starts", "buffer_size"):
+        if config.steps and agent.rows_per_window() > 1 and (given := getattr(loop, name)) < rows:
+            yield f"loop.{name}", f"must be at least agent.window_length × loop.num_envs = {rows}, not {given}"
+
+
+def _without_a_dataset(config: Any) -> Problems:
+    if config.offline_updates:
+        yield "dataset.path", "required by offline_updates"
+    elif not config.steps:
+        yield "steps", "must be at least 1, unless there is a dataset and offline_updates"
+
+
+def _with_a_dataset(config: Any) -> Problems:
+    if not (config.steps or config.offline_updates):
+        yield "offline_updates", "must be at least 1 when steps is 0"
+    for name in ("action_low", "action_high"):
+        if config.env and getattr(config.dataset, name):
+            yield f"dataset.{name}", "has no effect, as the bounds are the environment's"
+    if config.env is None and (config.steps or config.eval.env or config.eval.video_every):
+        yield "env", "required, unless steps is 0 and nothing is evaluated"

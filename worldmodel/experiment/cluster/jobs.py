@@ -67,7 +67,23 @@ def submit(
     overwrite: bool = False,
     dry_run: bool = False,
 ) -> tuple[RunFolder, dict[int, Any]]:
-    """The folder of shards, and a submitit job for each that is neither finished nor already queued."""
+    """Queue a job for each shard of an experiment that is neither finished nor already queued.
+
+    Args:
+        config: A dict, a path or a preset's name.
+        shards: Into how many shares the runs are dealt.
+        output: The folder of the shards. By default it lies in `runs`, and is named after the config.
+        cluster: "slurm", or "local" for processes on this machine.
+        resources: What each job asks of the scheduler.
+        overrides: Options to change, by dotted path.
+        only: Train only the runs with these numbers.
+        devices: How many devices each job uses. By default, all that it has.
+        overwrite: Train every shard again. Its old run stays until the new one has finished.
+        dry_run: Check everything, but queue and write nothing.
+
+    Returns:
+        The folder, and submitit's job for each of those shards, by its number.
+    """
     require_extra("submitit", "cluster", "submit")
     resources, only = resources or Resources(), None if only is None else list(only)
     parent = RunFolder(Path(output or Path("runs") / name_of(config, overrides)).expanduser().absolute())

@@ -23,9 +23,19 @@ def export(
     plug_ins: Iterable[Any] = (),
     trust_code: bool = False,
 ) -> None:
-    """`format` is csv, npz or paper for the metrics, or onnx; by default the ending of `output` decides.
+    """Write metrics as a table, or one run's policy or model as an ONNX file.
 
-    An ONNX file holds one `part` of one run: "policy", or "model". The other arguments are those of `load_policy`.
+    Args:
+        results: Run folders, or loaded results. ONNX takes one run folder.
+        output: The file to write.
+        format: "csv", "npz" or "paper" for the metrics, or "onnx". By default, the ending of `output` decides.
+        overwrite: Whether `output` may replace a file that `export` did not write.
+        part: For ONNX, "policy" or "model". By default, the policy if there is one.
+        run: For ONNX, the run's id. By default, 0.
+        member: For ONNX, which of a population. By default, the one with the best last score.
+        env: For ONNX, the environment again, if the run was given it as a Python object.
+        plug_ins: For ONNX, the classes again, if the run was given them as Python objects.
+        trust_code: Whether to import the modules that the stored config names.
     """
     path = Path(output).expanduser()
     if (format or path.suffix.lower().removeprefix(".")) != "onnx":

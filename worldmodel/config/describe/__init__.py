@@ -1,1 +1,0 @@
-"""The options, described for people and for editors."""
