@@ -1,6 +1,6 @@
 """For whoever has a GPU: every family trains and resumes exactly there, and the speed at 1, 30 and 300 seeds.
 
-It prints the tables for docs/performance.md. It also runs on a CPU, where `--seeds 1` is enough.
+It prints the tables for docs/benchmarks.md. It also runs on a CPU, where `--seeds 1` is enough.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The manual's blocks are run, briefly. Those marked `bash` need a cluster or outside files, and are only parsed."""
+"""The manual's blocks are run, briefly. Those marked `bash` need a cluster, a network or hours, and are only parsed."""
 
 import re
 import runpy
@@ -19,8 +19,8 @@ from worldmodel.loop.tasks import Tasks
 ROOT = Path(__file__).parents[1]
 options_page = runpy.run_path(str(ROOT / "scripts" / "write_options.py"))["options_page"]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BRIEFLY = {"steps": 64, "loop.learning_starts": 16, "loop.random_steps": 0, "loop.buffer_size": 64}
-BRIEFLY |= {"eval.every": 32, "eval.episodes": 2, "eval.max_steps": 10, "eval.model_errors": False}
+FEW_STEPS = {"steps": 64, "loop.learning_starts": 16, "loop.random_steps": 0, "loop.buffer_size": 64}
+FEW_STEPS |= {"eval.every": 32, "eval.episodes": 2, "eval.max_steps": 10, "eval.model_errors": False}
 
 
 def blocks(page):
@@ -28,8 +28,7 @@ def blocks(page):
 
 
 def commands(text):
-    lines = (shlex.split(line, comments=True) for line in text.splitlines())
-    return [words[words.index("worldmodel") + 1 :] for words in lines if "worldmodel" in words and ">" not in words]
+    return [shlex.split(line, comments=True) for line in text.splitlines()]
 
 
 def planned(config, overrides=None):
@@ -37,16 +36,29 @@ def planned(config, overrides=None):
 
 
 def brief_plan(config, overrides, check, **options):
-    offline = {"offline_updates": 8} if planned(config, overrides).resolved.get("offline_updates") else {}
-    return make_plan(config, dict(overrides or {}) | BRIEFLY | offline, check, **options)
+    asked = planned(config, overrides).points[0].config
+    briefly = (FEW_STEPS if asked.steps else {}) | ({"offline_updates": 8} if asked.offline_updates else {})
+    return make_plan(config, dict(overrides or {}) | briefly, check, **options)
 
 
 @pytest.fixture(scope="module")
 def quickstart(tmp_path_factory):
+    """The run that several pages use. From here on, all training is brief."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(experiment, "make_plan", brief_plan)
         worldmodel.train("quickstart", folder := tmp_path_factory.mktemp("quickstart"), progress=False)
         yield folder
+
+
+def run(words, cli):
+    program, *arguments = words[: words.index(">")] if ">" in words else words
+    if program == "python":
+        (script,) = arguments
+        runpy.run_path(str(ROOT / script), run_name="__main__")
+    else:
+        assert program == "worldmodel"
+        status, _, error = cli(*arguments)
+        assert status == 0, (arguments, error)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
@@ -61,11 +73,14 @@ def test_a_page_works_from_top_to_bottom(page, quickstart, cli, monkeypatch):
             assert planned(parse_json(text)).points
         elif language == "python":
             exec(text, names)
-        for arguments in commands(text) if language == "bash" else ():
-            _parser().parse_args(arguments)
-        for arguments in commands(text) if language == "sh" else ():
-            status, _, error = cli(*arguments)
-            assert status == 0, (arguments, error)
+        elif language == "sh":
+            for words in commands(text):
+                run(words, cli)
+        else:
+            assert language == "bash"
+            for words in commands(text):
+                if "worldmodel" in words:
+                    _parser().parse_args(words[words.index("worldmodel") + 1 :])
 
 
 def test_the_page_of_options_is_current():
@@ -80,6 +95,27 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_files_that_a_page_names_exist(page):
+    for path in re.findall(r"[` ]((?:\w+/)+\w+\.(?:py|sh))\b", page.read_text()):
+        assert (ROOT / path).exists() or (ROOT / "worldmodel" / path).exists(), path
+
+
+def test_the_equations_are_where_the_manual_says():
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    rows = re.findall(r"^\|[^|]+\|`(\w+)/(.+\.py)`\|(.+)\|$", page, re.MULTILINE)
+    assert len(rows) > 10
+    for package, files, functions in rows:
+        for file in files.split("`, `"):
+            defined = re.findall(r"(?:def|class) (\w+)", (ROOT / "worldmodel" / package / file).read_text())
+            assert set(re.findall(r"\w+", functions)) <= set(defined), file
+
+
+def test_every_page_and_picture_is_linked():
+    text = "".join(page.read_text() for page in PAGES)
+    assert [file.name for file in (ROOT / "docs").iterdir() if f"{file.name})" not in text] == []
 
 
 def test_our_side_of_the_tables_of_other_projects_names_exists():
