@@ -117,7 +117,7 @@ class _AgentTrial(_Trial):
             if not isinstance(leaf, jax.ShapeDtypeStruct):
                 reason = f"are stored as plain data, so they cannot hold a {type(leaf).__name__}; use a dict"
                 raise InputError(f"{self._who('')}: its parameters {reason}")
-        if isinstance(self.agent.model, Model) and "model" not in state.params:
+        if imagines(self.agent.model) and "model" not in state.params:
             raise InputError(f'{self._who("")}: the parameters of its `model` must be params["model"]')
         windows, timestep = self._windows("")
         carry = call("initial_carry(num_envs)", [], ANY, "a carry", num_envs=self.size)

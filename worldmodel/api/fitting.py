@@ -94,7 +94,7 @@ def fit(
         _check_folder(home, overwrite)
 
     with warnings.catch_warnings(record=True, action="always") as noted:
-        recording = recording_of(chosen, chosen.max_episode_steps, False)  # held, so that it is read only once
+        recording = recording_of(chosen, chosen.max_episode_steps)  # held, so that it is read only once
         step = recording.table.account.step if recording.table else None
         first = last = _Fit(recording, defaults, given)
         if test_path:

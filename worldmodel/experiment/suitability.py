@@ -12,8 +12,7 @@ from worldmodel.config import trees
 from worldmodel.loop.acting import Player
 from worldmodel.loop.build import Setup
 from worldmodel.maths.pytrees import PyTree
-from worldmodel.models.ensemble import Ensemble
-from worldmodel.models.history import HistoryEnsemble
+from worldmodel.models.contract import is_learned
 
 LARGE_OBSERVATION, LARGE_LAYER = 1024, 5_000_000  # entries, and weights
 RAW_UNITS = 30  # a root mean square far from the 1 that networks are made for
@@ -56,7 +55,8 @@ def _mask_problems(setup: Setup) -> Iterator[str]:
 
 def _history_problems(setup: Setup) -> Iterator[str]:
     model = setup.agent.model
-    if isinstance(model, Ensemble) and model.options.history and not isinstance(model, HistoryEnsemble):
+    is_ensemble = is_learned(model) and model.options.value_at("kind") == "ensemble"
+    if is_ensemble and model.options.history and model.num_members == 1:
         yield "agent.model.history: has no effect on a subclass of Ensemble, which reads one row; set it to null"
 
 

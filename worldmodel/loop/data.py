@@ -83,9 +83,9 @@ _IN_USE: weakref.WeakValueDictionary[str, Dataset] = weakref.WeakValueDictionary
 _READ: weakref.WeakValueDictionary[str, Recording] = weakref.WeakValueDictionary()
 
 
-def recording_of(options: DatasetOptions, limit: int | None, migrated: Any = None) -> Recording:
+def recording_of(options: DatasetOptions, limit: int | None, migrated: str | None = None) -> Recording:
     """All of the file, which is read once for as long as someone holds it."""
-    identity = repr((_version(options), limit, migrated or None))
+    identity = repr((_version(options), limit, migrated))
     if (recording := _READ.get(identity)) is None:
         recording = _READ[identity] = read_recording(options.path, limit, None, migrated, **layout_of(options))
     return recording

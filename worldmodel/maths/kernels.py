@@ -3,6 +3,7 @@
 Each is tested against its plain formula. Accelerators get the plain one wherever `on_cpu` is asked.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -172,7 +173,7 @@ class Flat:
 
     def __init__(self, tree: PyTree) -> None:
         self._leaves, self._structure = jax.tree.flatten(tree)
-        self._rows = [-(-leaf.size // ROW) for leaf in self._leaves]
+        self._rows = [math.ceil(leaf.size / ROW) for leaf in self._leaves]
         self._tensor_of_row = np.repeat(np.arange(len(self._rows)), self._rows)
 
     def pack(self, tree: PyTree) -> Array:

@@ -121,7 +121,7 @@ def _decoded(options: ImageOptions, network: NetworkOptions, shape: tuple[int, .
     """[B, F] to [B, H, W, C]."""
     layers = _layers(options, shape[:2])
     whole, last = math.prod(stride for stride, _ in layers), layers[-1][1]
-    rows, columns = (-(-side // whole) for side in shape[:2])
+    rows, columns = (math.ceil(side / whole) for side in shape[:2])
     x = Linear(network, rows * columns * last)(features).reshape(-1, rows, columns, last)
     inputs = [shape[2], *(channels for _, channels in layers)]
     for level, (stride, _) in reversed(list(enumerate(layers))):

@@ -17,7 +17,6 @@ from worldmodel.config.loading.layers import Variant, at_sweep_point, expanded, 
 from worldmodel.config.loading.presets import presets_folder
 from worldmodel.config.loading.reading import read_config_file
 from worldmodel.config.options.agents import AutoOptions
-from worldmodel.config.options.models import ScalableModelOptions
 from worldmodel.config.options.parsing import Parsed, idle_paths, parse
 from worldmodel.config.options.plug_ins import stored_name
 from worldmodel.config.options.schema import Config
@@ -120,7 +119,7 @@ def _would_learn_raw_units(variant: Variant, needs_scaling: Callable[[Config], b
         return False
     for config in (point.config for point in points if _NORMALIZE not in point.idle):
         model = getattr(config.agent, "used_model", None) or getattr(config.agent, "model", None)
-        if not isinstance(model, ScalableModelOptions) or getattr(model, "encoder", None) == "image":
+        if not (model and getattr(model, "is_scalable", False)) or getattr(model, "encoder", None) == "image":
             continue
         if model.value_at("obs_loss") in (None, "gaussian"):
             with contextlib.suppress(InputError):  # which is reported later, with all other problems

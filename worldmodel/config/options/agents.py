@@ -1,7 +1,7 @@
 """The options of the agents. A new kind of model or learner joins its union here."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field
 
@@ -25,12 +25,14 @@ from worldmodel.config.options.models import (
 from worldmodel.config.options.replay import HindsightOptions
 from worldmodel.config.options.section import ANY_PLUG_IN, Component, OnlyIf, PlugInOptions, Probability, Size
 
-IF_IMAGINING = OnlyIf("model.kind", ("perfect", "observation", "latent", "rssm", "ensemble", "grid", ANY_PLUG_IN))
-IF_LEARNED = OnlyIf("model.kind", ("observation", "latent", "rssm", "ensemble", "grid", ANY_PLUG_IN))
-IF_ONE_STEP_LEARNED = OnlyIf("model.kind", ("observation", "latent", "ensemble", "grid"))
-IF_IMAGINE = OnlyIf("imagine", (True,))
 LearnedModel = ObservationModelOptions | LatentModelOptions | RSSMOptions | EnsembleOptions | GridModelOptions
 AnyModel = ReplayModelOptions | PerfectModelOptions | LearnedModel | PlugInOptions
+
+_LEARNED = [options.model_fields["kind"].default for options in get_args(LearnedModel)]
+IF_IMAGINING = OnlyIf("model.kind", ("perfect", *_LEARNED, ANY_PLUG_IN))
+IF_LEARNED = OnlyIf("model.kind", (*_LEARNED, ANY_PLUG_IN))
+IF_ONE_STEP_LEARNED = OnlyIf("model.kind", tuple(kind for kind in _LEARNED if kind != "rssm"))
+IF_IMAGINE = OnlyIf("imagine", (True,))
 
 
 def _kind(options: dict[str, Any], part: str) -> str:

@@ -1,7 +1,7 @@
 """The options of the models."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
@@ -151,6 +151,8 @@ class GridModelOptions(_GridDefaults):  # type: ignore[valid-type, misc]
 
 
 class ScalableModelOptions(LearnedModelOptions):
+    is_scalable: ClassVar[bool] = True
+
     normalize_data: bool = Field(
         False,
         description="Learn observations and rewards in units of their running size, not in their own. "
