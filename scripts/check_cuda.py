@@ -1,7 +1,4 @@
-"""Lower presets' programs for CUDA, vmapped and with the accelerators' formulas. It needs no GPU, and runs nothing.
-
-Gymnasium's tasks are left out, as JAX lowers a host callback only for a platform that is present.
-"""
+"""Lower presets' programs for CUDA, vmapped and with the accelerators' formulas. It needs no GPU, and runs nothing."""
 
 import sys
 from unittest import mock
