@@ -80,7 +80,7 @@ class Unfinished(extend.TrainedModel):
 
 
 class FloatActions(extend.DQN):
-    def act(self, params, hyper, features, key, explore):
+    def act(self, params, hyper, features, key, explore, action_mask):
         return self.q(params["q"], features)
 
 
@@ -139,7 +139,7 @@ class EchoingDQN(extend.DQN):
         return super().loss(params, target, hyper, rollout)[0], {"obs_loss": 0.0}
 
 
-class Stubborn(Empty):
+class Stubborn(extend.Learner):
     """The least that a learner can be."""
 
     class Options(extend.Options):
@@ -148,10 +148,10 @@ class Stubborn(Empty):
     def init(self, key, features):
         return {"unused": jnp.zeros(1)}, None
 
-    def act(self, params, hyper, features, key, explore):
+    def act(self, params, hyper, features, key, explore, action_mask):
         return jnp.ones(len(features), jnp.int32)
 
-    def update(self, params, state, hyper, rollout, updates, real):
+    def update(self, params, state, hyper, experience, updates, key):
         return params, state, {}
 
 

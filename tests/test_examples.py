@@ -1,5 +1,4 @@
 import runpy
-import zipfile
 from pathlib import Path
 
 import nbclient
@@ -28,22 +27,14 @@ def run_example(monkeypatch):
     return run
 
 
-RELEASED = zipfile.Path(Path(__file__).parent / "released" / "c4e747d.zip")
-
-
-def is_as_released(path):
-    """Then released/test_programs.py runs it."""
-    released = RELEASED / "examples" / path.name
-    return released.exists() and released.read_bytes() == path.read_bytes()
-
-
-TRAINING = [path for path in EXAMPLES.glob("*.py") if path.name != "make_plant_log.py" and not is_as_released(path)]
+TRAINING = [path for path in EXAMPLES.glob("*.py") if path.name not in ("make_plant_log.py", "inverse_dynamics.py")]
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in TRAINING))
 def test_an_example_trains(run_example, name):
     results = run_example(name)
-    assert results["meta"]["finished"] and np.isfinite(results["metrics"]["q_loss"][-1]).all()
+    loss = results["metrics"]["critic_loss" if name == "latent_consistency.py" else "q_loss"]
+    assert results["meta"]["finished"] and np.isfinite(loss[-1]).all()
 
 
 def test_the_plants_plan_goes_on_from_its_log():

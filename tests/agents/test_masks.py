@@ -124,7 +124,7 @@ def test_a_mask_that_is_not_observed_is_learned_for_imagination():
     with pytest.raises(worldmodel.InputError, match="may act illegally"):
         policy([0.0])
     agent, rows = policy.setup.agent, blank_rows(policy.setup.task, 64, 1)
-    rollout, _ = agent.imagine(policy.state(), rows, KEY, KEY)
+    rollout = agent.imagine(policy.state(), rows, KEY, KEY).rollout
     np.testing.assert_array_equal(rollout.action_masks[0], np.tile(MASKS[0], (64, 1)))
     assert jnp.take_along_axis(rollout.action_masks[:-1], rollout.actions[..., None], axis=2).all()
 

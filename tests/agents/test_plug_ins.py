@@ -110,7 +110,7 @@ def test_an_extra_loss_reaches_the_parameters_of_every_learned_model(model):
 
     def loss(params, key):
         observed = agent.model.observe_windows(params, windows, key)
-        return agent.extra_losses({"same": {}}, {"same": {"weight": 1.0}}, params, observed, key)[0]
+        return agent.trainer.extra_losses({"same": {}}, {"same": {"weight": 1.0}}, params, observed, key)[0]
 
     gradients = jax.jit(jax.grad(loss))(state.params["model"], jax.random.key(0))
     reached = {name for name, part in gradients.items() if any(np.any(x) for x in jax.tree.leaves(part))}
@@ -132,11 +132,11 @@ def test_an_extra_loss_reaches_the_parameters_of_every_learned_model(model):
         ("model", {"kind": "plugged:Linear"}, "agent.model.kind: 'plugged' has no 'Linear'; did you mean"),
         ("model", {"kind": plugged.Empty(0, 0)}, "a plug-in is a class"),
         ("learner", {"kind": "plugged:FloatActions"}, "actions [B, ...], here int32[8], but it gave float32[8, 5]"),
-        ("learner", {"kind": "plugged:Empty"}, "(plugged:Empty): needs a method init(key, features)"),
+        ("learner", {"kind": "plugged:Empty"}, "(plugged:Empty): must be a subclass of worldmodel.extend's Learner"),
         ("learner", {"kind": "plugged:StaleOption"}, 'read hyper["bonus"]'),
         ("learner", {"kind": "plugged:StaleNestedOption"}, 'read hyper["weight_decay"]'),
         ("learner", {"kind": "plugged:EchoingDQN"}, "already have a metric 'obs_loss'"),
-        ("model", {"kind": "plugged:Undecodable"}, "eval.model_errors need them), here float32[2, 8, 9]"),
+        ("model", {"kind": "plugged:Undecodable"}, "must say has_decoder = False), here float32[2, 8, 9]"),
         ("learner", {"kind": "plugged:ScoringDQN"}, "already have a metric 'score'"),
         ("learner", {"network": {"kind": "plugged:Collapsing"}}, "here [8, units] for float32[8, 9], but it gave float32[8]"),
         ("learner", {"network": {"kind": "plugged:TracedTorso"}}, "declare slope as a plain float"),

@@ -13,7 +13,7 @@ import worldmodel
 from worldmodel import InputError, extend
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.loop.build import build
-from worldmodel.loop.loop import Loop
+from worldmodel.loop.drivers import loop_for
 from worldmodel.trained.dream.model import WorldModel
 from worldmodel.trained.exporting.onnx_files import converted
 from worldmodel.trained.exporting.steps import model_step
@@ -117,8 +117,8 @@ def test_each_kind_of_plug_in_passes_its_checks_and_updates_beside_each_learner(
     if kind == "beside a history":
         np.savez("data.npz", **worldmodel.collect({"env": env}, 20, random=True))
         config["dataset"] = {"path": "data.npz"}
-    loop = Loop(build(make_plan(config).points[0].config))
-    assert {"q_loss", "critic_loss"} & set(loop.state_spec.tally.updates.values), "an update was traced"
+    loop = loop_for(build(make_plan(config).points[0].config))
+    assert {"q_loss", "critic_loss"} & set(loop.metric_names), "an update was traced"
 
 
 def test_a_subclass_of_the_ensemble_cannot_ignore_its_history():

@@ -12,8 +12,10 @@ from worldmodel import InputError
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.config.options.model_free import ENERGIES, LOSSES
 from worldmodel.experiment.experiment import Experiment
+from worldmodel.learners.sac import SACState
 from worldmodel.loop.schedule import Schedule
 from worldmodel.maths.distributions import squashed_gaussian
+from worldmodel.networks.optimiser import init_optimiser
 from worldmodel.replay.ring import Transition
 
 KEY = jax.random.key(0)
@@ -34,29 +36,29 @@ def test_the_policy_worked_example_and_its_tails():
 
 
 def test_sac_worked_example(monkeypatch):
-    agent, state = agent_of(tiny_soft("sac", agent__reward_scale=2))
+    agent, state = agent_of(tiny_soft("sac", agent={"reward_scale": 2, "critic_lr": 0}))
     params = state.params | {"alpha": {"log": jnp.log(0.2)}, "critic": jnp.array([[6, 4, 2.5], [7, 5, 1]])}
-    training = {"target": jnp.array([[5] * 3, [4.5] * 3])}
+    optimisers = state.training.optimisers | {"critic": init_optimiser(params["critic"])}
+    training = SACState(jnp.array([[5] * 3, [4.5] * 3]), optimisers)
 
     def q(critic, obs, action):
         """A table: of the stored actions, unless the actor chose these at the rows' own observations."""
         return jnp.where((action[0, 0] == 9) & (obs[0, 0] == 0), jnp.array([[3.0], [3.5]]), critic)
 
-    monkeypatch.setattr(agent, "q", q)
-    monkeypatch.setattr(agent.actor, "sample", lambda *_: (jnp.full((3, 2), 9.0), jnp.full(3, LOG_PI)))
-    state = state._replace(params=params, training=training)
-    monkeypatch.setattr(agent, "descend", lambda state, losses: (state, losses))
+    monkeypatch.setattr(agent.sac, "critics", q)
+    monkeypatch.setattr(agent.sac.actor, "sample", lambda *_: (jnp.full((3, 2), 9.0), jnp.full(3, LOG_PI)))
     batch = batch_of(np.zeros((3, 6)), [1.0, 0, 1], [False, False, True], [False, True, False])
-    losses = agent.update(state, batch._replace(action=jnp.zeros((3, 1, 2))), 0, KEY)[1]
-    found = {name: float(loss(params[name])[0]) for name, loss in losses.items()}
+    batch = batch._replace(action=jnp.zeros((3, 1, 2)))
+    after, metrics = jax.jit(agent.update)(state._replace(params=params, training=training), batch, 0, KEY)
+    found = {name: float(metrics[f"{name}_loss"]) for name in ("critic", "actor", "alpha")}
     assert found == pytest.approx({"critic": 0.220168, "actor": -2.729234, "alpha": -0.070766}, abs=1e-5)
-    assert jax.grad(lambda alpha: losses["alpha"](alpha)[0])(params["alpha"])["log"] == pytest.approx(
-        -0.070766, abs=1e-5
-    )
+    gradient = after.training.optimisers["alpha"].mu["log"] / (1 - state.hyper["optimiser"]["b1"])
+    assert gradient == pytest.approx(-0.070766, abs=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["sac", "crl"])
-def test_every_gradient_is_taken_before_any_step(kind):
+def test_only_sacs_actor_sees_another_parts_step(kind):
+    """It climbs the new critics. Every other gradient is of the parts as they were."""
     agent, state = agent_of(tiny_soft(kind, {"name": Line}))
     update, batch = jax.jit(agent.update), batch_of(jax.random.normal(KEY, (8, 2)))
     usual = update(state, batch, 0, KEY)[0]
@@ -67,12 +69,13 @@ def test_every_gradient_is_taken_before_any_step(kind):
             for name in after.params
             if jax.tree.all(jax.tree.map(np.array_equal, after.params[name], usual.params[name]))
         }
-        assert same == {"actor", "critic", "alpha"} - {part}
+        moved = {"critic", "actor"} if (kind, part) == ("sac", "critic") else {part}
+        assert same == {"actor", "critic", "alpha"} - moved
     if kind == "sac":
         expected = jax.tree.map(
             lambda old, new: 0.995 * old + 0.005 * new, state.params["critic"], usual.params["critic"]
         )
-        jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-7), usual.training["target"], expected)
+        jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-7), usual.training.target, expected)
         assert not np.array_equal(*(critic["linear"]["w"] for critic in state.params["critic"].values()))
 
 

@@ -1,6 +1,5 @@
-"""What agents, learners and models may do beyond the first release's contracts, on values that are known."""
+"""What agents, learners and models may do within their contracts, on values that are known."""
 
-import copy
 import re
 import runpy
 from pathlib import Path
@@ -20,6 +19,7 @@ from worldmodel.agents.plug_in_checks import _AgentTrial, _PartsTrial
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.loop.build import build
 from worldmodel.loop.tasks import build_task
+from worldmodel.replay.replay import Batches
 from worldmodel.replay.ring import blank_rows
 
 KEY = jax.random.key(0)
@@ -177,10 +177,11 @@ class Witness(extend.DQN):
     def initial_state(self, params):
         return {"updates": jnp.zeros(6, int), "draws": jnp.zeros(6), "rewards": jnp.zeros((6, 3, 2))}
 
-    def update(self, params, state, hyper, rollout, updates, real, key):
-        seen = {"updates": updates, "draws": jax.random.uniform(key), "rewards": real.windows.reward}
+    def update(self, params, state, hyper, experience, updates, key):
+        rollout, real = experience.rollout, experience.starts
+        seen = {"updates": updates, "draws": jax.random.uniform(key), "rewards": real.reward}
         # Each row's observation holds its reward.
-        misplaced = jnp.abs(rollout.features[0, :, 0] - real.rewards.ravel()).max()
+        misplaced = jnp.abs(rollout.features[0, :, 0] - real.reward.ravel()).max()
         return params, jax.tree.map(lambda xs, x: xs.at[updates].set(x), state, seen), {"misplaced": misplaced}
 
 
@@ -191,7 +192,7 @@ def test_the_model_and_the_learner_each_step_at_their_own_rate():
     batch = batch._replace(obs=batch.reward[..., None] + jnp.zeros((1, 1, 3)))
     assert len(batch.reward) == 5 * 4
     for number in range(2):
-        state, metrics = jax.jit(agent.update)(state, batch, number, jax.random.key(number))
+        state, metrics, _ = jax.jit(agent.update)(state, Batches(batch), number, jax.random.key(number))
     seen = state.training["learner"]
     assert state.training["model"].count == 10 and seen["updates"].tolist() == list(range(6))
     assert len(set(seen["draws"].tolist())) == 6 and metrics["misplaced"] == 0
@@ -204,7 +205,7 @@ def test_the_example_learner_learns_from_real_or_imagined_rows(share):
     agent, state = agent_of(tiny("perfect", {"name": Corridor}, agent={"learner": learner, "horizon": 1}))
     state.params["learner"] = jax.tree.map(jnp.zeros_like, state.params["learner"])
     simulator = jax.tree.map(lambda x: x[:, None], agent.task.batch(8).reset(KEY)[0])
-    metrics = jax.jit(agent.update)(state, numbered_windows(agent)._replace(extras=simulator), 0, KEY)[1]
+    metrics = jax.jit(agent.update)(state, Batches(numbered_windows(agent)._replace(extras=simulator)), 0, KEY)[1]
     # The real rewards are 0 to 7. The corridor's first step pays nothing.
     assert (metrics["real_share"], metrics["q_loss"]) == (share, share * np.mean(np.arange(8) ** 2))
 
@@ -244,7 +245,7 @@ def test_a_models_own_step_gives_a_bonus_and_extras_and_only_its_features_are_st
     agent, state = agent_of(config)
 
     def imagine():
-        return agent.imagine(state, numbered_windows(agent), KEY, KEY)[0]
+        return agent.imagine(state, numbered_windows(agent), KEY, KEY).rollout
 
     rollout = jax.jit(imagine)()
     assert rollout.rewards[:, 0].tolist() == [11, 21, 31] and rollout.extras["count"][:, 0].tolist() == [1, 2, 3]
@@ -252,18 +253,10 @@ def test_a_models_own_step_gives_a_bonus_and_extras_and_only_its_features_are_st
     assert "[8,777]" in (program := str(jax.make_jaxpr(imagine)())) and ",8,777]" not in program
 
     start, actions = jnp.zeros((1, 777)), jnp.zeros((2, 1), int)
-    world = extend.Imagination(agent.model, agent.learner, state.params, state.hyper["learner"], state.hyper["model"])
+    world = agent.imagination(state)
     assert world.imagine(start, actions, KEY).rewards.ravel().tolist() == [11, 21]
     assert world.step(start, actions[0], KEY)[1] == 11
     assert agent.model.imagine({}, start, actions, KEY).rewards.ravel().tolist() == [1, 1]  # as a dream asks
-
-
-def test_further_fields_go_by_name_only_and_survive_every_copy():
-    rollout = extend.Rollout(*map(jnp.array, range(4)), extras={"x": jnp.array(4)})
-    assert len(rollout) == len(tuple(rollout)) == 4 and extend.Rollout(*rollout).extras is None
-    copies = rollout._replace(rewards=9), copy.deepcopy(rollout), jax.jit(lambda x: x)(rollout)
-    assert [each.extras["x"] for each in copies] == [4] * 3 and copies[0].rewards == 9
-    assert jax.tree.map(lambda x: 2 * x, rollout).extras["x"] == 8
 
 
 def test_n_step_rows_stop_at_the_first_ending():

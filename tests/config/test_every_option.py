@@ -24,10 +24,10 @@ from worldmodel.config.loading.plan import make_plan
 from worldmodel.config.options.schema import Config
 from worldmodel.config.options.section import TRACED, OnlyIf, PlugIn, choices_of, kinds_of, section_classes
 from worldmodel.loop import build as build_module
-from worldmodel.loop.acting import begin_episodes, choose_actions
+from worldmodel.loop.acting import Playing, choose
 from worldmodel.loop.build import build
+from worldmodel.loop.drivers import loop_for
 from worldmodel.loop.evaluation import measure, select_members
-from worldmodel.loop.loop import Loop, Replay
 from worldmodel.migrations.spaces import FIRST_SPACES
 from worldmodel.results.loading import load_params
 
@@ -219,7 +219,7 @@ class Behaviour:
 
     @functools.cached_property
     def loop(self):
-        return Loop(self.setup)
+        return loop_for(self.setup)
 
     def schedule(self):
         schedule = self.setup.schedule
@@ -233,8 +233,8 @@ class Behaviour:
         agent, envs = self.setup.agent, self.setup.task.batch(self.setup.schedule.num_envs)
 
         def act(hyper, state, key):
-            state, episodes = state._replace(hyper=hyper), begin_episodes(agent, envs, key)
-            return [choose_actions(agent, state, episodes, key, explore)[1] for explore in (True, False)]
+            state, playing = state._replace(hyper=hyper), Playing.begun(agent, envs, key)
+            return [choose(agent, explore, envs, state, playing, key, 0)[1] for explore in (True, False)]
 
         state = jax.eval_shape(agent.init, self.key, self.hyper)
         return computation(act, state.hyper, state, self.key)
@@ -242,13 +242,12 @@ class Behaviour:
     def learning(self):
         loop, state, schedule = self.loop, self.loop.state_spec, self.setup.schedule
 
-        def learn(hyper, agent, replay, clock, phase, key):
-            agent = loop.agent.on_stage(agent._replace(hyper=hyper), loop._stage(clock, phase))
-            agent = loop.learn(agent, replay, clock, phase, key)[0]
+        def learn(hyper, state, clock, phase, offline):
+            state = loop.begin_iteration(state._replace(agent=state.agent._replace(hyper=hyper)), clock, phase)
+            agent = loop.update(state.agent, state.replay, clock, phase, offline, self.key)[0]
             return agent.params, agent.training
 
-        replay, now = Replay(state.ring, state.episode_index, loop.offline, state.film), schedule.clock_at(0)
-        return computation(learn, state.agent.hyper, state.agent, replay, now, schedule.phase_at(0)[0], self.key)
+        return computation(learn, state.agent.hyper, state, schedule.clock_at(0), schedule.phase_at(0)[0], loop.offline)
 
     def data(self):
         return [x.tobytes() for x in jax.tree.leaves(self.loop.offline)], repr(self.setup.task.action_space)
@@ -262,7 +261,7 @@ class Behaviour:
 
     def selecting(self):
         pbt = self.setup.config.population and self.setup.config.population.pbt
-        return pbt and computation(functools.partial(select_members, self.setup), self.loop.state_spec, 0)
+        return pbt and computation(functools.partial(select_members, self.setup), self.loop.state_spec, None, 0)
 
     def reads(self, path):
         paths = [

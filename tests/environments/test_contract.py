@@ -59,9 +59,11 @@ def test_only_finished_copies_are_reset_and_none_if_no_run_needs_it():
             jax.debug.callback(lambda: calls.append(1))
             return super().reset(key)
 
-    envs = TaskBatch(Task(Noisy()), 2)
-    outcome = envs.step(KEY, envs.reset(KEY)[0], jnp.zeros(2, int))
-    reset = jax.vmap(lambda done: envs.reset_where(KEY, done, outcome.state, outcome.obs)[1][:, 0])
+    envs = TaskBatch(Task(Noisy(2)), 2)
+    start = envs.reset(KEY)[0]
+    reset = jax.vmap(
+        lambda done: envs.advance(KEY, start._replace(simulator=1 * done), jnp.zeros(2, int), True)[2][:, 0]
+    )
     jax.effects_barrier()
     calls.clear()
     assert reset(jnp.zeros((2, 2), bool)).tolist() == [[1, 1], [1, 1]]

@@ -18,6 +18,7 @@ from worldmodel.experiment import checkpoints
 from worldmodel.experiment.experiment import Experiment
 from worldmodel.experiment.wave import Wave
 from worldmodel.maths.replicas import AXIS
+from worldmodel.replay.replay import Batches
 from worldmodel.replay.ring import Transition
 from worldmodel.results.loading import load_params
 from worldmodel.runtime import hosts
@@ -39,17 +40,21 @@ def test_the_parts_see_different_rows_and_keep_one_agent(config):
     while wave.iteration < 15:
         wave.advance(15)
     replicas = list(wave.replicas())
-    assert (len(replicas), replicas[0].ring.reward.shape, experiment.groups[0].loop.agent.sampler.batch_size) == (
+    assert (
+        len(replicas),
+        replicas[0].replay.ring.reward.shape,
+        experiment.groups[0].loop.agent.sampler.batch_size,
+    ) == (
         4,
         (10, 2),
         4,
     )
     assert_same_trees(replicas[0].agent, replicas[1].agent)
     assert_same_trees(replicas[2].agent, replicas[3].agent)
-    assert len({replica.ring.action.tobytes() for replica in replicas}) == 4
+    assert len({replica.replay.ring.action.tobytes() for replica in replicas}) == 4
     metrics = wave.measure()
     assert metrics["train_episodes"].tolist() == [4 * (15 // (7 if "her" in config["agent"] else 3))] * 2
-    losses = [replica.tally.updates.values["critic_loss"] for replica in replicas]
+    losses = [replica.metrics.updates.values["critic_loss"] for replica in replicas]
     np.testing.assert_allclose(metrics["critic_loss"], np.reshape(losses, (2, 2)).mean(axis=1), 1e-5)
 
 
@@ -63,8 +68,8 @@ def test_a_split_update_is_the_whole_batchs(config):
     batch = Transition(obs, action, obs[..., 1], obs + 1, *jnp.zeros((2, 8, 1), bool))
 
     def mean_gradient(batch):
-        training = agent.update(state, batch, 0, jax.random.key(0))[0].training
-        return (training["critic"] if is_crl else training["learner"].optimiser).mu
+        training = agent.update(state, batch if is_crl else Batches(batch), 0, jax.random.key(0))[0].training
+        return (training["critic"] if is_crl else training["learner"].optimisers["q"]).mu
 
     halves = jax.tree.map(lambda x: x.reshape(2, 4, *x.shape[1:]), batch)
     split, whole = jax.jit(jax.vmap(mean_gradient, axis_name=AXIS))(halves), jax.jit(mean_gradient)(batch)

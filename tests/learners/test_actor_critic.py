@@ -11,8 +11,9 @@ from environments.task import Task
 from worldmodel import InputError
 from worldmodel.config.options.learners import ActorCriticOptions
 from worldmodel.learners.actor_critic import NormalPolicy, Targets, replay_returns
-from worldmodel.learners.contract import RealSteps
+from worldmodel.learners.contract import Experience
 from worldmodel.models.contract import Rollout
+from worldmodel.replay.ring import Transition
 
 KEY = jax.random.key(0)
 ROLLOUT = Rollout(
@@ -21,7 +22,7 @@ ROLLOUT = Rollout(
     rewards=jnp.array([[1.0], [0], [2], [5]]),
     continuations=jnp.array([[1], [0.5], [0], [1]]),
 )
-REAL = RealSteps(jnp.array([[2.0]]), jnp.array([[False]]), jnp.array([[False]]), jnp.eye(6)[5:])
+REAL = Transition(None, None, jnp.array([[2.0]]), jnp.eye(6)[None, 5:], *jnp.zeros((2, 1, 1), bool))
 VALUES, RETURNS, WEIGHTS = np.array([[0.5, 1, 2, 3], [1.828, 0.9, 2, 8.6], [1, 0.9, 0.405, 0]])
 
 
@@ -62,7 +63,7 @@ def test_continuous_policy_worked_example():
 
 def test_replay_returns_worked_example():
     flags = (jnp.arange(4)[None] == row for row in (2, 1))
-    real = RealSteps(jnp.array([[1.0, 2, 3, 4]]), *flags, None)
+    real = Transition(None, None, jnp.array([[1.0, 2, 3, 4]]), None, *flags)
     hyper = {"gamma": 0.9, "return_lambda": 0.8}
     found = replay_returns(real, jnp.array([10.0, 20, 30, 40]), jnp.array([5.0, 6, 7, 8]), hyper)
     np.testing.assert_allclose(found, [16.48, 20, 3, 40], 1e-5)
@@ -93,13 +94,15 @@ def test_the_critics_loss_and_that_its_targets_are_constants(options, returns, w
 def test_an_update_tracks_the_returns_before_using_them_and_moves_the_slow_critic_every_period(return_norm):
     learner, hyper = learner_of(tau=0.25, target_period=2, critic_lr=0.1, actor_lr=0, return_norm=return_norm)
     state = learner.init(KEY, jnp.eye(6))[1]._replace(slow_critic=table([0] * 6), return_range=jnp.array([0.0, 10]))
-    update = jax.jit(learner.update)
-    params, after, metrics = update(PARAMS, state, hyper, ROLLOUT, 0, REAL)
+    update = jax.jit(
+        lambda updates: learner.update(PARAMS, state, hyper, Experience(ROLLOUT, REAL, REAL, None), updates, KEY)
+    )
+    params, after, metrics = update(0)
     spread = 0.99 * 10 + 0.01 * np.diff(np.percentile(RETURNS, [5, 95])).item()
     assert metrics["return_scale"] == pytest.approx(spread if return_norm else 1, 1e-5)
     assert not after.slow_critic["linear"]["w"].any()
     np.testing.assert_array_equal(params["actor"]["linear"]["w"], PARAMS["actor"]["linear"]["w"])
-    params, after, _ = update(PARAMS, state, hyper, ROLLOUT, 1, REAL)
+    params, after, _ = update(1)
     assert params["critic"]["linear"]["w"][0, 0] == pytest.approx(0.6, 1e-4)
     np.testing.assert_allclose(after.slow_critic["linear"]["w"], 0.25 * params["critic"]["linear"]["w"], 1e-6)
 

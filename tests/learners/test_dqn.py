@@ -5,14 +5,17 @@ import pytest
 from helpers import agent_of, assert_same_trees, tiny
 from probes import Corridor
 
+from worldmodel.learners.contract import Experience
 from worldmodel.models.contract import Rollout
 
+KEY = jax.random.key(0)
 ROLLOUT = Rollout(
     features=jnp.eye(4)[:, None],
     actions=jnp.zeros((3, 1), int),
     rewards=jnp.array([[-1], [-0.5], [0]]),
     continuations=jnp.array([[0.9], [0.5], [0.8]]),
 )
+EXPERIENCE = Experience(ROLLOUT, None, None, None)
 
 
 def table(values):
@@ -34,7 +37,7 @@ def test_loss_worked_example(model, double, expected):
     online, target = [[-2, -1], [0, -1], [0.1, 0.2]], [[-1, -1.5], [-0.4, -0.1], [0, 0.3]]
     losses = []
     for t, q in enumerate([-2, -1, -0.2]):
-        step = Rollout(jnp.eye(2)[:, None], *(x[t : t + 1] for x in ROLLOUT[1:]))
+        step = Rollout(jnp.eye(2)[:, None], *(x[t : t + 1] for x in ROLLOUT[1:4]))
         losses.append(learner.loss(table([[q, 9], online[t]]), table([[9, 9], target[t]]), hyper, step)[0])
     assert np.mean(np.array(losses) * [1, 0.9, 0.45]) == pytest.approx(expected, rel=1e-5)
 
@@ -49,11 +52,11 @@ def test_steps_are_weighted_by_survival_only_on_episodic_tasks(episodic, expecte
 
 def test_the_target_is_copied_every_period():
     learner, hyper = dqn(target_period=3, lr=0.1)
-    params, state = learner.init(jax.random.key(0), jnp.eye(4))
+    params, state = learner.init(KEY, jnp.eye(4))
     history = []
     for update in range(7):
         history.append(params)
-        params, state, _ = jax.jit(learner.update)(params, state, hyper, ROLLOUT, update)
+        params, state, _ = jax.jit(learner.update)(params, state, hyper, EXPERIENCE, update, KEY)
         assert_same_trees(state.target, history[update // 3 * 3])
 
 
@@ -61,9 +64,9 @@ def test_without_a_target_q_bootstraps_from_itself():
     finals = []
     for options in ({"use_target": False}, {"target_period": 1}):
         learner, hyper = dqn(lr=0.1, **options)
-        params, state = learner.init(jax.random.key(0), jnp.eye(4))
+        params, state = learner.init(KEY, jnp.eye(4))
         for update in range(3):
-            params, state, _ = jax.jit(learner.update)(params, state, hyper, ROLLOUT, update)
+            params, state, _ = jax.jit(learner.update)(params, state, hyper, EXPERIENCE, update, KEY)
         finals.append(params["q"]["linear"]["w"])
     np.testing.assert_allclose(*finals, rtol=1e-5)
 
@@ -79,7 +82,7 @@ def test_without_a_target_q_bootstraps_from_itself():
 )
 def test_how_often_the_better_action_is_taken(options, explore, expected):
     learner, hyper = dqn(**options)
-    actions = learner.act(table([[0, 1]]), hyper, jnp.ones((20_000, 1)), jax.random.key(0), explore)
+    actions = learner.act(table([[0, 1]]), hyper, jnp.ones((20_000, 1)), KEY, explore)
     assert actions.mean() == pytest.approx(expected, abs=0.01 * (expected < 1))
 
 
@@ -94,14 +97,14 @@ def test_a_lambda_return_follows_the_rollout_while_it_is_greedy(next_action, fir
 
 def test_the_target_and_the_evaluated_weights_trail_q():
     learner, hyper = dqn(target_period=1, target_tau=0.25, eval_averaging=0.5, lr=0.1)
-    params, state = learner.init(jax.random.key(0), jnp.eye(4))
+    params, state = learner.init(KEY, jnp.eye(4))
     weights = []
     for update in (1000, 1001):
         weights.append(params["q"]["linear"]["w"])
-        params, state, _ = jax.jit(learner.update)(params, state, hyper, ROLLOUT, update)
+        params, state, _ = jax.jit(learner.update)(params, state, hyper, EXPERIENCE, update, KEY)
     (first, second), last = weights, params["q"]["linear"]["w"]
     np.testing.assert_allclose(state.target["q"]["linear"]["w"], 0.75 * first + 0.25 * second, atol=1e-6)
     np.testing.assert_allclose(params["averaged"]["linear"]["w"], (first + second) / 4 + last / 2, atol=1e-6)
 
     params |= {"q": table([[0, 1]])["q"], "averaged": table([[1, 0]])["q"]}
-    assert learner.act(params, hyper, jnp.ones((1, 1)), jax.random.key(0), False) == 0
+    assert learner.act(params, hyper, jnp.ones((1, 1)), KEY, False) == 0

@@ -1,4 +1,4 @@
-"""Gymnasium environments in the compiled loop."""
+"""Gymnasium environments in their plain loop."""
 
 import os
 import signal
@@ -12,7 +12,6 @@ from probes import PythonCounter
 import worldmodel
 from worldmodel import InputError
 from worldmodel.config.options.schema import EnvOptions
-from worldmodel.experiment import checkpoints
 from worldmodel.loop.tasks import build_task
 
 COUNTER = {"name": PythonCounter, "length": 4}
@@ -56,9 +55,9 @@ def test_resuming_between_episodes_is_exact():
 
 def test_resuming_in_mid_episode_truncates_it(tmp_path):
     stopped_and_resumed(tiny(env=COUNTER | {"length": 7}, num_seeds=1, loop__buffer_size=60), 20)
-    stored = checkpoints._read_chunk(tmp_path / "run/checkpoints/wave-0/60/part-0")
-    assert (stored["ring.obs"][0, 17:23, 0, 0] // 1).tolist() == [3, 4, 5, 0, 1, 2]
-    assert np.flatnonzero(stored["ring.truncated"][0]).tolist() == [19]
+    stored = np.load(tmp_path / "run/checkpoints/wave-0/60/part-0.npz")
+    assert (stored["replay.ring.obs"][0, 17:23, 0, 0] // 1).tolist() == [3, 4, 5, 0, 1, 2]
+    assert np.flatnonzero(stored["replay.ring.truncated"][0]).tolist() == [19]
     assert worldmodel.load("run")["metrics"]["train_return"][2, 0] == 28
 
 

@@ -68,10 +68,10 @@ def test_counts_need_not_divide_one_another():
     loop = {"num_envs": 3, "steps_per_iter": 2, "updates_per_iter": 5, "learning_starts": 13, "buffer_size": 20}
     config = tiny(env={"name": Counter, "length": 4}, steps=50, loop=loop, num_seeds=1)
     state = advance(started(config), 9)
-    assert state.agent.training["learner"].optimiser.count == (9 - 3) * 5
+    assert state.agent.training["learner"].optimisers["q"].count == (9 - 3) * 5
     # Of 18 steps, the ring of 7 holds the last, with the head at 18 % 7.
-    assert np.roll(state.ring.obs[:, 0, 0], -4).tolist() == [step % 4 for step in range(11, 18)]
-    assert state.ring.obs.shape == (7, 3, 2)
+    assert np.roll(state.replay.ring.obs[:, 0, 0], -4).tolist() == [step % 4 for step in range(11, 18)]
+    assert state.replay.ring.obs.shape == (7, 3, 2)
 
     metrics = {name: values[:, 0].tolist() for name, values in worldmodel.train(config)["metrics"].items()}
     assert (metrics["steps"], metrics["updates"]) == ([0, 24, 42, 54], [0, 5, 20, 30])
@@ -85,10 +85,10 @@ def test_warm_up_is_exactly_as_asked_and_random_steps_are_uniform():
     greedy = {"exploration": "epsilon_greedy", "epsilon": 0, "lr": 0, "optimiser": {"weight_decay": 0}}
     loop = {"learning_starts": 37, "random_steps": 25, "buffer_size": 60}
     wave = started(tiny(env={"name": Constant}, agent__learner=greedy, loop=loop, num_seeds=1))
-    assert advance(wave, 37).agent.training["learner"].optimiser.count == 0
+    assert advance(wave, 37).agent.training["learner"].optimisers["q"].count == 0
     state = advance(wave, 60)
-    assert state.agent.training["learner"].optimiser.count == 23
-    assert (len(np.unique(state.ring.action[:25])), len(np.unique(state.ring.action[25:]))) == (2, 1)
+    assert state.agent.training["learner"].optimisers["q"].count == 23
+    assert (len(np.unique(state.replay.ring.action[:25])), len(np.unique(state.replay.ring.action[25:]))) == (2, 1)
 
 
 @pytest.mark.filterwarnings("ignore:.*episodic_env")
@@ -117,7 +117,7 @@ def test_steps_are_counted_past_int32():
 
 def test_training_updates_the_state_in_place():
     wave = started(tiny(loop__buffer_size=10**6, num_seeds=1))
-    ring = sum(x.nbytes for x in jax.tree.leaves(advance(wave, 1).ring))
+    ring = sum(x.nbytes for x in jax.tree.leaves(advance(wave, 1).replay.ring))
     assert ring == 10**6 * (9 + 9 + 4 + 4 + 1 + 1)
     assert wave.program.scratch_bytes() < ring / 100
 
@@ -126,5 +126,6 @@ def test_training_updates_the_state_in_place():
 def test_the_rewards_seen_are_those_of_the_rows_written(steps, expected, monkeypatch):
     monkeypatch.setattr(evaluation, "SLOTS_AT_ONCE", 4)
     setup, slots = build(make_plan(tiny()).points[0].config), jnp.arange(10)[:, None]
-    state = SimpleNamespace(ring=SimpleNamespace(reward=1.0 + slots, terminated=slots % 3 == 0))
+    ring = SimpleNamespace(reward=1.0 + slots, terminated=slots % 3 == 0)
+    state = SimpleNamespace(replay=SimpleNamespace(ring=ring))
     np.testing.assert_array_equal(list(evaluation.rewards_seen(setup, state, jnp.int32(steps)).values()), expected)

@@ -10,7 +10,6 @@ from probes import Line
 import worldmodel
 from worldmodel import InputError
 from worldmodel.config.loading.plan import make_plan
-from worldmodel.experiment.checkpoints import _read_chunk
 from worldmodel.experiment.experiment import Experiment
 from worldmodel.experiment.training import Training
 from worldmodel.replay.offline import mixed
@@ -83,7 +82,7 @@ def test_resuming_is_exact(tuned, iteration):
 
 def test_regret_counts_every_finished_training_episode(tuned):
     rewards = worldmodel.load(tuned[1])["metrics"]["train_reward"][4:].T.reshape(2, 10, 10)
-    stored = _read_chunk(tuned[1] / "checkpoints/wave-0/125/part-0")
+    stored = np.load(tuned[1] / "checkpoints/wave-0/125/part-0.npz")
     np.testing.assert_allclose(
         worldmodel.load(tuned[1])["metrics"]["regret"][-1], 1 - rewards.any(axis=2).mean(axis=1), atol=1e-6
     )

@@ -16,7 +16,7 @@ from worldmodel.config.loading.plan import make_plan
 from worldmodel.experiment.experiment import Experiment
 from worldmodel.experiment.training import Training
 from worldmodel.loop.build import build
-from worldmodel.loop.loop import Loop
+from worldmodel.loop.drivers import loop_for
 from worldmodel.results.folder import RunFolder
 from worldmodel.runtime.signals import StopRequest
 
@@ -76,8 +76,8 @@ def test_a_pair_trains_sweeps_and_resumes_exactly(pair):
 
 @pytest.mark.parametrize("pair", TRACED, ids=lambda pair: "-".join(pair[:2]))
 def test_a_pair_fits_together(pair):
-    loop = Loop(build(make_plan(config_of(*pair)).points[0].config))
-    assert {"actor_loss", "critic_loss"} <= set(jax.eval_shape(lambda tally: tally.read(), loop.state_spec.tally))
+    loop = loop_for(build(make_plan(config_of(*pair)).points[0].config))
+    assert {"actor_loss", "critic_loss"} <= set(jax.eval_shape(lambda metrics: metrics.read(), loop.state_spec.metrics))
 
 
 def test_those_are_all_the_allowed_pairs():

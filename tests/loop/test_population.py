@@ -132,10 +132,14 @@ def test_every_normaliser_sees_all_rows_and_a_broken_member_is_counted_contained
         wave.advance(10)
     state, metrics = next(wave.replicas()), wave.measure()
     np.testing.assert_allclose(
-        state.agent.params["statistics"]["mean"], [state.ring.obs[:10].mean((0, 1))] * 3, atol=1e-5
+        state.agent.params["statistics"]["mean"], [state.replay.ring.obs[:10].mean((0, 1))] * 3, atol=1e-5
     )
     assert np.isnan(metrics["member_score"][0]).tolist() == [False, True, False]
-    assert (metrics["score_not_finite"].tolist(), metrics["finite"].all(), np.isfinite(state.ring.obs).all()) == (
+    assert (
+        metrics["score_not_finite"].tolist(),
+        metrics["finite"].all(),
+        np.isfinite(state.replay.ring.obs).all(),
+    ) == (
         [1, 0],
         True,
         True,

@@ -48,7 +48,7 @@ def test_each_run_starts_from_its_own_and_frozen_pieces_never_change(source):
 def test_a_loaded_learner_bootstraps_from_itself(source):
     experiment = Experiment(reusing(source, parts=["model", "learner"]), only=[1])
     loop, stored = experiment.groups[0].loop, experiment.stored_parts[0]
-    state = loop.init(*loop.identity_spec[:3], stored, None).agent
+    state = loop.start(*loop.identity_spec[:3], stored, None).agent
     assert_same_trees(state.training["learner"].target, load_params(source / "params.pkl")[3]["learner"])
 
 

@@ -6,26 +6,30 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from worldmodel.maths.scales import in_own_units, magnitude, no_statistics, standardised, update_statistics
+from worldmodel.maths.scales import Scale, magnitude, no_statistics, update_statistics
 
 # A real entry, a flag that is rarely set, and a constant.
 ROWS = np.array([[1, 0, 7], [3, 0, 7], [5, 0, 7], [7, 2, 7]], np.float32)
 
 
-def scale_of(*batches):
+def statistics_of(*batches):
     return reduce(update_statistics, map(jnp.asarray, batches), no_statistics(batches[0].shape[1]))
 
 
+def standardised(statistics, values):
+    return Scale.of(statistics).standardised(values)
+
+
 def test_worked_example():
-    scale = scale_of(ROWS[:1], ROWS[1:3], ROWS[3:])
-    assert [scale[name].tolist() for name in ("low", "high", "two_valued")] == [[1, 0, 7], [7, 2, 7], [0, 1, 1]]
-    np.testing.assert_allclose(standardised(scale, ROWS[3]), [3 / 5**0.5, 1.5, 0], rtol=1e-6)
-    assert standardised(scale, jnp.array([1e6, -1e6, 8])).tolist() == [10, -10, 1]
-    np.testing.assert_allclose(in_own_units(scale, standardised(scale, ROWS)), ROWS, atol=1e-6)
+    statistics = statistics_of(ROWS[:1], ROWS[1:3], ROWS[3:])
+    assert [statistics[name].tolist() for name in ("low", "high", "two_valued")] == [[1, 0, 7], [7, 2, 7], [0, 1, 1]]
+    np.testing.assert_allclose(standardised(statistics, ROWS[3]), [3 / 5**0.5, 1.5, 0], rtol=1e-6)
+    assert standardised(statistics, jnp.array([1e6, -1e6, 8])).tolist() == [10, -10, 1]
+    np.testing.assert_allclose(Scale.of(statistics).in_own_units(standardised(statistics, ROWS)), ROWS, atol=1e-6)
 
 
 def test_an_entry_with_a_third_value_is_never_a_flag_again():
-    assert scale_of(*np.array([0, 1, 2, 0, 2], np.float32).reshape(5, 1, 1))["two_valued"] == 0
+    assert statistics_of(*np.array([0, 1, 2, 0, 2], np.float32).reshape(5, 1, 1))["two_valued"] == 0
 
 
 def test_before_any_row_values_stay_as_they_are():
@@ -36,11 +40,16 @@ def test_before_any_row_values_stay_as_they_are():
     ("rewards", "expected"), [([0, 0], 1), ([-1, -1], 1), ([3, -4], 12.5**0.5), ([1e-6] * 2, 1e-6)]
 )
 def test_the_size_of_rewards_is_their_root_mean_square(rewards, expected):
-    assert magnitude(scale_of(np.array(rewards, np.float32)[:, None])) == pytest.approx(expected, rel=1e-5)
+    assert magnitude(statistics_of(np.array(rewards, np.float32)[:, None])) == pytest.approx(expected, rel=1e-5)
 
 
 @given(st.sampled_from([1e-3, 1, 1e3]), st.integers(-500, 500), st.integers(1, 3))
 def test_units_do_not_matter(factor, shift, split):
     other = (factor * (ROWS + shift)).astype(np.float32)
-    expected = standardised(scale_of(ROWS), ROWS)
-    np.testing.assert_allclose(standardised(scale_of(other[:split], other[split:]), other), expected, atol=1e-3)
+    expected = standardised(statistics_of(ROWS), ROWS)
+    np.testing.assert_allclose(standardised(statistics_of(other[:split], other[split:]), other), expected, atol=1e-3)
+
+
+def test_a_fitted_scale_gives_a_constant_column_the_unit_asked_for():
+    rows = np.float32([[1, 0.1], [5, 0.1], [3, 0.1]] * 11)
+    np.testing.assert_allclose(Scale.fitted(rows, if_constant=7).unit, [(8 / 3) ** 0.5, 7], rtol=1e-6)

@@ -106,7 +106,9 @@ def test_what_is_too_unlikely_is_never_imagined():
 
 def test_members_disagree_far_from_the_data():
     model, params, _, rows = fitted()
-    near, far = (model.disagreement(params, rows.obs.at[:, 0].add(shift), rows.action).mean() for shift in (0, 50))
+    near, far = (
+        model.member_disagreement(params, rows.obs.at[:, 0].add(shift), rows.action).mean() for shift in (0, 50)
+    )
     assert near == pytest.approx(1, abs=0.3) and far > 5
 
 
@@ -156,7 +158,7 @@ def test_a_model_with_scales_does_the_same_in_other_units(kind):
     @jax.jit
     def seen(rows):
         scaled, windows = model.on_rows(params, rows), jax.tree.map(lambda x: x[:8].reshape(2, 4, *x.shape[1:]), rows)
-        loss, (_, observed) = model.window_loss(scaled, hyper, windows, KEY)
+        loss, _, observed = model.window_loss(scaled, None, hyper, windows, KEY)
         starts = model.starts(scaled, jax.tree.map(lambda x: x[:, -1], observed), KEY)
         rollout = model.imagine(scaled, starts, jnp.ones((2, 2), int), KEY)
         return loss, model.decode(scaled, rollout.features), rollout.rewards

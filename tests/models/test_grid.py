@@ -13,9 +13,9 @@ from worldmodel.config.loading.plan import make_plan
 from worldmodel.loop.build import build
 from worldmodel.loop.evaluation import evaluate
 from worldmodel.maths.kernels import neighbourhoods, shifted_groups
-from worldmodel.models.contract import ROW_LOSSES, STATISTICS, TRUSTED, TimeStep
+from worldmodel.models.contract import STATISTICS, TRUSTED, TimeStep
 from worldmodel.models.grid import drawn_event, observed_event
-from worldmodel.replay.samplers import as_rows
+from worldmodel.replay.replay import Batches
 
 KEY = jax.random.key(0)
 HISTORY = GRID_MODEL["history"]
@@ -39,7 +39,9 @@ def fitted():
     def step(number, now):
         drawn = jax.random.randint(jax.random.fold_in(KEY, number), (32,), 0, len(windows.reward))
         batch = jax.tree.map(lambda x: x[drawn], windows)
-        gradients = jax.grad(lambda trained: model.window_loss(trained | statistics, hyper, batch, KEY)[0])(now[0])
+        gradients = jax.grad(
+            lambda trained: model.window_loss(trained | statistics, None, hyper, batch, KEY).loss.mean()
+        )(now[0])
         change, state = adam.update(gradients, now[1])
         return optax.apply_updates(now[0], change), state
 
@@ -124,11 +126,12 @@ def test_rare_entries_earn_a_fading_bonus_and_a_doubtful_frame_ends_the_trust():
 
 
 def test_weights_weigh_the_loss_but_not_the_priorities():
-    model, params, hyper, windows = fresh()
-    rows = as_rows(model.observe_windows(params, jax.tree.map(lambda x: x[:1], windows), KEY))
-    weights, loss_of = jnp.array([2.0, 0, 0, 0, 3]), jax.jit(model.loss)
-    (loss, terms), plain = loss_of(params, hyper, rows, KEY, weights), loss_of(params, hyper, rows, KEY)[0]
-    np.testing.assert_allclose([loss, plain], [(weights * terms[ROW_LOSSES]).mean(), terms[ROW_LOSSES].mean()], 1e-5)
+    agent, state = agent_of(tiny("grid", {"name": Rain}, agent__model=WIDER))
+    windows, weights = jax.tree.map(lambda x: x[:5], fresh()[3]), jnp.array([2.0, 0, 0, 0, 3])
+    losses = jax.jit(agent.model.window_loss)(state.params["model"], None, state.hyper["model"], windows, KEY).loss
+    _, metrics, feedback = jax.jit(agent.update)(state, Batches(windows, windows, weights=weights), 0, KEY)
+    assert metrics["model_loss"] == pytest.approx(float((weights * losses).mean()), 1e-5)
+    np.testing.assert_allclose(feedback.losses, losses, 1e-5)
 
 
 def test_the_kernels_shift_cells_and_send_gradients_back():

@@ -2,7 +2,6 @@
 
 import functools
 import warnings
-from pathlib import Path
 
 import gymnasium
 import jax
@@ -13,7 +12,6 @@ from helpers import NETWORK, agent_of, assert_same_run, play, stopping_at, tiny,
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from worldmodel.replay.states import STATES, Stored
 
 import worldmodel
 from environments import Box, Discrete, Step
@@ -23,13 +21,13 @@ from environments.wrap import Wrap
 from worldmodel import InputError
 from worldmodel.config.options.networks import ImageOptions, NetworkOptions
 from worldmodel.config.options.schema import EnvOptions
-from worldmodel.experiment import checkpoints
 from worldmodel.experiment.experiment import Experiment
 from worldmodel.loop.tasks import build_task
 from worldmodel.maths.kernels import only_where
 from worldmodel.networks import images as nets
 from worldmodel.networks.layers import Network
 from worldmodel.replay.frames import FrameStore
+from worldmodel.replay.replay import Batches, Stored
 from worldmodel.replay.ring import Cursor, blank_rows, empty_ring, write
 from worldmodel.replay.samplers import gather
 from worldmodel.trained.dream import dreaming
@@ -133,32 +131,32 @@ def test_only_the_flagged_rows_are_computed_and_their_gradient_is_whole():
 
 @given(st.integers(0, 2**31), st.sampled_from([0.02, 0.3, 1.0]))
 def test_frames_kept_once_give_back_every_row_that_can_be_drawn(seed, chance_of_ending):
-    random, (task, store, add), slots = np.random.default_rng(seed), _film_of_three(), 8
-    film, cursor, history, first = store.empty(2), Cursor(0, 0), [], np.ones(2, bool)
+    random, (task, store, add), slots = np.random.default_rng(seed), _store_of_three(), 8
+    buffer, cursor, history, first = store.empty(2), Cursor(0, 0), [], np.ones(2, bool)
     ring, obs = empty_ring(store.numbered(blank_rows(task, 2)), slots), np.zeros((2, *task.obs_spec.shape), np.float32)
     for _ in range(random.integers(1, 30)):
         start, frame = np.float32(random.integers(0, 256, (2, 2, *task.frame_spec.shape)))
         obs = np.where(first[:, None], task.frames.first(start), obs)
         history.append(row := blank_rows(task, 2)._replace(obs=obs, next_obs=(obs := task.frames.pushed(obs, frame))))
-        film, ring, cursor = add(film, ring, cursor, row, first)
+        buffer, ring, cursor = add(buffer, ring, cursor, row, first)
         first = random.random(2) < chance_of_ending
-    whole = int(store.whole_rows(film, ring, cursor).filled)
+    whole = int(store.whole_rows(buffer, ring, cursor).filled)
     assert whole == min(len(history), slots) or (chance_of_ending > 0.1 and whole >= store.capacity // 2 - 1)
-    found = store.read(film, gather(ring, (cursor.head + np.arange(-whole, 0)[:, None]) % slots, np.arange(2)[None]))
+    found = store.read(buffer, gather(ring, (cursor.head + np.arange(-whole, 0)[:, None]) % slots, np.arange(2)[None]))
     for name in ("obs", "next_obs"):
         np.testing.assert_array_equal(getattr(found, name), [getattr(row, name) for row in history[-whole:]])
-    assert [x.dtype for x in film.parts] == [np.float32, np.uint8]
+    assert [x.dtype for x in buffer.parts] == [np.float32, np.uint8]
 
 
 @functools.cache
-def _film_of_three():
+def _store_of_three():
     task = Task(Camera({"speed": Box(0, 255, (1,)), "view": Box(0, 255, (32, 32), "uint8")}), wrap=Wrap(frame_stack=3))
     store = FrameStore(task, 8, 1)
     store.capacity = 12  # so that short episodes overflow it
 
-    def add(film, ring, cursor, row, first):
-        film, row = store.write(film, row, first)
-        return film, *write(ring, cursor, row)
+    def add(buffer, ring, cursor, row, first):
+        buffer, row = store.write(buffer, row, first)
+        return buffer, *write(ring, cursor, row)
 
     return task, store, jax.jit(add)
 
@@ -215,7 +213,7 @@ def test_what_cannot_be_drawn_or_is_no_image_is_refused():
         Experiment(tiny("rssm", {"name": "Inventory"}, agent__model=SMALL))
 
 
-def test_a_failed_block_leaves_the_frames_as_they_were(monkeypatch):
+def test_a_failed_iteration_leaves_the_frames_as_they_were(monkeypatch):
     config = tiny(
         env={"name": Fading, "pixels": 32}, agent__learner=SMALL, num_seeds=1, loop__buffer_size=12, eval__episodes=1
     )
@@ -241,7 +239,7 @@ def test_the_encoder_is_trained(kind):
         config, part = tiny("categorical", CATCH, agent__model=SMALL), lambda params: params["model"]["encoder"]
     agent, state = agent_of(config)
     batch = jax.tree.map(lambda x: x[:, None], play(agent.task, 8))
-    after, _ = jax.jit(agent.update)(state, batch, 0, KEY)
+    after = jax.jit(agent.update)(state, Batches(batch) if agent.batch_sizes else batch, 0, KEY)[0]
     assert all(jax.tree.leaves(jax.tree.map(lambda x, y: (x != y).any(), part(state.params), part(after.params))))
 
 
@@ -250,7 +248,9 @@ def test_encoding_each_frame_once_changes_no_loss(monkeypatch):
     windows = jax.tree.map(lambda x: x.reshape(4, 8, *x.shape[1:]), play(agent.task, 32))
 
     def loss():
-        return jax.jit(lambda: agent.model.window_loss(state.params["model"], state.hyper["model"], windows, KEY)[0])()
+        return jax.jit(
+            lambda: agent.model.window_loss(state.params["model"], None, state.hyper["model"], windows, KEY)[0]
+        )()
 
     once = float(loss())
     monkeypatch.setattr(agent.model, "_of_firsts", lambda first, function, *inputs: function(*inputs))
@@ -280,7 +280,7 @@ def test_the_critics_gradient_reaches_the_model_by_its_weight():
     off = state._replace(hyper=state.hyper | {"learner": state.hyper["learner"] | {"replay_weight": np.float32(0)}})
     update = jax.jit(joint.update)
     norms = [
-        float(f(x, batch, 0, KEY)[1]["model_grad_norm"])
+        float(f(x, Batches(batch), 0, KEY)[1]["model_grad_norm"])
         for f, x in ((jax.jit(plain.update), state), (update, off), (update, state))
     ]
     assert norms[0] == pytest.approx(norms[1], rel=1e-5) and norms[2] != pytest.approx(norms[0], rel=1e-5)
@@ -293,8 +293,8 @@ def test_a_model_of_pixels_trains_resumes_and_dreams(monkeypatch):
     worldmodel.train(config, "run", on_eval=stopping_at(20), progress=False)
     worldmodel.train(config, "run", resume=True, progress=False)
     assert_same_run("run", "whole")
-    stored = checkpoints._read_chunk(Path("run/checkpoints/wave-0/60/part-0"))
-    assert (np.abs(stored[f"agent.training.{STATES}"][0, 1:]).max(axis=1) >= 1).all()
+    stored = np.load("run/checkpoints/wave-0/60/part-0.npz")
+    assert (np.abs(stored["replay.annotations.states"][0, 1:]).max(axis=1) >= 1).all()
     monkeypatch.setattr(dreaming, "EPISODES_OF_IMAGES", 2)
     assert worldmodel.dream_run("run", "dream", horizon=2, context=1)["episodes"] == 2
     monkeypatch.setattr(dreaming, "free_host_memory", lambda: 0)

@@ -11,6 +11,7 @@ from worldmodel.config.options.agents import LatentModelOptions
 from worldmodel.loop.build import build
 from worldmodel.models.latent_variables import make_latents
 from worldmodel.networks.one_hot import dense
+from worldmodel.replay.replay import Batches
 from worldmodel.replay.ring import Transition
 
 KEY = jax.random.key(0)
@@ -210,10 +211,10 @@ def test_the_one_step_model_takes_symlog_observations_and_a_two_hot_reward():
 def test_rollouts_use_the_updated_model_and_a_fresh_batch():
     agent, state = agent_of(tiny("observation", {"name": Corridor}, agent__batch_size=1, agent__rollout_batch_size=3))
     assert agent.sampler.batch_size == 4
-    batch = jax.tree.map(lambda x: jnp.repeat(x, 4, 0)[:, None], row())
+    batch = Batches(*(jax.tree.map(lambda x, n=count: jnp.repeat(x, n, 0)[:, None], row()) for count in (1, 3)))
     update = jax.jit(lambda state, batch: agent.update(state, batch, 0, KEY)[1])
     baseline = update(state, batch)
-    other_starts = update(state, batch._replace(obs=batch.obs.at[1:].set(True)))
+    other_starts = update(state, batch._replace(starts=batch.starts._replace(obs=batch.starts.obs | True)))
     assert other_starts["model_loss"] == baseline["model_loss"]
     assert other_starts["q_loss"] != baseline["q_loss"]
     faster = state._replace(hyper=state.hyper | {"model": state.hyper["model"] | {"lr": np.float32(0.5)}})
@@ -223,7 +224,7 @@ def test_rollouts_use_the_updated_model_and_a_fresh_batch():
 def test_the_cpus_tuned_update_equals_the_plain_one_of_accelerators(monkeypatch):
     def metrics():
         agent, state = agent_of(tiny("categorical", {"name": Corridor}, agent__model__num_classes=32))
-        batch = jax.tree.map(lambda x: jnp.repeat(x, 8, 0)[:, None], row())
+        batch = Batches(jax.tree.map(lambda x: jnp.repeat(x, 8, 0)[:, None], row()))
         update = jax.jit(agent.update)
         return jax.tree.map(float, update(update(state, batch, 0, KEY)[0], batch, 1, KEY)[1])
 

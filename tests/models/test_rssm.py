@@ -10,6 +10,7 @@ from worldmodel.models.contract import TimeStep
 from worldmodel.models.latent_variables import make_latents
 from worldmodel.models.rssm import Belief, RowStates
 from worldmodel.networks.optimiser import init_optimiser, optimiser_step
+from worldmodel.replay.replay import Batches
 from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import as_rows
 
@@ -103,7 +104,7 @@ def test_what_each_loss_trains(plain):
 
     @jax.jit
     def gradients(weights):
-        return jax.grad(lambda p: model.window_loss(p, hyper | weights, window(terminated=[2]), KEY)[0])(params)
+        return jax.grad(lambda p: model.window_loss(p, None, hyper | weights, window(terminated=[2]), KEY)[0])(params)
 
     def trained(name):
         weights = {other: float(other == name) for other in hyper if other.endswith("_weight")}
@@ -119,7 +120,7 @@ def test_what_each_loss_trains(plain):
 def test_every_observation_is_scored_once_with_a_floor_for_each_state(plain):
     model, params, hyper = plain
     params = params | {"decoder": jax.tree.map(jnp.zeros_like, params["decoder"])}
-    terms = jax.jit(model.window_loss)(params, hyper | {"free_nats": 50.0}, window(truncated=[2]), KEY)[1][0]
+    terms = jax.jit(model.window_loss)(params, None, hyper | {"free_nats": 50.0}, window(truncated=[2]), KEY).metrics
     states_per_row = (5 + 2) / 5
     assert terms["obs_loss"] == pytest.approx(states_per_row * 3 * np.log(2), 1e-5)
     assert terms["kl_loss"] == pytest.approx(states_per_row * 1.1 * 50, 1e-5)
@@ -152,7 +153,7 @@ def test_the_prior_learns_what_an_action_leads_to_a_last_reward_and_only_true_en
     def learn_and_imagine(ends_by_terminating):
         def update(learned, key):
             rows = echoes(key, ends_by_terminating)
-            gradients = jax.grad(lambda p: model.window_loss(p, hyper, rows, key)[0])(learned[0])
+            gradients = jax.grad(lambda p: model.window_loss(p, None, hyper, rows, key)[0])(learned[0])
             return optimiser_step(*learned, gradients, hyper, options), None
 
         learned = jax.lax.scan(update, (params, init_optimiser(params, options)), jax.random.split(KEY, 300))[0][0]
@@ -172,9 +173,9 @@ def test_the_prior_learns_what_an_action_leads_to_a_last_reward_and_only_true_en
 
 def test_rollouts_start_from_the_last_rows_of_the_losses_own_pass(monkeypatch):
     agent, state = agent_of(tiny("rssm", {"name": Corridor}, agent={"window_length": 5, "window_starts": 2}))
-    monkeypatch.setattr(agent.learner, "update", lambda p, s, _, rollout, __, real: (p, s, {"seen": (rollout, real)}))
-    rollout, real = jax.jit(agent.update)(state, window(), 0, KEY)[1]["seen"]
-    states = jax.jit(agent.model.observe_windows)(state.params["model"], window(), jax.random.split(KEY, 3)[0]).extras
+    monkeypatch.setattr(agent.learner, "update", lambda p, s, _, experience, *__: (p, s, {"seen": experience[:2]}))
+    rollout, real = jax.jit(agent.update)(state, Batches(window()), 0, KEY)[1]["seen"]
+    states = jax.jit(agent.model.observe_windows)(state.params["model"], window(), jax.random.split(KEY, 5)[0]).extras
     np.testing.assert_allclose(rollout.features[0], states.before.state[0, 3:], atol=1e-6)
-    np.testing.assert_allclose(real.next_features, states.after.state[0, 3:], atol=1e-6)
-    assert real.rewards.tolist() == [[3, 4]]
+    np.testing.assert_allclose(real.next_obs[0], states.after.state[0, 3:], atol=1e-6)
+    assert real.reward.tolist() == [[3, 4]]

@@ -9,14 +9,14 @@ import pytest
 from environments import Box
 from worldmodel import InputError
 from worldmodel.config.options.networks import HeadOptions, NetworkOptions, OptimiserOptions, RSSMNetworkOptions
-from worldmodel.maths.kernels import elu_with_exp
+from worldmodel.maths.kernels import elu_with_exp, global_norm
 from worldmodel.models.rssm import block_core
 from worldmodel.networks.actions import ActionScale
 from worldmodel.networks.heads import scalar_head
 from worldmodel.networks.layers import MLP, STD_ACTIVATIONS, Network
 from worldmodel.networks.observations import ConvDecoder, convolve, encoder, grid_of
 from worldmodel.networks.one_hot import OneHot, concatenated_product, dense
-from worldmodel.networks.optimiser import gradient_norm, init_optimiser, optimiser_step
+from worldmodel.networks.optimiser import descend, init_optimiser, optimiser_step
 
 
 def test_optimiser_worked_example():
@@ -196,8 +196,21 @@ def test_a_straight_through_sample_has_the_dense_products_gradients():
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-5), tuned, expected)
 
 
+@pytest.mark.parametrize(("rates", "step"), [({"lr": 0.1}, 0.1), ({"lr": 0.1, "x_lr": 0.5, "y_lr": 9}, 0.5)])
+def test_descend_steps_one_part_at_its_own_rate(rates, step):
+    """Adam's first step is as long as the rate, in each entry."""
+    hyper = rates | {"optimiser": {"b1": 0.9, "b2": 0.99, "eps": 1e-8, "weight_decay": 0}}
+    params = {"x": jnp.array([3.0, -4]), "y": jnp.ones(1)}
+    optimisers = {name: init_optimiser(part) for name, part in params.items()}
+    descent = descend("x", lambda x: (jnp.square(x).sum() / 2, x.sum()), params, optimisers, hyper)
+    np.testing.assert_allclose(descent.params["x"], [3 - step, step - 4], rtol=1e-5)
+    assert (descent.params["y"], descent.found, descent.gradient_norm) == (1, -1, 5)
+    assert [descent.optimisers[name].count for name in params] == [1, 0]
+    assert (params["x"].tolist(), optimisers["x"].count) == ([3, -4], 0)
+
+
 def test_the_gradients_norm_counts_small_and_large_tensors():
-    assert gradient_norm({"small": jnp.full(4, 30.0), "large": jnp.ones((80, 80))}) == pytest.approx(100)
+    assert global_norm({"small": jnp.full(4, 30.0), "large": jnp.ones((80, 80))}) == pytest.approx(100)
 
 
 def test_the_block_core_is_the_same_on_accelerators(monkeypatch):

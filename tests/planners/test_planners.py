@@ -12,7 +12,7 @@ from environments import Box, Discrete, Step
 from worldmodel import InputError
 from worldmodel.agents.building import hyper_of
 from worldmodel.config.loading.plan import make_plan
-from worldmodel.loop.acting import begin_episodes, play
+from worldmodel.loop.acting import Playing, play
 from worldmodel.loop.build import build
 from worldmodel.loop.evaluation import evaluate
 from worldmodel.models.contract import Rollout
@@ -62,10 +62,10 @@ def test_mppi_finds_the_best_action_within_the_bounds():
 
 def test_a_return_ends_with_the_learners_value():
     class Doubling:
-        def value(self, params, features):
+        def value(self, params, features, action_mask):
             return 2 * features[:, 0]
 
-    world = Imagination(None, Doubling(), {"learner": None}, {"gamma": 0.5})
+    world = Imagination(None, Doubling(), lambda *_: None, {"learner": None}, {"gamma": 0.5}, {})
     rollout = Rollout(jnp.full((3, 2, 1), 8.0), None, jnp.array([[1.0, 1], [4, 4]]), jnp.array([[1, 0.0], [0.5, 1]]))
     np.testing.assert_allclose(world.returns(rollout), [1 + 0.5 * 4 + 0.5 * 0.25 * 16, 1])
 
@@ -85,7 +85,7 @@ def test_every_model_can_be_searched_under_vmap(model, planner):
     envs = setup.task.batch(3)
 
     def act(key):
-        episodes = begin_episodes(setup.agent, envs, key)
+        episodes = Playing.begun(setup.agent, envs, key)
         return play(setup.agent, setup.agent.init(key, hyper_of(checked)), envs, episodes, key, 2, True)[1][0].action
 
     actions = jax.eval_shape(jax.vmap(act), jax.random.split(jax.random.key(0), 5))
@@ -96,7 +96,7 @@ def test_a_planners_memory_starts_afresh_with_each_episode():
     config = tiny("perfect", {"name": "probes:Counter", "length": 2}, agent__planner={"kind": "plugged:Counting"})
     agent, state = agent_of(config)
     envs, key = agent.task.batch(1), jax.random.key(0)
-    rows = play(agent, state, envs, begin_episodes(agent, envs, key), key, 5)[1][0]
+    rows = play(agent, state, envs, Playing.begun(agent, envs, key), key, 5)[1][0]
     assert rows.action.ravel().tolist() == [0, 1, 0, 1, 0]
 
 

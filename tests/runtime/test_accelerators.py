@@ -17,7 +17,7 @@ from worldmodel.experiment.experiment import Experiment
 from worldmodel.experiment.program import Program
 from worldmodel.experiment.wave import Wave
 from worldmodel.loop.build import build
-from worldmodel.loop.loop import Loop
+from worldmodel.loop.drivers import loop_for
 from worldmodel.runtime.devices import compiler_options
 from worldmodel.runtime.memory import free_device_memory, tree_bytes
 
@@ -28,14 +28,14 @@ CART_POLE = {"name": "gymnax/CartPole-v1", "max_episode_steps": 7}
 def as_on_a_gpu(monkeypatch):
     def mock():
         monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-        monkeypatch.setattr(experiment, "Loop", Loop)  # not the loops that the tests share
+        monkeypatch.setattr(experiment, "loop_for", loop_for)  # not the loops that the tests share
 
     return mock
 
 
 def decisions(config):
     """The depth of each branch, and of each loop whose length is data, in the training program."""
-    loop = Loop(build(make_plan(config).points[0].config))
+    loop = loop_for(build(make_plan(config).points[0].config))
     block = loop.setup.schedule.clock_at(0), loop.setup.schedule.phase_at(0)[0], np.int32(0), loop.offline
 
     def found(jaxpr, depth):

@@ -1,4 +1,4 @@
-"""An environment that fails is named, and costs no more than the block that it failed in."""
+"""An environment that fails is named, and costs no more than the iteration that it failed in."""
 
 import os
 import signal
@@ -12,14 +12,12 @@ import gymnasium
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_same_run, saved, snapshot, tiny, tiny_soft
+from helpers import assert_same_run, changed, saved, snapshot, tiny, tiny_soft
 from probes import Constant, Dial, Drift, Shift
 
 import worldmodel
 from environments import Step
-from environments.host import guard
 from worldmodel import InputError
-from worldmodel.loop import undo
 from worldmodel.runtime import signals
 
 
@@ -69,17 +67,53 @@ def resume_ends_as(whole):
 
 
 # The calls: a probe, then 2 runs' evaluation, and 2 × 20 steps before each further one.
-@pytest.mark.parametrize(("calls", "least", "kept_bytes"), [(43, 20, 10**6), (80, 20, 10**6), (80, 35, 50)])
-def test_an_exception_saves_the_work_which_resumes_exactly(whole, trouble, monkeypatch, calls, least, kept_bytes):
-    monkeypatch.setattr(undo, "REPLAY_BYTES", kept_bytes)
+@pytest.mark.parametrize(("calls", "iteration"), [(43, 20), (80, 37)])
+def test_an_exception_saves_the_work_which_resumes_exactly(whole, trouble, calls, iteration):
     trouble(calls, unplugged)
     message = (
         r"Fragile failed: step raised ConnectionError: the arm is unplugged \(test_failing_\w+.py, line .*--resume"
     )
     with pytest.raises(InputError, match=message):
         worldmodel.train(CONFIG, "run", progress=False)
-    assert least <= max(saved_iterations()) < 40
+    assert max(saved_iterations()) == iteration
     resume_ends_as(whole)
+
+
+def test_a_failure_in_the_middle_of_an_iteration_loses_only_its_steps(trouble):
+    config = changed(CONFIG, {"loop.steps_per_iter": 4, "num_seeds": 1})
+    worldmodel.train(config, "whole", progress=False)
+    trouble(2 + 3 * 4 + 2, unplugged)
+    with pytest.raises(InputError, match="unplugged"):
+        worldmodel.train(config, "run", progress=False)
+    assert saved_iterations() == [3]
+    Fragile.trouble = None
+    worldmodel.train(config, "run", resume=True, progress=False)
+    assert_same_run("run", "whole")
+
+
+class Unrewarding(gymnasium.Env):
+    action_space = gymnasium.spaces.Box(-1, 1, (1,))
+    observation_space = gymnasium.spaces.Dict(
+        dict.fromkeys(("observation", "achieved_goal", "desired_goal"), action_space)
+    )
+
+    def reset(self, seed=None, options=None):
+        return dict.fromkeys(self.observation_space, np.zeros(1, np.float32)), {}
+
+    def step(self, action):
+        return self.reset()[0], 0.0, False, True, {}
+
+    def compute_reward(self, achieved, desired, info):
+        raise ZeroDivisionError("no scale")
+
+
+def test_a_goals_reward_that_raises_gives_one_message_and_saves_nothing_learned_from_it(capfd):
+    config = tiny_soft("sac", {"name": Unrewarding}, agent__her={}, num_seeds=1, checkpoint={"every": 10})
+    message = "Unrewarding failed: computing another goal's outcome raised ZeroDivisionError: no scale"
+    with pytest.raises(InputError, match=message) as failure:
+        worldmodel.train(config, "run", progress=False)
+    assert (len(failure.value.problems), saved_iterations()) == (1, [10])
+    assert "Traceback" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -118,7 +152,7 @@ def test_a_failure_in_the_first_evaluation_leaves_the_old_run_or_nothing(whole, 
 
 @pytest.mark.parametrize("sent", [[signal.SIGTERM], [signal.SIGINT, signal.SIGINT]])
 def test_a_hung_step_answers_signals_and_its_run_is_saved(whole, trouble, monkeypatch, recwarn, sent):
-    monkeypatch.setattr(guard, "GRACE_SECONDS", 0.3 if len(sent) == 1 else 1000)
+    monkeypatch.setattr(signals, "GRACE_SECONDS", 0.3 if len(sent) == 1 else 1000)
     released, first = threading.Event(), threading.Lock()
 
     def hang(result):
@@ -175,8 +209,8 @@ def test_a_hang_while_a_video_is_drawn_answers_a_signal_and_saves(monkeypatch):
 HANGING = """
 import os, signal, time
 from probes import Shift
-from environments.host import guard
-guard.GRACE_SECONDS = 0.5
+from worldmodel.runtime import signals
+signals.GRACE_SECONDS = 0.5
 
 class Hanging(Shift):
     def step(self, action):
@@ -187,7 +221,7 @@ class Hanging(Shift):
 """
 
 
-def test_the_process_exits_while_a_step_still_hangs():
+def test_the_process_exits_though_a_step_hangs():
     Path("hanging.py").write_text(HANGING)
     command = [sys.executable, "-m", "worldmodel", "train", saved(tiny(env={"name": "hanging:Hanging"})), "-o", "run"]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}

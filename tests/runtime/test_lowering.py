@@ -1,16 +1,18 @@
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.extend.random import threefry_2x32
 
-from worldmodel.runtime import devices, lowering
+from worldmodel.runtime import devices
 
 pytestmark = pytest.mark.threefry
 
 
 def lowered(function, *arguments):
-    return lowering.lowered(jax.jit(function).trace(*arguments), jax.devices("cpu")[0])
+    return devices.lowered(jax.jit(function).trace(*arguments), jax.devices("cpu")[0])
 
 
 def as_in_training(program):
@@ -48,6 +50,13 @@ def test_the_generator_has_no_loop_and_leaves_other_programs_and_newer_versions_
     assert "stablehlo.while" in jax.jit(noise).lower(key).as_text()
     monkeypatch.setattr(devices, "NEWEST_TUNED_JAX", (0, 0))
     assert "stablehlo.while" in lowered(noise, key).as_text()
+
+
+def test_the_plain_forms_serve_where_jax_has_changed_its_private_names(monkeypatch):
+    monkeypatch.setitem(sys.modules, "worldmodel.runtime.lowering", None)  # so that importing it fails
+    key = jax.random.key(0)
+    program = lowered(jax.random.bits, key)
+    assert "stablehlo.while" in program.as_text() and program.compile()(key) == jax.random.bits(key)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.int32, bool])

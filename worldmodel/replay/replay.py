@@ -40,9 +40,9 @@ class Batches(NamedTuple):
     """Each is windows [B, L, ...], or None if none were asked for."""
 
     model: Transition
-    starts: Transition | None  # of rollouts
-    real: Transition | None  # for the learner
-    weights: Array | None  # [B], of the model's windows, if they were drawn by priority
+    starts: Transition | None = None  # of rollouts
+    real: Transition | None = None  # for the learner
+    weights: Array | None = None  # [B], of the model's windows, if they were drawn by priority
 
 
 class Feedback(NamedTuple):
