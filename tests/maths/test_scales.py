@@ -3,7 +3,7 @@ from functools import reduce
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from worldmodel.maths.scales import Scale, magnitude, no_statistics, update_statistics
@@ -44,6 +44,7 @@ def test_the_size_of_rewards_is_their_root_mean_square(rewards, expected):
 
 
 @given(st.sampled_from([1e-3, 1, 1e3]), st.integers(-500, 500), st.integers(1, 3))
+@example(1e-3, -374, 3)
 def test_units_do_not_matter(factor, shift, split):
     other = (factor * (ROWS + shift)).astype(np.float32)
     expected = standardised(statistics_of(ROWS), ROWS)

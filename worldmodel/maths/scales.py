@@ -56,9 +56,8 @@ def update_moments(moments: Statistics, values: Array, counted: Array | bool = T
     counted = jnp.broadcast_to(counted, len(values))
     count = moments["count"] + counted.sum()
     share = counted[:, None] / jnp.maximum(count, 1)
-    # An entry that starts out constant gets exactly its value, or rounding would pass for a variance.
-    constant = (moments["count"] == 0) & counted.any() & ((values == first[None]) | ~counted[:, None]).all(axis=0)
-    so_far = jnp.where(constant, first, moments["mean"])
+    # The first rows are measured from one of them, not from 0, or rounding would pass for a variance.
+    so_far = jnp.where((moments["count"] == 0) & counted.any(), first, moments["mean"])
     before = values - so_far[None]
     mean = so_far + (share * before).sum(axis=0)
     spread = (share * before * (values - mean[None])).sum(axis=0)
