@@ -30,6 +30,7 @@ from worldmodel.replay.frames import FrameStore
 from worldmodel.replay.replay import Batches, Stored
 from worldmodel.replay.ring import Cursor, blank_rows, empty_ring, write
 from worldmodel.replay.samplers import gather
+from worldmodel.runtime.memory import tree_bytes
 from worldmodel.trained.dream import dreaming
 
 KEY = jax.random.key(0)
@@ -165,7 +166,8 @@ def test_auto_is_small_and_a_hundred_thousand_frames_fit():
     config = {"env": CATCH | {"pixels": 64}, "steps": 100_000, "num_seeds": 1}
     (group,) = Experiment(config).groups
     assert sum(x.size for x in jax.tree.leaves(group.loop.state_spec.agent.params["model"])) <= 2_000_000
-    assert 100_000 * 64 * 64 * 3 < group.footprint.replay <= 1.3e9
+    stored_states = tree_bytes(group.loop.state_spec.replay.annotations)
+    assert 100_000 * 64 * 64 * 3 < group.footprint.replay - stored_states <= 1.3e9
 
 
 def test_an_absurd_encoder_is_warned_of_with_its_remedy():

@@ -42,6 +42,7 @@ class ModelTrainer:
         training[MODEL_STATE] = self.model.initial_state(model)
         if self.extra_losses.losses:
             params[EXTRA] = self.extra_losses.init(key, model, windows)
+        if jax.tree.leaves(params.get(EXTRA)):
             training[EXTRA] = init_optimiser(params[EXTRA], self._optimiser)
         return params, training
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from environments import Discrete
-from worldmodel.agents.contract import Agent, AgentState, Stage, decide
+from worldmodel.agents.contract import Agent, AgentState, Stage, Update, decide
 from worldmodel.agents.model_based import ModelBasedAgent
 from worldmodel.config.options.plug_ins import shown_name
 from worldmodel.config.options.section import PlugInOptions
@@ -21,6 +21,7 @@ from worldmodel.models.contract import ImaginedStep, Model, TimeStep, TrainedMod
 from worldmodel.models.extra_losses import EXTRA
 from worldmodel.models.masks import MASK_MODEL
 from worldmodel.planners.contract import Planner
+from worldmodel.replay.replay import Batches
 from worldmodel.replay.ring import Transition, blank_rows
 from worldmodel.replay.samplers import as_rows, as_windows
 from worldmodel.runtime.expectations import ANY, METRICS, expect, floats, shapes_in_words
@@ -135,9 +136,24 @@ class _AgentTrial(_Trial):
         rows = jax.eval_shape(as_rows, windows._replace(extras=None))
         call("on_rows(state, rows)", [state, rows], state, meaning)
         call("on_stage(state, stage)", [state, Stage(jnp.bool(True), jnp.bool(True), jnp.zeros(()))], state, meaning)
-        arguments = [state, windows, jnp.int32(0), key]
-        updated = call("update(state, batch, updates, key)", arguments, (state, METRICS), f"{meaning}, and metrics")
+        updated = expect(
+            f"{self._who('')}: update(state, batch, updates, key)",
+            lambda *given: Update(*self.agent.update(*given))[:2],
+            (state, self._batch(windows), jnp.int32(0), key),
+            (state, METRICS),
+            f"{meaning}, and metrics",
+        )
         self._check_names("", updated[1])
+
+    def _batch(self, windows: Transition) -> Transition | Batches:
+        if (sizes := self.agent.batch_sizes) is None:
+            return windows
+
+        def resized(count: int) -> Any:
+            return jax.tree.map(lambda x: x.update(shape=(count, *x.shape[1:])), windows) if count else None
+
+        weights = None if sizes.priority_share is None else floats(sizes.model)
+        return Batches(resized(sizes.model), resized(sizes.starts), resized(sizes.real), weights)
 
 
 class _PartsTrial(_Trial):
