@@ -206,6 +206,8 @@ class ImaginingModel(Model, ABC):
 
     def decode(self, params: Params, features: Features) -> Array:
         """The expected observation, flat: [..., O]."""
+        if not self.has_decoder:
+            raise InputError(f"the model {type(self).__name__} has no decoder, so it cannot predict observations")
         return dense(features)
 
     def member_disagreement(self, params: Params, state: State, action: Array) -> Array | None:
@@ -275,13 +277,14 @@ class ImaginingModel(Model, ABC):
             step, keys, given = inputs
             action = choose(step, keys[0], self.features(state))
             taken = self.task.actions.switched(action)
-            if stepwise:
-                next_state, *outcome = ImaginedStep(*imagine_step(self, params, hyper or {}, state, taken, keys[1]))
-            else:
-                next_state, outcome = self.step(params, state, taken, keys[1]), []
+            if not stepwise:
+                next_state = self.step(params, state, taken, keys[1])
+                next_state = next_state if given is None else self.with_given(params, next_state, given)
+                return next_state, (action, next_state, ())
+            imagined = ImaginedStep(*imagine_step(self, params, hyper or {}, state, taken, keys[1]))
             if given is not None:
-                next_state = self.with_given(params, next_state, given)
-            return next_state, (action, self.features(next_state) if stepwise else next_state, outcome)
+                imagined = self._corrected(params, state, taken, imagined, given)
+            return imagined.state, (action, self.features(imagined.state), imagined[1:])
 
         inputs = jnp.arange(horizon), jax.random.split(key, (horizon, 2)), scenario.given
         _, (actions, kept, outcome) = jax.lax.scan(advance, starts, inputs)
@@ -295,6 +298,13 @@ class ImaginingModel(Model, ABC):
             return rollout
         obs = self.decode(params, rollout.features)
         return rollout._replace(rewards=scenario.reward(obs[:-1], taken, obs[1:]))
+
+    def _corrected(self, params: Params, state: State, action: Array, step: ImaginedStep, given: Array) -> ImaginedStep:
+        """The step, had it led to the `given` entries. Any bonus stays as it was."""
+        known = self.with_given(params, step.state, given)
+        guessed_reward, _ = self.outcomes(params, state, action, step.state)
+        reward, continuation = self.outcomes(params, state, action, known)
+        return ImaginedStep(known, reward + (step.reward - guessed_reward), continuation, step.extras)
 
 
 class TrainedModel(ImaginingModel):
