@@ -101,7 +101,7 @@ class Unrewarding(gymnasium.Env):
         return dict.fromkeys(self.observation_space, np.zeros(1, np.float32)), {}
 
     def step(self, action):
-        return self.reset()[0], 0.0, False, True, {}
+        return self.reset()[0], 0.0, False, True, {"is_success": False}
 
     def compute_reward(self, achieved, desired, info):
         raise ZeroDivisionError("no scale")
