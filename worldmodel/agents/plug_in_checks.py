@@ -152,7 +152,7 @@ class _AgentTrial(_Trial):
         def resized(count: int) -> Any:
             return jax.tree.map(lambda x: x.update(shape=(count, *x.shape[1:])), windows) if count else None
 
-        weights = None if sizes.priority_share is None else floats(sizes.model)
+        weights: Any = None if sizes.priority_share is None else floats(sizes.model)
         return Batches(resized(sizes.model), resized(sizes.starts), resized(sizes.real), weights)
 
 
