@@ -242,12 +242,13 @@ class Behaviour:
     def learning(self):
         loop, state, schedule = self.loop, self.loop.state_spec, self.setup.schedule
 
-        def learn(hyper, state, clock, phase, offline):
+        def learn(hyper, state, clock, phase, offline, key):
             state = loop.begin_iteration(state._replace(agent=state.agent._replace(hyper=hyper)), clock, phase)
-            agent = loop.update(state.agent, state.replay, clock, phase, offline, self.key)[0]
+            agent = loop.update(state.agent, state.replay, clock, phase, offline, key)[0]
             return agent.params, agent.training
 
-        return computation(learn, state.agent.hyper, state, schedule.clock_at(0), schedule.phase_at(0)[0], loop.offline)
+        start = schedule.clock_at(0), schedule.phase_at(0)[0]
+        return computation(learn, state.agent.hyper, state, *start, loop.offline, self.key)
 
     def data(self):
         return [x.tobytes() for x in jax.tree.leaves(self.loop.offline)], repr(self.setup.task.action_space)
