@@ -13,9 +13,9 @@ import numpy as np
 from jax import Array
 
 from environments.batch import random_actions, zero_action
-from environments.blame import raised, where
 from environments.contract import Box, Discrete, EnvError, Step, as_space, as_step
 from environments.goal import Goal
+from environments.names import raised, where
 from environments.spaces.actions import Actions
 from environments.spaces.masks import or_all
 from environments.spaces.nesting import Misfit, name_of

@@ -1,19 +1,21 @@
-"""Matching the names that people type, and importing what `module:name` points to."""
+"""Users' names and code: matching what people type, importing `module:name`, and saying what their code raised."""
 
 import difflib
 import importlib
 import importlib.util
 import sys
+import traceback
 from collections.abc import Iterable
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from environments.blame import raised
 from environments.contract import EnvError
 
 USERS_ENVIRONMENTS = "user_environments"
+_HERE = Path(__file__).parent
+_OURS = (_HERE, _HERE.with_name("worldmodel"))
 
 
 def match_name(name: Any, known: Iterable[str]) -> str | None:
@@ -92,3 +94,17 @@ def _import_module(name: str) -> ModuleType:
 def require_extra(module: str, extra: str, purpose: str) -> None:
     if importlib.util.find_spec(module) is None:
         raise EnvError(f'{purpose} needs the `{extra}` extra; in the project\'s folder: pip install ".[{extra}]"')
+
+
+def raised(error: BaseException) -> str:
+    first_line = str(error).partition("\n")[0][:300]
+    return f"{type(error).__name__}: {first_line}{where(error)}"
+
+
+def where(error: BaseException) -> str:
+    """The last line run that is neither ours nor a library's, in brackets; or nothing."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        path = Path(frame.filename)
+        if not (any(map(path.is_relative_to, _OURS)) or "/lib/python" in path.as_posix() or "<frozen" in path.name):
+            return f" ({path.name}, line {frame.lineno}" + (f": {frame.line[:120]})" if frame.line else ")")
+    return ""

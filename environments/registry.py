@@ -1,25 +1,29 @@
-"""From a name, a factory or an object to an environment. Listing the names imports nothing."""
+"""From a name, a factory or an object to an environment, with the options that we add to any.
+
+Listing the names imports nothing.
+"""
 
 import re
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
-from environments.blame import raised
+from pydantic import Field
+
 from environments.contract import EnvError, Environment
-from environments.names import import_object, match_name, suggest
-from environments.options import check_options, options_of
+from environments.names import import_object, match_name, raised, suggest
+from environments.options import Option, check_options, options_of
 
 BUILT_IN = {
     "PanFlute": "environments.paper.pan_flute:PanFlute",
     "ButtonGrid": "environments.paper.button_grid:ButtonGrid",
-    "ProcMaze": "environments.paper.proc_maze:ProcMaze",
-    "OpenGrid": "environments.paper.open_grid:OpenGrid",
-    "PointMaze": "environments.goals.point_maze:PointMaze",
-    "Reacher": "environments.goals.reacher:Reacher",
-    "Pusher": "environments.goals.pusher:Pusher",
+    "ProcMaze": "environments.paper.mazes:ProcMaze",
+    "OpenGrid": "environments.paper.mazes:OpenGrid",
+    "PointMaze": "environments.goals.maze:PointMaze",
+    "Reacher": "environments.goals.tabletop:Reacher",
+    "Pusher": "environments.goals.tabletop:Pusher",
     "Inventory": "environments.inventory:Inventory",
 }
 
@@ -69,6 +73,11 @@ BRAX_GOAL_TASKS = {
     "goal_pusher": "environments.adapters.brax_goals:GoalPusher",
     "goal_ant": "environments.adapters.brax_goals:GoalAnt",
     "goal_ant_maze": "environments.adapters.brax_goals:GoalAntMaze",
+}
+OURS = {
+    "frame_stack": Option(Annotated[int, Field(ge=1, le=1024)], None),
+    "pixels": Option(Annotated[int, Field(ge=8, le=512)], None),
+    "workers": Option(Annotated[int, Field(ge=1, le=1024)], None),
 }
 
 
@@ -143,7 +152,7 @@ def _from_family(family: str, name: str, options: dict[str, Any], time_limit: in
     has_physics = family not in ("gymnasium", "atari", "navix")
     draw = options.pop(match_name("randomize", options) or "", None) if has_physics else None
     env = import_object(FAMILIES[family])(name, options, time_limit)
-    return env if draw is None else import_object("environments.randomised:Randomised")(env, draw)
+    return env if draw is None else import_object("environments.wrappers:Randomised")(env, draw)
 
 
 def _look_up(name: str) -> Any:
@@ -169,3 +178,38 @@ def _library_of(env: Any) -> str | None:
     if callable(getattr(env, "action_space", None)):
         return "gymnax"
     return "brax" if hasattr(env, "action_size") and not hasattr(env, "action_space") else None
+
+
+class Wrap(NamedTuple):
+    frame_stack: int | None = None  # None: as the environment says, or else 1
+    workers: int | None = None  # None: Python environments are stepped in this process
+    discrete: bool | None = None  # whether the agent needs a list of actions, or reals, if it cares
+
+
+def make_and_wrap(source: Any, options: Mapping[str, Any], time_limit: int | None) -> tuple[Environment, Wrap]:
+    """An option of ours is offered to the environment first, unless it is given under `wrap`."""
+    options, ours = dict(options), {}
+    if isinstance(options.get(key := match_name("wrap", options) or ""), dict):
+        ours = _checked(options.pop(key), "env.wrap.")
+    while True:
+        try:
+            env: Any = make(source, options, time_limit)
+            break
+        except EnvError as error:
+            refused = {key: options.pop(key) for key in list(options) if key in error.unknown and match_name(key, OURS)}
+            if not refused:
+                raise
+        if twice := set(ours) & set(found := _checked(refused, "env.")):
+            raise EnvError(f"env.{min(twice)}: given under env.wrap too; give only one")
+        ours |= found
+    if size := ours.pop("pixels", None):
+        pixels = import_object("environments.wrappers:Pixels")  # late, as it imports JAX
+        env = env.as_pixels(size) if hasattr(env, "as_pixels") else pixels(env, size)
+    return env, Wrap(**ours)
+
+
+def _checked(options: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    try:
+        return check_options({key: value for key, value in options.items() if value is not None}, OURS)
+    except EnvError as error:
+        raise EnvError(*(prefix + problem.removeprefix("env.") for problem in error.problems)) from None

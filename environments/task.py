@@ -13,13 +13,13 @@ from jax import Array
 from environments.batch import TaskBatch, select, zero_action
 from environments.contract import MASK_KEY, SUCCESS_FLAGS, WINDOW_STEPS, Discrete, EnvError, as_space, as_step
 from environments.goal import Goal
+from environments.registry import Wrap
 from environments.spaces.frames import Frames
 from environments.spaces.images import Images
 from environments.spaces.masks import find_masks
 from environments.spaces.nesting import Misfit
 from environments.spaces.observations import Entry, Observations
 from environments.spaces.spaces import Spaces
-from environments.wrap import Wrap
 
 
 class TaskState(NamedTuple):

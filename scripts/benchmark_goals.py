@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from environments.goals.point_maze import PointMaze
+from environments.goals.maze import PointMaze
 from worldmodel.replay.goals import FutureGoals, Hindsight
 from worldmodel.replay.ring import Cursor, EpisodeIndex, Transition
 from worldmodel.replay.samplers import Sampler, UniformWindows

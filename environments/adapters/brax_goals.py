@@ -18,7 +18,7 @@ from environments.drawing import BLUE, GOAL, ORANGE, Canvas
 from environments.goal import Goal
 from environments.goals.base import GoalEnvironment, on_circle
 from environments.goals.maze import Maze
-from environments.goals.reacher import draw_arm
+from environments.goals.tabletop import draw_arm
 
 
 class BraxGoalEnvironment(GoalEnvironment):

@@ -17,13 +17,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from environments.blame import raised
 from environments.contract import SUCCESS_FLAGS, Box, EnvError, as_space
 from environments.drawing import resized
 from environments.goal import Goal
 from environments.host.copies import Copy, Recipe
 from environments.host.task import HostEnvironment
-from environments.names import match_name, suggest
+from environments.names import match_name, raised, suggest
 from environments.options import Option, check_options, options_of
 from environments.registry import call_factory
 from environments.spaces.actions import Actions

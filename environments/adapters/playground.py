@@ -11,12 +11,11 @@ import numpy as np
 from jax import Array
 
 from environments.adapters.physics import PhysicsEnvironment, quietly
-from environments.blame import raised
 from environments.contract import Box, EnvError
-from environments.names import known_environment, require_extra
+from environments.names import known_environment, raised, require_extra
 from environments.options import Option, check_options
-from environments.pixels import Pixels
 from environments.registry import call_factory
+from environments.wrappers import Pixels
 
 
 class Camera:

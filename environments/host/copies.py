@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
-from environments.blame import raised
 from environments.contract import MASK_KEY, SUCCESS_FLAGS, EnvError
+from environments.names import raised
 from environments.spaces.actions import Actions
 from environments.spaces.masks import Masks
 from environments.spaces.nesting import Misfit

@@ -21,10 +21,9 @@ import cloudpickle
 import psutil
 from loky.backend import get_context
 
-from environments.blame import raised
 from environments.contract import EnvError
 from environments.host.copies import Recipe, Request, Shelf
-from environments.names import USERS_ENVIRONMENTS
+from environments.names import USERS_ENVIRONMENTS, raised
 
 CLOSING_SECONDS = 5.0
 

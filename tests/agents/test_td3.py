@@ -5,7 +5,7 @@ import pytest
 from helpers import agent_of, assert_same_trees, tiny_soft
 from probes import Dial, Line
 
-from environments.goals.point_maze import PointMaze
+from environments.goals.maze import PointMaze
 from environments.task import Task
 from worldmodel import InputError
 from worldmodel.agents.contract import OCCASIONAL, Stage
@@ -14,8 +14,7 @@ from worldmodel.config.loading.presets import presets
 from worldmodel.config.options.model_free import ReBRACOptions, TD3Options
 from worldmodel.config.options.networks import NetworkOptions
 from worldmodel.models.contract import TimeStep
-from worldmodel.networks.layers import MLP
-from worldmodel.networks.spectral import after_power_iteration
+from worldmodel.networks.layers import MLP, after_power_iteration
 from worldmodel.replay.offline import DatasetExtras
 from worldmodel.replay.ring import Transition
 

@@ -15,9 +15,9 @@ from environments.spaces.actions import Actions
 from worldmodel import InputError
 from worldmodel.replay.ring import Transition
 from worldmodel.runtime.files import write_text
-from worldmodel.trained.dream.actions import checked_actions, read_actions
 from worldmodel.trained.dream.calibration import calibration_of, latent_usage, returns_of_terminated_episodes
 from worldmodel.trained.dream.comparison import _set_cells, _worth_drawing
+from worldmodel.trained.inputs import checked_actions, read_actions
 from worldmodel.trained.video import draw_observations
 
 KEY = jax.random.key(0)

@@ -1,8 +1,7 @@
 import numpy as np
 
 from worldmodel.trained.dream.comparison import Episode
-from worldmodel.trained.dream.figures import calibration_figure
-from worldmodel.trained.dream.frames import strip
+from worldmodel.trained.dream.figures import calibration_figure, strip
 
 
 def test_the_strip_gives_each_frames_action_and_rewards():

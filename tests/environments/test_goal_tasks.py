@@ -8,9 +8,8 @@ from probes import Line
 import worldmodel
 from environments import EnvError, Goal, Step
 from environments.drawing import GOAL
-from environments.goals import pusher, reacher
-from environments.goals.maze import LAYOUTS, Maze
-from environments.goals.point_maze import PointMaze
+from environments.goals import tabletop
+from environments.goals.maze import LAYOUTS, Maze, PointMaze
 from environments.task import Task
 from worldmodel import InputError
 
@@ -115,21 +114,21 @@ def test_the_boxes_tile_the_walls_and_the_ball_never_enters_one(name):
 def test_the_arm_gains_the_energy_that_its_torques_supply():
     def energy(angles, rates):
         velocities = jax.jvp(
-            lambda q: jnp.cumsum(reacher.on_circle(jnp.cumsum(q), reacher.LINK), axis=1), (angles,), (rates,)
+            lambda q: jnp.cumsum(tabletop.on_circle(jnp.cumsum(q), tabletop.LINK), axis=1), (angles,), (rates,)
         )[1]
-        return (jnp.square(velocities).sum() + reacher.ROTOR_INERTIA * jnp.square(rates).sum()) / 2
+        return (jnp.square(velocities).sum() + tabletop.ROTOR_INERTIA * jnp.square(rates).sum()) / 2
 
     angles, rates, torques = jnp.array([[0.3, 1.1], [2, -3], [0.5, 0.25]])
-    power = jax.jvp(energy, (angles, rates), (rates, reacher._accelerations(angles[1], rates, torques)))[1]
+    power = jax.jvp(energy, (angles, rates), (rates, tabletop._accelerations(angles[1], rates, torques)))[1]
     assert power == pytest.approx(float(torques @ rates), abs=1e-4)
 
 
 def test_the_puck_moves_only_when_pushed_and_stays_on_the_table():
-    env, body = pusher.Pusher(), jnp.array([-0.35, 0, 0, 0])
+    env, body = tabletop.Pusher(), jnp.array([-0.35, 0, 0, 0])
     np.testing.assert_allclose(env.move(body, jnp.array([-1.0, 0])), [-0.45, 0, 0, 0], atol=1e-6)
     np.testing.assert_allclose(env.move(body, jnp.array([1.0, 0])), [-0.25, 0, 0.05, 0], atol=1e-6)
     np.testing.assert_allclose(env.move(jnp.array([0.7, 0, 1, 0]), jnp.array([1.0, 0])), [0.7, 0, 1, 0], atol=1e-6)
-    dense = Step(*pusher.Pusher(dense_reward=True).step(KEY, (body, jnp.array([0, 0.4])), jnp.array([-1.0, 0])))
+    dense = Step(*tabletop.Pusher(dense_reward=True).step(KEY, (body, jnp.array([0, 0.4])), jnp.array([-1.0, 0])))
     assert dense.reward == pytest.approx(-0.4 - 0.5 * 0.15)
 
 
@@ -145,7 +144,9 @@ def test_with_no_start_cell_an_episode_does_not_start_on_its_goal():
     assert start[:, 0].max() < 0 < goal[:, 0].min()
 
 
-@pytest.mark.parametrize(("env", "half_width"), [(PointMaze(), 5), (reacher.Reacher(), 1.25), (pusher.Pusher(), 1.2)])
+@pytest.mark.parametrize(
+    ("env", "half_width"), [(PointMaze(), 5), (tabletop.Reacher(), 1.25), (tabletop.Pusher(), 1.2)]
+)
 def test_the_goal_is_drawn_where_it_is(env, half_width):
     obs = np.zeros(env.observation_space.shape)
     obs[-2:] = 0.4 * half_width, 0.3 * half_width

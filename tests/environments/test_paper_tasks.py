@@ -6,9 +6,8 @@ from scipy.sparse.csgraph import shortest_path
 
 import worldmodel
 from environments.paper.button_grid import ButtonGrid, Layout
-from environments.paper.open_grid import OpenGrid
+from environments.paper.mazes import OpenGrid, ProcMaze
 from environments.paper.pan_flute import PanFlute
-from environments.paper.proc_maze import ProcMaze
 from environments.registry import BUILT_IN, make
 
 DRAWS = 20_000

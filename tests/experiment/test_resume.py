@@ -127,7 +127,7 @@ def test_two_processes_cannot_write_one_folder():
 @pytest.mark.parametrize("name", ["SIGUSR1", "SIGINT"])
 def test_the_other_signals_also_exit_75_after_a_checkpoint(cli, monkeypatch, name):
     monkeypatch.setattr(
-        "worldmodel.experiment.progress.Progress.advance", lambda *_: signal.raise_signal(signal.Signals[name])
+        "worldmodel.experiment.observers.Progress.advance", lambda *_: signal.raise_signal(signal.Signals[name])
     )
     assert cli("train", saved(CONFIG), "-o", "run")[0] == 75
     assert Path("run/checkpoints/wave-0/1/manifest.json").exists()

@@ -19,7 +19,7 @@ from worldmodel import InputError
 from worldmodel.config.options.replay import parse_dataset
 from worldmodel.datasets.spaces import inferred_spaces
 from worldmodel.experiment.experiment import Experiment
-from worldmodel.replay.folds import OutsideFolds, left_out
+from worldmodel.replay.offline import OutsideFolds, left_out
 from worldmodel.replay.ring import Transition
 from worldmodel.results.loading import load_params
 from worldmodel.trained.forecasting.held_out import held_out_rows, read_to_test

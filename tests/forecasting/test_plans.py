@@ -11,7 +11,7 @@ from helpers import NETWORK
 import worldmodel
 from worldmodel import InputError
 from worldmodel.models.history import _ceilings
-from worldmodel.trained.forecasting.intervals import Intervals
+from worldmodel.trained.forecasting.forecaster import Intervals
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 OBSERVED = ["room", "wall", "meter", "setpoint"]

@@ -13,7 +13,7 @@ from worldmodel.maths import kernels
 from worldmodel.maths.distributions import mix_with_uniform, sample_categorical
 from worldmodel.maths.returns import lambda_returns, survival_weights
 from worldmodel.maths.scales import no_moments, update_moments
-from worldmodel.maths.two_hot import Bins
+from worldmodel.networks.heads import Bins
 
 
 def test_gaussian_kl_worked_example():

@@ -16,8 +16,8 @@ from PIL import Image
 import worldmodel
 from environments import Box, Discrete, Step
 from environments.drawing import BLUE, FLOOR, ORANGE
+from environments.registry import Wrap
 from environments.task import Task
-from environments.wrap import Wrap
 from worldmodel import InputError
 from worldmodel.config.options.networks import ImageOptions, NetworkOptions
 from worldmodel.config.options.schema import EnvOptions
@@ -30,7 +30,7 @@ from worldmodel.replay.frames import FrameStore
 from worldmodel.replay.replay import Batches, Stored
 from worldmodel.replay.ring import Cursor, blank_rows, empty_ring, write
 from worldmodel.replay.samplers import gather
-from worldmodel.runtime.memory import tree_bytes
+from worldmodel.runtime.devices import tree_bytes
 from worldmodel.trained.dream import dreaming
 
 KEY = jax.random.key(0)

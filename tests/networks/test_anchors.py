@@ -1,7 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from worldmodel.networks.anchors import DECIDING_ROWS, Anchors
+from worldmodel.networks.cells import DECIDING_ROWS, Anchors
 
 
 def frame(*entries):

@@ -9,8 +9,7 @@ from probes import Counter
 from environments.task import Task
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.replay.offline import Offline
-from worldmodel.replay.priorities import HIGHEST
-from worldmodel.replay.replay import BatchSizes, Feedback, Replay
+from worldmodel.replay.replay import HIGHEST_PRIORITY, BatchSizes, Feedback, Replay
 from worldmodel.replay.ring import Cursor, blank_rows
 from worldmodel.replay.samplers import UniformWindows
 
@@ -68,14 +67,29 @@ def test_a_loss_becomes_the_priority_until_the_row_is_written_anew():
     np.testing.assert_allclose(batch.weights, 1, rtol=1e-6)
     filled.feedback(places, losses=batch.model.reward[:, -1] - 20)
     # No window ends at the oldest rows.
-    assert filled.state.annotations.priorities.tolist() == [HIGHEST, HIGHEST, 0, 0, 0, 1, HIGHEST, HIGHEST]
+    assert filled.state.annotations.priorities.tolist() == [
+        HIGHEST_PRIORITY,
+        HIGHEST_PRIORITY,
+        0,
+        0,
+        0,
+        1,
+        HIGHEST_PRIORITY,
+        HIGHEST_PRIORITY,
+    ]
 
     batch, _ = filled.sample()
     newest = [(part.reward[:, -1] >= 30).mean() for part in (batch.model, batch.starts)]
     np.testing.assert_allclose(newest, [(1 / 3 + 10 / 11) / 2, 1 / 3], atol=0.1)
     filled.write(4)
     filled.write(5)
-    assert filled.state.annotations.priorities.tolist() == [*[HIGHEST] * 4, 0, 1, HIGHEST, HIGHEST]
+    assert filled.state.annotations.priorities.tolist() == [
+        *[HIGHEST_PRIORITY] * 4,
+        0,
+        1,
+        HIGHEST_PRIORITY,
+        HIGHEST_PRIORITY,
+    ]
 
 
 def test_a_window_brings_its_first_rows_state_and_feedback_renews_those_of_the_models_windows():

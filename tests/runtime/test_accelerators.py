@@ -18,8 +18,7 @@ from worldmodel.experiment.program import Program
 from worldmodel.experiment.wave import Wave
 from worldmodel.loop.build import build
 from worldmodel.loop.drivers import loop_for
-from worldmodel.runtime.devices import compiler_options
-from worldmodel.runtime.memory import free_device_memory, tree_bytes
+from worldmodel.runtime.devices import compiler_options, free_device_memory, tree_bytes
 
 CART_POLE = {"name": "gymnax/CartPole-v1", "max_episode_steps": 7}
 

@@ -24,7 +24,7 @@ from worldmodel.networks.optimiser import init_optimiser
 from worldmodel.replay.goals import FutureGoals, goal_of
 from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import as_rows
-from worldmodel.runtime.expectations import scalar_function
+from worldmodel.runtime.user_code import scalar_function
 
 # FlatNCE is 1 whatever the logits, so the loss with the same gradient is logged in its place.
 _LOGGED_AS = {"flatnce": "infonce", "flatnce_backward": "infonce_backward"}

@@ -15,7 +15,7 @@ from environments.task import Task, TaskState
 from worldmodel.agents.contract import Agent, AgentState, Decision, Update
 from worldmodel.agents.model_training import MODEL_STATE, ModelStep, ModelTrainer
 from worldmodel.config.options.agents import ModelBasedOptions
-from worldmodel.config.options.reuse import InitFromOptions
+from worldmodel.config.options.replay import InitFromOptions
 from worldmodel.errors import InputError
 from worldmodel.learners.contract import Experience
 from worldmodel.maths.pytrees import Carry, Extras, Hyper, Metrics, Params, PyTree, State, indexed

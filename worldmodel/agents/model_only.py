@@ -16,7 +16,7 @@ from worldmodel.maths.pytrees import Carry, Hyper, Metrics, Params, PyTree
 from worldmodel.models.contract import TimeStep, is_learned
 from worldmodel.models.open_loop import forecast_context, predict_by_member, what_followed
 from worldmodel.networks.observations import flatten
-from worldmodel.replay.folds import FOLDS, OutsideFolds, block_length, left_out, windows_around
+from worldmodel.replay.offline import FOLDS, OutsideFolds, block_length, left_out, windows_around
 from worldmodel.replay.ring import Transition, blank_rows
 from worldmodel.replay.samplers import as_windows
 

@@ -24,7 +24,7 @@ from worldmodel.planners.contract import Planner
 from worldmodel.replay.replay import Batches
 from worldmodel.replay.ring import Transition, blank_rows
 from worldmodel.replay.samplers import as_rows, as_windows
-from worldmodel.runtime.expectations import ANY, METRICS, expect, floats, shapes_in_words
+from worldmodel.runtime.user_code import ANY, METRICS, expect, floats, shapes_in_words
 
 RESERVED_METRICS = {
     *("steps", "updates", "seconds", "replay_rows", "finite", "fault", "model_loss", "model_grad_norm"),

@@ -16,8 +16,8 @@ from worldmodel.loop.build import Setup
 from worldmodel.loop.evaluation import check_evaluation_fits, cut_warning, evaluate
 from worldmodel.models.contract import is_learned
 from worldmodel.results.outputs import check_output
+from worldmodel.runtime.devices import free_device_memory
 from worldmodel.runtime.host_memory import in_words
-from worldmodel.runtime.memory import free_device_memory
 from worldmodel.runtime.signals import guarded
 from worldmodel.trained.forecasting.held_out import errors_on_file
 from worldmodel.trained.overrides import Use

@@ -19,10 +19,11 @@ from worldmodel.config.data_frames import as_path
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.config.loading.presets import presets_folder
 from worldmodel.config.loading.reading import plain, read_config_file
+from worldmodel.config.options.plug_ins import is_users
 from worldmodel.config.options.schema import Config
 from worldmodel.config.trees import Tree
-from worldmodel.datasets.account import Step
 from worldmodel.datasets.recording import Recording
+from worldmodel.datasets.source import Step
 from worldmodel.errors import InputError
 from worldmodel.loop.data import Dataset, dataset_of, recording_of
 from worldmodel.replay.ring import Transition
@@ -31,9 +32,8 @@ from worldmodel.results.folder import RunFolder
 from worldmodel.results.outputs import replacing_run
 from worldmodel.runtime.devices import set_up_devices
 from worldmodel.runtime.files import with_nulls, write_json, write_text, writing
-from worldmodel.trained.forecasting.fingerprints import fingerprints
 from worldmodel.trained.forecasting.forecaster import Forecaster
-from worldmodel.trained.forecasting.held_out import as_rows, held_out_rows, new_rows, rows_of_file
+from worldmodel.trained.forecasting.held_out import as_rows, fingerprints, held_out_rows, new_rows, rows_of_file
 from worldmodel.trained.forecasting.report import fit_report
 from worldmodel.trained.forecasting.scores import HORIZON, fit_linear, test_forecasts
 from worldmodel.trained.stored import PathLike, StoredRun
@@ -161,9 +161,9 @@ class _Fit:
 
 def _defaults(dataset: Tree, seed: int, given: Tree) -> Tree:
     preset = read_config_file(presets_folder() / "auto" / "fit.json")
-    if trees.get(given, "agent.model.kind", "ensemble") != "ensemble":
-        model = {"agent": {"model": {"normalize_data": True, "lr": 0.002}}}
-        preset = trees.merge(trees.without(preset, "agent.model"), model)
+    if (kind := trees.get(given, "agent.model.kind", "ensemble")) != "ensemble":
+        model = {"lr": 0.002} | ({} if is_users(kind) else {"normalize_data": True})  # a plug-in may lack it
+        preset = trees.merge(trees.without(preset, "agent.model"), {"agent": {"model": model}})
     return trees.merge(preset, plain({"dataset": dataset, "seed": seed}))
 
 

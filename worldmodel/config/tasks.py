@@ -1,6 +1,6 @@
 """Which options make the task that a run is scored on, and which are its method's choice of how to see and act."""
 
-from environments.wrap import OURS
+from environments.registry import OURS
 from worldmodel.config import trees
 from worldmodel.config.trees import Tree
 

@@ -9,18 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from environments.blame import raised
-from environments.names import import_object
+from environments.names import import_object, raised
 from worldmodel.config.data_frames import as_path, data_frame_at
 from worldmodel.config.options.plug_ins import OBJECT_PREFIX, is_users, shown_name
 from worldmodel.config.options.replay import DatasetOptions, parse_dataset
-from worldmodel.datasets.account import Step
 from worldmodel.datasets.columns import read_columns
 from worldmodel.datasets.hdf5 import open_hdf5
 from worldmodel.datasets.minari import read_arrow
 from worldmodel.datasets.npz import open_npz, read_npz_folder
 from worldmodel.datasets.recording import Recording, split_into_episodes
-from worldmodel.datasets.source import Source
+from worldmodel.datasets.source import Source, Step
 from worldmodel.errors import InputError, as_input_errors, blaming_file
 from worldmodel.migrations.spaces import migrated_source
 

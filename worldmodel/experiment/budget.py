@@ -10,8 +10,8 @@ from worldmodel.errors import InputError
 from worldmodel.loop.drivers import CompiledLoop
 from worldmodel.loop.evaluation import check_evaluation_fits
 from worldmodel.loop.loop import RunState
+from worldmodel.runtime.devices import copy_bytes, free_device_memory, tree_bytes
 from worldmodel.runtime.host_memory import free_host_memory, in_words
-from worldmodel.runtime.memory import copy_bytes, free_device_memory, tree_bytes
 
 
 class Footprint(NamedTuple):

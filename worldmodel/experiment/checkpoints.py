@@ -20,9 +20,9 @@ from worldmodel.loop.drivers import CompiledLoop
 from worldmodel.loop.loop import RunState
 from worldmodel.migrations import checkpoints as migrations
 from worldmodel.results.record import Table
+from worldmodel.runtime.devices import tree_bytes
 from worldmodel.runtime.files import write_text, writing
 from worldmodel.runtime.hosts import check_all_agree, from_every_host, refusing_together
-from worldmodel.runtime.memory import tree_bytes
 
 CHECKPOINT_FORMAT = 2
 CHUNK_BYTES = 64_000_000  # states are copied and written in chunks, so that saving takes little extra memory

@@ -8,9 +8,8 @@ import jax
 import numpy as np
 
 from worldmodel.experiment.checkpoints import Checkpoints
-from worldmodel.experiment.observers import Evaluation, Observer
+from worldmodel.experiment.observers import Evaluation, Observer, Progress
 from worldmodel.experiment.output import Output
-from worldmodel.experiment.progress import Progress
 from worldmodel.experiment.wave import Wave
 from worldmodel.loop.evaluation import cut_warning
 from worldmodel.loop.metrics import FAULTS

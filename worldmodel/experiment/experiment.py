@@ -11,8 +11,7 @@ import jax
 
 from worldmodel.config import trees
 from worldmodel.config.loading.auto import Auto
-from worldmodel.config.loading.checking import Point
-from worldmodel.config.loading.plan import Plan, make_plan, storable
+from worldmodel.config.loading.plan import Plan, Point, make_plan, storable
 from worldmodel.config.loading.sources import ConfigLike
 from worldmodel.errors import InputError
 from worldmodel.experiment import budget
@@ -29,10 +28,9 @@ from worldmodel.loop.build import Setup, build, program_key, with_trace_cache
 from worldmodel.loop.drivers import loop_for
 from worldmodel.loop.reuse import stored_parts
 from worldmodel.loop.tasks import Tasks
-from worldmodel.runtime.devices import set_up_devices
+from worldmodel.runtime.devices import free_device_memory, set_up_devices, tree_bytes
 from worldmodel.runtime.host_memory import free_host_memory, in_words
 from worldmodel.runtime.hosts import check_all_agree, from_every_host, refusing_together
-from worldmodel.runtime.memory import free_device_memory, tree_bytes
 from worldmodel.runtime.signals import impatiently
 
 

@@ -19,8 +19,7 @@ from worldmodel.loop.evaluation import measure, select_members
 from worldmodel.maths.pytrees import PyTree
 from worldmodel.maths.replicas import AXIS
 from worldmodel.runtime.cache import keep_compilations
-from worldmodel.runtime.devices import compiler_options, lowered
-from worldmodel.runtime.memory import tree_bytes
+from worldmodel.runtime.devices import compiler_options, lowered, tree_bytes
 
 COPY_BYTES = 256_000_000
 _RUNS, _SHARED = PartitionSpec(("runs", AXIS)), PartitionSpec()
@@ -82,9 +81,10 @@ class Program:
         stacked = jax.tree.map(lambda *xs: np.stack(xs).reshape(self._slice_shape(xs[0], self.size)), *runs)
         return self._on_devices(stacked)
 
-    def put(self, vectors: np.ndarray) -> list[jax.Array]:
-        """A slice for each `size` rows of `vectors` [replicas, N]."""
-        return [self._on_devices(x) for x in vectors.reshape(-1, *self._slice_shape(vectors[0], self.size))]
+    def put(self, vectors: np.ndarray) -> list[Any]:
+        """A slice for each `size` rows of `vectors` [replicas, N]. In one process, a call takes NumPy's fastest."""
+        slices = list(vectors.reshape(-1, *self._slice_shape(vectors[0], self.size)))
+        return slices if jax.process_count() == 1 else self._on_devices(slices)
 
     def to_host(self, states: PyTree, spec: PyTree) -> Iterator[PyTree]:
         """The inverse of `to_devices`, for runs whose arrays have the shapes of `spec`.

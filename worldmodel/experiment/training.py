@@ -15,10 +15,9 @@ from worldmodel.experiment import resume as resuming
 from worldmodel.experiment.checkpoints import Checkpoint, Checkpoints
 from worldmodel.experiment.driver import Driver
 from worldmodel.experiment.experiment import Experiment
-from worldmodel.experiment.observers import Callback, Observer, OnEval, Videos, check_sinks, make_sinks
+from worldmodel.experiment.observers import Callback, Observer, OnEval, Progress, Videos, check_sinks, make_sinks
 from worldmodel.experiment.output import Output, meta_of
 from worldmodel.experiment.program import Program
-from worldmodel.experiment.progress import Progress
 from worldmodel.experiment.wave import Wave
 from worldmodel.results.diagnosis import findings
 from worldmodel.results.folder import RunFolder

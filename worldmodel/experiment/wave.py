@@ -13,7 +13,7 @@ from worldmodel.agents.contract import AgentState
 from worldmodel.config.loading.plan import Run
 from worldmodel.experiment.program import Program, local_copy
 from worldmodel.loop.acting import Episodes
-from worldmodel.loop.drivers import PythonLoop, without_replay
+from worldmodel.loop.drivers import PythonLoop
 from worldmodel.loop.evaluation import scores, selection_scores
 from worldmodel.loop.loop import RunState
 from worldmodel.maths.pytrees import Params, PyTree
@@ -129,8 +129,10 @@ class PythonWave(Wave):
             self._learn(self._loop.steps_message.blank(self._episodes, self._replicas), count)
         else:
             for _ in range(count):
+                states = list(map(self._loop.for_acting, self._slices))
+                times = [self._loop.time(self.iteration, step) for step in range(self.setup.config.loop.steps_per_iter)]
                 with refusing_together(), guarded(self.setup.task):
-                    steps = [self._take_step(step) for step in range(self.setup.config.loop.steps_per_iter)]
+                    steps = [self._take_step(states, time) for time in times]
                 real = jax.tree.map(lambda *each: np.stack(each, axis=1), *steps)
                 self._learn(self._loop.steps_message.pack((self._episodes, real), self._replicas), 1)
         jax.block_until_ready(self._slices)
@@ -139,11 +141,10 @@ class PythonWave(Wave):
             self._envs.task.raise_failure_of_goals()
         self.is_whole = True
 
-    def _take_step(self, step: int) -> Any:
+    def _take_step(self, states: list[RunState], time: np.ndarray) -> Any:
         messages = self.program.put(self._loop.episodes_message.pack(self._episodes, self._replicas))
-        time, choose = self._loop.time(self.iteration, step), self.program.compiled["choose"]
-        given = zip(self._acting, self._slices, messages, strict=True)
-        chosen = [choose(acting, without_replay(state), message, time) for acting, state, message in given]
+        given = zip(self._acting, states, messages, strict=True)
+        chosen = [self.program.compiled["choose"](*each, time) for each in given]
         self._acting, actions, seeds = map(list, zip(*chosen, strict=True))
         action = np.asarray(_Joined(actions)).reshape(self._episodes.timestep.last_action.shape)
         self._episodes, real = self._loop.real_step(self._envs, self._episodes, action, _Joined(seeds))

@@ -12,7 +12,7 @@ from worldmodel.learners.contract import Experience, Learner
 from worldmodel.maths.pytrees import Hyper, Params, indexed
 from worldmodel.maths.scales import Scale, magnitude, no_statistics
 from worldmodel.models.contract import STATISTICS, Rollout, with_rows
-from worldmodel.networks.anchors import Anchors
+from worldmodel.networks.cells import Anchors
 from worldmodel.networks.images import images_of, scaled
 from worldmodel.networks.observations import cells_of
 from worldmodel.networks.one_hot import Features, dense, width

@@ -14,6 +14,7 @@ from jax import Array
 
 from environments.host.task import HostBatch
 from worldmodel.agents.building import hyper_of
+from worldmodel.agents.contract import Agent
 from worldmodel.loop.acting import Episodes, take_step
 from worldmodel.loop.build import Setup
 from worldmodel.loop.loop import Kept, Loop, RealStep, RunState
@@ -118,6 +119,10 @@ class Acting(NamedTuple):
     bursts: Any
     kept: Kept  # [E, T, ...]
 
+    def applied_to(self, state: RunState) -> RunState:
+        bursts = state.bursts and state.bursts._replace(active=self.bursts.active)  # their count is `observe`'s
+        return state._replace(carry=self.carry, bursts=bursts)
+
 
 class PythonLoop(CompiledLoop):
     """For a Python environment. `choose` gives each of an iteration's T actions, and the host takes the step.
@@ -142,7 +147,7 @@ class PythonLoop(CompiledLoop):
         return {
             "start": super().calls(offline)["start"],
             "reopen": Call(self.reopen, (state,), (self.setup.schedule.clock_at(0),), donates=True),
-            "choose": Call(self.choose, (acting, without_replay(state), episodes), (time,), donates=True),
+            "choose": Call(self.choose, (acting, self.for_acting(state), episodes), (time,), donates=True),
             "advance": Call(self.learn_from, (state, acting, self.steps_message.spec), (time, offline), True),
         }
 
@@ -169,12 +174,17 @@ class PythonLoop(CompiledLoop):
         steps = self.setup.config.loop.steps_per_iter
         return Acting(state.carry, state.bursts, jax.tree.map(lambda x: jnp.repeat(x[:, None], steps, axis=1), kept))
 
+    def for_acting(self, state: RunState) -> Any:
+        """As little of the state as `choose` can do with: a call takes time for every array."""
+        has_stages = type(self.agent).on_stage is not Agent.on_stage
+        agent = state.agent if has_stages else state.agent._replace(training=None)
+        return RunState(state.key, agent, None, state.bursts, None, None)  # type: ignore[arg-type]
+
     def choose(self, acting: Acting, state: RunState, episodes: Array, time: Array) -> tuple[Acting, Array, Array]:
         """Also gives the actions [E, ...], and a seed [E] for each episode that they may end."""
         clock, phase, step = self.time_message.unpack(time)
         simulator, timestep = self.episodes_message.unpack(episodes)
-        bursts = state.bursts and state.bursts._replace(active=acting.bursts.active)
-        state = self.begin_iteration(state._replace(carry=acting.carry, bursts=bursts), clock, phase)
+        state = self.begin_iteration(acting.applied_to(state), clock, phase)
         timestep = timestep._replace(extras=self.agent.extras(simulator))
         state, action, kept = self.act(state, timestep, clock, phase, step)
         kept = jax.tree.map(lambda all_steps, x: all_steps.at[:, step].set(x), acting.kept, kept)
@@ -187,8 +197,7 @@ class PythonLoop(CompiledLoop):
         def observe(state: RunState, cursor: Cursor, clock: Clock, phase: Phase, step: Array) -> Any:
             return self.observe(state, cursor, *indexed((real, acting.kept), np.s_[:, step]))
 
-        bursts = state.bursts and state.bursts._replace(active=acting.bursts.active)
-        state = state._replace(carry=acting.carry, bursts=bursts, episodes=episodes)
+        state = acting.applied_to(state)._replace(episodes=episodes)
         return self._iterations(observe, state, clock, phase, count, offline)
 
     def _time(self, iteration: int, number: int) -> tuple[Clock, Phase, np.int32]:
@@ -216,10 +225,6 @@ class Message:
     def unpack(self, message: Array) -> PyTree:
         pieces = zip(jnp.split(message, np.cumsum(self._sizes)[:-1]), self._leaves, strict=True)
         return jax.tree.unflatten(self._structure, [x.view(like.dtype).reshape(like.shape) for x, like in pieces])
-
-
-def without_replay(state: Any) -> RunState:
-    return state._replace(replay=None)
 
 
 def loop_for(setup: Setup) -> CompiledLoop:

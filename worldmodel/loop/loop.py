@@ -134,8 +134,8 @@ class Loop:
     def _update(
         self, agent: AgentState, replay: ReplayState, clock: Clock, phase: Phase, offline: Offline | None, key: Array
     ) -> tuple[AgentState, Annotations, Metrics]:
-        _, update_key = jax.random.split(key)  # replay takes the others
-        batch, places = self.replay.sample(replay, clock.cursor, offline, phase.online, agent.hyper, key)
+        sample_key, update_key = jax.random.split(key)
+        batch, places = self.replay.sample(replay, clock.cursor, offline, phase.online, agent.hyper, sample_key)
         agent, metrics, feedback = Update(*self.agent.update(agent, batch, clock.updates, update_key))
         return agent, self.replay.feedback(replay.annotations, places, feedback), metrics
 

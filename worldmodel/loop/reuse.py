@@ -12,7 +12,7 @@ from environments.names import match_name, suggest
 from worldmodel.config import trees
 from worldmodel.config.loading.plan import Run
 from worldmodel.config.options.plug_ins import shown_name
-from worldmodel.config.options.reuse import InitFromOptions, is_within
+from worldmodel.config.options.replay import InitFromOptions, is_within
 from worldmodel.config.options.schema import Config
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError

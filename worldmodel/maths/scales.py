@@ -18,7 +18,7 @@ class Scale(NamedTuple):
     deviation: Array
     floor: Array | float = 0.0  # an entry that deviates no more than this is constant
     if_constant: Array | float = 1.0  # the unit of such an entry
-    limit: Array | float = math.inf  # on a standardised value's magnitude
+    limit: Array | None = None  # on a standardised value's magnitude
 
     @staticmethod
     def of(statistics: Statistics) -> "Scale":
@@ -40,7 +40,7 @@ class Scale(NamedTuple):
 
     def standardised(self, values: Array) -> Array:
         scaled = (values - along(values, self.mean)) / along(values, self.unit)
-        return scaled if self.limit is math.inf else jnp.clip(scaled, -self.limit, self.limit)
+        return scaled if self.limit is None else jnp.clip(scaled, -self.limit, self.limit)
 
     def in_own_units(self, scaled: Array) -> Array:
         return along(scaled, self.mean) + along(scaled, self.unit) * scaled

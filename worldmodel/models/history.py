@@ -28,7 +28,7 @@ from worldmodel.networks.actions import within_bounds
 from worldmodel.networks.layers import MLP
 from worldmodel.networks.observations import flatten
 from worldmodel.networks.one_hot import Features, dense, width
-from worldmodel.replay.folds import windows_around
+from worldmodel.replay.offline import windows_around
 from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import as_windows, in_first_episode
 

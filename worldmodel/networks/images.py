@@ -14,7 +14,7 @@ from environments.task import Task
 from worldmodel.config.options.networks import ImageOptions, NetworkOptions
 from worldmodel.errors import InputError
 from worldmodel.maths.kernels import patches
-from worldmodel.maths.two_hot import symexp, symlog
+from worldmodel.networks.heads import symexp, symlog
 from worldmodel.networks.layers import Linear, Network, hidden_layers, norm_and_activate
 from worldmodel.networks.one_hot import Features, dense
 

@@ -19,8 +19,7 @@ from worldmodel.errors import InputError
 from worldmodel.maths.kernels import block_products, elu
 from worldmodel.maths.pytrees import Params
 from worldmodel.networks.one_hot import Features, concatenated_product, dense, width
-from worldmodel.networks.spectral import VECTOR, spectrally_normalised
-from worldmodel.runtime.expectations import blaming, shapes_in_words
+from worldmodel.runtime.user_code import blaming, shapes_in_words
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"elu": elu, "relu": jax.nn.relu, "silu": jax.nn.silu}
 
@@ -36,6 +35,7 @@ TRUNCATED_NORMAL_STD = 0.87962566103423978  # of a unit normal cut at ±2
 EDAC_LIMIT = 0.003
 
 _precision = ContextVar("precision", default="float32")
+VECTOR = "singular_vector"  # no gradient reaches it
 
 
 @contextmanager
@@ -206,3 +206,25 @@ class MLP(Network):
             return Linear(options, outputs, output_scale, edac_limit)(*hidden)
 
         super().__init__(forward)
+
+
+def spectrally_normalised(weights: Array, vector: Array) -> Array:
+    left = jax.lax.stop_gradient(_unit(weights @ vector))
+    return weights / _length(left @ weights)
+
+
+def after_power_iteration(params: Params) -> Params:
+    """The parameters, with every layer's singular vector advanced by one step."""
+    if not isinstance(params, dict):
+        return params
+    if VECTOR in params:
+        return params | {VECTOR: _unit(_unit(params["w"] @ params[VECTOR]) @ params["w"])}
+    return {name: after_power_iteration(part) for name, part in params.items()}
+
+
+def _length(vector: Array) -> Array:
+    return jnp.sqrt(jnp.square(vector).sum() + 1e-24)
+
+
+def _unit(vector: Array) -> Array:
+    return vector / _length(vector)

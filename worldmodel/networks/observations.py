@@ -14,7 +14,7 @@ from worldmodel.errors import InputError
 from worldmodel.maths.distributions import SMALLEST_STD, bernoulli_nll, gaussian_nll
 from worldmodel.maths.kernels import patches
 from worldmodel.maths.pytrees import Params
-from worldmodel.maths.two_hot import symexp, symlog
+from worldmodel.networks.heads import symexp, symlog
 from worldmodel.networks.images import ImageDecoder, embed, images_of, scaled, unscaled
 from worldmodel.networks.layers import EDAC_LIMIT, MLP, Linear, Network, hidden_layers, norm_and_activate
 from worldmodel.networks.one_hot import Features, dense, width

@@ -12,7 +12,7 @@ from worldmodel.config.options.networks import OptimiserOptions
 from worldmodel.maths.kernels import Flat, global_norm, once_known
 from worldmodel.maths.pytrees import Hyper, Params
 from worldmodel.maths.replicas import mean_over_replicas
-from worldmodel.networks.spectral import after_power_iteration
+from worldmodel.networks.layers import after_power_iteration
 
 ADAMW = OptimiserOptions()
 

@@ -11,15 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from environments.batch import select
 from environments.task import Task
 from worldmodel.config.options.schema import Config
 from worldmodel.maths.pytrees import Hyper, indexed
 from worldmodel.networks.images import images_of, shifted
-from worldmodel.replay import priorities
 from worldmodel.replay.frames import FrameBuffer, FrameStore
 from worldmodel.replay.offline import Offline, mixed
 from worldmodel.replay.ring import Cursor, EpisodeIndex, Transition, empty_ring, write
-from worldmodel.replay.samplers import Sampler
+from worldmodel.replay.samplers import Sampler, gather
+
+HIGHEST_PRIORITY = 5.0  # a new row's priority; no loss counts for more, so that chance cannot take over
 
 
 class BatchSizes(NamedTuple):
@@ -92,7 +94,7 @@ class Replay:
         size, annotations = self.slots * num_envs, Annotations()
         if self._priority_share is not None:
             recorded = offline.ring.reward.size if offline else 0
-            annotations = annotations._replace(priorities=jnp.full(size + recorded, priorities.HIGHEST, jnp.float32))
+            annotations = annotations._replace(priorities=jnp.full(size + recorded, HIGHEST_PRIORITY, jnp.float32))
         if states is not None:
             rows = rows._replace(extras=jnp.zeros(num_envs, jnp.int32))
             # States lie near ±1, where half the bits are enough.
@@ -113,7 +115,7 @@ class Replay:
         if self.frames and frames:
             frames, rows = self.frames.write(frames, rows, first)
         if priority is not None:
-            priority = jax.lax.dynamic_update_slice_in_dim(priority, jnp.full(num_envs, priorities.HIGHEST), place, 0)
+            priority = jax.lax.dynamic_update_slice_in_dim(priority, jnp.full(num_envs, HIGHEST_PRIORITY), place, 0)
         if states is not None:
             stored = jax.lax.dynamic_update_slice_in_dim(stored, states.astype(stored.dtype), 1 + place, 0)
             rows = rows._replace(extras=1 + place + jnp.arange(num_envs))
@@ -129,8 +131,8 @@ class Replay:
         self, replay: ReplayState, cursor: Cursor, offline: Offline | None, online: Array, hyper: Hyper, key: Array
     ) -> tuple[Transition | Batches, Annotations]:
         """A batch, and the places for its `feedback`. Until the run is `online`, all rows are the dataset's."""
-        sample_key, _, priority_key, shift_key = jax.random.split(key, 4)
-        windows = self._shifted(self._windows(replay, cursor, offline, online, hyper, sample_key), shift_key)
+        priority_key, shift_key = jax.random.split(jax.random.fold_in(key, 2**31))  # which no sampler splits off
+        windows = self._shifted(self._windows(replay, cursor, offline, online, hyper, key), shift_key)
         if (sizes := self._sizes) is None:
             return windows, Annotations()
 
@@ -148,14 +150,14 @@ class Replay:
         weights = None
         if (share := self._priority_share) is not None:
             source = replay.annotations.priorities, replay.ring, cursor, offline
-            model, weights, drawn = priorities.draw(priority_key, *source, sizes.model, self._length, share)
+            model, weights, drawn = by_priority(priority_key, *source, sizes.model, self._length, share)
             places = places._replace(priorities=drawn)
         return Batches(model, starts, real, weights), places
 
     def feedback(self, annotations: Annotations, places: Annotations, found: Feedback) -> Annotations:
         priority, states = annotations
         if priority is not None and found.losses is not None:
-            priority = priority.at[places.priorities].set(jnp.clip(found.losses, 0, priorities.HIGHEST))
+            priority = priority.at[places.priorities].set(jnp.clip(found.losses, 0, HIGHEST_PRIORITY))
         if states is not None and found.states is not None:
             states = states.at[places.states].set(found.states.astype(states.dtype))
         return Annotations(priority, states)
@@ -179,3 +181,37 @@ class Replay:
         offsets = jax.random.randint(key, (len(windows.reward), 2), -self._shift, self._shift + 1)
         obs, next_obs = (shifted(self._images, x, offsets) for x in (windows.obs, windows.next_obs))
         return windows._replace(obs=obs, next_obs=next_obs)
+
+
+def by_priority(
+    key: Array,
+    priorities: Array,
+    ring: Transition,
+    cursor: Cursor,
+    offline: Offline | None,
+    count: int,
+    length: int,
+    share: float,
+) -> tuple[Transition, Array, Array]:
+    """Windows [count, length, ...] without extras; their weights; and their places among the priorities.
+
+    This is prioritised replay (Schaul et al., 2016). A priority belongs to the window that ends at a row.
+    A `share` of the draws go by priority, and the rest are uniform, which bounds the weights. With those weights,
+    a mean over the windows estimates the mean over all windows.
+    """
+    slots, num_envs = ring.reward.shape
+    age = (cursor.head - 1 - jnp.arange(slots)) % slots
+    in_dataset = jnp.arange(len(priorities) - slots * num_envs) >= length - 1
+    whole = jnp.concatenate([jnp.repeat(age <= cursor.filled - length, num_envs), in_dataset])
+    uniform, preferred = (x / x.sum() for x in (1.0 * whole, whole * (priorities + 1e-9)))
+    chances = (1 - share) * uniform + share * preferred
+    ends = jax.random.choice(key, len(chances), (count,), p=chances)
+
+    steps = jnp.arange(1 - length, 1)[None]
+    slot, env = jnp.divmod(ends[:, None], num_envs)
+    windows = gather(ring._replace(extras=None), (slot + steps) % slots, env)
+    if offline:
+        rows = jnp.maximum(ends[:, None] - slots * num_envs + steps, 0)
+        recorded = gather(offline.ring._replace(extras=None), rows, jnp.zeros_like(env))
+        windows = select(ends < slots * num_envs, windows, recorded)
+    return windows, uniform[ends] / jnp.maximum(chances[ends], 1e-30), ends

@@ -9,7 +9,7 @@ from worldmodel.config.loading.presets import presets_folder
 from worldmodel.config.loading.reading import read_config_file
 from worldmodel.config.options.plug_ins import is_users
 from worldmodel.config.trees import Tree
-from worldmodel.datasets.account import Step
+from worldmodel.datasets.source import Step
 from worldmodel.errors import InputError
 from worldmodel.migrations.stored import migrated_fit
 from worldmodel.results.folder import RunFolder

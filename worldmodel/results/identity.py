@@ -12,8 +12,7 @@ from typing import Any
 from environments.contract import WINDOW_STEPS
 from environments.names import match_name
 from environments.options import whole_number
-from environments.registry import BUILT_IN_DEFAULTS, CONTINUING, FAMILIES
-from environments.wrap import OURS
+from environments.registry import BUILT_IN_DEFAULTS, CONTINUING, FAMILIES, OURS
 from worldmodel.config import trees
 from worldmodel.config.loading.plan import upgraded
 from worldmodel.config.options.plug_ins import NO_CODE, Trust

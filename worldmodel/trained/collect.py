@@ -17,10 +17,9 @@ from worldmodel.loop.acting import BLOCK_STEPS, Player
 from worldmodel.loop.tasks import Tasks
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.outputs import check_output, is_empty
-from worldmodel.runtime.devices import set_up_devices
+from worldmodel.runtime.devices import set_up_devices, tree_bytes
 from worldmodel.runtime.files import check_output_file, replacing
 from worldmodel.runtime.host_memory import free_host_memory, in_words
-from worldmodel.runtime.memory import tree_bytes
 from worldmodel.trained.overrides import Use, refuse_beside_random_play
 from worldmodel.trained.stored import PathLike, StoredRun, require_environment
 

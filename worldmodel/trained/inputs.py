@@ -1,5 +1,7 @@
 """What users give a policy or a model: as their environment showed it, by name, or flat; one, or a batch."""
 
+import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,10 +11,11 @@ import numpy as np
 from jax import Array
 
 from environments.contract import Box
+from environments.spaces.actions import Actions
 from environments.spaces.nesting import Misfit, name_of
 from environments.task import Task
 from worldmodel.datasets.tables import columns_called
-from worldmodel.errors import InputError
+from worldmodel.errors import InputError, brief
 from worldmodel.loop.build import Setup
 
 # Beyond this a square overflows float32. Every int64 lies within it, and an instrument's "overload" (9.9e37) does not.
@@ -166,3 +169,37 @@ def _is_in_own_form(task: Task, obs: Any) -> bool:
         return shape == (-1,) or (lists_the_parts and shape != task.frame_spec.shape)
     is_flat = {task.obs_spec.shape, task.frame_spec.shape} & {shape, shape[1:]}
     return not is_flat or (_module_for(obs) is np and bool(((np.asarray(obs) < 0) | (np.asarray(obs) > 1)).any()))
+
+
+def read_actions(text: str) -> Any:
+    """`0,1,2`, `0 1 2`, or JSON, which actions of several numbers need: `[[0.5, -1], [0, 0]]`."""
+    text = text.strip()
+    try:
+        if not text.startswith("["):
+            return [float(part) for part in re.split(r"\s*,\s*|\s+", text.removesuffix(",").strip())]
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise InputError(
+            f"--actions: write numbers as 0,1,2, or vectors as [[0.5,-1],[0,0]], not {brief(text)}"
+        ) from None
+
+
+def checked_actions(actions: Any, translation: Actions, name: str) -> np.ndarray:
+    """The agent's [N, ...], for actions in the environment's units. An action of one number needs no brackets."""
+    shape = translation.shape
+    try:
+        values = np.asarray(actions, np.float64)
+    except (ValueError, TypeError, OverflowError):
+        values = np.zeros(0)
+    if values.ndim == 1 and np.prod(shape) == 1:
+        values = values.reshape(-1, *shape)
+    if values.ndim != 1 + len(shape) or values.shape[1:] != shape or not values.size:
+        each = f"has shape {list(shape)}" if shape else "is one number"
+        raise InputError(f"{name}: must be a list of actions, each of which {each}, not {brief(actions)}")
+    values = values.clip(-1e38, 1e38).astype(np.float32)
+    if (outside := translation.are_outside(values)).any():
+        whole = translation.whole.all()
+        low, high = (x.astype(int if whole else np.float32).squeeze() for x in (translation.low, translation.high))
+        allowed = f"whole numbers from {low} to {high}" if whole else f"between {low} and {high}"
+        raise InputError(f"{name}: this task's actions are {allowed}, not {values.ravel()[outside.argmax()]:g}")
+    return translation.from_numbers(values)

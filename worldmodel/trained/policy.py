@@ -15,7 +15,7 @@ from worldmodel.errors import InputError
 from worldmodel.loop.build import Setup
 from worldmodel.maths.pytrees import Carry, Params
 from worldmodel.models.contract import TimeStep
-from worldmodel.runtime.expectations import blaming
+from worldmodel.runtime.user_code import blaming
 from worldmodel.trained.inputs import are_usable, masks_of, observations_of
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import worldmodel
 from worldmodel.cli.arguments import add_columns, add_overwrite, add_reading, add_set, add_trust_code, count, keywords
-from worldmodel.datasets.account import account_lines
+from worldmodel.datasets.source import account_lines
 from worldmodel.results.folder import RunFolder
 from worldmodel.runtime.files import with_nulls
 

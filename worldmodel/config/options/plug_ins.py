@@ -9,8 +9,7 @@ from typing import Any, ClassVar, cast
 from pydantic import ConfigDict, create_model
 
 from environments import EnvError
-from environments.blame import raised
-from environments.names import import_object
+from environments.names import import_object, raised
 from worldmodel.config.options.section import TRACED, PlugInOptions, Section
 from worldmodel.errors import InputError, brief
 

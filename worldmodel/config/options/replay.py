@@ -1,11 +1,11 @@
-"""The options of what a batch is drawn from, besides plain replay: a dataset, and goals chosen in hindsight."""
+"""The options of what a run learns from, besides plain replay: a dataset, goals in hindsight, and a stored run."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError, field_validator
 
-from worldmodel.config.options.section import OnlyIf, Probability, Section, Size
+from worldmodel.config.options.section import OnlyIf, Probability, Section, Size, Whole
 from worldmodel.errors import InputError, brief
 
 Name = Annotated[str, Field(min_length=1)]
@@ -121,3 +121,32 @@ class HindsightOptions(Section):
         "future", description="New goals come from the rest of the row's episode, its last row, or all of it."
     )
     fraction: Probability = Field(0.8, description="The share of rows that get a new goal.")
+
+
+def is_within(part: str, wholes: list[str]) -> bool:
+    return any(f"{part}.".startswith(f"{whole}.") for whole in wholes)
+
+
+class InitFromOptions(Section):
+    """Off unless given. Each run starts from the stored run with its own number."""
+
+    run: str = Field(description="A run folder.")
+    parts: list[str] = Field(["model"], description="`model`, `learner`, or pieces of them, such as `model.encoder`.")
+    freeze: list[str] = Field([], description="Those of the parts, or pieces of them, that are never changed.")
+    variant: str | None = Field(None, description="Which of the stored variants, if there are several.")
+    point: Whole | None = Field(None, ge=0, description="Which point of the stored sweep, counted from 0.")
+
+    @field_validator("parts", "freeze", mode="before")
+    @classmethod
+    def _as_typed(cls, names: object) -> object:
+        names = [names] if isinstance(names, str) else names
+        return [x.strip().lower() if isinstance(x, str) else x for x in names] if isinstance(names, list) else names
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        if not self.parts:
+            yield "parts", "must name at least one part"
+        for part in self.freeze:
+            if not is_within(part, ["model", "learner"]):
+                yield "freeze", f"takes `model`, `learner` or pieces of them, not {part}"
+            elif not is_within(part, self.parts):
+                yield "freeze", f"{part} is not among the parts that are loaded ({', '.join(self.parts)})"

@@ -10,8 +10,7 @@ from worldmodel.config.options.capabilities import AgentOptions, Problems
 from worldmodel.config.options.model_free import CRLOptions, ReBRACOptions, SACOptions, TD3Options
 from worldmodel.config.options.plug_ins import Unloaded, shown_name
 from worldmodel.config.options.population import PopulationOptions
-from worldmodel.config.options.replay import DatasetOptions
-from worldmodel.config.options.reuse import InitFromOptions
+from worldmodel.config.options.replay import DatasetOptions, InitFromOptions
 from worldmodel.config.options.section import OnlyIf, Period, PlugInOptions, Section, Size, Steps, Whole
 
 if TYPE_CHECKING:  # a plug-in's section is made when it is parsed, from both of these

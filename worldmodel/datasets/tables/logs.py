@@ -7,8 +7,7 @@ import numpy as np
 import pandas as pd
 
 from worldmodel.config.options.replay import DatasetOptions
-from worldmodel.datasets.account import Account, Step, label_of
-from worldmodel.datasets.source import Source, TableFacts, in_memory
+from worldmodel.datasets.source import Account, Source, Step, TableFacts, in_memory, label_of
 from worldmodel.datasets.tables import steps
 from worldmodel.datasets.tables.order import Order, by_first_time
 from worldmodel.datasets.tables.steps import GAP, JITTER, Grid, intervals_of, median_interval

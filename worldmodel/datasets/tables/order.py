@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from worldmodel.datasets.account import label_of
+from worldmodel.datasets.source import label_of
 from worldmodel.datasets.tables.cells import Cells, as_text
 from worldmodel.datasets.tables.steps import (
     FEW,

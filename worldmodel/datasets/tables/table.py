@@ -6,7 +6,7 @@ import numpy as np
 
 from worldmodel.config.options.plug_ins import is_users
 from worldmodel.config.options.replay import DatasetOptions
-from worldmodel.datasets.account import Step
+from worldmodel.datasets.source import Step
 from worldmodel.datasets.tables.cells import MISSING, NUMBER, Cells, as_text, is_value
 from worldmodel.datasets.tables.formats import read_cells
 from worldmodel.datasets.tables.numbers import markers_in, read_numbers

@@ -11,10 +11,10 @@ from worldmodel.agents.contract import AgentState
 from worldmodel.datasets.recording import steps_into_episode
 from worldmodel.loop.acting import Script, record_windows
 from worldmodel.loop.build import Setup
-from worldmodel.loop.grids import is_binary
+from worldmodel.loop.tasks import is_binary
 from worldmodel.maths.pytrees import Params
 from worldmodel.models.open_loop import predict
-from worldmodel.replay.folds import windows_around
+from worldmodel.replay.offline import windows_around
 from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import as_rows
 from worldmodel.runtime.signals import guarded

@@ -14,18 +14,18 @@ from worldmodel.analysis.charts import save_figure
 from worldmodel.errors import InputError
 from worldmodel.loop.acting import Script
 from worldmodel.loop.build import Setup
-from worldmodel.loop.model_errors import CONTEXT, HORIZON
+from worldmodel.loop.evaluation import CONTEXT, HORIZON
 from worldmodel.loop.schedule import Stream, run_key, stream_key
 from worldmodel.models.contract import imagines
 from worldmodel.results.outputs import check_output
+from worldmodel.runtime.devices import copy_bytes
 from worldmodel.runtime.files import check_writable, is_marked, mark_of, replacing, with_nulls, write_json, writing
 from worldmodel.runtime.host_memory import free_host_memory, in_words
-from worldmodel.runtime.memory import copy_bytes
-from worldmodel.trained.dream import figures, frames
-from worldmodel.trained.dream.actions import checked_actions, read_actions
+from worldmodel.trained.dream import figures
 from worldmodel.trained.dream.calibration import calibrate
 from worldmodel.trained.dream.comparison import SAMPLES, Episode, compare, real_windows
 from worldmodel.trained.forecasting.held_out import unseen_rows
+from worldmodel.trained.inputs import checked_actions, read_actions
 from worldmodel.trained.overrides import Use
 from worldmodel.trained.stored import PathLike, StoredRun, require_finite
 from worldmodel.trained.video import save_gif
@@ -185,9 +185,9 @@ def _labels(task: Task) -> list[str]:
 
 
 def _write(folder: Path, report: dict[str, Any], episode: Episode, task: Task) -> None:
-    pictures = frames.frames_of(task, episode)
+    pictures = figures.frames_of(task, episode)
     drawn = (
-        frames.strip(pictures, episode),
+        figures.strip(pictures, episode),
         figures.curves_figure(episode, _labels(task)) if _is_vector(task) else None,
         figures.errors_figure(report["open_loop"]),
         figures.calibration_figure(report["calibration"]),
@@ -202,5 +202,5 @@ def _write(folder: Path, report: dict[str, Any], episode: Episode, task: Task) -
                 (folder / name).unlink()  # it would be taken for a part of this dream
                 mark_of(folder / name).unlink()
     milliseconds = 400 if len(episode.real) <= 50 else 100
-    save_gif(frames.animation(pictures, episode), folder / "dream.gif", milliseconds, "dream")
+    save_gif(figures.animation(pictures, episode), folder / "dream.gif", milliseconds, "dream")
     write_json(folder / "dream.json", report, "dream")

@@ -13,8 +13,7 @@ from worldmodel.errors import InputError
 from worldmodel.models.contract import TimeStep, is_learned
 from worldmodel.models.states import Packing, are_alike, dense_state, observed_state
 from worldmodel.replay.ring import blank_rows
-from worldmodel.trained.dream.actions import checked_actions
-from worldmodel.trained.inputs import batch_of, in_order, observations_of
+from worldmodel.trained.inputs import batch_of, checked_actions, in_order, observations_of
 from worldmodel.trained.policy import Policy
 from worldmodel.trained.stored import PathLike, StoredRun
 

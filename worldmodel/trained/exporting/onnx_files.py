@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from environments.blame import raised
+from environments.names import raised
 from worldmodel.errors import InputError, require_extra
 from worldmodel.maths.distributions import quiet_key
 from worldmodel.models.contract import is_learned

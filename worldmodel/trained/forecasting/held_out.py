@@ -4,23 +4,26 @@ import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from environments.spaces.spaces import Spaces
 from worldmodel.config.options.plug_ins import is_users
 from worldmodel.config.options.replay import DatasetOptions
-from worldmodel.datasets.account import Step
 from worldmodel.datasets.fitting import transitions_of
 from worldmodel.datasets.reading import read_recording
 from worldmodel.datasets.recording import Recording
+from worldmodel.datasets.source import Step
 from worldmodel.errors import InputError, blaming_file
 from worldmodel.loop.data import layout_of
 from worldmodel.replay.ring import Transition
 from worldmodel.results.fitted import read_fitted
-from worldmodel.trained.forecasting.fingerprints import WINDOW, fingerprints, without_seen
 from worldmodel.trained.forecasting.forecaster import Forecaster
 from worldmodel.trained.forecasting.scores import HORIZON, test_forecasts
 from worldmodel.trained.policy import Policy
 from worldmodel.trained.stored import StoredRun
+
+WINDOW = 16  # steps
+_BASE = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Unseen(NamedTuple):
@@ -125,3 +128,25 @@ def _rows_to_test(stored: StoredRun, policy: Policy) -> Transition:
             learned = np.load(file)
         rows = new_rows(rows, learned, options.name)
     return rows
+
+
+def fingerprints(rows: Transition) -> np.ndarray:
+    """A hash of each run of 16 steps; 0 for one that mostly stands still, as new rows may do in just the same way."""
+    if len(rows.reward) < WINDOW:
+        return np.zeros(0, np.uint64)
+    numbers = np.hstack([np.float32(x).reshape(len(rows.reward), -1) for x in (rows.obs, rows.action)])
+    powers = np.cumprod(np.full(numbers.shape[1] + WINDOW, _BASE))
+    steps = numbers.view(np.uint32) @ powers[WINDOW:]
+    windows = sliding_window_view(steps ^ (steps >> np.uint64(29)), WINDOW)
+    moves = (windows[:, 1:] != windows[:, :-1]).sum(axis=1) >= WINDOW // 2
+    return np.where(moves, windows @ powers[:WINDOW], np.uint64(0))
+
+
+def without_seen(rows: Transition, learned: np.ndarray) -> Transition:
+    """The rows [N, ...] but for those of which the `learned` fingerprints know. Where some go, an episode ends."""
+    own = fingerprints(rows)
+    if not (is_known := np.isin(own, learned) & (own != 0)).any():
+        return rows
+    is_seen = np.convolve(is_known, np.ones(WINDOW, int)) > 0
+    ended = rows._replace(truncated=rows.truncated | np.roll(is_seen, -1))
+    return Transition(*(column[~is_seen] for column in ended[:6]))

@@ -20,8 +20,7 @@ from worldmodel.replay.ring import Transition
 from worldmodel.results.fitted import read_fitted
 from worldmodel.results.outputs import check_output, files_read
 from worldmodel.runtime.files import replacing
-from worldmodel.trained.forecasting.forecaster import Forecaster
-from worldmodel.trained.forecasting.intervals import DEVIATIONS
+from worldmodel.trained.forecasting.forecaster import DEVIATIONS, Forecaster
 from worldmodel.trained.stored import PathLike, StoredRun
 
 READING = ("time", "missing", "decimal", "sheet", "encoding")

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from worldmodel.analysis.charts import COLOURS, NotebookFigure
 from worldmodel.analysis.page import Page
-from worldmodel.datasets.account import account_lines
+from worldmodel.datasets.source import account_lines
 from worldmodel.replay.ring import Transition
 from worldmodel.trained.forecasting.scores import BASELINES, Tested, as_table, method_in_words, not_overlapping
 
