@@ -12,6 +12,7 @@ from worldmodel.learners.sac import SAC
 from worldmodel.models.contract import (
     ImaginedStep,
     ImaginingModel,
+    RecurrentModel,
     Rollout,
     Scenario,
     TimeStep,
@@ -56,6 +57,7 @@ __all__ = [
     "Planner",
     "Positive",
     "Probability",
+    "RecurrentModel",
     "Rollout",
     "Scenario",
     "Size",

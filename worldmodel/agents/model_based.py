@@ -78,10 +78,13 @@ class ModelBasedAgent(Agent):
         starts = trained.observed
         if batch.starts:
             starts = self.model.observe_windows(state.params["model"], batch.starts, model_key)
-        imagined = trained.further or imagine(state, starts)  # `value_gradient` has had to imagine already
+        # With `value_gradient`, training the model has had to imagine already.
+        imagined = imagine(state, starts) if trained.further is None else trained.further
 
-        real = batch.real and self.model.observe_windows(state.params["model"], batch.real, real_key)
-        real = real and self.in_features(state.params["model"], real, real_key)
+        real = None
+        if batch.real:
+            observed = self.model.observe_windows(state.params["model"], batch.real, real_key)
+            real = self.in_features(state.params["model"], observed, real_key)
         state, learner_metrics = self.train_learner(state, imagined, real, updates, learner_key)
 
         feedback = Feedback(trained.losses, self.model.states_to_store(trained.observed))

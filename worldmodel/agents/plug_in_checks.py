@@ -207,13 +207,14 @@ class _PartsTrial(_Trial):
             arguments = [params, hyper, jax.eval_shape(as_rows, self.observed), key]
             loss = call("loss(params, hyper, rows, key)", arguments, (floats(), METRICS), "a loss and metrics")
         else:
-            signature, arguments = (
-                "window_loss(params, state, hyper, windows, key)",
-                [params, state, hyper, self.windows],
-            )
-            loss = call(signature, [*arguments, key], (ANY, ANY, ANY), "a loss, metrics and the observed windows")
-            if {x.shape for x in jax.tree.leaves(WindowLoss(*loss)[:2])} - {(), self.shape[:1]}:
+            signature = "window_loss(params, state, hyper, windows, key)"
+            meaning = "a loss, metrics, and the windows as observe_windows gives them"
+            loss = WindowLoss(*call(signature, [params, state, hyper, self.windows, key], (ANY, ANY, ANY), meaning))
+            if {x.shape for x in jax.tree.leaves(loss[:2])} - {(), self.shape[:1]}:
                 raise InputError(f"{self._who('model')}: window_loss must give scalars, or one value for each window")
+            structures: list[Any] = [jax.tree.structure(x) for x in (loss.observed, self.observed)]
+            if structures[0] != structures[1]:
+                raise InputError(f"{self._who('model')}: {signature} must give {meaning}, with the model's states")
         self._check_names("model", loss[1])
         self._extra_losses()
 
@@ -256,13 +257,16 @@ class _PartsTrial(_Trial):
                 whole.params["learner"], state, whole.hyper["learner"], experience, updates, key
             )
 
-        updated = expect(
-            f"{self._who('learner')}: update(params, state, hyper, experience, updates, key)",
-            update,
-            (whole, state, imagined, jnp.int32(0), key),
-            (params, state, METRICS),
-            "parameters and a state like those it was given, and metrics",
-        )
+        who = f"{self._who('learner')}: update(params, state, hyper, experience, updates, key)"
+        meaning, given = "parameters and a state like those it was given, and metrics", (whole, state, imagined)
+        try:
+            updated = expect(who, update, (*given, jnp.int32(0), key), (params, state, METRICS), meaning)
+        except InputError:
+            # The model may be at fault. Only a learner that learns from real rows needs this of it.
+            rows = [self.params["model"], jax.eval_shape(as_rows, self.observed), key]
+            meaning = "the features [B, F] that acting would see next"
+            self._caller("model", agent.model)("features_after(params, rows, key)", rows, features, meaning)
+            raise
         self._check_names("learner", updated[2])
 
     def planner(self) -> None:

@@ -1,4 +1,4 @@
-"""Soft actor-critic (Haarnoja et al., 2018) with no model: the `sac` learner on real rows, as the paper has it."""
+"""Soft actor-critic (Haarnoja et al., 2018) with no model: the `sac` learner on real rows, as its authors have it."""
 
 from jax import Array
 
@@ -55,6 +55,6 @@ class SAC(ContinuousAgent):
         obs, next_obs = self.inputs(params, rows.obs), self.inputs(params, rows.next_obs)
         rollout = Rollout.of(rows._replace(obs=obs, next_obs=next_obs, reward=hyper["reward_scale"] * rows.reward))
         experience = Experience(rollout, batch, batch, lambda *_: rollout)
-        smallest = hyper | {"pessimism": 1}  # of the critics' values
-        params, training, metrics = self.sac.update(params, training, smallest, experience, updates, key)
+        own_hyper = hyper | {"pessimism": 1}  # which takes the smallest of the critics' values
+        params, training, metrics = self.sac.update(params, training, own_hyper, experience, updates, key)
         return AgentState(params, hyper, training), metrics

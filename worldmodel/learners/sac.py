@@ -117,7 +117,8 @@ class SAC(OffPolicyLearner):
         """All H × B steps, with the targets Rₜ = rₜ + γcₜ · (hₜ₊₁ + (1 − λ) · Q_target(sₜ₊₁, a) + λ · Rₜ₊₁).
 
         a is drawn afresh, and h = −α · (log π(a | s) + target entropy). That is 0 on average, so values stay
-        returns, and entropy is no reason to keep an episode going or to end it.
+        returns, and entropy is no reason to keep an episode going or to end it. Without `centres_entropy`,
+        as in the agent `sac`, h = −α · log π(a | s).
         """
         features, discounts = dense(rollout.features), hyper["gamma"] * rollout.continuations
         inputs, next_inputs = (jax.lax.collapse(x, 0, 2) for x in (features[:-1], features[1:]))

@@ -321,7 +321,7 @@ class TrainedModel(ImaginingModel):
         raise InputError(f"agent.model ({type(self).__name__}): needs a method loss, or window_loss")
 
     def window_loss(self, params: Params, state: PyTree, hyper: Hyper, windows: Transition, key: Array) -> WindowLoss:
-        """Of real windows [B, L, ...], given its training `state`."""
+        """Of real windows [B, L, ...], given its training `state`, which is from `initial_state`."""
         observed = self.observe_windows(params, windows, key)
         return WindowLoss(*self.loss(params, hyper, as_rows(observed), key), observed)
 
@@ -361,6 +361,30 @@ class TrainedModel(ImaginingModel):
         state = self.starts(params, rows, start_key)
         predicted = self.features(self.step(params, state, rows.action, step_key))
         return dense(self.features(state)), dense(self.features_after(params, rows, next_key)), dense(predicted)
+
+
+class RecurrentModel(TrainedModel):
+    """One whose state is its carry. It needs `initial_carry`, and an `observe` that forgets where `timestep.first`."""
+
+    def observe_windows(self, params: Params, windows: Transition, key: Array) -> Transition:
+        def read(carry: Carry, given: tuple[TimeStep, Array]) -> tuple[Carry, Carry]:
+            carry, _ = self.observe(params, carry, *given)
+            return carry, carry
+
+        batch, length = windows.reward.shape
+        steps = by_time(TimeStep.of(windows)), jax.random.split(key, length)
+        _, states = jax.lax.scan(read, self.initial_carry(batch), steps)
+        return windows._replace(extras=by_time(states))
+
+    def starts(self, params: Params, rows: Transition, key: Array) -> State:
+        return rows.extras
+
+    def present_state(self, carry: Carry, features: Features, timestep: TimeStep) -> State:
+        return carry
+
+    def features_after(self, params: Params, rows: Transition, key: Array) -> Features:
+        timestep = TimeStep(rows.next_obs, rows.action, jnp.zeros(len(rows.reward), bool))
+        return self.observe(params, rows.extras, timestep, key)[1]
 
 
 def imagines(model: Any) -> TypeGuard[ImaginingModel]:

@@ -23,9 +23,9 @@ from environments.task import Task
 from worldmodel.config.options.models import GridModelOptions
 from worldmodel.maths.distributions import bernoulli_nll
 from worldmodel.maths.kernels import inverse_cdf
-from worldmodel.maths.pytrees import Hyper, Params, PyTree, by_time, indexed
+from worldmodel.maths.pytrees import Hyper, Params, PyTree, indexed
 from worldmodel.maths.scales import no_statistics, update_statistics
-from worldmodel.models.contract import STATISTICS, TRUSTED, ImaginedStep, TimeStep, TrainedModel, WindowLoss, fading
+from worldmodel.models.contract import STATISTICS, TRUSTED, ImaginedStep, RecurrentModel, TimeStep, WindowLoss, fading
 from worldmodel.models.heads import weighted_sum
 from worldmodel.networks.cells import Event, Forecast, forecast, settle
 from worldmodel.networks.heads import scalar_head
@@ -40,7 +40,7 @@ CERTAIN = 20.0  # a logit
 LARGEST_LOGIT = 50.0
 
 
-class GridModel(TrainedModel):
+class GridModel(RecurrentModel):
     """Its features are the flat frame. Its state [B, O + A′ + 1] holds registers, whose bit i is of i steps ago.
 
     There is one for each entry; then one for whether a step was taken, and one for each discrete action. float32
@@ -88,25 +88,14 @@ class GridModel(TrainedModel):
         state = self._pushed(carry, timestep.last_action, _frame(timestep.obs), first=timestep.first)
         return state, self.features(state)
 
-    def observe_windows(self, params: Params, windows: Transition, key: Array) -> Transition:
-        def read_row(state: Array, timestep: TimeStep) -> tuple[Array, Array]:
-            state, _ = self.observe(params, state, timestep, key)
-            return state, state
-
-        _, states = jax.lax.scan(read_row, self.initial_carry(len(windows.reward)), by_time(TimeStep.of(windows)))
-        return windows._replace(extras=by_time(states))
-
-    def starts(self, params: Params, rows: Transition, key: Array) -> Array:
-        return rows.extras
-
-    def present_state(self, carry: Array, features: Array, timestep: TimeStep) -> Array:  # type: ignore[override]
-        return carry
-
     def features(self, state: Array) -> Array:
         return (state[..., : self.obs_size].astype(jnp.int32) & 1).astype(jnp.float32)
 
     def encode(self, params: Params, obs: Array, key: Array) -> Array:
         return _frame(obs).astype(jnp.float32)
+
+    def features_after(self, params: Params, rows: Transition, key: Array) -> Array:
+        return self.encode(params, rows.next_obs, key)
 
     def window_loss(self, params: Params, state: PyTree, hyper: Hyper, windows: Transition, key: Array) -> WindowLoss:
         """For each window's last row, since the earlier ones lack a full history. Its entries' flips are f:

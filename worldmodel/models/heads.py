@@ -21,19 +21,17 @@ from worldmodel.networks.observations import Decoder, flatten
 from worldmodel.networks.one_hot import Features
 from worldmodel.replay.ring import Transition
 
-# The option that weights each term. The KL's two halves come weighted, and any other metric is only logged.
-_WEIGHTS = {
-    **dict.fromkeys(("obs_loss", "forecast_loss", "event_loss"), "obs_weight"),
-    "reward_loss": "reward_weight",
-    "continuation_loss": "continuation_weight",
-    "kl_loss": None,
-    "entropy_loss": "entropy_weight",
-}
+# Terms whose weight is not named after them. The KL's two halves come weighted.
+_WEIGHTS = {"forecast_loss": "obs_weight", "event_loss": "obs_weight", "kl_loss": ""}
 
 
 def weighted_sum(hyper: Hyper, terms: Metrics) -> Array:
-    weighted = (terms[name] * (hyper[weight] if weight else 1) for name, weight in _WEIGHTS.items() if name in terms)
-    return sum(weighted, jnp.zeros(()))
+    """Each term `NAME_loss`, times the option `NAME_weight` if there is one. Other metrics are only logged."""
+    total = jnp.zeros(())
+    for name, term in terms.items():
+        if name.endswith("_loss"):
+            total += term * hyper.get(_WEIGHTS.get(name, name.replace("_loss", "_weight")), 1)
+    return total
 
 
 class ModelWithHeads(TrainedModel):

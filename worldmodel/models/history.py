@@ -22,7 +22,7 @@ from worldmodel.errors import InputError
 from worldmodel.maths.distributions import gaussian_nll
 from worldmodel.maths.pytrees import Hyper, Params, PyTree, by_time, indexed
 from worldmodel.maths.scales import Scale, along, no_statistics
-from worldmodel.models.contract import STATISTICS, TimeStep, WindowLoss, with_rows
+from worldmodel.models.contract import STATISTICS, RecurrentModel, TimeStep, WindowLoss, with_rows
 from worldmodel.models.ensemble import SMALLEST_STD, STD_WEIGHT, Ensemble, MemberOutputs
 from worldmodel.networks.actions import within_bounds
 from worldmodel.networks.layers import MLP
@@ -41,7 +41,7 @@ COUNTING_SHARE = 0.05  # of the steps: a column that rises in fewer is a set poi
 UNBOUNDED, UNKNOWN_UNIT = 1e30, 1e12
 
 
-class HistoryEnsemble(Ensemble):
+class HistoryEnsemble(Ensemble, RecurrentModel):
     """Its state [B, S] holds the last K observations, the K − 1 actions between them, and whether any was taken.
 
     All are standardised, by scales that the dataset fixes. Before an episode's start, the machine is taken to have
@@ -115,20 +115,6 @@ class HistoryEnsemble(Ensemble):
         state = select(timestep.first, resting, self._pushed(self._recent(params, carry, timestep.last_action), obs))
         return state, state
 
-    def observe_windows(self, params: Params, windows: Transition, key: Array) -> Transition:
-        def read(state: Array, timestep: TimeStep) -> tuple[Array, Array]:
-            return self.observe(params, state, timestep, key)
-
-        _, states = jax.lax.scan(read, self.initial_carry(len(windows.reward)), by_time(TimeStep.of(windows)))
-        return windows._replace(extras=by_time(states))
-
-    def starts(self, params: Params, rows: Transition, key: Array) -> Array:
-        return rows.extras
-
-    def features_after(self, params: Params, rows: Transition, key: Array) -> Array:
-        timestep = TimeStep(rows.next_obs, rows.action, jnp.zeros(len(rows.reward), bool))
-        return self.observe(params, rows.extras, timestep, key)[0]
-
     def decode(self, params: Params, features: Features) -> Array:
         return _scale(params, "obs").in_own_units(self._newest(dense(features)))
 
@@ -154,7 +140,7 @@ class HistoryEnsemble(Ensemble):
         forecast_loss = self.options.members * jnp.sum(errors * running) / running.sum()
 
         after, predictions = self.features_after(params, rows, key), self.predict(params, rows.extras, rows.action)
-        change = (self._newest(after) - self._newest(rows.extras)) / scales["change_unit"][None]
+        change = (self._newest(dense(after)) - self._newest(rows.extras)) / scales["change_unit"][None]
         noise_loss = gaussian_nll(stop_gradient(predictions.mean), predictions.std, change[None]).sum(axis=(0, 2))
         terms = self.head_losses(params, rows.extras, rows, after)
         terms["obs_loss"] = forecast_loss + STD_WEIGHT * noise_loss

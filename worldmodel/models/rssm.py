@@ -148,7 +148,7 @@ class RSSM(ModelWithDecoder):
             + kl_posterior_weight · max(free_nats, KL(q(z | h, o) ‖ sg p(z | h)))
             + entropy_weight · KL(q(z | h, o) ‖ uniform, or N(0, I))
 
-        sg stops the gradient. The last term is not the paper's, and is off by default.
+        sg stops the gradient. The last term is not DreamerV3's, and is off by default.
         """
         kl, (first, before, after) = self.latents.kl, rows.extras
 

@@ -1,4 +1,4 @@
-"""Gradient steps: by AdamW as the paper has it, or by DreamerV3's LaProp."""
+"""Gradient steps: by AdamW as Young et al. have it, or by DreamerV3's LaProp."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple

@@ -41,11 +41,11 @@ def blaming(promise: str) -> Iterator[None]:
 
 def expect(who: str, function: Callable[..., Any], arguments: tuple[Any, ...], wanted: Any, meaning: str) -> Any:
     """The shapes of `function(*arguments)`, if they are those of `wanted`, which `meaning` puts in words."""
-    promise = f"{who} must give {meaning}" + ("" if wanted is ANY else f", here {shapes_in_words(wanted)}")
+    promise = f"{who} must give {meaning}"
     with blaming(promise):
         result = jax.eval_shape(lambda *arguments: function(*arguments), *arguments)
     if not _fits(result, wanted):
-        raise InputError(f"{promise}, but it gave {shapes_in_words(result)}")
+        raise InputError(f"{promise}, here {shapes_in_words(wanted)}, but it gave {shapes_in_words(result)}")
     return result
 
 

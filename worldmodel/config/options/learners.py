@@ -38,7 +38,7 @@ class OffPolicyOptions(Component):
 
     kind: str
     normalize_data: bool = Field(
-        False, description="Standardise observations, and divide rewards by their running root mean square."
+        False, description="Divide rewards by their running size, and standardise features that are observations."
     )
     reward_size: Annotated[float, OnlyIf("normalize_data", (True,))] = Field(
         0.2, ge=1e-6, le=1e6, description="The root mean square that rewards are scaled to."
