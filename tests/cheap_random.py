@@ -1,7 +1,7 @@
 """A generator that compiles fast. JAX's own, Threefry, is over half of the compile time of a tiny program.
 
 Its keys have Threefry's shape, and `split(key, n)[i]` is `fold_in(key, i)` as there, so a reused key shows alike.
-Run as a script, this is the `worldmodel` command with that generator.
+Run as a script, this is the `worldmodel` command with that generator, and with the trivial agent.
 """
 
 import math
@@ -61,7 +61,13 @@ def use(cheap):
         setattr(jax.random, name, partial(function, impl=CHEAP) if cheap else function)
 
 
+def is_used():
+    return jax.random.key is not THREEFRY["key"]
+
+
 if __name__ == "__main__":
+    import trivial_agent  # noqa: F401 (it adds its kind)
+
     from worldmodel.cli.main import main
 
     use(cheap=True)

@@ -45,12 +45,11 @@ SLOWEST_FILES = ("docs", "adapters_train", "pairs", "examples", "every_option", 
 # What --quick runs: whole folders, or single files.
 QUICK = {"maths", "networks", "replay", "datasets", "results", "analysis", "models", "trained"}
 QUICK |= {"test_config", "test_flat", "test_dqn", "test_td3", "test_replacing", "test_wide_contracts"}
-THOROUGH = [x for x in Path(__file__).with_name("thorough.txt").read_text().splitlines() if x.startswith("test_")]
 
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="only the tests that are quick, for daily work")
-    parser.addoption("--thorough", action="store_true", help="also the slow tests that thorough.txt lists")
+    parser.addoption("--thorough", action="store_true", help="also the slow tests that are marked `thorough`")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -58,15 +57,26 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("--quick"):
         items[:] = [item for item in items if {item.path.stem, item.path.parent.name} & QUICK]
     if not config.getoption("--thorough"):
-        slow = [item for item in items if any(part in item.nodeid for part in THOROUGH)]
+        slow = [item for item in items if item.get_closest_marker("thorough")]
         config.hook.pytest_deselected(items=slow)
-        items[:] = [item for item in items if item not in slow]
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in SLOWEST_FILES)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     cheap_random.use(cheap=not item.get_closest_marker("threefry"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(request):
+    """A shared fixture draws as its module does, whichever test is the first to ask for it."""
+    before = cheap_random.is_used()
+    cheap_random.use(cheap=not request.node.get_closest_marker("threefry"))
+    try:
+        return (yield)
+    finally:
+        cheap_random.use(cheap=before)
 
 
 def pytest_sessionfinish():

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import trivial_agent  # noqa: F401 (it adds its kind)
 
 import worldmodel
 from worldmodel.agents.building import hyper_of
@@ -68,6 +69,11 @@ def tiny_soft(kind, env=None, **changes):
     )
     config = tiny(env=env or {"name": "PointMaze", "max_episode_steps": 7})
     return changed(config | {"agent": {"kind": kind, "batch_size": 8, **networks}}, changes)
+
+
+def trivial(env=None, **changes):
+    """The same with the agent of trivial_agent.py, for tests in which it does not matter what is learned."""
+    return changed(tiny(env=env) | {"agent": {"kind": "trivial"}}, changes)
 
 
 def changed(config, changes):

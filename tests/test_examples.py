@@ -30,7 +30,13 @@ def run_example(monkeypatch):
 TRAINING = [path for path in EXAMPLES.glob("*.py") if path.name not in ("make_plant_log.py", "inverse_dynamics.py")]
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in TRAINING))
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(path.name, marks=() if path.name == "latent_consistency.py" else pytest.mark.thorough)
+        for path in sorted(TRAINING)
+    ],
+)
 def test_an_example_trains(run_example, name):
     results = run_example(name)
     loss = results["metrics"]["critic_loss" if name == "latent_consistency.py" else "q_loss"]
@@ -56,6 +62,7 @@ def test_the_auxiliary_loss_is_short_swept_at_once_and_harmless_at_weight_0(run_
     assert (losses[2] < losses[0]).all()
 
 
+@pytest.mark.thorough
 def test_the_notebook_runs_twice_in_one_kernel():
     notebook = nbformat.read(EXAMPLES / "analysis.ipynb", 4)
     cells = [

@@ -8,6 +8,7 @@ import pytest
 CASES = 250
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("reader", ["configs", "assignments", "results", "npz", "hdf5"])
 def test_damaged_input_loads_or_is_refused_within_the_caps(reader):
     command = [sys.executable, Path(__file__).with_name("fuzzing.py"), reader, str(CASES)]

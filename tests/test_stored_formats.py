@@ -20,7 +20,6 @@ from worldmodel.results.merging import merge_results
 
 pytestmark = pytest.mark.threefry
 OTHER_DRAWS = ("grid-dqn", "sac-hindsight")  # they now draw other random numbers, and so end elsewhere
-SPACES = ("masks", "text", "wrappers", "images", "integer-box")
 
 
 @pytest.mark.parametrize("archive", sorted(Path(__file__).parent.glob("stored/*.zip")), ids=lambda path: path.stem)
@@ -64,7 +63,7 @@ def assert_acts_as_it_did(run, overrides=None, start=0):
 @pytest.mark.parametrize(
     "archive",
     [x for release in ("c4e747d", "afe109f") for x in sorted(Path(__file__).parent.glob(f"stored/{release}/*.zip"))],
-    ids=lambda path: f"{path.parent.name}-{'space' if path.stem in SPACES else 'family'}-{path.stem}",
+    ids=lambda path: f"{path.parent.name}-{path.stem}",
 )
 def test_a_releases_run_acts_as_it_did_and_trains_on(archive):
     with zipfile.ZipFile(archive) as files:

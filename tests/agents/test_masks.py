@@ -97,6 +97,7 @@ def test_search_expands_no_illegal_action(monkeypatch):
     assert {(0, 1), (0, 2)} < set(tried) <= {(0, 1), (0, 2), (1, 0), (1, 3)}
 
 
+@pytest.mark.thorough
 def test_a_recurrent_model_and_an_actor_train_under_masks():
     config = tiny("rssm", {"name": Alternating}, agent__learner={"kind": "actor_critic"}, num_seeds=1)
     metrics = worldmodel.train(config, progress=False)["metrics"]

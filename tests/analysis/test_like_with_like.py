@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from helpers import made_up_results, tiny
+from helpers import made_up_results, tiny, trivial
 from matplotlib.collections import LineCollection
 
 import worldmodel
@@ -49,8 +49,8 @@ def test_one_task_however_it_is_written():
 
 def test_a_librarys_defaults_are_known_from_any_result_that_recorded_them():
     cartpole = {"name": "gymnax/CartPole-v1"}
-    named = results_of(old=tiny(env=cartpole | {"gravity": 9.8, "max_episode_steps": 500}))
-    named["new"] = worldmodel.train(tiny(env=cartpole, num_seeds=1), progress=False)
+    named = results_of(old=trivial(cartpole | {"gravity": 9.8, "max_episode_steps": 500}))
+    named["new"] = worldmodel.train(trivial(cartpole, num_seeds=1), progress=False)
     assert len(Comparison(curves_of(named), None, 0.1).tasks) == 1
 
 

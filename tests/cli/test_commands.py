@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_same_run, made_up_results, saved, snapshot, tiny
+from helpers import assert_same_run, made_up_results, saved, snapshot, tiny, trivial
 
 from worldmodel.runtime.files import write_pickle
 
@@ -148,7 +148,7 @@ def test_overwrite_replaces_the_run_but_not_the_users_files_and_divergence_exits
     for path in (*mine, stale := Path("scratch/wave-7/5/manifest.json")):
         write_pickle(path, "mine")
     Path("run/checkpoints").symlink_to(Path("scratch").absolute())
-    status, _, error = cli("train", saved(tiny(agent__learner__lr=1e30)), "-o", "run", "--overwrite")
+    status, _, error = cli("train", saved(trivial(agent__lr=1e30)), "-o", "run", "--overwrite")
     assert (status, "every run diverged" in error) == (1, True)
     assert all(map(Path.exists, mine)) and not stale.exists() and not Path("run/snapshots").exists()
     assert Path("scratch/wave-0").is_dir()
@@ -218,7 +218,7 @@ def test_none_is_a_norm_and_nan_is_refused_in_either_environment(cli):
 
 def test_merging_results_files_keeps_their_parameters_and_outputs_may_start_with_a_tilde(cli, monkeypatch):
     for number, name in enumerate("ab"):
-        cli("train", saved(tiny()), "--only", number, "-o", name)
+        cli("train", saved(trivial()), "--only", number, "-o", name)
     assert "is one of the runs" in cli("merge", "a/results.pkl", "b/results.pkl", "-o", "a", "--overwrite")[2]
     cli("merge", "a/results.pkl", "b/results.pkl", "-o", "both")
     assert None not in pickle.loads(Path("both/params.pkl").read_bytes())["params"]

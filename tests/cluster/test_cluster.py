@@ -9,6 +9,7 @@ from worldmodel import InputError
 from worldmodel.experiment.cluster.slurm import Resources, parse_megabytes, parse_minutes
 
 
+@pytest.mark.thorough
 @pytest.mark.threefry
 def test_local_jobs_train_only_the_unfinished_shards(cli):
     config, folder = tiny(num_seeds=4), "a; b $x$"

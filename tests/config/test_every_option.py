@@ -317,6 +317,7 @@ def folder(tmp_path_factory):
 ALL = list(options(Config))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("path", "field", "config"), [x[1:] for x in ALL], ids=[f"{x[0]}:{x[1]}" for x in ALL])
 def test_an_option_has_an_effect(path, field, config, folder, monkeypatch):
     monkeypatch.chdir(folder)

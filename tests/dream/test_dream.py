@@ -77,6 +77,7 @@ def test_the_true_simulator_dreams_without_error_under_a_users_actions(perfect, 
     assert len(out.splitlines()) == 3 + 4 + 1
 
 
+@pytest.mark.thorough
 def test_a_recurrent_model_dreams_and_leaves_no_picture_of_an_earlier_dream(recurrent):
     write_text(Path("curves.png"), "of an earlier dream", "dream")
     report = worldmodel.dream_run(recurrent, ".", episodes=3, horizon=4, context=2)

@@ -38,7 +38,7 @@ def task_of(name, **options):
         ("gymnasium/Pendulum-v1", {}, False),
         ("gymnasium/CartPole-v1", {}, True),
         ("gymnasium/FetchReach-v4", {}, False),
-        ("playground/pendulumswingup", {}, False),
+        pytest.param("playground/pendulumswingup", {}, False, marks=pytest.mark.thorough),
         ("brax/inverted_pendulum", {"backend": "spring"}, True),
         ("brax/goal_reacher", {}, False),
     ],
@@ -69,6 +69,7 @@ def test_the_contract(name, options, terminates):
         )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "state_dim", "indices", "actions"),
     [("goal_pusher", 20, (10, 11, 12), 7), ("goal_ant_maze", 29, (0, 1), 8)],

@@ -82,6 +82,7 @@ def test_the_listed_gymnax_names_are_gymnaxs():
     assert set(GYMNAX_NAMES) == set(gymnax.registered_envs) - {"MNISTBandit-bsuite"}
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("gymnax_broadcasting")
 @pytest.mark.parametrize("name", GYMNAX_NAMES)
 def test_every_gymnax_environment_keeps_the_contract(name):

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import play, tiny_soft
+from helpers import play, trivial
 from probes import Line
 
 import worldmodel
@@ -62,7 +62,7 @@ def test_an_evaluation_reports_success_time_near_goal_and_final_distance():
         def has_failed(self, body):
             return body[0] > 1.7
 
-    results = worldmodel.train(tiny_soft("sac", {"name": Passing}, steps=11, num_seeds=1, eval__episodes=400))
+    results = worldmodel.train(trivial({"name": Passing}, steps=11, num_seeds=1, eval__episodes=400))
     found = {name: values[0, 0] for name, values in results["metrics"].items()}
     rate = found["score"]
     assert rate == pytest.approx(0.25, abs=0.07)

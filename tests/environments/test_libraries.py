@@ -9,7 +9,7 @@ import pytest
 from flax import struct
 from gymnax.environments import environment, spaces
 from gymnax.wrappers import purerl
-from helpers import play, tiny
+from helpers import play, trivial
 from probes import Shift
 
 import worldmodel
@@ -85,7 +85,7 @@ def test_gymnaxs_own_wrappers_act_except_in_runs_of_the_first_release():
 
 def test_the_pair_that_gymnax_makes_is_an_environment():
     pair = gymnax.make("CartPole-v1")
-    worldmodel.train(tiny(num_seeds=1, steps=20), "run", env=pair, progress=False)
+    worldmodel.train(trivial(num_seeds=1, steps=20), "run", env=pair, progress=False)
     assert worldmodel.load_policy("run", env=pair)(np.zeros(4)) in (0, 1)
 
 
@@ -106,7 +106,7 @@ def slipping(**methods):
     ],
 )
 def test_a_slip_gets_one_sentence_from_every_command(methods, message):
-    config = tiny(env={"name": slipping(**methods)})
+    config = trivial({"name": slipping(**methods)})
     for command in (
         lambda: worldmodel.check_env(config["env"]["name"]),
         lambda: worldmodel.train(config),
@@ -129,7 +129,7 @@ def test_a_reward_in_an_array_counts_and_ranges_are_shown():
 def test_one_shared_object_is_cloned():
     only = Shift(7)
     with pytest.warns(UserWarning, match="clones of it"):
-        results = worldmodel.train(tiny(env={"name": lambda: only}, num_seeds=1, steps=20), progress=False)
+        results = worldmodel.train(trivial({"name": lambda: only}, num_seeds=1, steps=20), progress=False)
     assert (results["metrics"]["score"] == 7).all()
 
 
@@ -178,7 +178,7 @@ def test_navix_reaches_its_goal_and_times_out():
 def test_craftax_logs_its_achievements():
     pytest.importorskip("craftax")
     env = {"name": "craftax/Classic-Symbolic", "max_episode_steps": 10}
-    metrics = worldmodel.train(tiny(env=env, num_seeds=1, steps=20), progress=False)["metrics"]
+    metrics = worldmodel.train(trivial(env, num_seeds=1, steps=20), progress=False)["metrics"]
     rates = np.array([values for name, values in metrics.items() if name.startswith("env_achievement_")])
     assert (len(rates), metrics["episode_length"].max()) == (22, 10)
     np.testing.assert_allclose(metrics["env_achievements"], rates.sum(axis=0), atol=1e-6)

@@ -42,6 +42,7 @@ def returns(env, policy, steps=100, draws=DRAWS):
     return np.asarray(optimised(jax.vmap(episode))(KEYS[:draws]))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("env", "expected", "error"),
     [
@@ -62,6 +63,7 @@ def test_the_random_policys_score(env, expected, error):
     assert_matches(scores / (100 if getattr(env, "continuing", False) else 1), expected, error)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("size", "cells", "cells_error", "distance", "distance_error", "best_return"),
     [

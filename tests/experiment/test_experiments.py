@@ -6,7 +6,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from helpers import assert_same_trees, timeless, tiny
+from helpers import assert_same_trees, timeless, tiny, trivial
 
 import worldmodel
 from worldmodel import InputError
@@ -15,8 +15,9 @@ from worldmodel.experiment.program import Program
 from worldmodel.experiment.wave import Wave
 from worldmodel.results.loading import load_params
 
-LR, TEMPERATURE = "agent.learner.lr", "agent.learner.temperature"
-CONFIG = tiny("observation", num_seeds=4, sweep={LR: [0.001, 0.01]})
+LR = "agent.lr"
+CONFIG = trivial(num_seeds=4, sweep={LR: [0.001, 0.01]})
+REAL = tiny("observation", num_seeds=4, sweep={"agent.learner.lr": [0.001, 0.01]})
 
 
 def train(config, output=None, **options):
@@ -29,10 +30,17 @@ def whole(tmp_path_factory):
     return train(CONFIG, folder), load_params(folder / "params.pkl")
 
 
-def test_two_devices_give_the_same_bits_as_three(whole):
-    assert whole[0]["meta"]["devices"] == 3
-    assert_same_trees(timeless(train(CONFIG, "run", devices=2)), timeless(whole[0]))
-    assert_same_trees(load_params(Path("run/params.pkl")), whole[1])
+@pytest.fixture(scope="module")
+def real(tmp_path_factory):
+    """For what depends on an agent's arithmetic or size."""
+    folder = tmp_path_factory.mktemp("real")
+    return train(REAL, folder), load_params(folder / "params.pkl")
+
+
+def test_two_devices_give_the_same_bits_as_three(real):
+    assert real[0]["meta"]["devices"] == 3
+    assert_same_trees(timeless(train(REAL, "run", devices=2)), timeless(real[0]))
+    assert_same_trees(load_params(Path("run/params.pkl")), real[1])
 
 
 def test_one_run_can_be_repeated_alone(whole):
@@ -46,12 +54,12 @@ def test_sweep_points_share_their_streams_and_seeds_do_not(whole):
     def first_weights(seed):
         seen = []
         train(CONFIG, seed=seed, on_eval=lambda *args: seen.append(args[2]))
-        return [seen[0].state(run).params["learner"]["q"]["linear"]["w"].tobytes() for run in range(8)]
+        return [seen[0].state(run).params["w"].tobytes() for run in range(8)]
 
     zero, one = first_weights(0), first_weights(1)
     assert zero[:4] == zero[4:]
     assert len({*zero, *one}) == 8
-    assert (whole[0]["metrics"]["q_loss"][-1, :4] != whole[0]["metrics"]["q_loss"][-1, 4:]).all()
+    assert (whole[0]["metrics"]["loss"][-1, :4] != whole[0]["metrics"]["loss"][-1, 4:]).all()
 
 
 def test_merged_shards_are_the_unsharded_experiment(whole):
@@ -67,28 +75,28 @@ def test_merged_shards_are_the_unsharded_experiment(whole):
     assert_same_trees(load_params(Path("merged/params.pkl")), whole[1])
 
 
-def test_runs_that_do_not_fit_together_go_in_waves(whole, monkeypatch):
+def test_runs_that_do_not_fit_together_go_in_waves(real, monkeypatch):
     monkeypatch.setenv("WORLDMODEL_MEMORY_GB", "0.0002")
-    waves = Experiment(CONFIG).waves()
+    waves = Experiment(REAL).waves()
     assert len(waves) > 1
     monkeypatch.delenv("WORLDMODEL_MEMORY_GB")
     monkeypatch.setattr(Experiment, "waves", lambda self: waves)
-    results = train(CONFIG)
+    results = train(REAL)
     assert results["meta"]["compilations"] == 1
-    assert_same_trees(timeless(results), timeless(whole[0]))
+    assert_same_trees(timeless(results), timeless(real[0]))
 
 
 @pytest.mark.parametrize(("devices", "width"), [(1, 1), (2, 4)], ids=["one device", "vmapped as on an accelerator"])
-def test_other_programs_start_the_same_and_differ_only_in_rounding(whole, devices, width):
-    experiment = Experiment(CONFIG)
+def test_other_programs_start_the_same_and_differ_only_in_rounding(real, devices, width):
+    experiment = Experiment(REAL)
     loop = experiment.groups[0].loop
     wave = Wave.start(Program(loop, experiment.devices[:devices], width), experiment.runs)
     assert_same_trees(wave.params(), Wave.start(Program(loop, experiment.devices, 1), experiment.runs).params())
     while wave.iteration < 60:
         wave.advance(60)
-    for ours, expected in zip(jax.tree.leaves(wave.params()), jax.tree.leaves(whole[1]), strict=True):
+    for ours, expected in zip(jax.tree.leaves(wave.params()), jax.tree.leaves(real[1]), strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-4)
-    np.testing.assert_array_equal(wave.measure()["score"], whole[0]["metrics"]["score"][-1])
+    np.testing.assert_array_equal(wave.measure()["score"], real[0]["metrics"]["score"][-1])
 
 
 def test_how_often_a_run_is_evaluated_does_not_change_it(whole):
@@ -97,22 +105,23 @@ def test_how_often_a_run_is_evaluated_does_not_change_it(whole):
 
 
 def test_a_four_by_four_sweep_compiles_once(caplog):
-    config = tiny(num_seeds=4, sweep={LR: [0.001, 0.003, 0.01, 0.03], TEMPERATURE: [0.1, 0.3, 1, 3]})
+    sweep = {"agent.learner.lr": [0.001, 0.003, 0.01, 0.03], "agent.learner.temperature": [0.1, 0.3, 1, 3]}
+    config = tiny(num_seeds=4, sweep=sweep)
     with jax.log_compiles():
         results = train(config, overrides={"loop.buffer_size": 41})  # a program that no other test has compiled
     assert sum(record.getMessage().startswith("Compiling") for record in caplog.records) == 3  # init, advance, measure
     assert len(set(results["metrics"]["q_loss"][-1])) == 64
 
 
-def test_a_diverging_point_is_marked_and_harms_no_other(whole):
-    results = train(CONFIG, overrides={f"sweep.{LR}": [0.001, 1e30, 0.01]})
+def test_a_diverging_point_is_marked_and_harms_no_other(real):
+    results = train(REAL, overrides={"sweep.agent.learner.lr": [0.001, 1e30, 0.01]})
     assert [run["status"] for run in results["runs"]] == ["ok"] * 4 + ["diverged"] * 4 + ["ok"] * 4
     assert np.isnan(results["metrics"]["score"][1:, 4:8]).all()
-    assert_same_trees(timeless(results, [0, 1, 2, 3, 8, 9, 10, 11]), timeless(whole[0]))
+    assert_same_trees(timeless(results, [0, 1, 2, 3, 8, 9, 10, 11]), timeless(real[0]))
 
 
 def test_variants_with_other_shapes_and_lengths_share_one_result():
-    variants = {"short": {"steps": 30}, "model": {"agent": CONFIG["agent"], "sweep": CONFIG["sweep"]}}
+    variants = {"short": {"steps": 30}, "model": {"agent": REAL["agent"], "sweep": REAL["sweep"]}}
     results = train(tiny(num_seeds=3, variants=variants), "run")
     assert [run["variant"] for run in results["runs"]] == ["short"] * 3 + ["model"] * 6
     np.testing.assert_array_equal(results["metrics"]["steps"][:, [0, 3]].T, [[0, 20, 30, np.nan], [0, 20, 40, 60]])

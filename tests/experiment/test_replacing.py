@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_same_run, changed, line_data, saved, snapshot, stopping_at, tiny, tiny_soft
+from helpers import assert_same_run, changed, line_data, saved, snapshot, stopping_at, tiny, tiny_soft, trivial
 
 import worldmodel
 from worldmodel import InputError
@@ -16,8 +16,8 @@ from worldmodel.experiment.cluster import jobs as cluster
 from worldmodel.experiment.experiment import Experiment
 from worldmodel.loop import build
 
-LR = "agent.learner.lr"
-OLD, NEW = tiny(), tiny(agent__learner__lr=0.01)
+LR = "agent.lr"
+OLD, NEW = trivial(), trivial(agent__lr=0.01)
 
 
 def train(config, folder, **options):
@@ -25,7 +25,7 @@ def train(config, folder, **options):
 
 
 def step_size(folder):
-    return worldmodel.load(folder)["config"]["agent"]["learner"]["lr"]
+    return worldmodel.load(folder)["config"]["agent"]["lr"]
 
 
 def test_the_old_run_stays_until_the_new_one_has_finished():
@@ -35,7 +35,7 @@ def test_the_old_run_stays_until_the_new_one_has_finished():
     train(NEW, "run", overwrite=True, on_eval=stopping_at(40))
     assert before.items() <= snapshot("run").items()
     with pytest.warns(UserWarning, match="is being replaced"):
-        assert step_size("run") == 0.0002
+        assert step_size("run") == 0.001
     assert train(OLD, "run", resume=True)["meta"]["finished"]
     evaluated = []
     train(NEW, "run", resume=True, on_eval=lambda steps, *_: evaluated.append(steps))
@@ -59,7 +59,7 @@ def test_a_later_variant_that_does_not_fit_costs_the_old_run_nothing(monkeypatch
 
 
 def test_overwriting_keeps_the_users_files_and_their_own_config():
-    train(tiny(eval={"keep_params": True}), "run")
+    train(trivial(eval={"keep_params": True}), "run")
     mine = [Path("run", name) for name in ("videos/run-0/talk.mp4", "snapshots/run-0/best.pkl", "checkpoints/wave-0/a")]
     for path in mine:
         path.parent.mkdir(exist_ok=True, parents=True)
@@ -139,7 +139,7 @@ def test_an_edit_of_the_runs_own_config_is_refused_unless_it_is_more_steps(lost)
     if lost:
         Path("run", lost).unlink()
     stored = json.loads(Path("run/config.json").read_text())
-    with pytest.raises(InputError, match=r"lr was 0\.0002 and is now 0\.5"):
+    with pytest.raises(InputError, match=r"lr was 0\.001 and is now 0\.5"):
         train(saved(changed(stored, {LR: 0.5}), "run/config.json"), "run", resume=True)
     results = train(saved(changed(stored, {"steps": 80}), "run/config.json"), "run", resume=True)
     assert results["metrics"]["steps"][-1, 0] == 80
@@ -197,7 +197,7 @@ def test_a_replacement_that_was_deleted_leaves_the_next_one_no_checkpoints():
 
 
 def test_runs_that_read_different_files_under_one_path_do_not_merge():
-    config = tiny_soft("td3", {"name": "probes:Line"}, dataset={"path": "data.npz"}, offline_updates=2, steps=0)
+    config = trivial({"name": "probes:Line"}, dataset={"path": "data.npz"}, offline_updates=2, steps=0)
     for seed, name in enumerate("ab"):
         np.savez("data.npz", **line_data() | {"rewards": np.full(40, seed, np.float32)})
         train(config | {"num_seeds": 1}, name, seed=seed)
@@ -208,8 +208,8 @@ def test_runs_that_read_different_files_under_one_path_do_not_merge():
         worldmodel.collect("b", 5, "data.npz", overwrite=True, trust_code=True)
 
     for seed, name in enumerate("cd"):
-        train(OLD, "source", seed=seed, overwrite=True)
-        train(OLD | {"init_from": {"run": "source", "parts": ["learner"]}}, name, seed=seed)
+        train(tiny(), "source", seed=seed, overwrite=True)
+        train(tiny(init_from={"run": "source", "parts": ["learner"]}), name, seed=seed)
     with pytest.raises(InputError, match=r"the same init_from\.run, but read different data"):
         worldmodel.merge(["c", "d"])
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import COMMAND, assert_same_run, saved, snapshot, tiny
+from helpers import COMMAND, assert_same_run, saved, snapshot, tiny, trivial
 from probes import Constant
 
 import worldmodel
@@ -19,7 +19,7 @@ from worldmodel.experiment import checkpoints
 from worldmodel.experiment.experiment import Experiment
 from worldmodel.results.folder import RunFolder
 
-CONFIG = tiny("observation", num_seeds=4, steps=100, checkpoint={"every": 30})
+CONFIG = trivial(num_seeds=4, steps=100, checkpoint={"every": 30})
 
 
 def train(output, config=CONFIG, stop_at=None, **options):
@@ -37,8 +37,9 @@ def whole(tmp_path_factory):
     return folder
 
 
+@pytest.mark.thorough
 def test_an_interrupt_keeps_the_results_and_resumes_exactly_on_other_devices(whole, monkeypatch):
-    monkeypatch.setattr(checkpoints, "CHUNK_BYTES", 20_000)
+    monkeypatch.setattr(checkpoints, "CHUNK_BYTES", 2000)
     results = train("run", stop_at=40, resume=True)
     assert (results["meta"]["finished"], results["metrics"]["steps"][:, 0].tolist()) == (False, [0, 20, 40])
     assert len(list(Path("run/checkpoints/wave-0/40").glob("part-*"))) > 1
@@ -76,8 +77,7 @@ def test_resuming_in_a_later_wave(monkeypatch):
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(whole, damage):
     train("run", stop_at=80)
     newest = Path("run/checkpoints/wave-0/80")
-    files = [path for path in newest.glob("part-0/**/*") if path.is_file()]
-    victim = newest / "manifest.json" if damage == "manifest" else max(files, key=lambda path: path.stat().st_size)
+    victim = newest / ("manifest.json" if damage == "manifest" else "part-0.npz")
     data = victim.read_bytes()
     victim.write_bytes(data[:99] + bytes([data[99] ^ 1]) + data[100:] if damage == "flip" else data[:99])
     if damage == "delete":
@@ -92,7 +92,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(whole, damage):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"overrides": {"agent.learner.lr": 0.5}}, "agent.learner.lr was 0.0002 and is now 0.5"),
+        ({"overrides": {"agent.lr": 0.5}}, "agent.lr was 0.001 and is now 0.5"),
         ({"overrides": {"steps": 99}}, "steps was 100 and is now 99"),
         ({"seed": 1}, "seed was 0"),
         ({"only": [1]}, "other runs"),
@@ -147,11 +147,12 @@ def test_a_signalled_process_resumes_exactly(whole, name, status):
     assert_same_run("run", whole)
 
 
+@pytest.mark.thorough
 def test_resuming_is_exact_as_shipped():
     """With XLA's optimisations, JAX's own generator and the cache of programs, which most tests go without."""
     shipped = {name: value for name, value in os.environ.items() if not name.startswith(("XLA_", "JAX_"))}
     shipped["WORLDMODEL_CACHE"] = str(Path("cache").absolute())
-    config = saved(CONFIG | {"num_seeds": 2, "steps": 5000, "checkpoint": {}, "eval": CONFIG["eval"] | {"every": 250}})
+    config = saved(tiny("observation", steps=5000, eval__every=250))
     train = [sys.executable, "-m", "worldmodel", "train", config, "--resume", "-o"]
     with subprocess.Popen([*train, "run"], env=shipped) as process:
         log = Path("run/metrics.jsonl")

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from crashing import Crash, failing
-from helpers import stopping_at, tiny
+from helpers import stopping_at, trivial
 
 import worldmodel
 from worldmodel import InputError
@@ -28,7 +28,7 @@ FOREIGN = ("notes.txt", "snapshots/run-0/best.pkl", "checkpoints/wave-0/mine", "
 
 
 def config_of(lr, seed, steps):
-    return tiny(agent__learner__lr=lr, seed=seed, steps=steps, num_seeds=1, checkpoint={"every": 20})
+    return trivial(agent__lr=lr, seed=seed, steps=steps, num_seeds=1, checkpoint={"every": 20})
 
 
 @functools.cache
@@ -37,9 +37,9 @@ def truth(lr, seed):
     params = {}
 
     def keep(steps, _, policy):
-        params[steps] = policy.state().params["learner"]["q"]["linear"]["w"]
+        params[steps] = policy.state().params["w"]
 
-    return worldmodel.train(config_of(lr, seed, 80), on_eval=keep, progress=False)["metrics"]["q_loss"][:, 0], params
+    return worldmodel.train(config_of(lr, seed, 80), on_eval=keep, progress=False)["metrics"]["loss"][:, 0], params
 
 
 def holdings(name):
@@ -48,14 +48,14 @@ def holdings(name):
         results = worldmodel.load(name)
     except InputError:
         return None
-    lr, metrics, finished = results["config"]["agent"]["learner"]["lr"], results["metrics"], results["meta"]["finished"]
+    lr, metrics, finished = results["config"]["agent"]["lr"], results["metrics"], results["meta"]["finished"]
     reached = np.nanmax(metrics["steps"], axis=0)
     for column, run in enumerate(results["runs"]):
         losses, params = truth(lr, run["seed"])
         rows = int(reached[column]) // 20 + 1
-        np.testing.assert_array_equal(metrics["q_loss"][:rows, column], losses[:rows])
+        np.testing.assert_array_equal(metrics["loss"][:rows, column], losses[:rows])
         if RunFolder(name).results.exists():
-            stored = load_params(RunFolder(name).params)[column]["learner"]["q"]["linear"]["w"]
+            stored = load_params(RunFolder(name).params)[column]["w"]
             assert any(
                 np.array_equal(stored, each) for at, each in params.items() if at >= reached[column] or not finished
             )
@@ -131,6 +131,7 @@ class Sequence:
         return command if succeeded else None
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(int(os.environ.get("WORLDMODEL_SEQUENCES", "2"))))
 def test_no_result_and_no_foreign_file_is_lost_and_no_result_has_another_runs_options(seed):
     for options in itertools.product([0.01, 0.1], range(3)):

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import COMMAND, agent_of, assert_same_run, assert_same_trees, saved, timeless, tiny, tiny_soft
+from helpers import COMMAND, agent_of, assert_same_run, assert_same_trees, saved, timeless, tiny, tiny_soft, trivial
 from probes import Counter, Line
 
 import worldmodel
@@ -122,6 +122,7 @@ def on_two_processes(*arguments):
             process.kill()
 
 
+@pytest.mark.thorough
 def test_two_processes_train_as_two_devices_do():
     config = tiny(env={"name": "PanFlute", "num_pipes": 2}, loop=SPLIT)
     assert on_two_processes(saved(config), "-o", "whole") == [0, 0]
@@ -134,7 +135,7 @@ def test_two_processes_train_as_two_devices_do():
 
 
 def test_a_process_goes_back_to_the_checkpoint_that_all_have(monkeypatch):
-    worldmodel.train(tiny(num_seeds=1, checkpoint={"every": 30}), "run", progress=False)
+    worldmodel.train(trivial(num_seeds=1, checkpoint={"every": 30}), "run", progress=False)
     stored = checkpoints.Checkpoints(Path("run/checkpoints/wave-0"), keep=2)
     assert stored.latest().iteration == 60
     monkeypatch.setattr(checkpoints, "from_every_host", lambda own: np.array([[own], [30]]))
@@ -148,4 +149,4 @@ def test_a_process_goes_back_to_the_checkpoint_that_all_have(monkeypatch):
 def test_what_another_process_refuses_is_refused_here_too(monkeypatch):
     monkeypatch.setattr(hosts, "from_every_host", lambda own: np.array([[own], [True]]))
     with pytest.raises(InputError, match="process 1 could not go on"):
-        Experiment(tiny())
+        Experiment(trivial())

@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -15,7 +16,7 @@ from helpers import NETWORK, RSSM, assert_same_trees, snapshot
 
 import worldmodel
 from environments import Box, Step
-from worldmodel import InputError
+from worldmodel import InputError, extend
 from worldmodel.config.options.replay import parse_dataset
 from worldmodel.datasets.spaces import inferred_spaces
 from worldmodel.experiment.experiment import Experiment
@@ -212,10 +213,36 @@ def test_a_policy_is_learned_in_the_fitted_model_within_the_logs_bounds(fitted):
         worldmodel.evaluate_run("run", overrides={"dataset.path": tank()})
 
 
+@pytest.mark.thorough
 def test_another_model_is_fitted_by_the_same_loop():
     changes = {"agent.model": RSSM, "offline_updates": 2, "agent.window_length": 4, "agent.batch_size": 4}
     summary = worldmodel.fit(tank(2), **COLUMNS, horizon=3, overrides=changes, progress=False)
     assert summary["rmse"]["level"] > summary["linear_rmse"]["level"] > 0
+
+
+class Drifting(extend.TrainedModel):
+    """The observation changes by a learned multiple of the action."""
+
+    def init(self, key):
+        return {"gain": jnp.zeros((1, 1))}
+
+    def step(self, params, state, action, key):
+        return state + action @ params["gain"]
+
+    def outcomes(self, params, states, actions, next_states):
+        return jnp.zeros(states.shape[:-1]), jnp.ones(states.shape[:-1])
+
+    def loss(self, params, hyper, rows, key):
+        state, following = (self.encode(params, obs, key) for obs in (rows.obs, rows.next_obs))
+        return jnp.square(self.step(params, state, rows.action, key) - following).mean(), {}
+
+
+def test_a_plug_in_needs_no_option_normalize_data():
+    assert "normalize_data" not in Drifting.Options.model_fields
+    changes = {"agent.model.kind": Drifting, "offline_updates": 2, "agent.window_length": 4, "agent.batch_size": 4}
+    summary = worldmodel.fit(tank(2), "run", **COLUMNS, horizon=3, overrides=changes, progress=False)
+    assert np.isfinite(summary["rmse"]["level"])
+    assert load_params(Path("run/params.pkl"))[0]["model"]["gain"].any()
 
 
 @pytest.mark.parametrize(

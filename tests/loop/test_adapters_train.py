@@ -4,7 +4,7 @@ import importlib.util
 
 import numpy as np
 import pytest
-from helpers import assert_same_run, stopping_at, tiny_soft
+from helpers import assert_same_run, stopping_at, trivial
 
 import worldmodel
 
@@ -15,14 +15,14 @@ import worldmodel
         ("Reacher", {}, "jax"),
         ("gymnax/Pendulum-v1", {}, "gymnax"),
         ("gymnasium/Pendulum-v1", {}, "gymnasium"),
-        ("playground/PendulumSwingup", {}, "mujoco_playground"),
-        ("brax/inverted_pendulum", {"backend": "spring"}, "brax"),
+        pytest.param("playground/PendulumSwingup", {}, "mujoco_playground", marks=pytest.mark.thorough),
+        pytest.param("brax/inverted_pendulum", {"backend": "spring"}, "brax", marks=pytest.mark.thorough),
     ],
 )
 def test_train_stop_resume_eval_and_collect(name, options, module):
     if not importlib.util.find_spec(module):
         pytest.skip(f"{module} is not installed")
-    config = tiny_soft("sac", {"name": name, "max_episode_steps": 2, **options}, steps=40, eval__episodes=2)
+    config = trivial({"name": name, "max_episode_steps": 2, **options}, steps=40, eval__episodes=2)
     worldmodel.train(config, "whole", progress=False)
     assert not worldmodel.train(config, "run", on_eval=stopping_at(20), progress=False)["meta"]["finished"]
     scores = worldmodel.train(config, "run", resume=True, progress=False)["metrics"]["score"]

@@ -25,6 +25,7 @@ def run(tmp_path_factory):
     return folder
 
 
+@pytest.mark.thorough
 def test_seeds_and_sweeps_need_one_compilation_for_each_agent_and_log_only_their_own(run):
     results = worldmodel.load(run)
     metrics = results["metrics"]

@@ -5,7 +5,7 @@ import signal
 
 import numpy as np
 import pytest
-from helpers import assert_same_run, assert_same_trees, play, timeless, tiny, tiny_soft
+from helpers import assert_same_run, assert_same_trees, play, timeless, tiny, tiny_soft, trivial
 from PIL import Image
 from probes import PythonCounter
 
@@ -28,6 +28,7 @@ def test_dict_observations_and_the_options_of_every_task():
     )  # a stuck action may be the one asked
 
 
+@pytest.mark.thorough
 def test_many_runs_have_copies_of_their_own_and_evaluations_reuse_theirs():
     config = tiny("observation", COUNTER, num_seeds=4, loop__num_envs=2, eval={"model_errors": True, "every": 6})
     before = PythonCounter.made
@@ -47,14 +48,14 @@ def stopped_and_resumed(config, stop_at):
 
 
 def test_resuming_between_episodes_is_exact():
-    config = tiny(env=COUNTER, num_seeds=1)
+    config = trivial(COUNTER, num_seeds=1)
     worldmodel.train(config, "whole")
     stopped_and_resumed(config, 20)
     assert_same_run("run", "whole")
 
 
 def test_resuming_in_mid_episode_truncates_it(tmp_path):
-    stopped_and_resumed(tiny(env=COUNTER | {"length": 7}, num_seeds=1, loop__buffer_size=60), 20)
+    stopped_and_resumed(trivial(COUNTER | {"length": 7}, num_seeds=1, loop__buffer_size=60), 20)
     stored = np.load(tmp_path / "run/checkpoints/wave-0/60/part-0.npz")
     assert (stored["replay.ring.obs"][0, 17:23, 0, 0] // 1).tolist() == [3, 4, 5, 0, 1, 2]
     assert np.flatnonzero(stored["replay.ring.truncated"][0]).tolist() == [19]
@@ -75,7 +76,7 @@ class Drawn(PythonCounter):
 
 
 def test_a_video_replays_the_episode_in_a_copy_that_draws():
-    worldmodel.train(tiny(env={"name": Drawn}, num_seeds=1, steps=20, eval__video_every=20), "run")
+    worldmodel.train(trivial({"name": Drawn}, num_seeds=1, steps=20, eval__video_every=20), "run")
     with Image.open("run/videos/run-0/20.gif") as gif:
         gif.seek(gif.n_frames - 1)
         assert (gif.n_frames, gif.convert("RGB").getpixel((0, 0))) == (4, (150, 150, 150))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import MODELS, tiny
+from helpers import MODELS, tiny, trivial
 from probes import Constant, Corridor, Counter
 
 import worldmodel
@@ -102,7 +102,7 @@ def test_warm_up_is_exactly_as_asked_and_random_steps_are_uniform():
     ],
 )
 def test_what_an_evaluation_scores(env, evaluation, score):
-    config = tiny(env={"name": Counter, **env}, eval={"max_steps": None, **evaluation}, steps=11, num_seeds=1)
+    config = trivial({"name": Counter, **env}, eval={"max_steps": None, **evaluation}, steps=11, num_seeds=1)
     assert worldmodel.train(config, progress=False)["metrics"]["score"][0, 0] == pytest.approx(score)
 
 

@@ -24,20 +24,21 @@ CART_POLE, PENDULUM, BREAKOUT = (f"gymnax/{name}" for name in ("CartPole-v1", "P
 PAIRS = [
     ("replay", "dqn", BREAKOUT, {"learner": {"encoder": "conv"}, "batch_size": 2}),
     ("perfect", "dqn", CART_POLE, {}),
-    ("perfect", "actor_critic", PENDULUM, {"window_length": 3}),
     ("observation", "dqn", CART_POLE, {}),
     ("observation", "actor_critic", PENDULUM, {}),
-    ("gaussian", "dqn", BREAKOUT, {"model": {"encoder": "conv"}, "batch_size": 1}),
-    ("categorical", "actor_critic", CART_POLE, {"rollout_batch_size": 5}),
     ("rssm", "dqn", CART_POLE, {"model": {"core": "gru", "head_input": "departure"}}),
-    ("rssm", "actor_critic", PENDULUM, {"model": {"blocks": 2}, "window_starts": 3}),
     ("replay", "sac", PENDULUM, {}),
     ("ensemble", "dqn", CART_POLE, {"learner": {"normalize_data": True, "real_n_step": 2}, "real_batch_size": 4}),
+]
+# These are trained only by a thorough run, and otherwise traced.
+SLOW = [
+    ("perfect", "actor_critic", PENDULUM, {"window_length": 3}),
+    ("gaussian", "dqn", BREAKOUT, {"model": {"encoder": "conv"}, "batch_size": 1}),
+    ("categorical", "actor_critic", CART_POLE, {"rollout_batch_size": 5}),
+    ("rssm", "actor_critic", PENDULUM, {"model": {"blocks": 2}, "window_starts": 3}),
     ("ensemble", "sac", PENDULUM, {"learner": {"eval_averaging": 0.1}, "learner_updates": 2, "horizon": 2}),
     ("grid", "dqn", "probes:Rain", {"learner": {"anchors": 1, "dueling": True}, "horizon": 2}),
 ]
-
-
 # These add no state to the pairs above, so they are only traced.
 TRACED = [
     ("ensemble", "actor_critic", PENDULUM, {}),
@@ -47,6 +48,10 @@ TRACED = [
 ]
 
 
+def name_of(pair):
+    return "-".join(pair[:2])
+
+
 def config_of(model, learner, env, changes):
     swept = {f"agent.learner.{'lr' if learner == 'dqn' else 'critic_lr'}": [0.001, 0.01]}
     loop = {"num_envs": 2, "learning_starts": 20}
@@ -54,7 +59,7 @@ def config_of(model, learner, env, changes):
     return config | {"sweep": swept, "num_seeds": 1, "checkpoint": {"every": 34}}
 
 
-@pytest.mark.parametrize("pair", PAIRS, ids=lambda pair: "-".join(pair[:2]))
+@pytest.mark.parametrize("pair", PAIRS + [pytest.param(x, marks=pytest.mark.thorough) for x in SLOW], ids=name_of)
 def test_a_pair_trains_sweeps_and_resumes_exactly(pair):
     experiment = Experiment(config_of(*pair))
     results = Training(experiment, RunFolder("whole"), StopRequest()).run(progress=False)
@@ -74,13 +79,14 @@ def test_a_pair_trains_sweeps_and_resumes_exactly(pair):
     assert_same_run("run", "whole")
 
 
-@pytest.mark.parametrize("pair", TRACED, ids=lambda pair: "-".join(pair[:2]))
+@pytest.mark.parametrize("pair", SLOW + TRACED, ids=name_of)
 def test_a_pair_fits_together(pair):
     loop = loop_for(build(make_plan(config_of(*pair)).points[0].config))
-    assert {"actor_loss", "critic_loss"} <= set(jax.eval_shape(lambda metrics: metrics.read(), loop.state_spec.metrics))
+    losses = {"q_loss"} if pair[1] == "dqn" else {"actor_loss", "critic_loss"}
+    assert losses <= set(jax.eval_shape(lambda metrics: metrics.read(), loop.state_spec.metrics))
 
 
 def test_those_are_all_the_allowed_pairs():
     names = worldmodel.list_names()
-    tested = {(config_of(*pair)["agent"]["model"]["kind"], pair[1]) for pair in PAIRS + TRACED}
+    tested = {(config_of(*pair)["agent"]["model"]["kind"], pair[1]) for pair in PAIRS + SLOW + TRACED}
     assert set(product(names["models"], names["learners"])) - tested == {("replay", "actor_critic")}

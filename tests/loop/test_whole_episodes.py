@@ -4,7 +4,7 @@ import gymnasium
 import jax
 import numpy as np
 import pytest
-from helpers import agent_of, changed, tiny
+from helpers import agent_of, changed, trivial
 from probes import Counter, Shift
 
 import worldmodel
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("error:evaluation cut")
 
 
 def unlimited(env, **changes):
-    return tiny(env=env, steps=20, num_seeds=1, eval={"max_steps": None, "episodes": 2}, **changes)
+    return trivial(env, steps=20, num_seeds=1, eval={"max_steps": None, "episodes": 2}, **changes)
 
 
 def setup_of(config):

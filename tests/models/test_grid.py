@@ -62,6 +62,7 @@ def test_it_learns_moves_timers_and_rewards_and_a_random_drop_appears_once_and_w
     assert np.abs(step.reward - rows.reward).mean() < 0.1 * rows.reward.mean() and step.continuation.min() > 0.95
 
 
+@pytest.mark.thorough
 def test_a_search_of_the_learned_rules_catches_the_drops_that_an_untrained_learner_misses():
     def score(**planner):
         config = tiny("grid", {"name": Rain}, agent__model=WIDER, eval__max_steps=30, eval__episodes=8, **planner)
@@ -170,6 +171,7 @@ def test_a_stored_model_dreams_and_goes_on_from_a_state(tmp_path):
     assert table["reconstruction_error"][0] == 0 and table["exact_frames"][0] == table["exact_dreams"][0]
 
 
+@pytest.mark.thorough
 def test_it_learns_a_rule_from_a_dataset_alone():
     config = tiny("grid", {"name": "probes:Rain"}, agent__model=WIDER | {"lr": 0.01}, num_seeds=1, eval__max_steps=30)
     worldmodel.collect(config, 900, "data.npz", random=True)

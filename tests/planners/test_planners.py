@@ -121,6 +121,7 @@ def test_training_with_a_planner_sweeps_and_resumes_exactly():
     assert alone(np.zeros(2)).shape == (1,)
 
 
+@pytest.mark.thorough
 def test_a_stored_run_can_be_searched_with_its_own_model_or_the_simulator(cli):
     config = tiny("observation", {"name": "OpenGrid", "grid_size": 3}, num_seeds=1)
     worldmodel.train(config, "run")

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from helpers import made_up_results, tiny
+from helpers import made_up_results, tiny, trivial
 from probes import Drift
 
 import worldmodel
@@ -63,7 +63,7 @@ def test_a_healthy_run_says_nothing(changes):
 
 @pytest.mark.filterwarnings("ignore:evaluation cut")
 def test_training_ends_by_saying_what_went_wrong(capsys):
-    (finding,) = worldmodel.train(tiny(env={"name": Drift}), "run")["meta"]["findings"]
+    (finding,) = worldmodel.train(trivial({"name": Drift}), "run")["meta"]["findings"]
     assert finding.startswith("Runs 0, 1: no reward was ever seen") and finding in capsys.readouterr().err
     assert worldmodel.load("run")["meta"]["findings"] == [finding]
 

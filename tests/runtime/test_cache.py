@@ -3,7 +3,7 @@ from pathlib import Path
 
 import jax
 import pytest
-from helpers import saved, tiny, tiny_soft
+from helpers import saved, tiny, tiny_soft, trivial
 
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.experiment.experiment import Experiment
@@ -19,7 +19,7 @@ def own_cache(in_a_scratch_folder, monkeypatch):
 
 def test_programs_that_may_come_from_jaxs_own_cache_are_not_kept():
     assert jax.config.values["jax_compilation_cache_dir"]
-    experiment = Experiment(tiny(steps=21), trace_cache=True)
+    experiment = Experiment(trivial(steps=21), trace_cache=True)
     assert experiment.program(experiment.groups[0], 1).compiled
     assert len(list((cache_folder() / "programs").iterdir())) == 1  # the state's shapes
 

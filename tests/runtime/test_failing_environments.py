@@ -12,7 +12,7 @@ import gymnasium
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_same_run, changed, saved, snapshot, tiny, tiny_soft
+from helpers import COMMAND, assert_same_run, changed, saved, snapshot, tiny, tiny_soft, trivial
 from probes import Constant, Dial, Drift, Shift
 
 import worldmodel
@@ -34,7 +34,7 @@ class Fragile(Shift):
         return Fragile.trouble(result) if Fragile.trouble else result
 
 
-CONFIG = tiny(env={"name": Fragile}, loop__buffer_size=15, eval__episodes=1)
+CONFIG = trivial({"name": Fragile}, loop__buffer_size=15, eval__episodes=1)
 
 
 @pytest.fixture
@@ -176,14 +176,14 @@ def test_a_hung_step_answers_signals_and_its_run_is_saved(whole, trouble, monkey
 def test_a_failure_of_the_evaluations_own_environment_saves_the_training(trouble):
     trouble(3, unplugged)
     with pytest.raises(InputError, match="Fragile failed"):
-        worldmodel.train(tiny(env={"name": Drift}, eval={"env": {"name": Fragile}, "episodes": 1}), "run")
+        worldmodel.train(trivial({"name": Drift}, eval={"env": {"name": Fragile}, "episodes": 1}), "run")
     assert saved_iterations() == [20]
 
 
 def test_a_hang_while_the_environment_is_made_answers_a_signal(monkeypatch):
     monkeypatch.setattr(signals, "GRACE_SECONDS", 0.1)
     with pytest.raises(SystemExit, match="75"):
-        worldmodel.train(tiny(env={"name": lambda: (os.kill(os.getpid(), signal.SIGTERM), time.sleep(60))}))
+        worldmodel.train(trivial({"name": lambda: (os.kill(os.getpid(), signal.SIGTERM), time.sleep(60))}))
 
 
 def test_a_hang_while_a_video_is_drawn_answers_a_signal_and_saves(monkeypatch):
@@ -202,7 +202,7 @@ def test_a_hang_while_a_video_is_drawn_answers_a_signal_and_saves(monkeypatch):
 
     monkeypatch.setattr(signals, "GRACE_SECONDS", 0.1)
     with pytest.raises(SystemExit, match="75"):
-        worldmodel.train(tiny(env={"name": Slow}, num_seeds=1, eval__video_every=20), "run")
+        worldmodel.train(trivial({"name": Slow}, num_seeds=1, eval__video_every=20), "run")
     assert (saved_iterations(), Path("run/videos/run-0/20.gif").exists()) == ([20], False)
 
 
@@ -223,7 +223,7 @@ class Hanging(Shift):
 
 def test_the_process_exits_though_a_step_hangs():
     Path("hanging.py").write_text(HANGING)
-    command = [sys.executable, "-m", "worldmodel", "train", saved(tiny(env={"name": "hanging:Hanging"})), "-o", "run"]
+    command = [*COMMAND, "train", saved(trivial({"name": "hanging:Hanging"})), "-o", "run"]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     process = subprocess.run(command, capture_output=True, text=True, env=env, timeout=300)
     assert (process.returncode, "Traceback" in process.stderr) == (75, False), process.stderr
@@ -232,7 +232,7 @@ def test_the_process_exits_though_a_step_hangs():
 
 def test_a_callback_that_raises_costs_no_work():
     with pytest.raises(ZeroDivisionError):
-        worldmodel.train(tiny(), "run", on_eval=lambda steps, *_: 1 / (steps - 40), progress=False)
+        worldmodel.train(trivial(), "run", on_eval=lambda steps, *_: 1 / (steps - 40), progress=False)
     assert saved_iterations() == [40]
 
 
@@ -247,13 +247,13 @@ class Rotten(Constant):
 
 
 def test_a_nan_reward_is_blamed_on_the_environment(cli):
-    config = tiny(env={"name": f"{__name__}:Rotten"})
+    config = trivial({"name": f"{__name__}:Rotten"})
     status, _, error = cli("train", saved(config), "-o", "run")
     assert (status, "Rotten returned a reward that is NaN" in error, "step size" in error) == (2, True, False)
     assert "returned a reward that is NaN" in cli("report", "run")[1]
     _, _, error = cli("train", saved(config), "-o", "long", "--set", "eval.max_steps=30")
     assert ("Rotten returned a reward" in error, "step size" in error) == (True, False)
-    cli("train", saved(tiny(), "sound.json"), "-o", "old")
+    cli("train", saved(trivial(), "sound.json"), "-o", "old")
     before = snapshot("old")
     assert (cli("train", "config.json", "-o", "old", "--overwrite")[0], snapshot("old")) == (2, before)
 
@@ -281,9 +281,9 @@ def test_copies_of_a_python_environment_are_budgeted(monkeypatch):
 
     monkeypatch.setenv("WORLDMODEL_MEMORY_GB", "0.5")
     with pytest.raises(InputError, match=r"lower eval\.episodes"):
-        worldmodel.train(tiny(env={"name": Heavy}, eval__episodes=64))
+        worldmodel.train(trivial({"name": Heavy}, eval__episodes=64))
     with pytest.raises(InputError, match=r"lower loop\.num_envs"):
-        worldmodel.train(tiny(env={"name": Heavy}, eval__episodes=1, num_seeds=1, loop__num_envs=20))
+        worldmodel.train(trivial({"name": Heavy}, eval__episodes=1, num_seeds=1, loop__num_envs=20))
 
 
 def test_an_evaluation_that_cannot_fit_is_refused(cli, monkeypatch):

@@ -2,7 +2,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import saved, tiny
+from helpers import saved, trivial
 from probes import Counter
 
 import worldmodel
@@ -27,7 +27,7 @@ def write(source):
 
 def test_an_edited_environment_is_named_on_resuming_and_in_all_that_follows(cli):
     write(SOURCE)
-    config = saved(tiny(env={"name": "edited:Mine"}, steps=20))
+    config = saved(trivial({"name": "edited:Mine"}, steps=20))
     first = worldmodel.train(config, "run", seed=0)
     write(f"# only a comment\n{SOURCE}")
     error = cli("train", config, "-o", "run", "--resume")[2]
@@ -48,7 +48,7 @@ def test_an_edited_environment_is_named_on_resuming_and_in_all_that_follows(cli)
 
 def test_objects_are_known_by_their_class_and_built_in_names_not_at_all():
     def checksums(env):
-        return code_checksums([make_plan(tiny(env={"name": env})).points[0].config])
+        return code_checksums([make_plan(trivial({"name": env})).points[0].config])
 
     assert checksums("PanFlute") == {}
     assert list(checksums(Counter)) == ["Counter"] and checksums(Counter) == checksums(Counter())

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import COMMAND, assert_same_run, assert_same_trees, saved, timeless, tiny
+from helpers import COMMAND, assert_same_run, assert_same_trees, saved, timeless, trivial
 from probes import PythonCounter
 
 import worldmodel
 from worldmodel.experiment.experiment import Experiment
 from worldmodel.experiment.program import Program
 
-CONFIG = tiny(env={"name": PythonCounter, "length": 4, "sticky_actions": 0.3}, loop__num_envs=3, eval__seed=1)
+CONFIG = trivial({"name": PythonCounter, "length": 4, "sticky_actions": 0.3}, loop__num_envs=3, eval__seed=1)
 MORTAL = """
 import os, pathlib, time, gymnasium, numpy as np
 
@@ -47,13 +47,13 @@ def test_runs_train_together_as_on_an_accelerator(monkeypatch):
     apart = timeless(worldmodel.train(CONFIG, progress=False))
     monkeypatch.setattr(Experiment, "program", lambda self, group, runs: Program(group.loop, self.devices[:1], runs))
     together = timeless(worldmodel.train(CONFIG, progress=False))
-    assert together["q_loss"][-1] == pytest.approx(apart["q_loss"][-1], rel=1e-3)
+    assert together["loss"][-1] == pytest.approx(apart["loss"][-1], rel=1e-3)
     assert_same_trees(*({name: x[name] for name in ("score", "train_reward")} for x in (apart, together)))
 
 
 def started(trouble):
     Path("mortal.py").write_text(MORTAL.replace("TROUBLE", trouble))
-    config = tiny(env={"name": "mortal:Mortal", "workers": 2}, num_seeds=1, steps=400, loop__num_envs=2)
+    config = trivial({"name": "mortal:Mortal", "workers": 2}, num_seeds=1, steps=400, loop__num_envs=2)
     return subprocess.Popen([*COMMAND, "train", saved(config), "-o", "run"], stderr=subprocess.PIPE, text=True)
 
 
