@@ -41,7 +41,8 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 cheap_random.use(cheap=True)
 
-SLOWEST_FILES = ("docs", "adapters_train", "pairs", "examples", "every_option", "resume", "stored_formats")
+SLOWEST_FILES = {"docs", "stored_formats", "fit", "loop", "commands", "images", "twins", "pairs", "examples"}
+SLOWEST_FILES |= {"every_option", "adapters_train", "output_sequences"}  # in a thorough run
 # What --quick runs: whole folders, or single files.
 QUICK = {"maths", "networks", "replay", "datasets", "results", "analysis", "models", "trained"}
 QUICK |= {"test_config", "test_flat", "test_dqn", "test_td3", "test_replacing", "test_wide_contracts"}

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 import trivial_agent  # noqa: F401 (it adds its kind)
 
 import worldmodel
@@ -78,6 +79,12 @@ def trivial(env=None, **changes):
 
 def changed(config, changes):
     return reduce(trees.merge, (trees.nest(key.replace("__", "."), value) for key, value in changes.items()), config)
+
+
+def thorough_but(cases, *always):
+    """Parameters of which only these run by default."""
+    assert all(case in cases for case in always)
+    return [pytest.param(case, marks=() if case in always else pytest.mark.thorough) for case in cases]
 
 
 def agent_of(config):

@@ -19,7 +19,7 @@ from worldmodel.loop.tasks import Tasks
 ROOT = Path(__file__).parents[1]
 options_page = runpy.run_path(str(ROOT / "scripts" / "write_options.py"))["options_page"]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-FEW_STEPS = {"steps": 64, "loop.learning_starts": 16, "loop.random_steps": 0, "loop.buffer_size": 64}
+FEW_STEPS = {"steps": 64, "loop.learning_starts": 56, "loop.random_steps": 0, "loop.buffer_size": 64}
 FEW_STEPS |= {"eval.every": 32, "eval.episodes": 2, "eval.max_steps": 10, "eval.model_errors": False}
 
 

@@ -44,7 +44,8 @@ class Trap(Bandit):
 
 
 @pytest.mark.parametrize(
-    ("env", "planner", "learner", "score"), [(Cliff, "mppi", "actor_critic", 0), (Trap, "mcts", "dqn", 1)]
+    ("env", "planner", "learner", "score"),
+    [pytest.param(Cliff, "mppi", "actor_critic", 0, marks=pytest.mark.thorough), (Trap, "mcts", "dqn", 1)],
 )
 def test_a_planner_finds_the_best_action_beside_a_nan(env, planner, learner, score):
     config = tiny("perfect", {"name": env}, agent={"planner": {"kind": planner}, "learner": {"kind": learner}})

@@ -6,7 +6,7 @@ import nbformat
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import BRIEFLY, assert_same_trees, timeless, train_briefly
+from helpers import BRIEFLY, assert_same_trees, thorough_but, timeless, train_briefly
 
 import worldmodel
 from worldmodel.results.loading import load_params
@@ -30,13 +30,7 @@ def run_example(monkeypatch):
 TRAINING = [path for path in EXAMPLES.glob("*.py") if path.name not in ("make_plant_log.py", "inverse_dynamics.py")]
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(path.name, marks=() if path.name == "latent_consistency.py" else pytest.mark.thorough)
-        for path in sorted(TRAINING)
-    ],
-)
+@pytest.mark.parametrize("name", thorough_but(sorted(path.name for path in TRAINING), "latent_consistency.py"))
 def test_an_example_trains(run_example, name):
     results = run_example(name)
     loss = results["metrics"]["critic_loss" if name == "latent_consistency.py" else "q_loss"]
@@ -50,6 +44,7 @@ def test_the_plants_plan_goes_on_from_its_log():
     assert plan.temp[20:].isna().all() and plan.valve.notna().all()
 
 
+@pytest.mark.thorough
 def test_the_auxiliary_loss_is_short_swept_at_once_and_harmless_at_weight_0(run_example):
     assert len((EXAMPLES / "inverse_dynamics.py").read_text().splitlines()) <= 30
     results, baseline = run_example("inverse_dynamics.py"), worldmodel.train("quickstart", "base", overrides=BRIEFLY)

@@ -130,6 +130,7 @@ def test_a_mask_that_is_not_observed_is_learned_for_imagination():
     assert jnp.take_along_axis(rollout.action_masks[:-1], rollout.actions[..., None], axis=2).all()
 
 
+@pytest.mark.thorough
 def test_a_dataset_brings_its_masks_with_or_without_an_environment():
     config = tiny(
         "observation", {"name": Alternating}, num_seeds=1, steps=0, offline_updates=4, loop__learning_starts=0

@@ -99,6 +99,7 @@ def test_crls_critic_loss_adds_its_penalties(monkeypatch):
     assert (metrics["g_repr_mean"], metrics["g_repr_std"]) == (1, 0)
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:.*positive energies")
 def test_every_loss_trains_both_encoders_with_every_energy():
     agent, state = agent_of(tiny_soft("crl", {"name": Line}, agent__network__hidden_layers=0))

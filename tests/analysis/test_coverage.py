@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from helpers import made_up_results, tiny
+from helpers import made_up_results, thorough_but, tiny
 from scipy import stats
 
 import worldmodel
@@ -30,7 +30,7 @@ SCORES = {
     "one in ten fails": (two_humps(0.9), 0),
     "one in five succeeds": (two_humps(0.2), 0),
 }
-each_kind = pytest.mark.parametrize("kind", SCORES)
+each_kind = pytest.mark.parametrize("kind", thorough_but(SCORES, "normal", "one in ten fails"))
 
 
 @cache
@@ -104,7 +104,7 @@ def test_a_probability_of_improvement(kind, rival):
 
 
 @pytest.mark.parametrize("kinds", [[*SCORES, "normal"], ["one in ten fails"] * 8], ids=["mixed", "alike"])
-@pytest.mark.parametrize("runs", [2, 3, 4, 5, 10, 30, (2, 9)], ids=str)
+@pytest.mark.parametrize("runs", thorough_but([2, 3, 4, 5, 10, 30, (2, 9)], 2, 30, (2, 9)), ids=str)
 def test_across_eight_tasks(kinds, runs, monkeypatch):
     monkeypatch.setattr(s, "RESAMPLES", min(400 * MORE, s.RESAMPLES))
     rng, counts, estimates = np.random.default_rng(0), np.resize(runs, 8), {}

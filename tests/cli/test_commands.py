@@ -23,7 +23,7 @@ def python(*arguments):
 
 
 def test_train_writes_the_run_folder_and_its_config_repeats_the_run(cli):
-    status, output, error = cli("train", saved(tiny("categorical"), "my run é.json"), "-s", 3, "--set", "steps=50")
+    status, output, error = cli("train", saved(trivial(), "my run é.json"), "-s", 3, "--set", "steps=50")
     folder = Path("runs/my run é")
     assert (status, "last score" in output, "compiling" in error, "steps/s" in error) == (0, True, True, True)
     names = {"config.json", "results.pkl", "metrics.jsonl", "params.pkl", "curve.png", "checkpoints"}
@@ -48,7 +48,12 @@ def test_train_writes_the_run_folder_and_its_config_repeats_the_run(cli):
     [
         ({}, "ER", None),
         ({"rollout_length": 2}, "perfect_model", None),
-        ({"obs_prediction_weight": 1, "binary_obs": False}, "simple_model", {"next_obs", "reward", "termination"}),
+        pytest.param(
+            {"obs_prediction_weight": 1, "binary_obs": False},
+            "simple_model",
+            {"next_obs", "reward", "termination"},
+            marks=pytest.mark.thorough,
+        ),
         ({"latent_type": "categorical"}, "latent_model", {"phi", "next_phi", "reward", "termination", "obs"}),
     ],
 )

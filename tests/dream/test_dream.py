@@ -88,6 +88,7 @@ def test_a_recurrent_model_dreams_and_leaves_no_picture_of_an_earlier_dream(recu
     assert (Path("curves.png").exists(), Path("latents.png").exists()) == (False, True)
 
 
+@pytest.mark.thorough
 def test_an_ensembles_dream_shows_its_spread(tmp_path_factory):
     folder = trained(tmp_path_factory, tiny("ensemble", {"name": "gymnax/CartPole-v1"}, agent__horizon=2))
     table = worldmodel.dream_run(folder, ".", episodes=4, horizon=3, context=1)["open_loop"]

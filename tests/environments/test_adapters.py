@@ -40,7 +40,7 @@ def task_of(name, **options):
         ("gymnasium/FetchReach-v4", {}, False),
         pytest.param("playground/pendulumswingup", {}, False, marks=pytest.mark.thorough),
         ("brax/inverted_pendulum", {"backend": "spring"}, True),
-        ("brax/goal_reacher", {}, False),
+        pytest.param("brax/goal_reacher", {}, False, marks=pytest.mark.thorough),
     ],
 )
 def test_the_contract(name, options, terminates):
@@ -141,6 +141,7 @@ def test_each_episode_keeps_the_physics_that_it_drew():
     assert np.ptp(gravity, axis=1).max() < 0.01 < 0.2 < np.diff(np.sort(gravity[:, 0])).min()
 
 
+@pytest.mark.thorough
 def test_brax_steps_with_the_physics_drawn():
     def without_motors(system, key):
         return system.tree_replace({"actuator.gear": 0 * jax.random.uniform(key) * system.actuator.gear})

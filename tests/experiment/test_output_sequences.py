@@ -109,6 +109,7 @@ def contents():
     return {Path(name): Path(name).read_bytes() for name in WRITERS if Path(name).exists()}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(int(os.environ.get("WORLDMODEL_SEQUENCES", "1"))))
 def test_no_model_no_result_and_no_file_of_the_users_is_lost(quick_commands, seed):
     shutil.copytree(quick_commands, ".", dirs_exist_ok=True)

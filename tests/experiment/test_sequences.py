@@ -131,7 +131,6 @@ class Sequence:
         return command if succeeded else None
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(int(os.environ.get("WORLDMODEL_SEQUENCES", "2"))))
 def test_no_result_and_no_foreign_file_is_lost_and_no_result_has_another_runs_options(seed):
     for options in itertools.product([0.01, 0.1], range(3)):

@@ -48,6 +48,7 @@ def plain(run):
     return worldmodel.forecast(run, PLAN)
 
 
+@pytest.mark.thorough
 def test_a_large_meter_goes_on_counting_beyond_all_that_was_fitted(run, plain):
     np.testing.assert_allclose(plain[OBSERVED], TRUTH[OBSERVED], rtol=0, atol=0.2)
     assert (plain.meter_high - plain.meter_low).max() < 1
@@ -146,6 +147,7 @@ def test_a_forecast_replaces_neither_the_users_file_nor_the_plans_columns(run):
         worldmodel.forecast(run, PLAN.assign(room_low=15))
 
 
+@pytest.mark.thorough
 @pytest.mark.threefry
 def test_a_policy_sets_a_switch_to_0_or_1_beside_a_real(run):
     small = {"offline_updates": 2, "agent.learner.network": NETWORK, "agent.rollout_batch_size": 16, "agent.horizon": 2}

@@ -184,6 +184,7 @@ SPELLINGS = [
 ]
 
 
+@pytest.mark.thorough
 @settings(max_examples=150, phases=[Phase.generate])
 @given(st.data())
 def test_one_table_written_in_many_ways_gives_the_same_steps_or_a_refusal(data):

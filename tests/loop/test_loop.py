@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import MODELS, tiny, trivial
+from helpers import MODELS, thorough_but, tiny, trivial
 from probes import Constant, Corridor, Counter
 
 import worldmodel
@@ -35,12 +35,14 @@ def learned_q(model, env, observations):
     return agent.learner.q(params["learner"]["q"], features).reshape(len(observations), 200, 2).mean(1)
 
 
-@pytest.mark.parametrize("model", ["replay", "perfect", "observation", "categorical"])
+@pytest.mark.parametrize(
+    "model", thorough_but(["replay", "perfect", "observation", "categorical"], "replay", "observation")
+)
 def test_truncation_bootstraps(model):
     np.testing.assert_allclose(learned_q(model, Constant(), jnp.ones((1, 1))), [[2, 2]], atol=0.05)
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", thorough_but(MODELS, "replay", "perfect", "observation", "categorical", "ensemble"))
 def test_termination_does_not_bootstrap_and_rewards_go_to_their_actions(model):
     np.testing.assert_allclose(learned_q(model, Corridor(), jnp.eye(3)[:2]), [[0.5, 0.5], [0, 1]], atol=0.1)
 

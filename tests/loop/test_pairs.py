@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from helpers import assert_same_run, tiny
+from helpers import assert_same_run, thorough_but, tiny
 from probes import Rain
 
 import worldmodel
@@ -22,16 +22,16 @@ from worldmodel.runtime.signals import StopRequest
 
 CART_POLE, PENDULUM, BREAKOUT = (f"gymnax/{name}" for name in ("CartPole-v1", "Pendulum-v1", "Breakout-MinAtar"))
 PAIRS = [
-    ("replay", "dqn", BREAKOUT, {"learner": {"encoder": "conv"}, "batch_size": 2}),
-    ("perfect", "dqn", CART_POLE, {}),
     ("observation", "dqn", CART_POLE, {}),
     ("observation", "actor_critic", PENDULUM, {}),
     ("rssm", "dqn", CART_POLE, {"model": {"core": "gru", "head_input": "departure"}}),
-    ("replay", "sac", PENDULUM, {}),
     ("ensemble", "dqn", CART_POLE, {"learner": {"normalize_data": True, "real_n_step": 2}, "real_batch_size": 4}),
 ]
 # These are trained only by a thorough run, and otherwise traced.
 SLOW = [
+    ("replay", "sac", PENDULUM, {}),
+    ("perfect", "dqn", CART_POLE, {}),
+    ("replay", "dqn", BREAKOUT, {"learner": {"encoder": "conv"}, "batch_size": 2}),
     ("perfect", "actor_critic", PENDULUM, {"window_length": 3}),
     ("gaussian", "dqn", BREAKOUT, {"model": {"encoder": "conv"}, "batch_size": 1}),
     ("categorical", "actor_critic", CART_POLE, {"rollout_batch_size": 5}),
@@ -59,7 +59,7 @@ def config_of(model, learner, env, changes):
     return config | {"sweep": swept, "num_seeds": 1, "checkpoint": {"every": 34}}
 
 
-@pytest.mark.parametrize("pair", PAIRS + [pytest.param(x, marks=pytest.mark.thorough) for x in SLOW], ids=name_of)
+@pytest.mark.parametrize("pair", thorough_but(PAIRS + SLOW, *PAIRS), ids=name_of)
 def test_a_pair_trains_sweeps_and_resumes_exactly(pair):
     experiment = Experiment(config_of(*pair))
     results = Training(experiment, RunFolder("whole"), StopRequest()).run(progress=False)

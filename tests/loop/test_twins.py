@@ -144,6 +144,7 @@ def test_decisions_extras_and_a_carry_in_a_run_that_is_split_over_devices():
         np.testing.assert_array_equal(ring.extras, np.concatenate([4 * ring.obs[..., :1], ring.action], axis=2))
 
 
+@pytest.mark.thorough
 def test_a_population_and_its_selection():
     population = {"size": 3, "pbt": {"every": 36, "episodes": 2}}
     config = tiny_soft("td3", population=population, loop=LOOP | {"buffer_size": 120}, eval=EVALUATION, steps=180)

@@ -158,6 +158,7 @@ def test_what_cannot_work_is_refused(changes, message):
         agent_of(changed(tiny("grid") | {"env": {"name": Rain}}, changes))
 
 
+@pytest.mark.thorough
 def test_a_stored_model_dreams_and_goes_on_from_a_state(tmp_path):
     config = tiny("grid", {"name": "ProcMaze", "grid_size": 3}, agent__learner__anchors=2)
     worldmodel.train(config | {"num_seeds": 1}, tmp_path)

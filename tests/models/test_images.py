@@ -135,17 +135,21 @@ def test_frames_kept_once_give_back_every_row_that_can_be_drawn(seed, chance_of_
     random, (task, store, add), slots = np.random.default_rng(seed), _store_of_three(), 8
     buffer, cursor, history, first = store.empty(2), Cursor(0, 0), [], np.ones(2, bool)
     ring, obs = empty_ring(store.numbered(blank_rows(task, 2)), slots), np.zeros((2, *task.obs_spec.shape), np.float32)
+    firsts = []
     for _ in range(random.integers(1, 30)):
         start, frame = np.float32(random.integers(0, 256, (2, 2, *task.frame_spec.shape)))
         obs = np.where(first[:, None], task.frames.first(start), obs)
         history.append(row := blank_rows(task, 2)._replace(obs=obs, next_obs=(obs := task.frames.pushed(obs, frame))))
         buffer, ring, cursor = add(buffer, ring, cursor, row, first)
+        firsts.append(first)
         first = random.random(2) < chance_of_ending
     whole = int(store.whole_rows(buffer, ring, cursor).filled)
-    assert whole == min(len(history), slots) or (chance_of_ending > 0.1 and whole >= store.capacity // 2 - 1)
-    found = store.read(buffer, gather(ring, (cursor.head + np.arange(-whole, 0)[:, None]) % slots, np.arange(2)[None]))
+    starts = np.sum(firsts[-slots - 1 :], axis=0).max()  # each takes a frame, and one is spare
+    assert whole == min(len(history), slots) or (starts > 1 and whole >= store.capacity // 2 - 1)
+    found = store.read(buffer, gather(ring, (cursor.head + np.arange(-slots, 0)[:, None]) % slots, np.arange(2)[None]))
     for name in ("obs", "next_obs"):
-        np.testing.assert_array_equal(getattr(found, name), [getattr(row, name) for row in history[-whole:]])
+        expected = [getattr(row, name) for row in history[-whole:]]
+        np.testing.assert_array_equal(np.asarray(getattr(found, name))[-whole:], expected)
     assert [x.dtype for x in buffer.parts] == [np.float32, np.uint8]
 
 
@@ -271,6 +275,7 @@ def test_a_window_goes_on_from_its_stored_state():
     )
 
 
+@pytest.mark.thorough
 def test_the_critics_gradient_reaches_the_model_by_its_weight():
     learner = {"kind": "actor_critic", "critic_head": {"loss": "mse"}, "optimiser": {"warm_up": 0}}
     config = tiny("rssm", agent__learner=learner, agent__model__optimiser={"method": "adamw"})
@@ -288,6 +293,7 @@ def test_the_critics_gradient_reaches_the_model_by_its_weight():
     assert norms[0] == pytest.approx(norms[1], rel=1e-5) and norms[2] != pytest.approx(norms[0], rel=1e-5)
 
 
+@pytest.mark.thorough
 def test_a_model_of_pixels_trains_resumes_and_dreams(monkeypatch):
     model = SMALL | {"stored_states": True}
     config = tiny("rssm", CATCH, agent__model=model, num_seeds=1, loop__random_shift=1)

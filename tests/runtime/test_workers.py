@@ -101,6 +101,7 @@ from environments.spaces.actions import Actions
 from environments.spaces.observations import Observations
 
 print("started")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore it
 
 class Sleeper(gymnasium.Env):
     def reset(self, *, seed=None, options=None):

@@ -175,7 +175,7 @@ def test_an_override_is_refused_where_it_has_no_effect(played, monkeypatch, opti
 
     monkeypatch.setattr("worldmodel.trained.stored.Policy", accepted)
     for name, use in USES.items():
-        outcome = pytest.raises(InputError, match=f"{option}.*no effect")
+        outcome = pytest.raises(InputError, match=f"{option.lower()}.*no effect")
         with pytest.raises(Accepted) if name in read_by else outcome:
             use(played, {option: value})
 
