@@ -161,7 +161,7 @@ def test_resuming_is_exact_as_shipped():
         process.terminate()
     assert process.returncode == 75 and 0 < worldmodel.load("run")["metrics"]["updates"][-1, 0] < 4990
     # Later launches trace nothing, even for more steps.
-    untraceable = "from worldmodel.loop.loop import Loop; del Loop.advance; Loop._init = lambda *_: 1 / 0"
+    untraceable = "from worldmodel.loop.loop import Loop; del Loop.init, Loop.act, Loop.observe, Loop.learn"
     for folder in ("run", "whole"):
         launch = f"from worldmodel.cli.main import main; exit(main({[*train[3:], folder, '--set=steps=5100']}))"
         subprocess.run([sys.executable, "-c", f"{untraceable}; {launch}"], env=shipped, check=True)
