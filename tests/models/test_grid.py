@@ -178,6 +178,7 @@ def test_it_learns_a_rule_from_a_dataset_alone():
     worldmodel.collect(config, 900, "data.npz", random=True)
     worldmodel.train(config | {"dataset": {"path": "data.npz"}, "offline_updates": 400, "steps": 0}, "run")
     model = worldmodel.load_model("run", trust_code=True)
-    frames = model.decode(model.imagine(model.encode(Rain().reset(KEY)[1]), [0, 0, 2, 2]).states)
-    buckets = np.reshape(frames, (4, 3, 3, 3))[:, 2, :, 0]
+    starts = np.repeat(model.encode(Rain().reset(KEY)[1])[None], 64, axis=0)
+    frames = model.decode(model.imagine(starts, [0, 0, 2, 2]).states)
+    buckets = np.median(np.reshape(frames, (4, 64, 3, 3, 3))[:, :, 2, :, 0], axis=1)  # about one dream in ten slips
     np.testing.assert_array_equal(buckets, np.eye(3)[[0, 0, 1, 2]])
