@@ -16,7 +16,7 @@ import numpy as np
 import worldmodel
 from worldmodel.results.loading import load_params
 
-STEPS_PER_KILL = 300
+STEPS_PER_KILL = 600
 
 
 def differences(first: Path, second: Path) -> list[str]:
@@ -39,13 +39,13 @@ def kill_once(command: list[str], folder: Path, during_save: bool, chance: rando
 
         def wait_until(condition: Callable[[], object]) -> None:
             while process.poll() is None and not condition():
-                time.sleep(0.02)
+                time.sleep(0.0005)
 
         wait_until(lambda: set(saved.glob("[0-9]*")) - before)
-        time.sleep(chance.uniform(0, 0.5))
+        time.sleep(chance.uniform(0, 0.1))
         if during_save:
             wait_until(lambda: any(saved.glob("partial/part-*")))
-            time.sleep(chance.uniform(0, 0.1))
+            time.sleep(chance.uniform(0, 0.005))
         if process.poll() is not None:
             sys.exit(f"the run ended by itself, with status {process.returncode}")
         process.kill()
