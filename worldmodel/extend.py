@@ -9,20 +9,12 @@ from worldmodel.learners.actor_critic import ActorCritic
 from worldmodel.learners.contract import Experience, Learner
 from worldmodel.learners.dqn import DQN
 from worldmodel.learners.sac import SAC
-from worldmodel.models.contract import (
-    ImaginedStep,
-    ImaginingModel,
-    RecurrentModel,
-    Rollout,
-    Scenario,
-    TimeStep,
-    TrainedModel,
-    WindowLoss,
-)
+from worldmodel.models.contract import ImaginingModel, RecurrentModel, TimeStep, TrainedModel, WindowLoss
 from worldmodel.models.ensemble import Ensemble
 from worldmodel.models.extra_losses import ExtraLoss, ModelBatch
 from worldmodel.models.latent import LatentModel
 from worldmodel.models.observation import ObservationModel
+from worldmodel.models.rollouts import ImaginedStep, Rollout, Scenario
 from worldmodel.models.rssm import RSSM
 from worldmodel.networks.layers import MLP, Torso
 from worldmodel.networks.one_hot import dense

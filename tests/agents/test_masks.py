@@ -9,7 +9,8 @@ from helpers import NETWORK, agent_of, tiny
 import worldmodel
 from environments import Box, Discrete, MultiBinary, Step
 from worldmodel.migrations.spaces import FIRST_SPACES
-from worldmodel.models.contract import Rollout, TimeStep
+from worldmodel.models.contract import TimeStep
+from worldmodel.models.rollouts import Rollout
 from worldmodel.replay.ring import Transition, blank_rows
 
 KEY = jax.random.key(0)

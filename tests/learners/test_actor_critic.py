@@ -12,7 +12,7 @@ from worldmodel import InputError
 from worldmodel.config.options.learners import ActorCriticOptions
 from worldmodel.learners.actor_critic import NormalPolicy, Targets, replay_returns
 from worldmodel.learners.contract import Experience
-from worldmodel.models.contract import Rollout
+from worldmodel.models.rollouts import Rollout
 from worldmodel.replay.ring import Transition
 
 KEY = jax.random.key(0)

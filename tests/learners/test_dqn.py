@@ -6,7 +6,7 @@ from helpers import agent_of, assert_same_trees, tiny
 from probes import Corridor
 
 from worldmodel.learners.contract import Experience
-from worldmodel.models.contract import Rollout
+from worldmodel.models.rollouts import Rollout
 
 KEY = jax.random.key(0)
 ROLLOUT = Rollout(

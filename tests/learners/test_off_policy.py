@@ -6,7 +6,7 @@ from helpers import agent_of, tiny
 from probes import Dial
 
 from worldmodel.learners.off_policy import n_step_rollout
-from worldmodel.models.contract import TRUSTED, Rollout
+from worldmodel.models.rollouts import TRUSTED, Rollout
 from worldmodel.replay.ring import Transition
 
 KEY = jax.random.key(0)

@@ -8,8 +8,9 @@ import pytest
 from helpers import agent_of, play, tiny
 
 from environments import Box, Discrete, Step
-from worldmodel.models.contract import STATISTICS, TRUSTED, Rollout
 from worldmodel.models.ensemble import FIRST_DISAGREEMENT, LEAST_USUAL
+from worldmodel.models.rollouts import TRUSTED, Rollout
+from worldmodel.models.statistics import STATISTICS
 
 KEY = jax.random.key(0)
 

@@ -13,8 +13,10 @@ from worldmodel.config.loading.plan import make_plan
 from worldmodel.loop.build import build
 from worldmodel.loop.evaluation import evaluate
 from worldmodel.maths.kernels import neighbourhoods, shifted_groups
-from worldmodel.models.contract import STATISTICS, TRUSTED, TimeStep
+from worldmodel.models.contract import TimeStep
 from worldmodel.models.grid import drawn_event, observed_event
+from worldmodel.models.rollouts import TRUSTED
+from worldmodel.models.statistics import STATISTICS
 from worldmodel.replay.replay import Batches
 
 KEY = jax.random.key(0)

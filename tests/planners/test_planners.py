@@ -15,7 +15,7 @@ from worldmodel.config.loading.plan import make_plan
 from worldmodel.loop.acting import Playing, play
 from worldmodel.loop.build import build
 from worldmodel.loop.evaluation import evaluate
-from worldmodel.models.contract import Rollout
+from worldmodel.models.rollouts import Rollout
 from worldmodel.planners.contract import Imagination
 from worldmodel.planners.mppi import sequence_weights
 from worldmodel.results.loading import load_params

@@ -11,7 +11,7 @@ from environments.task import Task
 from worldmodel.agents.contract import Agent, AgentState
 from worldmodel.maths.pytrees import Metrics, Params
 from worldmodel.maths.scales import Scale, deviation, no_moments, update_moments
-from worldmodel.models.contract import STATISTICS
+from worldmodel.models.statistics import STATISTICS
 from worldmodel.networks.actions import ActionScale, continuous_actions, within_bounds
 from worldmodel.networks.observations import flatten
 from worldmodel.networks.optimiser import descend

@@ -19,8 +19,9 @@ from worldmodel.config.options.replay import InitFromOptions
 from worldmodel.errors import InputError
 from worldmodel.learners.contract import Experience
 from worldmodel.maths.pytrees import Carry, Extras, Hyper, Metrics, Params, PyTree, State, indexed
-from worldmodel.models.contract import TRUSTED, Rollout, TimeStep, is_learned
+from worldmodel.models.contract import TimeStep, is_learned
 from worldmodel.models.masks import MASK_MODEL, MaskModel
+from worldmodel.models.rollouts import TRUSTED, Rollout
 from worldmodel.networks.actions import within_bounds
 from worldmodel.networks.optimiser import Frozen
 from worldmodel.planners.contract import Imagination, Planner

@@ -9,8 +9,9 @@ from jax import Array
 
 from worldmodel.agents.contract import AgentState
 from worldmodel.maths.pytrees import Hyper, Metrics, Params, PyTree
-from worldmodel.models.contract import STATISTICS, TrainedModel, WindowLoss
+from worldmodel.models.contract import TrainedModel, WindowLoss
 from worldmodel.models.extra_losses import EXTRA, ExtraLosses
+from worldmodel.models.statistics import STATISTICS
 from worldmodel.networks.optimiser import ADAMW, Frozen, descend, init_optimiser
 from worldmodel.replay.ring import Transition
 

@@ -17,9 +17,10 @@ from worldmodel.errors import InputError
 from worldmodel.learners.contract import Experience, Learner
 from worldmodel.maths.pytrees import Hyper, Params
 from worldmodel.migrations.plug_ins import refuse_outdated
-from worldmodel.models.contract import ImaginedStep, Model, TimeStep, TrainedModel, WindowLoss, imagines
+from worldmodel.models.contract import Model, TimeStep, TrainedModel, WindowLoss, imagines
 from worldmodel.models.extra_losses import EXTRA
 from worldmodel.models.masks import MASK_MODEL
+from worldmodel.models.rollouts import ImaginedStep
 from worldmodel.planners.contract import Planner
 from worldmodel.replay.replay import Batches
 from worldmodel.replay.ring import Transition, blank_rows

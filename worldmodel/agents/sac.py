@@ -10,7 +10,8 @@ from worldmodel.config.options.model_free import SACOptions
 from worldmodel.learners import sac
 from worldmodel.learners.contract import Experience
 from worldmodel.maths.pytrees import Hyper, Metrics
-from worldmodel.models.contract import Rollout, TimeStep
+from worldmodel.models.contract import TimeStep
+from worldmodel.models.rollouts import Rollout
 from worldmodel.networks.actions import within_bounds
 from worldmodel.networks.actor_and_critics import Critics, SquashedActor
 from worldmodel.networks.images import images_of

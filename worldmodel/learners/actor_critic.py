@@ -27,7 +27,7 @@ from worldmodel.maths.distributions import (
 from worldmodel.maths.pytrees import Hyper, Metrics, Params, indexed, without_last
 from worldmodel.maths.replicas import from_all_replicas
 from worldmodel.maths.returns import lambda_returns, survival_weights, value_of
-from worldmodel.models.contract import Rollout
+from worldmodel.models.rollouts import Rollout
 from worldmodel.networks.actions import ActionScale, only_legal
 from worldmodel.networks.heads import scalar_head
 from worldmodel.networks.layers import MLP

@@ -8,7 +8,7 @@ from jax import Array
 
 from environments.task import Task
 from worldmodel.maths.pytrees import Hyper, Metrics, Params, PyTree
-from worldmodel.models.contract import Policy, Rollout
+from worldmodel.models.rollouts import Policy, Rollout
 from worldmodel.networks.one_hot import Features
 from worldmodel.replay.ring import Transition
 

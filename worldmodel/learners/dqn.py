@@ -17,7 +17,7 @@ from worldmodel.maths.distributions import sample_categorical
 from worldmodel.maths.kernels import on_cpu
 from worldmodel.maths.pytrees import Hyper, Metrics, Params, weighted_mean, without_first, without_last
 from worldmodel.maths.returns import lambda_returns, survival_weights, value_of
-from worldmodel.models.contract import Rollout
+from worldmodel.models.rollouts import Rollout
 from worldmodel.networks.actions import discrete_actions, only_legal
 from worldmodel.networks.layers import Network
 from worldmodel.networks.observations import encoder

@@ -11,7 +11,8 @@ from worldmodel.config.options.learners import OffPolicyOptions
 from worldmodel.learners.contract import Experience, Learner
 from worldmodel.maths.pytrees import Hyper, Params, indexed
 from worldmodel.maths.scales import Scale, magnitude, no_statistics
-from worldmodel.models.contract import STATISTICS, Rollout, with_rows
+from worldmodel.models.rollouts import Rollout
+from worldmodel.models.statistics import STATISTICS, with_rows
 from worldmodel.networks.cells import Anchors
 from worldmodel.networks.images import images_of, scaled
 from worldmodel.networks.observations import cells_of

@@ -19,7 +19,7 @@ from worldmodel.learners.contract import Experience
 from worldmodel.learners.off_policy import OffPolicyLearner, networks_of
 from worldmodel.maths.pytrees import Hyper, Metrics, Params, indexed
 from worldmodel.maths.returns import lambda_returns, survival_weights
-from worldmodel.models.contract import Rollout
+from worldmodel.models.rollouts import Rollout
 from worldmodel.networks.actions import ActionScale, continuous_actions
 from worldmodel.networks.actor_and_critics import Critics, SquashedActor, alpha_of
 from worldmodel.networks.images import TRUNK, Trunk

@@ -10,7 +10,8 @@ from environments.task import Task, TaskState
 from worldmodel.config.options.models import PerfectModelOptions
 from worldmodel.errors import InputError
 from worldmodel.maths.pytrees import Params
-from worldmodel.models.contract import ImaginingModel, Model, Rollout, TimeStep
+from worldmodel.models.contract import ImaginingModel, Model, TimeStep
+from worldmodel.models.rollouts import Rollout
 from worldmodel.networks.actions import within_bounds
 from worldmodel.networks.observations import flatten
 from worldmodel.networks.one_hot import Features

@@ -30,21 +30,12 @@ from worldmodel.maths.pytrees import (
     indexed,
     without_last,
 )
-from worldmodel.maths.scales import update_statistics
+from worldmodel.models.rollouts import ImaginedStep, Policy, Rollout, Scenario
 from worldmodel.networks.actions import action_input
 from worldmodel.networks.observations import flatten
 from worldmodel.networks.one_hot import Features, dense
 from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import as_rows, episode_starts
-
-Policy = Callable[[Array, Features], Array]  # (key, features [B, F]) to actions [B]
-
-# The entry of a model's parameters that is kept by `on_rows`, not by the optimiser.
-STATISTICS = "statistics"
-# The extra of an imagined step [B] that is 0 where the model is too unsure for the step to be learned from.
-TRUSTED = "trusted"
-# One that scales how much the step counts, beside real rows.
-WEIGHT = "weight"
 
 
 class TimeStep(NamedTuple):
@@ -67,53 +58,10 @@ class TimeStep(NamedTuple):
         return TimeStep(windows.obs, jnp.roll(windows.action, 1, axis=1), episode_starts(windows))
 
 
-class ImaginedStep(NamedTuple):
-    state: State
-    reward: Array  # [B]
-    continuation: Array  # [B], the chance of not terminating
-    extras: dict[str, Array] | None = None  # each [B, ...]
-
-
-class Scenario(NamedTuple):
-    """What is known of a rollout from outside the model."""
-
-    given: Array | None = None  # [H, B, O]: each step's next observation, with NaN for every entry to be predicted
-    reward: Callable[[Array, Array, Array], Array] | None = None  # of flat (obs, action, next_obs) [H, B, ...]
-
-
 class WindowLoss(NamedTuple):
     loss: Array  # a scalar, or one for each window [B]
     metrics: Metrics  # likewise
     observed: Transition  # the windows, as `observe_windows` gives them
-
-
-class Rollout(NamedTuple):
-    """H steps from B starts. Reward and continuation t belong to the step from features t to t + 1."""
-
-    features: Features  # [H + 1, B, F]
-    actions: Array  # [H, B, ...], as the policy drew them: continuous ones may lie outside their bounds
-    rewards: Array  # [H, B]
-    continuations: Array  # [H, B], the chance of not terminating
-    extras: dict[str, Array] | None = None  # those of `imagine_step`, each [H, B, ...]
-    action_masks: Any = None  # [H + 1, B, A], of the legal actions, if the task has masks
-
-    @staticmethod
-    def of(rows: Transition) -> "Rollout":
-        """Real rows [B, ...] whose observations are features, as a rollout of one step."""
-        before, after = (rows.obs, rows.action_mask), (rows.next_obs, rows.next_action_mask)
-        features, masks = jax.tree.map(lambda *pair: jnp.stack(pair), before, after)
-        return Rollout(features, rows.action[None], rows.reward[None], 1.0 - rows.terminated[None], action_masks=masks)
-
-    def weighted(self, weights: Array) -> Array:
-        """`weights` [H, B], times the model's own, and 0 from the first step that it does not trust."""
-        extras = self.extras or {}
-        weights = weights * extras[WEIGHT] if WEIGHT in extras else weights
-        return weights * jnp.cumprod(extras[TRUSTED], axis=0) if TRUSTED in extras else weights
-
-    def lambdas(self, value: Array | float) -> Array | float:
-        """The λ of each step [H, B]: `value`, but 0 where the next step is not trusted, so that returns stop there."""
-        extras = self.extras or {}
-        return value * jnp.roll(extras[TRUSTED], -1, axis=0) if TRUSTED in extras else value
 
 
 class Model:
@@ -393,24 +341,6 @@ def imagines(model: Any) -> TypeGuard[ImaginingModel]:
 
 def is_learned(model: Any) -> TypeGuard[TrainedModel]:
     return isinstance(model, TrainedModel)
-
-
-def with_rows(statistics: Params, rows: Transition) -> Params:
-    """The statistics, once their entries `obs` and `reward` have taken in real rows [E, ...].
-
-    Rows whose observations are None leave the first as it is.
-    """
-    found = {"reward": update_statistics(statistics["reward"], rows.reward[:, None])}
-    if rows.obs is not None and "obs" in statistics:
-        found["obs"] = update_statistics(
-            statistics["obs"], jnp.concatenate([flatten(rows.obs), flatten(rows.next_obs)])
-        )
-    return statistics | found
-
-
-def fading(statistics: Params, hyper: Hyper) -> Array:
-    """The share of a bonus that is left: it falls from 1 to 0 over the first `bonus_steps` real rows."""
-    return jnp.maximum(1 - statistics["reward"]["count"] / hyper["bonus_steps"], 0)
 
 
 def _prepended(first: PyTree, rest: PyTree) -> PyTree:

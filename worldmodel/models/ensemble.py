@@ -19,8 +19,9 @@ from worldmodel.maths.distributions import bernoulli_nll, gaussian_nll
 from worldmodel.maths.kernels import inverse_cdf
 from worldmodel.maths.pytrees import Hyper, Metrics, Params, gradient_only
 from worldmodel.maths.scales import Scale, along, deviation, no_moments, update_moments
-from worldmodel.models.contract import STATISTICS, TRUSTED, WEIGHT, ImaginedStep, fading
 from worldmodel.models.heads import ModelWithHeads, weighted_sum
+from worldmodel.models.rollouts import TRUSTED, WEIGHT, ImaginedStep
+from worldmodel.models.statistics import STATISTICS, fading
 from worldmodel.networks.layers import MLP
 from worldmodel.networks.observations import flatten
 from worldmodel.networks.one_hot import Features

@@ -25,8 +25,10 @@ from worldmodel.maths.distributions import bernoulli_nll
 from worldmodel.maths.kernels import inverse_cdf
 from worldmodel.maths.pytrees import Hyper, Params, PyTree, indexed
 from worldmodel.maths.scales import no_statistics, update_statistics
-from worldmodel.models.contract import STATISTICS, TRUSTED, ImaginedStep, RecurrentModel, TimeStep, WindowLoss, fading
+from worldmodel.models.contract import RecurrentModel, TimeStep, WindowLoss
 from worldmodel.models.heads import weighted_sum
+from worldmodel.models.rollouts import TRUSTED, ImaginedStep
+from worldmodel.models.statistics import STATISTICS, fading
 from worldmodel.networks.cells import Event, Forecast, forecast, settle
 from worldmodel.networks.heads import scalar_head
 from worldmodel.networks.layers import MLP, ShapedNetwork

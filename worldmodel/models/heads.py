@@ -13,8 +13,9 @@ from worldmodel.config.options.networks import NetworkOptions
 from worldmodel.maths.distributions import bernoulli_nll
 from worldmodel.maths.pytrees import Distribution, Hyper, Metrics, Params, State
 from worldmodel.maths.scales import Scale, Statistics, magnitude, no_statistics
-from worldmodel.models.contract import STATISTICS, TrainedModel, with_rows
+from worldmodel.models.contract import TrainedModel
 from worldmodel.models.latent_variables import CategoricalLatents, Latents
+from worldmodel.models.statistics import STATISTICS, with_rows
 from worldmodel.networks.heads import scalar_head
 from worldmodel.networks.layers import MLP
 from worldmodel.networks.observations import Decoder, flatten

@@ -22,8 +22,9 @@ from worldmodel.errors import InputError
 from worldmodel.maths.distributions import gaussian_nll
 from worldmodel.maths.pytrees import Hyper, Params, PyTree, by_time, indexed
 from worldmodel.maths.scales import Scale, along, no_statistics
-from worldmodel.models.contract import STATISTICS, RecurrentModel, TimeStep, WindowLoss, with_rows
+from worldmodel.models.contract import RecurrentModel, TimeStep, WindowLoss
 from worldmodel.models.ensemble import SMALLEST_STD, STD_WEIGHT, Ensemble, MemberOutputs
+from worldmodel.models.statistics import STATISTICS, with_rows
 from worldmodel.networks.actions import within_bounds
 from worldmodel.networks.layers import MLP
 from worldmodel.networks.observations import flatten

@@ -10,7 +10,8 @@ from worldmodel.config.options.networks import NetworkOptions, OptimiserOptions
 from worldmodel.maths.distributions import bernoulli_nll
 from worldmodel.maths.pytrees import Metrics, Params, PyTree
 from worldmodel.maths.scales import Scale, no_statistics, update_statistics
-from worldmodel.models.contract import Model, Rollout, imagines
+from worldmodel.models.contract import Model, imagines
+from worldmodel.models.rollouts import Rollout
 from worldmodel.networks.layers import MLP
 from worldmodel.networks.observations import flatten
 from worldmodel.networks.one_hot import Features, dense, width

@@ -9,8 +9,8 @@ from worldmodel.config.options.models import ObservationModelOptions
 from worldmodel.maths.distributions import bernoulli_nll, gaussian_nll
 from worldmodel.maths.pytrees import Hyper, Metrics, Params
 from worldmodel.maths.scales import Scale, deviation, no_moments, update_moments
-from worldmodel.models.contract import STATISTICS
 from worldmodel.models.heads import ModelWithHeads, weighted_sum
+from worldmodel.models.statistics import STATISTICS
 from worldmodel.networks.layers import MLP
 from worldmodel.networks.observations import flatten
 from worldmodel.replay.ring import Transition

@@ -12,8 +12,9 @@ from environments.spaces.masks import first_legal
 from environments.task import Task
 from worldmodel.maths.pytrees import Carry, Hyper, Params, State
 from worldmodel.maths.returns import survival_weights
-from worldmodel.models.contract import ImaginingModel, Policy, Rollout, Scenario
+from worldmodel.models.contract import ImaginingModel
 from worldmodel.models.masks import MaskModel
+from worldmodel.models.rollouts import Policy, Rollout, Scenario
 from worldmodel.networks.actions import only_legal
 from worldmodel.networks.one_hot import Features
 

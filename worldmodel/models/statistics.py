@@ -1,0 +1,30 @@
+"""The running statistics that models and learners keep among their parameters."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from worldmodel.maths.pytrees import Hyper, Params
+from worldmodel.maths.scales import update_statistics
+from worldmodel.networks.observations import flatten
+from worldmodel.replay.ring import Transition
+
+# The entry of a model's parameters that is kept by `on_rows`, not by the optimiser.
+STATISTICS = "statistics"
+
+
+def with_rows(statistics: Params, rows: Transition) -> Params:
+    """The statistics, once their entries `obs` and `reward` have taken in real rows [E, ...].
+
+    Rows whose observations are None leave the first as it is.
+    """
+    found = {"reward": update_statistics(statistics["reward"], rows.reward[:, None])}
+    if rows.obs is not None and "obs" in statistics:
+        found["obs"] = update_statistics(
+            statistics["obs"], jnp.concatenate([flatten(rows.obs), flatten(rows.next_obs)])
+        )
+    return statistics | found
+
+
+def fading(statistics: Params, hyper: Hyper) -> Array:
+    """The share of a bonus that is left: it falls from 1 to 0 over the first `bonus_steps` real rows."""
+    return jnp.maximum(1 - statistics["reward"]["count"] / hyper["bonus_steps"], 0)
