@@ -116,6 +116,23 @@ def test_a_goals_reward_that_raises_gives_one_message_and_saves_nothing_learned_
     assert "Traceback" not in capfd.readouterr().err
 
 
+def test_nothing_learned_from_a_failed_reward_is_saved_when_a_step_fails_too():
+    class Dying(Unrewarding):
+        asked = 0
+
+        def step(self, action):
+            return unplugged(action) if Dying.asked >= 4 else super().step(action)
+
+        def compute_reward(self, achieved, desired, info):
+            Dying.asked += 1
+            return unplugged(info) if Dying.asked >= 4 else np.zeros(len(achieved))
+
+    config = tiny_soft("sac", {"name": Dying}, agent__her={}, num_seeds=1, checkpoint={"every": 10})
+    with pytest.raises(InputError, match="unplugged"):
+        worldmodel.train(config, "run", progress=False)
+    assert saved_iterations() == [10]
+
+
 @pytest.mark.parametrize(
     ("what", "message"),
     [

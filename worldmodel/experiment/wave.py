@@ -125,21 +125,32 @@ class PythonWave(Wave):
         self._episodes = jax.device_get(Episodes.begun(self._envs, *started))
 
     def _train(self, count: int) -> None:
-        if self.iteration < self.schedule.offline:
-            self._learn(self._loop.steps_message.blank(self._episodes, self._replicas), count)
-        else:
-            for _ in range(count):
-                states = list(map(self._loop.for_acting, self._slices))
-                times = [self._loop.time(self.iteration, step) for step in range(self.setup.config.loop.steps_per_iter)]
-                with refusing_together(), guarded(self.setup.task):
-                    steps = [self._take_step(states, time) for time in times]
-                real = jax.tree.map(lambda *each: np.stack(each, axis=1), *steps)
-                self._learn(self._loop.steps_message.pack((self._episodes, real), self._replicas), 1)
+        try:
+            if self.iteration < self.schedule.offline:
+                self._learn(self._loop.steps_message.blank(self._episodes, self._replicas), count)
+            else:
+                for _ in range(count):
+                    self._learn(self._take_steps(), 1)
+        finally:  # also after a step has failed, as the state is saved then
+            if self.is_whole:
+                self._check_updates()
+
+    def _check_updates(self) -> None:
+        """What was learned from a goal's reward that failed must not be saved."""
         jax.block_until_ready(self._slices)
         self.is_whole = False
         with guarded(self.setup.task):
             self._envs.task.raise_failure_of_goals()
         self.is_whole = True
+
+    def _take_steps(self) -> np.ndarray:
+        """An iteration's, as a message for each replica."""
+        states = list(map(self._loop.for_acting, self._slices))
+        times = [self._loop.time(self.iteration, step) for step in range(self.setup.config.loop.steps_per_iter)]
+        with refusing_together(), guarded(self.setup.task):
+            steps = [self._take_step(states, time) for time in times]
+        real = jax.tree.map(lambda *each: np.stack(each, axis=1), *steps)
+        return self._loop.steps_message.pack((self._episodes, real), self._replicas)
 
     def _take_step(self, states: list[RunState], time: np.ndarray) -> Any:
         messages = self.program.put(self._loop.episodes_message.pack(self._episodes, self._replicas))
