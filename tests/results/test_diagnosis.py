@@ -37,6 +37,9 @@ def results_with(changes, config=None):
         (CONSTANT, "every step paid -1 and no episode terminated"),
         ({"open_loop_obs_error": 2, "one_step_obs_error": 0.2}, "no better than repeating the last observation"),
         ({"policy_reward_imagined": 0.9}, "far more in imagination than in reality (0.9 a step, against 0.5)"),
+        ({"score": 3}, "never rose clearly above its start: it began at 3, and ended at 3, where the median run"),
+        ({"score": RISING / 30, "return_std": 0}, "ended at 2.963, where the median run ended at 45.93"),
+        ({"score": 10 - RISING}, "it began at 10, and ended at -78.89"),
         ({"not_binary": 0.25}, "25.0% of the observations held numbers other than 0 and 1"),
     ],
 )
@@ -50,15 +53,45 @@ def test_a_fault_is_named_with_its_run_in_the_results_and_the_report(changes, ex
     "changes",
     [
         {},
-        {"score": FALLING, "return_std": 200},  # within the evaluations' noise
+        {"score": FALLING, "return_std": [1, 200, 200, 200, 200, 200, 200, 1, 1, 1]},  # the peak may be noise
         {"score": [0, 50, 100, 100, 0, 0, 0, 100, 100, 100]},
         {"q_loss": [1e-9] * 5 + [0.5] * 5},  # the first reward came late
         CONSTANT | {"replay_terminations": 3},
         {"open_loop_obs_error": 2},  # chaos
+        {"score": 100},  # good by luck from the start
     ],
 )
 def test_a_healthy_run_says_nothing(changes):
     assert findings(results_with(changes)) == []
+
+
+def at_chance(failed, config):
+    """40 runs on a task that pays ±1, of which those that have `failed` only ever guess."""
+    guesses = np.random.default_rng(0).choice([-1, 1], (40, 10, 256)).mean(axis=2)
+
+    def score(run, progress):
+        return np.where((progress < 0.3) | (run["index"] in failed), guesses[run["index"]], 1)
+
+    results = made_up_results(config | {"num_seeds": 40, "eval": {"episodes": 256}}, score, 10)
+    results["metrics"]["return_std"] = np.sqrt(1 - results["metrics"]["score"] ** 2)
+    return findings(results)
+
+
+def test_one_run_among_many_that_stays_at_chance_is_named():
+    (finding,) = at_chance([17], tiny(steps=1000))
+    assert finding.startswith("Run 17: the score never rose") and "the median run ended at 1." in finding
+
+
+def test_when_no_run_rises_all_are_named_and_memory_is_suggested():
+    (finding,) = at_chance(range(40), tiny(steps=1000))
+    assert finding.startswith("Runs 0, 1, 2, 3, 4, 5, 6, 7 and 32 more") and "agent.memory" in finding
+
+
+def test_a_run_is_not_expected_to_rise_before_it_has_learned_or_after_it_was_loaded():
+    assert at_chance(range(40), tiny(steps=50)) == []
+    results = results_with({"score": 0})
+    results["config"]["init_from"] = {"path": "earlier"}
+    assert findings(results) == []
 
 
 @pytest.mark.filterwarnings("ignore:evaluation cut")

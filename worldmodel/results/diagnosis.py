@@ -1,6 +1,7 @@
 """Why a run failed, as far as its metrics show: what happened, and what to try. A healthy run gives nothing."""
 
 import json
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from worldmodel.results.record import Results, run_options
 LATE = 3  # evaluations that stand for a run's end
 FEWEST_UPDATES = 100  # before which no model is expected to know anything
 MOST_NAMED = 8
+LEAST_RISE = 0.1  # of the rise of a set-up's median run
 
 
 class _Run:
@@ -22,6 +24,12 @@ class _Run:
         self.rewards = np.concatenate([self.curve("replay_lowest_reward"), self.curve("replay_highest_reward")])
         self.largest_reward = float(np.abs(self.rewards).max()) if len(self.rewards) else np.nan
         self.has_learned = self.curve("updates").max(initial=0) >= FEWEST_UPDATES
+
+    def noise(self, evaluations: slice = np.s_[:]) -> float:
+        """The standard error of one of these evaluations."""
+        if len(spreads := self.curve("return_std")) and not len(self.curve("final_distance")):
+            return spreads[evaluations].mean() / np.sqrt(self.number("eval.episodes", default=1))
+        return float(np.median(np.abs(np.diff(self.curve("score")))))  # the score is no mean of returns
 
     def curve(self, *names: str) -> np.ndarray:
         """The finite values of the first of these metrics that has any."""
@@ -37,14 +45,21 @@ class _Run:
 
 def findings(results: Results) -> list[str]:
     """A line for each fault of each set-up, which names the runs that have it and gives the first one's figures."""
-    found: dict[tuple[str, str], tuple[list[int], str]] = {}
+    set_ups: dict[str, dict[int, _Run]] = {}
     for run_id, description in enumerate(results["runs"]):
-        run = _Run(results, run_id)
         swept = [f"{key}={json.dumps(value, default=str)}" for key, value in description["sweep"].items()]
         set_up = ", ".join(filter(None, [description["variant"], *swept]))
-        for check in _CHECKS:
-            if message := check(run):
-                found.setdefault((set_up, check.__name__), ([], message))[0].append(run_id)
+        set_ups.setdefault(set_up, {})[run_id] = _Run(results, run_id)
+
+    found: dict[tuple[str, str], tuple[list[int], str]] = {}
+    for set_up, runs in set_ups.items():
+        usual = _usual_scores(runs.values())
+        for run_id, run in runs.items():
+            messages = {check.__name__: message for check in _CHECKS if (message := check(run))}
+            if not messages and (message := _no_rise(run, usual)):  # any other finding says more
+                messages["no rise"] = message
+            for name, message in messages.items():
+                found.setdefault((set_up, name), ([], message))[0].append(run_id)
     return [_sentence(set_up, run_ids, message) for (set_up, _), (run_ids, message) in found.items()]
 
 
@@ -85,16 +100,45 @@ def _collapse(run: _Run) -> str | None:
         return None
     means = np.convolve(scores, np.ones(LATE) / LATE, "valid")
     best, start = means.max(), scores[: means.argmax() + 1].min()
-    if len(spreads := run.curve("return_std")) and not len(run.curve("final_distance")):
-        noise = spreads.mean() / np.sqrt(run.number("eval.episodes", default=1))
-    else:  # the score is no mean of returns
-        noise = np.median(np.abs(np.diff(scores)))
+    noise = run.noise()
     if best - means[-1] > max((best - start) / 2, 4 * noise) and best - start > 4 * noise:
         return (
             f"the score collapsed, from {best:.4g} at its best to {means[-1]:.4g} at the end. "
             "Lower the learner's step size, or train for fewer steps; eval.keep_params stores the best policy too."
         )
     return None
+
+
+def _usual_scores(runs: Iterable[_Run]) -> tuple[float, float]:
+    """The medians of the runs' first and late scores."""
+    ends = [(scores[0], run.late("score")) for run in runs if len(scores := run.curve("score"))]
+    first, late = np.median(ends, axis=0) if ends else (np.nan, np.nan)
+    return first, late
+
+
+def _no_rise(run: _Run, usual: tuple[float, float]) -> str | None:
+    """It gained no more than the evaluations' noise explains, or next to nothing of what the other runs did."""
+    scores, (usual_start, usual_end) = run.curve("score"), usual
+    if len(scores) <= LATE or not run.has_learned or _starts_able(run):
+        return None
+    start, end = min(scores[0], usual_start), run.late("score")  # an untrained policy may be good by luck
+    noise = np.hypot(run.noise(np.s_[:1]), run.noise(np.s_[-LATE:]) / np.sqrt(LATE))
+    least_rise = max(3 * noise, LEAST_RISE * (usual_end - start))
+    if end - start > least_rise:
+        return None
+    what = f"the score never rose clearly above its start: it began at {scores[0]:.4g}, and ended at {end:.4g}"
+    if usual_end - start > least_rise:
+        return f"{what}, where the median run ended at {usual_end:.4g}. Use another run's policy, or train for longer."
+    return (
+        f"{what}. Train for longer, or evaluate more episodes. If the observation hides part of the state, "
+        "use the auto agent with agent.memory."
+    )
+
+
+def _starts_able(run: _Run) -> bool:
+    """Loaded parameters, or a search in the true simulator, may have nothing left to learn."""
+    searches = run.model == "perfect" and trees.get(run.options, "agent.planner") is not None
+    return searches or trees.get(run.options, "init_from") is not None
 
 
 def _no_reward(run: _Run) -> str | None:

@@ -69,7 +69,10 @@ def _summary(results: dict[str, Any]) -> str:
     curves = curves_of({"": results})
     keys, lines = varying_labels(curves), []
     for runs in group_by_options(curves, keys):
-        score = f"last score {sum(curve.values[-1] for curve in runs) / len(runs):.4g}"
+        last = [curve.values[-1] for curve in runs]
+        score = f"last score {sum(last) / len(last):.4g}"
+        if min(last) < max(last):
+            score += f", from {min(last):.4g} to {max(last):.4g}"
         score = "not evaluated, as there is no environment" if runs[0].options.get("env") is None else score
         lines.append(counted(", ".join(filter(None, [describe(runs[0], keys), score])), runs))
     return "\n".join(lines)
