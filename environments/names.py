@@ -96,6 +96,10 @@ def require_extra(module: str, extra: str, purpose: str) -> None:
         raise EnvError(f'{purpose} needs the `{extra}` extra; in the project\'s folder: pip install ".[{extra}]"')
 
 
+def cannot_draw(error: Exception) -> EnvError:
+    return EnvError(f"env: MuJoCo cannot draw here ({raised(error)}); without a screen, set MUJOCO_GL=egl or osmesa")
+
+
 def raised(error: BaseException) -> str:
     first_line = str(error).partition("\n")[0][:300]
     return f"{type(error).__name__}: {first_line}{where(error)}"

@@ -47,6 +47,7 @@ CONTINUING = ("PanFlute", "ButtonGrid")
 FAMILIES = {
     "gymnax": "environments.adapters.gymnax:make_registered",
     "playground": "environments.adapters.playground:make_registered",
+    "dm_control": "environments.adapters.dm_control:make_registered",
     "brax": "environments.adapters.brax:make_registered",
     "gymnasium": "environments.adapters.gymnasium:make_registered",
     "craftax": "environments.adapters.craftax:make_registered",
@@ -149,7 +150,7 @@ def call_factory(factory: Callable[..., Any], options: Mapping[str, Any]) -> Any
 
 def _from_family(family: str, name: str, options: dict[str, Any], time_limit: int | None) -> Environment:
     """Where there are no physics that JAX could draw, `randomize` is the environment's own option."""
-    has_physics = family not in ("gymnasium", "atari", "navix")
+    has_physics = family not in ("gymnasium", "dm_control", "atari", "navix")
     draw = options.pop(match_name("randomize", options) or "", None) if has_physics else None
     env = import_object(FAMILIES[family])(name, options, time_limit)
     return env if draw is None else import_object("environments.wrappers:Randomised")(env, draw)

@@ -15,6 +15,7 @@ SAC = ["train", "sac-pendulum", *NETWORKS, *BRIEFLY, "--overwrite"]
 EXAMPLES = {
     "brax": [*SAC, "--set=env.name=brax/inverted_pendulum", "--set=env.backend=spring"],
     "playground": [*SAC, "--set=env.name=playground/PendulumSwingup"],
+    "dm_control": [*SAC, "--set=env.name=dm_control/pendulum-swingup"],
     "robotics": ["train", "her-fetch-reach", *BRIEFLY, "--set=eval.episodes=2"],
     "cuda": SAC,  # on the CPU, where there is no GPU
     "datasets": ["dataset", "data.h5"],

@@ -22,17 +22,18 @@ from worldmodel.loop.tasks import build_task
 def score(task: Task, episodes: int, policy: Callable[[Array], Array] | None, key: Array) -> Array:
     """As an evaluation scores it. Without a policy, actions are uniform."""
     envs, steps = task.batch(episodes), task.decisions_per_episode or task.window or WINDOW_STEPS
+    uniform = jax.jit(lambda key: random_actions(key, task.action_space, episodes))
 
     def step(now: tuple, keys: Array) -> tuple[tuple, Array]:
         state, obs, running = now
-        action = policy(obs) if policy else random_actions(keys[1], task.action_space, envs.size)
-        outcome = envs.step(keys[0], state, action)
+        action = policy(obs) if policy else uniform(keys[1])
+        outcome, *_ = envs.advance(keys[0], state, envs.fetched(action), restart=False)
         ended = outcome.terminated | outcome.truncated
         return (outcome.state, outcome.obs, running & ~ended), jnp.where(running, outcome.reward, 0).mean()
 
     reset_key, key = jax.random.split(key)
     start = *envs.reset(reset_key), jnp.ones(episodes, bool)
-    _, rewards = jax.lax.scan(step, start, jax.random.split(key, (steps, 2)))
+    _, rewards = envs.scan(step, start, jax.random.split(key, (steps, 2)))
     return rewards.sum() if task.episodic else rewards.mean()
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array
 
 from environments.adapters.physics import PhysicsEnvironment, quietly
-from environments.contract import Box, EnvError
-from environments.names import known_environment, raised, require_extra
+from environments.contract import Box
+from environments.names import cannot_draw, known_environment, require_extra
 from environments.options import Option, check_options
 from environments.registry import call_factory
 from environments.wrappers import Pixels
@@ -26,9 +26,7 @@ class Camera:
         try:
             self._thread.submit(lambda: self._renderer).result()
         except Exception as error:
-            raise EnvError(
-                f"env.pixels: MuJoCo cannot draw here ({raised(error)}); without a screen, set MUJOCO_GL=egl or osmesa"
-            ) from error
+            raise cannot_draw(error) from error
 
     def picture(self, qpos: Any, mocap_pos: Any, mocap_quat: Any) -> np.ndarray:
         return self._thread.submit(self._picture, *map(np.asarray, (qpos, mocap_pos, mocap_quat))).result()

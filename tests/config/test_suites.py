@@ -64,19 +64,21 @@ def test_a_bad_suite_is_explained(config, message):
 def test_published_scores_are_those_of_the_reference():
     published = built_in_suites()["control"].published
     means = {method: round(sum(each["scores"].values()) / 12) for method, each in published.items()}
-    assert (means.pop("BRO at 25,000 decisions"), means.pop("BRO at 50,000")) == (526, 720)
+    assert (means.pop("BRO, half way"), means.pop("BRO")) == (526, 720)
     assert means == {"EfficientZero V2": 605, "TD-MPC2": 568, "MR.Q": 450, "DreamerV3": 299}
 
 
 def test_the_report_has_published_scores_the_cost_and_the_steps_saved():
     variants = {"model": {}, "control": {"agent": {"imagine": False}}}
-    config = AGENT | {"suite": "control", "tasks": "CheetahRun,WalkerWalk", "variants": variants}
+    config = AGENT | {"suite": "control", "tasks": "CheetahRun,walker-walk", "variants": variants}
     # The control ends at 380, which the model passes a quarter of the way.
     results = made_up_results(config, lambda run, x: 400 * x if "control" in run["variant"] else 800 * x**0.5, 21)
     results["metrics"]["seconds"] *= 8  # 10 ms a step, for eight runs that took turns
     lines = [" ".join(line.replace("|", " ").split()) for line in worldmodel.report(results).splitlines()]
     (row,) = (line for line in lines if line.startswith("CheetahRun † "))
-    assert row == "CheetahRun † 6.01 1000 780 800 10 380 400 10 228 373 455 310 212 228"
+    assert row == "CheetahRun † 6.34 1000 780 800 10 380 400 10 373 228 455 310 212 228"
+    assert "Decisions 25,000 25,000 50,000 25,000 25,000 25,000 25,000 25,000" in lines
+    assert "Simulator steps 50,000 50,000 50,000 25,000 50,000 50,000 50,000 50,000" in lines
     assert "WalkerWalk model 380 6,250 23,750 0.26 +0.42" in lines
 
 
@@ -84,7 +86,7 @@ def test_the_report_says_where_published_scores_are_not_like_ours():
     def text(suite, **changes):
         return worldmodel.report(made_up_results(AGENT | {"suite": suite} | changes, lambda _, x: x))
 
-    assert "walker does not see its height" in text("control") and "another budget" not in text("control")
+    assert "walker does not see its height" in text("playground") and "another budget" not in text("control")
     assert "SpaceInvaders, and so its reference, are of other versions" in text("minatar")
     assert "steps=5000 in place of 25000" in text("control", steps=5000)
 

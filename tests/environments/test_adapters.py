@@ -16,7 +16,12 @@ from worldmodel.config.options.schema import EnvOptions
 from worldmodel.loop.tasks import build_task
 
 KEY = jax.random.key(0)
-NEEDS = {"brax": "brax", "playground": "mujoco_playground", "gymnasium/Fetch": "gymnasium_robotics"}
+NEEDS = {
+    "brax": "brax",
+    "playground": "mujoco_playground",
+    "gymnasium/Fetch": "gymnasium_robotics",
+    "dm_control": "dm_control",
+}
 
 
 def task_of(name, **options):
@@ -38,6 +43,7 @@ def task_of(name, **options):
         ("gymnasium/Pendulum-v1", {}, False),
         ("gymnasium/CartPole-v1", {}, True),
         ("gymnasium/FetchReach-v4", {}, False),
+        ("dm_control/cartpole-swingup", {}, False),
         pytest.param("playground/pendulumswingup", {}, False, marks=pytest.mark.thorough),
         ("brax/inverted_pendulum", {"backend": "spring"}, True),
         pytest.param("brax/goal_reacher", {}, False, marks=pytest.mark.thorough),
@@ -99,7 +105,12 @@ def test_the_list_of_brax_tasks_is_current():
 
 @pytest.mark.parametrize(
     ("name", "extra"),
-    [("playground/PointMass", "playground"), ("brax/ant", "brax"), ("gymnasium/Unheard-v0", "robotics")],
+    [
+        ("playground/PointMass", "playground"),
+        ("dm_control/walker-walk", "dm_control"),
+        ("brax/ant", "brax"),
+        ("gymnasium/Unheard-v0", "robotics"),
+    ],
 )
 def test_a_missing_extra_is_named(monkeypatch, name, extra):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
@@ -113,6 +124,9 @@ def test_a_missing_extra_is_named(monkeypatch, name, extra):
     [
         ("playground/CheetahRum", {}, "did you mean 'CheetahRun'"),
         ("playground/PointMass", {"vision": True}, "env.vision: unknown option"),
+        ("dm_control/walker_walk", {}, "did you mean 'walker-walk'"),
+        ("dm_control/walker-walk", {"camera": 2}, "env.camera: walker has 2 cameras"),
+        ("dm_control/lqr-lqr_2_1", {}, "finite"),
         ("brax/goal-ant", {}, "did you mean 'goal_ant'"),
         ("brax/ant", {"backend": "springs"}, "backend should be"),
         ("gymnasium/CartPol-v1", {}, "did you mean 'CartPole-v1'"),

@@ -90,7 +90,7 @@ def suites_in(comparison: Comparison) -> list[Suite]:
 
 
 def scores_table(comparison: Comparison, suite: Suite, named: Mapping[str, Results]) -> Table:
-    """A row for each task, and one of means where the tasks share a scale."""
+    """A row for each task, one of means where those are usual, and the budgets of scores beside published ones."""
     tasks = [task for task in suite.tasks if task in comparison.tasks]
     cells = {(cell.method, cell.task): cell for cell in comparison.cells if cell.task in tasks}
     ranges = [suite.tasks[task]["eval"]["reference_scores"] for task in tasks]
@@ -111,9 +111,20 @@ def scores_table(comparison: Comparison, suite: Suite, named: Mapping[str, Resul
         [task + TUNED if task in suite.tuned_on else task, *(_number(column[row]) for column in columns.values())]
         for row, task in enumerate(tasks)
     ]
-    if len(tasks) > 1 and len({high for _, high in ranges}) == 1:
+    if len(tasks) > 1 and suite.has_mean:
         rows.append(["Mean", *(_number(float(np.mean(column))) for column in columns.values())])
+    if suite.published:
+        budgets = {f"{cell.method}: last": _budget(cell) for cell in cells.values()} | suite.published
+        for title, unit in ("Decisions", "decisions"), ("Simulator steps", "simulator_steps"):
+            rows.append([title, *(f"{budgets[name][unit]:,}" if name in budgets else "" for name in columns)])
     return [["Task", *columns], *rows]
+
+
+def _budget(cell: Cell) -> dict[str, int]:
+    """What its runs had taken at their last evaluation."""
+    curve = cell.choice.curves[0]
+    decisions = int(curve.steps[-1])
+    return {"decisions": decisions, "simulator_steps": decisions * trees.get(curve.options, "env.action_repeat", 1)}
 
 
 def warnings_on(comparison: Comparison, suite: Suite) -> list[str]:

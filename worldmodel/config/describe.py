@@ -86,7 +86,8 @@ def list_names() -> dict[str, dict[str, str]]:
         "suites": {name: ", ".join(suite.tasks) for name, suite in built_in_suites().items()},
         "environments": dict.fromkeys(environment_names(), "")
         | {
-            "playground/NAME": "MuJoCo Playground's control suite, such as CartpoleSwingup",
+            "dm_control/DOMAIN-TASK": "the DeepMind Control Suite, such as walker-walk",
+            "playground/NAME": "its ports to JAX, such as CartpoleSwingup",
             "gymnasium/ID": "any Gymnasium environment, Gymnasium-Robotics' too",
             "MODULE:FACTORY": "your own",
         },

@@ -26,7 +26,8 @@ class Suite:
     name: str | None = None  # only a built-in one has what follows
     floors: dict[str, float] = field(default_factory=dict)  # the least that a good agent scores
     tuned_on: list[str] = field(default_factory=list)  # the tasks on which `auto` was tuned
-    published: dict[str, Tree] = field(default_factory=dict)  # by method: its `source`, and `scores` by task
+    published: dict[str, Tree] = field(default_factory=dict)  # by method: `source`, `scores` by task, and their budget
+    has_mean: bool = False  # whether the plain mean over its tasks is a usual figure
     about: str = ""
 
 
@@ -114,7 +115,7 @@ def _suite(named: Any) -> Suite:
 
 
 def _chosen(suite: Suite, chosen: Any) -> list[str]:
-    """In the suite's order. A task answers to its own name, and to its environment's."""
+    """In the suite's order. A task answers to its own name, and to its environment's, with or without the library."""
     if chosen is None:
         return list(suite.tasks)
     typed = chosen.split(",") if isinstance(chosen, str) else chosen
@@ -125,7 +126,8 @@ def _chosen(suite: Suite, chosen: Any) -> list[str]:
         found = {
             task
             for task, options in suite.tasks.items()
-            if match_name(name, [task, task.rpartition("/")[2], str(trees.get(options, "env.name"))])
+            for own in (task, str(trees.get(options, "env.name")))
+            if match_name(name, [own, own.rpartition("/")[2]])
         }
         if not found:
             raise InputError(f"tasks: the suite has no task {brief(name)}; {suggest(name, suite.tasks)}")
