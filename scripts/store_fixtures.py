@@ -108,9 +108,16 @@ SPACES: dict[str, dict[str, Any]] = {
 }
 SPACES["images"]["agent"].pop("horizon")
 LATENT = {"kind": "latent", "num_latents": 2, "num_classes": 3, "network": NETWORK}
+# `auto`, in a suite, and with a sweep over an option that later went.
+AUTO: dict[str, Any] = {
+    **{"suite": "quick", "tasks": "Pendulum-v1", "sweep": {"agent.model.max_usual_disagreement": [0.05, None]}},
+    "agent": {"model": {"head_units": 4, "network": NETWORK}, "learner": {"network": NETWORK}},
+}
 OF_RELEASES = {
     "c4e747d": SPACES,
-    "afe109f": SPACES | FAMILIES | {"latent-dqn": {"env": GRID, "agent": OBSERVATION | {"model": LATENT}}},
+    "afe109f": SPACES
+    | FAMILIES
+    | {"latent-dqn": {"env": GRID, "agent": OBSERVATION | {"model": LATENT}}, "suites/auto": AUTO},
 }
 
 

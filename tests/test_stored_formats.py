@@ -8,10 +8,11 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import stopping_at, timeless
+from helpers import made_up_results, stopping_at, timeless
 
 import worldmodel
 from worldmodel import InputError
+from worldmodel.config import trees
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.migrations.spaces import FIRST_SPACES
 from worldmodel.migrations.stored import defaults_to_keep, migrated_run
@@ -41,7 +42,7 @@ def test_a_stored_run_opens_and_resumes_to_the_same_end(archive):
     if archive.stem in OTHER_DRAWS:
         assert [run["status"] for run in resumed["runs"]] == ["ok"] * len(resumed["runs"])
         return
-    for name, values in timeless(worldmodel.load("whole")).items():
+    for name, values in trees.without(timeless(worldmodel.load("whole")), "trusted_share").items():  # it was 0 or 1
         np.testing.assert_allclose(resumed["metrics"][name], values, rtol=1e-4, atol=1e-5, err_msg=name)
     params = (load_params(Path(folder, "params.pkl")) for folder in ("stopped", "whole"))
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-5), *params)
@@ -126,6 +127,34 @@ def test_legacy_spaces_is_migrated_in_a_stored_config_and_refused_in_any_other()
     ):
         with pytest.raises(InputError, match="legacy_spaces: is no longer an option"):
             make_plan(config, overrides)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_run_of_auto_loses_the_option_that_switched_its_model_off():
+    with zipfile.ZipFile(Path(__file__).parent / "stored" / "afe109f" / "suites" / "auto.zip") as files:
+        files.extractall()
+    assert_acts_as_it_did("stopped")
+    points = [f"formerly max_usual_disagreement={x}" for x in (0.05, None)]
+    # As it was begun, so `auto` must keep the choice that it made then.
+    network = {"hidden_layers": 1, "hidden_units": 4}
+    config = {"suite": "quick", "tasks": "Pendulum-v1", "sweep": {"migrated": points}, "steps": 60, "num_seeds": 1}
+    config["agent"] = {"model": {"head_units": 4, "network": network}, "learner": {"network": network}}
+    config |= {"loop": {"learning_starts": 10, "buffer_size": 20}, "checkpoint": {"keep": 1}}
+    config["eval"] = {"every": 20, "episodes": 2, "max_steps": 5, "model_errors": False}
+    resumed = worldmodel.train(config, "stopped", resume=True, progress=False)
+    assert [(run["sweep"], run["status"]) for run in resumed["runs"]] == [({"migrated": x}, "ok") for x in points]
+    assert not resumed["config"]["agent"]["learner"]["through_model"]
+    with pytest.raises(InputError, match="max_usual_disagreement: is no longer an option"):
+        make_plan({"extends": "quickstart", "agent": {"model": {"max_usual_disagreement": 0.1}}})
+
+
+def test_a_stored_run_of_playgrounds_control_suite_keeps_its_own_references():
+    report = {"suite": "control", "task": "BallInCup"}
+    stored = make_plan(
+        {"suite": "playground", "tasks": "BallInCup", "agent": {"kind": "sac"}, "report": report}
+    ).resolved
+    migrated = migrated_run({"format": 1, "config": stored, "meta": {"edition": 2}})
+    assert "The playground suite" in worldmodel.report(made_up_results(migrated["config"], lambda _, x: x))
 
 
 def test_the_first_releases_defaults_are_written_into_a_sweep_and_a_papers_file():

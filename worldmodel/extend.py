@@ -14,7 +14,7 @@ from worldmodel.models.ensemble import Ensemble
 from worldmodel.models.extra_losses import ExtraLoss, ModelBatch
 from worldmodel.models.latent import LatentModel
 from worldmodel.models.observation import ObservationModel
-from worldmodel.models.rollouts import ImaginedStep, Rollout, Scenario
+from worldmodel.models.rollouts import Drawn, ImaginedStep, Rollout, Scenario
 from worldmodel.models.rssm import RSSM
 from worldmodel.networks.layers import MLP, Torso
 from worldmodel.networks.one_hot import dense
@@ -32,6 +32,7 @@ __all__ = [
     "Agent",
     "AgentState",
     "Decision",
+    "Drawn",
     "Ensemble",
     "Experience",
     "ExtraLoss",

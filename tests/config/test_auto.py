@@ -108,10 +108,17 @@ def test_symbols_get_short_rollouts_and_no_bonus(space, value, horizon):
 
 
 @pytest.mark.parametrize(
-    "changes", [{}, {"agent__learner__kind": "actor_critic"}, {"agent__learner__real_n_step": None}]
+    ("changes", "through_model"),
+    [
+        ({}, True),
+        ({"agent__model__kind": "plugged:LinearModel"}, True),
+        ({"agent__learner__through_model": False}, False),
+        ({"agent__memory": True}, False),
+        ({"env__pixels": 32}, False),
+    ],
 )
-def test_the_model_is_dropped_only_where_there_are_real_rows_to_learn_from(changes):
-    assert bool(chosen(PENDULUM, **changes)["agent"]["model"]["max_usual_disagreement"]) == (not changes)
+def test_the_actor_learns_through_a_model_of_vectors(changes, through_model):
+    assert chosen(PENDULUM, **changes)["agent"]["learner"]["through_model"] == through_model
 
 
 def test_the_name_of_a_task_does_not_matter():
@@ -121,9 +128,14 @@ def test_the_name_of_a_task_does_not_matter():
     assert trees.without(first, "env") == trees.without(second, "env")
 
 
-@pytest.mark.parametrize("task", [PENDULUM, CART_POLE])
-def test_the_control_has_the_same_learner_updates_and_real_rows(task):
-    method, control = chosen(task), chosen(task, agent__imagine=False)
+def test_without_a_gradient_through_the_model_the_control_gets_more_updates_and_longer_returns():
+    method, control = (chosen(PENDULUM, agent__imagine=imagine)["agent"] for imagine in (True, False))
+    assert control["learner"] == method["learner"] | {"real_n_step": 3}
+    assert control["learner_updates"] == 2 * method["learner_updates"]
+
+
+def test_the_control_has_the_same_learner_updates_and_real_rows():
+    method, control = chosen(CART_POLE), chosen(CART_POLE, agent__imagine=False)
     assert control["agent"].pop("imagine") is False
     assert control == method | {"agent": {name: method["agent"][name] for name in control["agent"]}}
     assert {"learner", "learner_updates", "real_batch_size"} <= set(control["agent"])
@@ -144,6 +156,21 @@ def test_a_short_run_gets_more_updates_and_says_so(steps, updates, imagine):
     assert (f"{updates} times the usual updates" in line) == (updates > 1)
 
 
+@pytest.mark.parametrize("effort", [0.1, 0.25, 0.5, 1, 1.5, 4, 100])
+@pytest.mark.parametrize("steps", [1000, 50_000])
+def test_effort_multiplies_the_updates_for_each_step(effort, steps):
+    plan, (line,) = planned(PENDULUM, steps=steps, agent__effort=effort)
+    loop = plan.points[0].config.loop
+    assert 5 * loop.updates_per_iter / loop.steps_per_iter == pytest.approx(effort, rel=0.05)
+    assert (f"{effort} times the usual updates, as given" in line) == (effort != 1)
+
+
+def test_a_sweep_over_effort_is_a_variant_for_each():
+    plan, _ = planned(PENDULUM | {"sweep": {"agent.effort": [1, 3]}})
+    found = [(point.config.report.method, point.config.loop.updates_per_iter) for point in plan.points]
+    assert found == [("effort=1", 1), ("effort=3", 3)]
+
+
 def test_a_short_run_keeps_the_updates_that_it_is_given():
     plan, (line,) = planned(PENDULUM, steps=1000, loop__updates_per_iter=1)
     assert plan.points[0].config.loop.updates_per_iter == 1 and "updates" not in line
@@ -155,6 +182,7 @@ def test_with_a_dataset_disagreement_is_a_penalty():
     config = chosen({"dataset": {"path": "data.npz"}})
     model = config["agent"]["model"]
     assert (model["bonus"], config["steps"]) == (0, 0) and model["penalty"] > 0 < config["offline_updates"]
+    assert not config["agent"]["learner"]["through_model"]
 
 
 def test_each_point_of_a_sweep_gets_its_own_choice():

@@ -54,3 +54,11 @@ def test_units_do_not_matter(factor, shift, split):
 def test_a_fitted_scale_gives_a_constant_column_the_unit_asked_for():
     rows = np.float32([[1, 0.1], [5, 0.1], [3, 0.1]] * 11)
     np.testing.assert_allclose(Scale.fitted(rows, if_constant=7).unit, [(8 / 3) ** 0.5, 7], rtol=1e-6)
+
+
+@pytest.mark.parametrize(("later", "scaled"), [(6.0, [1, 2.5]), (-63.0, [0.25, -8])])
+def test_settled_scales_stay_unless_a_value_would_be_clipped(later, scaled):
+    first = update_statistics(no_statistics(1), jnp.array([[-1.0], [3]]))
+    first["two_valued"] = jnp.zeros(1)
+    settled = update_statistics(first, jnp.full((1000, 1), later), settled=jnp.bool(True))
+    np.testing.assert_allclose(Scale.of(settled).standardised(jnp.array([[3.0], [later]]))[:, 0], scaled, rtol=1e-6)

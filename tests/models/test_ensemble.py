@@ -62,6 +62,45 @@ def with_outputs(params, *outputs):
     return params | {"members": members}
 
 
+def with_options(**options):
+    """The model, parameters that have seen the rows, its traced options, and the rows."""
+    agent, state = agent_of(tiny("ensemble", {"name": Tank}, agent__model=options))
+    rows = fresh()[3]
+    return agent.model, agent.model.on_rows(state.params["model"], rows), state.hyper["model"] | {"noise": 0.0}, rows
+
+
+@pytest.mark.parametrize("margin", [0, 0.25])
+def test_a_rollout_passes_the_range_that_was_seen_only_by_the_margin(margin):
+    model, params, hyper, rows = with_options(margin=margin)
+    low, high = (params[STATISTICS]["obs"][name][0] for name in ("low", "high"))
+    params = with_outputs(params, [1e3] + [0] * 7, [1e3] + [0] * 7)
+    reached = model.imagine_step(params, hyper, rows.obs[:50], rows.action[:50], KEY).state
+    np.testing.assert_allclose(reached[:, 0], high + margin * (high - low), rtol=1e-6)
+    assert set(np.unique(reached[:, 1:])) == {0, 1}
+
+
+@pytest.mark.parametrize(("average", "changes"), [(False, [-1, 2]), (True, [0.5])])
+def test_a_step_is_one_members_or_their_mean(average, changes):
+    model, params, hyper, rows = with_options(average=average)
+    params, change = with_outputs(params, [-1] + [0] * 7, [2] + [0] * 7), params[STATISTICS]["change"]
+    level = model.imagine_step(params, hyper, 0 * rows.obs[:50], rows.action[:50], KEY).state[:, 0]
+    np.testing.assert_allclose((np.unique(level) - change["mean"][0]) / change["variance"][0] ** 0.5, changes, 1e-4)
+
+
+def test_a_members_linear_part_adds_to_its_mean():
+    model, params, _, rows = with_options(linear=True)
+    params = with_outputs(params, [1] + [0] * 7, [1] + [0] * 7)
+    params["linear"]["1"]["linear"]["w"] = jnp.zeros((6, 4)).at[5, 0].set(3)  # from the second action to the level
+    assert model.predict(params, rows.obs[:2], jnp.array([0, 1])).mean[..., 0].tolist() == [[1, 1], [1, 4]]
+
+
+def test_the_scales_of_observations_settle_after_scale_rows():
+    for scale_rows, moves in (512, False), (513, True):
+        model, params, _, rows = with_options(scale_rows=scale_rows)
+        later = model.on_rows(params, rows._replace(obs=rows.obs + 1))
+        assert (later[STATISTICS]["obs"]["mean"][0] != params[STATISTICS]["obs"]["mean"][0]) == moves
+
+
 def test_it_learns_means_noise_chances_and_rewards():
     model, params, hyper, _ = fitted()
     obs, action = jnp.tile(jnp.array([[0.0, 1, 0, 0]]), (4000, 1)), jnp.ones(4000, int)
@@ -113,7 +152,9 @@ def test_members_disagree_far_from_the_data():
     assert near == pytest.approx(1, abs=0.3) and far > 5
 
 
-@pytest.mark.parametrize(("gap", "shaping", "trusted"), [(0.5, -0.5 * 0.5, 1), (3, 0.5 * 2 - 3 * 2, 1), (6, -12.5, 0)])
+@pytest.mark.parametrize(
+    ("gap", "shaping", "trusted"), [(0.5, -0.5 * 0.5, 0.9999), (5, 0.5 * 4 - 3 * 4, 0.5), (10, -22.5, 1 / 17)]
+)
 def test_disagreement_gives_a_fading_bonus_a_penalty_and_trust(gap, shaping, trusted):
     model, params, hyper, rows = fresh()
     # One entry in four differs, so the spread is half the members' deviation in it.
@@ -121,27 +162,14 @@ def test_disagreement_gives_a_fading_bonus_a_penalty_and_trust(gap, shaping, tru
     params = with_outputs(model.on_rows(params, rows), [deviation] + [0] * 7, [-deviation] + [0] * 7)
     shaped = hyper | {"bonus": 1.0, "bonus_steps": 1024.0, "penalty": 3.0}  # half of those steps have been taken
     plain, step = (model.imagine_step(params, x, rows.obs[:1], rows.action[:1], KEY) for x in (hyper, shaped))
-    assert step.extras["disagreement"][0] == pytest.approx(gap, rel=1e-4) and step.extras[TRUSTED][0] == trusted
+    assert (step.extras["disagreement"][0], step.extras[TRUSTED][0]) == pytest.approx((gap, trusted), rel=1e-4)
     assert (step.reward - plain.reward)[0] == pytest.approx(shaping * float(jnp.mean(rows.reward**2)) ** 0.5, rel=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("usual", "rows_seen", "weight"), [(0.09, 2000, 1), (0.105, 2000, 0.5), (0.2, 2000, 0), (0.2, 100, 1)]
-)
-def test_a_model_that_is_unsure_even_of_real_rows_is_not_learned_from(usual, rows_seen, weight):
-    model = agent_of(tiny("ensemble", {"name": Tank}, agent__model__max_usual_disagreement=0.1))[0].model
-    _, params, hyper, rows = fresh()
-    params = with_outputs(model.on_rows(params, rows), [0] * 8, [0] * 8)
-    params["usual_disagreement"] = {"log": jnp.log((usual - LEAST_USUAL) / FIRST_DISAGREEMENT)}
-    params[STATISTICS]["reward"]["count"] = rows_seen
-    rollout = model.imagine(params, rows.obs[:1], jnp.zeros((3, 1), int), KEY, hyper)
-    np.testing.assert_allclose(rollout.weighted(jnp.ones((3, 1))), weight, atol=1e-4)
-
-
-def test_nothing_is_learned_from_the_first_untrusted_step_on():
-    rollout = Rollout(*[None] * 4, extras={TRUSTED: jnp.array([[1.0], [1], [0], [1]])})
-    assert rollout.weighted(jnp.full((4, 1), 0.5)).ravel().tolist() == [0.5, 0.5, 0, 0]
-    assert rollout.lambdas(0.5).ravel().tolist()[:2] == [0.5, 0]
+def test_a_doubt_lowers_the_weight_of_its_step_and_of_all_after_it():
+    rollout = Rollout(*[None] * 4, extras={TRUSTED: jnp.array([[1.0], [0.5], [1], [0], [1]])})
+    assert rollout.weighted(jnp.full((5, 1), 0.5)).ravel().tolist() == [0.5, 0.25, 0.25, 0, 0]
+    assert rollout.lambdas(0.5).ravel().tolist()[:3] == [0.25, 0.5, 0]
 
 
 def test_a_flag_that_is_very_sure_leaves_the_gradients_finite():

@@ -9,7 +9,7 @@ from probes import Counter
 from environments.task import Task
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.replay.offline import Offline
-from worldmodel.replay.replay import HIGHEST_PRIORITY, BatchSizes, Feedback, Replay
+from worldmodel.replay.replay import HIGHEST_PRIORITY, BatchSizes, Feedback, Replay, newest_part
 from worldmodel.replay.ring import Cursor, blank_rows
 from worldmodel.replay.samplers import UniformWindows
 
@@ -121,3 +121,18 @@ def test_cutting_off_truncates_the_newest_row_of_each_unfinished_episode():
     filled = Filled(None, SLOTS)
     ring = filled.replay.cut_off(filled.state, filled.cursor, jnp.array([False, True])).ring
     assert ring.reward[ring.truncated].tolist() == [31]
+
+
+def test_favouring_recent_rows_makes_a_rows_chance_fall_evenly_with_its_age():
+    config = make_plan(tiny(loop__favour_recent=True)).points[0].config
+    replay, slots = Replay(config, TASK, 100, UniformWindows(20), None), jnp.arange(100.0)
+    ring = rows_of(((29 - slots) % 100)[:, None])  # it has wrapped, and each row holds its age
+    state = replay.init(blank_rows(TASK, 1), None, None)._replace(ring=ring)
+    draw = jax.vmap(lambda key: replay.sample(state, Cursor(30, 100), None, True, {}, key)[0].reward)
+    ages = np.ravel(jax.jit(draw)(jax.random.split(KEY, 4000)))
+    np.testing.assert_allclose(np.histogram(ages, 4, (0, 100))[0] / len(ages), np.array([7, 5, 3, 1]) / 16, atol=0.02)
+
+
+def test_the_newest_part_always_holds_a_window():
+    filled = jax.vmap(lambda key: newest_part(key, Cursor(3, 4), 3).filled)(jax.random.split(KEY, 100))
+    assert set(filled.tolist()) == {3, 4}

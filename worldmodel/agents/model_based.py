@@ -13,15 +13,16 @@ from jax.lax import stop_gradient
 from environments.batch import select
 from environments.task import Task, TaskState
 from worldmodel.agents.contract import Agent, AgentState, Decision, Update
+from worldmodel.agents.lead_in import led_in
 from worldmodel.agents.model_training import MODEL_STATE, ModelStep, ModelTrainer
 from worldmodel.config.options.agents import ModelBasedOptions
 from worldmodel.config.options.replay import InitFromOptions
 from worldmodel.errors import InputError
 from worldmodel.learners.contract import Experience
 from worldmodel.maths.pytrees import Carry, Extras, Hyper, Metrics, Params, PyTree, State, indexed
-from worldmodel.models.contract import TimeStep, is_learned
+from worldmodel.models.contract import TimeStep, imagines, is_learned
 from worldmodel.models.masks import MASK_MODEL, MaskModel
-from worldmodel.models.rollouts import TRUSTED, Rollout
+from worldmodel.models.rollouts import Rollout
 from worldmodel.networks.actions import within_bounds
 from worldmodel.networks.optimiser import Frozen
 from worldmodel.planners.contract import Imagination, Planner
@@ -35,7 +36,7 @@ class Imagined(NamedTuple):
     """A rollout from every row of B real windows of K rows."""
 
     starts: Transition  # [B, K, ...], with features in place of observations
-    states: State  # [B × K, ...], the model's at those rows
+    states: State  # [B × K, ...], the model's at those rows, unless `lead_in` has moved them
     rollout: Rollout
 
 
@@ -111,6 +112,8 @@ class ModelBasedAgent(Agent):
         """A rollout of the exploring policy from the last rows of each observed window."""
         windows = self._last_rows(observed)
         states = self.model.starts(state.params["model"], as_rows(windows), starts_key)
+        if steps := self.options.in_effect("lead_in"):
+            states = led_in(self.imagination(state), states, steps, jax.random.fold_in(starts_key, 2))
         rollout = self.imagination(state).play(states, self.options.horizon, rollout_key)
         return Imagined(self.in_features(state.params["model"], windows, starts_key), states, rollout)
 
@@ -136,13 +139,14 @@ class ModelBasedAgent(Agent):
             own = state.params[MASK_MODEL], state.training[MASK_MODEL]
             params, optimisers, mask_metrics = self.mask_model.update(*own, imagined.starts)
             state, metrics = state.with_part(MASK_MODEL, params, optimisers), metrics | mask_metrics
-        if TRUSTED in (imagined.rollout.extras or {}):
-            metrics = metrics | {"trusted_share": imagined.rollout.weighted(jnp.ones(())).mean()}
-        return state, metrics
+        # A learner that imagines for itself reports on its own rollout, and the shared one is then never computed.
+        return state, imagined.rollout.metrics() | metrics
 
     def experience(self, state: AgentState, imagined: Imagined, real: Transition | None = None) -> Experience:
         imagine = partial(self.imagination(state).rollout, imagined.states, self.options.horizon)
-        return Experience(imagined.rollout, imagined.starts, real or imagined.starts, imagine)
+        return Experience(
+            imagined.rollout, imagined.starts, real or imagined.starts, imagine if imagines(self.model) else None
+        )
 
     def learner_batch(self, imagined: Imagined, key: Array) -> Imagined:
         """`learner_batch_size` of the windows, with the rollouts from their rows."""

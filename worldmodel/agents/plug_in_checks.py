@@ -251,6 +251,8 @@ class _PartsTrial(_Trial):
 
         whole = AgentState(self.params, self.hyper, None)
         imagined = expect(f"{self._who('model')}: rollout", agent.imagine, (whole, self.observed, key, key), ANY, "one")
+        if getattr(agent.options.learner, "through_model", False) and imagines(agent.model):
+            self._gradient(whole)
 
         def update(whole: AgentState, state: Any, imagined: Any, updates: Array, key: Array) -> Any:
             experience: Experience = agent.experience(whole, agent.learner_batch(imagined, key))
@@ -269,6 +271,14 @@ class _PartsTrial(_Trial):
             self._caller("model", agent.model)("features_after(params, rows, key)", rows, features, meaning)
             raise
         self._check_names("learner", updated[2])
+
+    def _gradient(self, whole: AgentState) -> None:
+        def rewards(actions: Array, whole: AgentState, starts: Any, key: Array) -> Array:
+            return self.agent.imagination(whole).imagine(starts, jnp.stack([actions] * 2), key).rewards.sum()
+
+        meaning = "rewards that jax.grad can differentiate (or else set agent.learner.through_model to false)"
+        given = self.actions, whole, self.state, self.key
+        expect(f"{self._who('model')}: a rollout", jax.grad(rewards), given, ANY, meaning)
 
     def planner(self) -> None:
         agent, planner, space = self.agent, self.agent.planner, self.agent.task.action_space

@@ -55,7 +55,7 @@ class SAC(ContinuousAgent):
         (params, hyper, training), rows = state, as_rows(batch)
         obs, next_obs = self.inputs(params, rows.obs), self.inputs(params, rows.next_obs)
         rollout = Rollout.of(rows._replace(obs=obs, next_obs=next_obs, reward=hyper["reward_scale"] * rows.reward))
-        experience = Experience(rollout, batch, batch, lambda *_: rollout)
+        experience = Experience(rollout, batch, batch)
         own_hyper = hyper | {"pessimism": 1}  # which takes the smallest of the critics' values
         params, training, metrics = self.sac.update(params, training, own_hyper, experience, updates, key)
         return AgentState(params, hyper, training), metrics

@@ -19,7 +19,8 @@ class Experience(NamedTuple):
     rollout: Rollout  # of the exploring policy as it was when the update began, from each row of `starts` in turn
     starts: Transition  # real windows [B, K, ...]
     real: Transition  # `agent.real_batch_size` fresh windows, or else `starts`
-    imagine: Callable[[Policy, Array], Rollout]  # (policy, key) to a new rollout, which `jax.grad` can pass through
+    # (policy, key) to a new rollout, which `jax.grad` can pass through. None if there is no model but replay.
+    imagine: Callable[[Policy, Array], Rollout] | None = None
 
 
 class Learner(ABC):

@@ -54,7 +54,9 @@ class OffPolicyLearner(Learner):
         if self.anchors:
             seen = self.anchors.on_rows(params[STATISTICS]["anchors"], rows.obs)
             params, rows = params | {STATISTICS: params[STATISTICS] | {"anchors": seen}}, rows._replace(obs=None)
-        return params | {STATISTICS: with_rows(params[STATISTICS], rows)} if self.options.normalize_data else params
+        if not self.options.normalize_data:
+            return params
+        return params | {STATISTICS: with_rows(params[STATISTICS], rows, self.options.scale_rows)}
 
     def scaled_inputs(self, params: Params, features: Features) -> Features:
         if self.anchors:
@@ -72,14 +74,18 @@ class OffPolicyLearner(Learner):
         return magnitude(params[STATISTICS]["reward"]) / self.options.reward_size if normalize_data else 1.0
 
     def scaled_batches(self, params: Params, hyper: Hyper, experience: Experience) -> list[Rollout]:
-        """The rollout, and with `real_n_step` the real windows' rows as another, both in the networks' units."""
-        batches = [experience.rollout]
-        if self.options.real_n_step:
-            batches.append(n_step_rollout(experience.real, self.options.real_n_step, hyper["gamma"]))
-        if not (self.options.normalize_data or self.anchors or self.images):
-            return batches
-        unit = self.value_unit(params)
-        return [x._replace(features=self.scaled_inputs(params, x.features), rewards=x.rewards / unit) for x in batches]
+        """The rollout, and then any `real_batches`, in the networks' units."""
+        return [self.scaled_rollout(params, experience.rollout), *self.real_batches(params, hyper, experience)]
+
+    def real_batches(self, params: Params, hyper: Hyper, experience: Experience) -> list[Rollout]:
+        """With `real_n_step`, the real windows' rows as a rollout in the networks' units."""
+        if not self.options.real_n_step:
+            return []
+        return [self.scaled_rollout(params, n_step_rollout(experience.real, self.options.real_n_step, hyper["gamma"]))]
+
+    def scaled_rollout(self, params: Params, rollout: Rollout) -> Rollout:
+        features = self.scaled_inputs(params, rollout.features)
+        return rollout._replace(features=features, rewards=rollout.rewards / self.value_unit(params))
 
     def acting_params(self, params: Params, explore: bool) -> Params:
         return params[AVERAGED if self.options.eval_averaging and not explore else self.acting_network]

@@ -1,9 +1,11 @@
 """Soft actor-critic (Haarnoja et al., 2018) on real and imagined rows, as in MBPO (Janner et al., 2019).
 
-Every imagined step has a λ-return along the rest of its rollout as its target (Feinberg et al., 2018).
+An imagined step's target is a λ-return along the rest of its rollout (Feinberg et al., 2018). With `through_model`,
+the actor ascends such a return by its gradient through the model (Heess et al., 2015; Amos et al., 2021).
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,17 +21,20 @@ from worldmodel.learners.contract import Experience
 from worldmodel.learners.off_policy import OffPolicyLearner, networks_of
 from worldmodel.maths.pytrees import Hyper, Metrics, Params, indexed
 from worldmodel.maths.returns import lambda_returns, survival_weights
-from worldmodel.models.rollouts import Rollout
+from worldmodel.models.rollouts import Drawn, Rollout
 from worldmodel.networks.actions import ActionScale, continuous_actions
 from worldmodel.networks.actor_and_critics import Critics, SquashedActor, alpha_of
 from worldmodel.networks.images import TRUNK, Trunk
 from worldmodel.networks.one_hot import Features, dense
-from worldmodel.networks.optimiser import descend, init_optimiser
+from worldmodel.networks.optimiser import Descent, descend, init_optimiser
+from worldmodel.replay.samplers import as_rows
+
+Optimisers = dict[str, optax.OptState]
 
 
 class SACState(NamedTuple):
     target: Params  # of the critics
-    optimisers: dict[str, optax.OptState]
+    optimisers: Optimisers
 
 
 class Rows(NamedTuple):
@@ -88,12 +93,35 @@ class SAC(OffPolicyLearner):
     def update(
         self, params: Params, state: SACState, hyper: Hyper, experience: Experience, updates: Array, key: Array
     ) -> tuple[Params, SACState, Metrics]:
-        """A step for the critics, then for the actor against the new critics, then for α."""
+        """A step for the critics and one for the actor, and then one for α."""
         step = partial(descend, hyper=hyper, options=self.options.optimiser)
+        learn = self._through_model if self.options.through_model and experience.imagine else self._through_critics
+        params, optimisers, metrics = learn(step, params, state, hyper, experience, key)
+
+        if "alpha" in params:
+            loss = partial(
+                self.actor.temperature_loss, entropy=metrics["actor_entropy"], target=hyper["target_entropy"]
+            )
+            params, optimisers, found, _ = step("alpha", loss, params, optimisers)
+            metrics |= found
+
+        metrics["q_mean"] *= self.value_unit(params)
+        target = optax.incremental_update(params["critic"], state.target, hyper["tau"])
+        return self.with_average(params, updates), SACState(target, optimisers), metrics
+
+    def _through_critics(
+        self,
+        step: Callable[..., Descent],
+        params: Params,
+        state: SACState,
+        hyper: Hyper,
+        experience: Experience,
+        key: Array,
+    ) -> tuple[Params, Optimisers, Metrics]:
+        """The critics learn from the given rollout, and then the actor from the new critics."""
         batches = self.scaled_batches(params, hyper, experience)
         actor_key, *keys = jax.random.split(key, len(batches) + 1)
-        parts = [self.rows_of(params, state.target, hyper, *pair) for pair in zip(batches, keys, strict=True)]
-        rows = jax.tree.map(lambda *each: jnp.concatenate(each), *parts)
+        rows = _joined([self.rows_of(params, state.target, hyper, *pair) for pair in zip(batches, keys, strict=True)])
         embedded = rows._replace(inputs=self._embedded(params["critic"], rows.inputs))
         inputs, _, _, weights = indexed(embedded, np.s_[:: self.options.actor_stride])
 
@@ -102,16 +130,63 @@ class SAC(OffPolicyLearner):
         q = partial(self._q, params["critic"], hyper, inputs)
         loss = partial(self.actor.loss, alpha=alpha_of(params), obs=inputs, value=q, key=actor_key, weights=weights)
         params, optimisers, found, _ = step("actor", loss, params, optimisers)
-        metrics |= found
+        return params, optimisers, metrics | found
 
-        if "alpha" in params:
-            loss = partial(self.actor.temperature_loss, entropy=found["actor_entropy"], target=hyper["target_entropy"])
-            params, optimisers, found, _ = step("alpha", loss, params, optimisers)
-            metrics |= found
+    def _through_model(
+        self,
+        step: Callable[..., Descent],
+        params: Params,
+        state: SACState,
+        hyper: Hyper,
+        experience: Experience,
+        key: Array,
+    ) -> tuple[Params, Optimisers, Metrics]:
+        """The actor learns from a rollout of its own, and then the critics from the same one."""
+        actor_key, real_key = jax.random.split(key)
+        real = [
+            self.rows_of(params, state.target, hyper, x, real_key) for x in self.real_batches(params, hyper, experience)
+        ]
 
-        metrics["q_mean"] *= self.value_unit(params)
-        target = optax.incremental_update(params["critic"], state.target, hyper["tau"])
-        return self.with_average(params, updates), SACState(target, optimisers), metrics
+        def actor_loss(actor: Params) -> tuple[Array, tuple[Metrics, Rows]]:
+            return self.imagined_loss(params | {"actor": actor}, state.target, hyper, experience.imagine, actor_key)
+
+        params, optimisers, (metrics, imagined), _ = step("actor", actor_loss, params, state.optimisers)
+
+        critic_loss = partial(self.critic_loss, rows=_joined([imagined, *real]))
+        params, optimisers, found, _ = step("critic", critic_loss, params, optimisers)
+        return params, optimisers, metrics | found
+
+    def imagined_loss(
+        self, params: Params, target: Params, hyper: Hyper, imagine: Any, key: Array
+    ) -> tuple[Array, tuple[Metrics, Rows]]:
+        """The mean over starts of α · log π(a₀ | s₀) − (1 − λ) · Q_target(s₀, a₀) − λ · R₀, and the critics' rows.
+
+        R is the λ-return of `rows_of`, along a rollout whose every action and state depends on the actor's parameters.
+        Each λ is scaled by the trust in its step. With no trust at all, this is the loss of plain SAC.
+        """
+
+        def policy(key: Array, features: Features) -> Drawn:
+            inputs = self._embedded(params["critic"], self.scaled_inputs(params, features))
+            action, log_probability = self.actor.sample(params["actor"], inputs, key)
+            return Drawn(self.actions.from_unit(action), log_probability)
+
+        rollout_key, last_key = jax.random.split(key)
+        unscaled = imagine(policy, rollout_key)
+        last = policy(last_key, indexed(unscaled.features, -1))
+        rollout = self.scaled_rollout(params, unscaled)
+        inputs = dense(rollout.features)
+        actions = self.actions.to_unit(jnp.concatenate([rollout.actions, last.actions[None]]))
+        log_probabilities = jnp.concatenate([rollout.log_probabilities, last.log_probabilities[None]])
+
+        flat_inputs, flat_actions = as_rows((inputs, actions))
+        values = self._q(target, hyper, self._embedded(params["critic"], flat_inputs), flat_actions)
+        values = values.reshape(log_probabilities.shape)
+        returns = self._returns(params, hyper, rollout, values[1:], log_probabilities[1:])
+        share = self.options.rollout_lambda * rollout.trust[0]
+        loss = jnp.mean(alpha_of(params) * log_probabilities[0] - (1 - share) * values[0] - share * returns[0])
+
+        metrics = {"actor_loss": loss, "actor_entropy": -rollout.log_probabilities.mean()} | rollout.metrics()
+        return loss, (metrics, Rows(inputs[0], actions[0], returns[0], rollout.trust[0]))
 
     def rows_of(self, params: Params, target: Params, hyper: Hyper, rollout: Rollout, key: Array) -> Rows:
         """All H × B steps, with the targets Rₜ = rₜ + γcₜ · (hₜ₊₁ + (1 − λ) · Q_target(sₜ₊₁, a) + λ · Rₜ₊₁).
@@ -120,18 +195,24 @@ class SAC(OffPolicyLearner):
         returns, and entropy is no reason to keep an episode going or to end it. Without `centres_entropy`,
         as in the agent `sac`, h = −α · log π(a | s).
         """
-        features, discounts = dense(rollout.features), hyper["gamma"] * rollout.continuations
-        inputs, next_inputs = (jax.lax.collapse(x, 0, 2) for x in (features[:-1], features[1:]))
+        features, shape = dense(rollout.features), rollout.rewards.shape
+        inputs, next_inputs = as_rows((features[:-1], features[1:]))
         next_inputs = self._embedded(params["critic"], next_inputs)
         action, log_probability = self.actor.sample(params["actor"], next_inputs, key)
-        surprise = -log_probability.reshape(discounts.shape)
+        next_values = self._q(target, hyper, next_inputs, action)
+        returns = self._returns(params, hyper, rollout, next_values.reshape(shape), log_probability.reshape(shape))
+        taken = jnp.clip(self.actions.to_unit(rollout.actions), -1, 1).reshape(action.shape)
+        return Rows(inputs, taken, returns.ravel(), rollout.weighted(survival_weights(rollout.continuations)).ravel())
+
+    def _returns(
+        self, params: Params, hyper: Hyper, rollout: Rollout, next_values: Array, next_log_probabilities: Array
+    ) -> Array:
+        """[H, B], given those [H, B] of the action that follows each step."""
+        discounts, surprise = hyper["gamma"] * rollout.continuations, -next_log_probabilities
         if self.centres_entropy:
             surprise -= hyper["target_entropy"] * self.actions.size
         rewards = rollout.rewards + discounts * alpha_of(params) * surprise
-        next_values = self._q(target, hyper, next_inputs, action).reshape(discounts.shape)
-        returns = lambda_returns(rewards, discounts, next_values, rollout.lambdas(self.options.rollout_lambda))
-        taken = jnp.clip(self.actions.to_unit(rollout.actions), -1, 1).reshape(action.shape)
-        return Rows(inputs, taken, returns.ravel(), rollout.weighted(survival_weights(rollout.continuations)).ravel())
+        return lambda_returns(rewards, discounts, next_values, rollout.lambdas(self.options.rollout_lambda))
 
     def critic_loss(self, critic: Params, rows: Rows) -> tuple[Array, Metrics]:
         q = self.critics(critic, self._embedded(critic, rows.inputs), rows.actions)
@@ -144,3 +225,7 @@ class SAC(OffPolicyLearner):
     def _q(self, critic: Params, hyper: Hyper, inputs: Array, action: Array) -> Array:
         q = self.critics(critic, inputs, action)
         return (1 - hyper["pessimism"]) * q.mean(axis=0) + hyper["pessimism"] * q.min(axis=0)
+
+
+def _joined(parts: list[Rows]) -> Rows:
+    return jax.tree.map(lambda *each: jnp.concatenate(each), *parts)

@@ -9,6 +9,7 @@ from jax import Array
 Statistics = dict[str, Array]  # of D entries. They are plain dicts, as they are stored with the parameters.
 
 FURTHEST = 10.0  # standard deviations
+FURTHEST_SEEN = 8.0  # by settled statistics, which leaves room for what is imagined
 
 
 class Scale(NamedTuple):
@@ -69,13 +70,19 @@ def no_statistics(size: int) -> Statistics:
     return no_moments(size) | {"low": jnp.zeros(size), "high": jnp.zeros(size), "two_valued": jnp.ones(size)}
 
 
-def update_statistics(statistics: Statistics, values: Array) -> Statistics:
-    """Take in rows [N, D]."""
+def update_statistics(statistics: Statistics, values: Array, settled: Array | None = None) -> Statistics:
+    """Take in rows [N, D]. Once they are `settled`, the mean stays, and a deviation grows only to avoid clipping."""
     earlier = jnp.where(statistics["count"] > 0, jnp.stack([statistics["low"], statistics["high"]]), values[:1])
     seen = jnp.concatenate([earlier, values])
     low, high = seen.min(axis=0), seen.max(axis=0)
     two_valued = statistics["two_valued"] * ((seen == low[None]) | (seen == high[None])).all(axis=0)
-    return update_moments(statistics, values) | {"low": low, "high": high, "two_valued": two_valued}
+    moments = update_moments(statistics, values)
+    if settled is not None:
+        furthest = jnp.maximum(high - statistics["mean"], statistics["mean"] - low)
+        variance = jnp.maximum(statistics["variance"], jnp.square(furthest / FURTHEST_SEEN))
+        kept = moments | {"mean": statistics["mean"], "variance": variance}
+        moments = {name: jnp.where(settled, kept[name], moments[name]) for name in moments}
+    return moments | {"low": low, "high": high, "two_valued": two_valued}
 
 
 def deviation(moments: Statistics) -> Array:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from worldmodel.datasets.source import Source
 
 FIRST_SPACES = "spaces of the first release"  # the value of a config's `migrated`
+FORMERLY = "formerly "  # begins any other, which only names a point of a sweep over an option that has gone
 
 _LATER_COLUMNS = ("time_out", "timelimit.truncated", "episode_start", "action_mask", "next_action_mask")
 _COLLECTED_COLUMNS = {"observations", "actions", "rewards", "next_observations", "terminals", "timeouts"}
@@ -91,9 +92,9 @@ class _Proxy:
 
 
 def _is_first(migrated: str | None) -> bool:
-    if migrated and migrated != FIRST_SPACES:
+    if migrated and not migrated.startswith((FIRST_SPACES, FORMERLY)):
         raise InputError(f"migrated: is written when a stored run is opened, and cannot be {migrated!r}; leave it out")
-    return bool(migrated)
+    return migrated == FIRST_SPACES
 
 
 def _python_environment(env: Any) -> Any:

@@ -3,6 +3,7 @@
 Two releases wrote format 1. The first recorded no `edition`, or 1; the second recorded 2.
 """
 
+import copy
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from worldmodel.errors import InputError
-from worldmodel.migrations.spaces import FIRST_SPACES
+from worldmodel.migrations.spaces import FIRST_SPACES, FORMERLY
 
 Tree = dict[str, Any]
 
@@ -20,18 +21,49 @@ _FIRST_DEFAULTS = {"agent.model.terminal_mask": "kl", "eval.step_cap": 100, "mig
 # The environments that every release reads alike.
 _OWN_TASKS = ("PanFlute", "ButtonGrid", "ProcMaze", "OpenGrid", "PointMaze", "Reacher", "Pusher")
 _LIBRARIES = ("gymnax/", "brax/", "playground/", "atari/")
+_FALLBACK = "max_usual_disagreement"
+_SWEPT_FALLBACK = f"agent.model.{_FALLBACK}"
+_REMOVED = {
+    "legacy_spaces": "A stored run goes on reading its spaces as it did, and a new run reads masks, wrappers and "
+    "whole actions",
+    _FALLBACK: "The model is never switched off now; for a learner on real rows alone, set agent.imagine to false",
+}
 
 
 def migrated_config(config: Tree) -> Tree:
-    """Any config that is read. The second release spelled `legacy_spaces` out in each one that it stored."""
-    if not any(path.lower().endswith("legacy_spaces") for path, _ in _leaves(config)):
-        return config
-    if not {"checkpoint", "log"} <= set(config):  # so it was written by hand
-        raise InputError(
-            "legacy_spaces: is no longer an option, so leave it out. A stored run goes on reading its spaces "
-            "as it did, and a new run reads masks, wrappers and whole actions"
-        )
+    """Any config that is read. The second release spelled all its options out in each one that it stored."""
+    is_stored = {"checkpoint", "log"} <= set(config)
+    for option, reason in _REMOVED.items():
+        if not is_stored and any(path.lower().endswith(option) for path, _ in _leaves(config)):
+            raise InputError(f"{option}: is no longer an option, so leave it out. {reason}")
+    return _with_spaces(_with_suites(_without_fallback(config))) if is_stored else config
 
+
+def _without_fallback(value: Any) -> Any:
+    """Of any part of a stored run. A sweep over the option keeps its points, which then differ only by name."""
+    if isinstance(value, list):
+        return list(map(_without_fallback, value))
+    if not isinstance(value, dict):
+        return value
+    kept = {key: _without_fallback(inner) for key, inner in value.items() if key != _FALLBACK}
+    if _SWEPT_FALLBACK in kept:
+        swept, name = kept[_SWEPT_FALLBACK], f"{FORMERLY}{_FALLBACK}={{}}".format
+        kept[_SWEPT_FALLBACK] = list(map(name, swept)) if isinstance(swept, list) else name(swept)
+    return {"migrated" if key == _SWEPT_FALLBACK else key: inner for key, inner in kept.items()}
+
+
+def _with_suites(config: Tree) -> Tree:
+    """The second release's suite `control` is today's `playground`."""
+    if not any(str(name).startswith("playground/") for name in _values(config, "env.name")):
+        return config
+    config = copy.deepcopy(config)
+    for options in (config, *config.get("variants", {}).values()):
+        if (options.get("report") or {}).get("suite") == "control":
+            options["report"]["suite"] = "playground"
+    return config
+
+
+def _with_spaces(config: Tree) -> Tree:
     def renamed(options: Tree) -> Tree:
         others = {key: value for key, value in options.items() if key != "legacy_spaces"}
         needs_wrapper = options.get("legacy_spaces") and _may_read_otherwise(config)
@@ -45,7 +77,8 @@ def migrated_run(stored: Tree) -> Tree:
     """The content of `results.pkl` or of `waves.json`."""
     if stored.get("format", 1) > 1 or "meta" not in stored:
         return stored
-    meta = dict(stored["meta"])
+    stored = _without_fallback(stored)
+    meta = stored["meta"]
     config = _of_edition(meta.pop("edition", 1), stored["config"])
     meta["datasets"] = {path: _dataset(old) for path, old in meta.get("datasets", {}).items()}
     meta["tasks"] = [{key: task[key] for key in ("env", "defaults", "window")} for task in meta.get("tasks", [])]
@@ -81,7 +114,7 @@ def _of_edition(edition: int, config: Tree) -> Tree:
     is_complete = edition > 1 or _values(config, "legacy_spaces")  # as when the second release has resumed it
     if is_complete or "environment" in config:  # a flat config has no such options
         return migrated_config(config)
-    config = json.loads(json.dumps(config))
+    config = copy.deepcopy(config)
     if "latent" in _values(config, "agent.model.kind") or _values(config, "agent.model.learn_obs_std"):  # a subclass
         config.setdefault("agent", {}).setdefault("model", {}).setdefault("terminal_mask", "kl")
     if None in (_values(config, "eval.max_steps") or [None]):

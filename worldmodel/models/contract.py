@@ -30,7 +30,7 @@ from worldmodel.maths.pytrees import (
     indexed,
     without_last,
 )
-from worldmodel.models.rollouts import ImaginedStep, Policy, Rollout, Scenario
+from worldmodel.models.rollouts import Drawn, ImaginedStep, Policy, Rollout, Scenario
 from worldmodel.networks.actions import action_input
 from worldmodel.networks.observations import flatten
 from worldmodel.networks.one_hot import Features, dense
@@ -180,7 +180,7 @@ class ImaginingModel(Model, ABC):
     ) -> Rollout:
         """H steps under the policy. Without `hyper` they are plain `step` and `outcomes`, with no bonus."""
 
-        def choose(step: Array, key: Array, features: Features) -> Array:
+        def choose(step: Array, key: Array, features: Features) -> Array | Drawn:
             return policy(key, features)
 
         return self._unroll(params, hyper, starts, choose, horizon, key, scenario or Scenario())
@@ -209,7 +209,7 @@ class ImaginingModel(Model, ABC):
         params: Params,
         hyper: Hyper | None,
         starts: State,
-        choose: Callable[..., Array],
+        choose: Callable[..., Array | Drawn],
         horizon: int,
         key: Array,
         scenario: Scenario,
@@ -223,25 +223,27 @@ class ImaginingModel(Model, ABC):
 
         def advance(state: State, inputs: tuple[Array, Array, Array | None]) -> tuple[State, PyTree]:
             step, keys, given = inputs
-            action = choose(step, keys[0], self.features(state))
-            taken = self.task.actions.switched(action)
+            chosen = choose(step, keys[0], self.features(state))
+            drawn = chosen if isinstance(chosen, Drawn) else Drawn(chosen, None)
+            taken = self.task.actions.switched(drawn.actions)
             if not stepwise:
                 next_state = self.step(params, state, taken, keys[1])
                 next_state = next_state if given is None else self.with_given(params, next_state, given)
-                return next_state, (action, next_state, ())
+                return next_state, (drawn, next_state, ())
             imagined = ImaginedStep(*imagine_step(self, params, hyper or {}, state, taken, keys[1]))
             if given is not None:
                 imagined = self._corrected(params, state, taken, imagined, given)
-            return imagined.state, (action, self.features(imagined.state), imagined[1:])
+            return imagined.state, (drawn, self.features(imagined.state), imagined[1:])
 
         inputs = jnp.arange(horizon), jax.random.split(key, (horizon, 2)), scenario.given
-        _, (actions, kept, outcome) = jax.lax.scan(advance, starts, inputs)
+        _, ((actions, log_probabilities), kept, outcome) = jax.lax.scan(advance, starts, inputs)
         taken = self.task.actions.switched(actions)
         if stepwise:
             rollout = Rollout(_prepended(self.features(starts), kept), actions, *outcome)
         else:
             states = _prepended(starts, kept)
             rollout = Rollout(self.features(states), actions, *self.outcomes(params, without_last(states), taken, kept))
+        rollout = rollout._replace(log_probabilities=log_probabilities)
         if scenario.reward is None:
             return rollout
         obs = self.decode(params, rollout.features)

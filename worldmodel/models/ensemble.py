@@ -1,6 +1,6 @@
 """An ensemble of probabilistic models of the next observation (Chua et al., 2018, PETS).
 
-The members' disagreement ends rollouts (Kidambi et al., 2020, MOReL), and is a bonus to explore by
+The members' disagreement lowers the trust in a rollout (Buckman et al., 2018, STEVE), and is a bonus to explore by
 (Sekar et al., 2020, Plan2Explore) or a penalty offline (Yu et al., 2020, MOPO).
 """
 
@@ -20,8 +20,8 @@ from worldmodel.maths.kernels import inverse_cdf
 from worldmodel.maths.pytrees import Hyper, Metrics, Params, gradient_only
 from worldmodel.maths.scales import Scale, along, deviation, no_moments, update_moments
 from worldmodel.models.heads import ModelWithHeads, weighted_sum
-from worldmodel.models.rollouts import TRUSTED, WEIGHT, ImaginedStep
-from worldmodel.models.statistics import STATISTICS, fading
+from worldmodel.models.rollouts import TRUSTED, ImaginedStep
+from worldmodel.models.statistics import STATISTICS, fading, with_rows
 from worldmodel.networks.layers import MLP
 from worldmodel.networks.observations import flatten
 from worldmodel.networks.one_hot import Features
@@ -30,8 +30,7 @@ from worldmodel.replay.ring import Transition
 SMALLEST_STD = 0.01
 STD_WEIGHT = 0.1  # small, so that the shared layers serve the mean
 FIRST_DISAGREEMENT = 0.1
-LEAST_USUAL = 0.01  # a floor, so that tiny disagreements do not end rollouts or earn a bonus
-FADING_MARGIN, GRACE_ROWS = 0.1, 1500  # of `max_usual_disagreement`; on so few rows, any model disagrees
+LEAST_USUAL = 0.01  # a floor, so that tiny disagreements do not cost trust or earn a bonus
 LARGEST_DISAGREEMENT = 10.0  # that a bonus or a penalty counts
 
 
@@ -52,12 +51,14 @@ class Ensemble(ModelWithHeads):
         super().__init__(options, task, options.network.model_copy(update={"hidden_units": options.head_units}))
         self.normalizes = True
         self.member = MLP(options.network, 2 * self.obs_size, output_scale=0.1)
+        self.linear = MLP(options.network.model_copy(update={"hidden_layers": 0}), self.obs_size, output_scale=0.0)
         self._whole = np.resize(task.observations.whole, self.obs_size)
 
     def init(self, key: Array) -> dict[str, Params]:
         heads_key, *keys = jax.random.split(key, self.options.members + 1)
         obs, action = jnp.zeros((1, self.obs_size)), self.action_input(self.no_action())
-        return {
+        linear = {str(number): self.linear.init(key, obs, action) for number, key in enumerate(keys)}
+        return ({"linear": linear} if self.options.linear else {}) | {
             "members": {str(number): self.member.init(key, obs, action) for number, key in enumerate(keys)},
             "usual_disagreement": {"log": jnp.zeros(())},
             **self.init_heads(heads_key, obs),
@@ -65,8 +66,8 @@ class Ensemble(ModelWithHeads):
         }
 
     def on_rows(self, params: Params, rows: Transition) -> Params:
-        statistics, change = super().on_rows(params, rows)[STATISTICS], flatten(rows.next_obs) - flatten(rows.obs)
-        moments = update_moments(statistics["change"], change)
+        statistics = with_rows(params[STATISTICS], rows, self.options.scale_rows)
+        moments = update_moments(statistics["change"], flatten(rows.next_obs) - flatten(rows.obs))
         return params | {STATISTICS: statistics | {"change": moments}}
 
     def head_inputs(self, states: Array, actions: Array, next_states: Array) -> tuple[Features, ...]:
@@ -89,7 +90,8 @@ class Ensemble(ModelWithHeads):
         predictions = self.predict(params, obs, rows.action)
         target = Scale(change["mean"], deviation(change)).standardised(next_obs - obs)[None]
         mean, std, logit = predictions
-        real = optax.huber_loss(mean - target) + STD_WEIGHT * gaussian_nll(stop_gradient(mean), std, target)
+        error = optax.huber_loss(mean - target, delta=self.options.huber) / self.options.huber
+        real = error + STD_WEIGHT * gaussian_nll(stop_gradient(mean), std, target)
         flag = bernoulli_nll(logit, 1.0 * (next_obs > scale["low"][None])[None])
         entries = jnp.where(along(real, scale["two_valued"]), flag, real)
 
@@ -109,6 +111,8 @@ class Ensemble(ModelWithHeads):
         inputs = self.scaled_obs(params, obs), self.action_input(action)
         outputs = [self.member(params["members"][str(number)], *inputs) for number in range(self.options.members)]
         first, second = jnp.split(jnp.stack(outputs), 2, axis=-1)
+        if self.options.linear:
+            first += jnp.stack([self.linear(params["linear"][str(number)], *inputs) for number in range(len(first))])
         std = SMALLEST_STD + jax.nn.softplus(second)  # an exponential would overflow where this is a flag's logit
         # The second term lets a flag keep its value without the hidden layers having to copy it.
         sign = jnp.where(obs > params[STATISTICS]["obs"]["low"][None], 1, -1)
@@ -121,7 +125,10 @@ class Ensemble(ModelWithHeads):
         return self._sample(params, state, action, self.predict(params, state, action), 1.0, key)
 
     def imagine_step(self, params: Params, hyper: Hyper, state: Array, action: Array, key: Array) -> ImaginedStep:
-        """The reward gains (bonus · fading · (d − 1) − penalty · max(d − 1, 0)) typical rewards, at disagreement d."""
+        """At disagreement d, the reward gains (bonus · fading · (d − 1) − penalty · max(d − 1, 0)) typical rewards.
+
+        The step is trusted by 1 / (1 + (d / max_disagreement)⁴).
+        """
         predictions = self.predict(params, state, action)
         next_state = self._sample(params, state, action, predictions, hyper["noise"], key)
         reward, continuation = self.outcomes(params, state, action, next_state)
@@ -129,23 +136,21 @@ class Ensemble(ModelWithHeads):
         excess = jnp.minimum(disagreement, LARGEST_DISAGREEMENT) - 1
         bonus = hyper["bonus"] * fading(params[STATISTICS], hyper)
         shaping = bonus * excess - hyper["penalty"] * jnp.maximum(excess, 0)
-        extras = {"disagreement": disagreement, TRUSTED: 1.0 * (disagreement <= hyper["max_disagreement"])}
-        if limit := self.options.max_usual_disagreement:
-            weight = jnp.clip(1 - (self._usual(params) / limit - 1) / FADING_MARGIN, 0, 1)
-            is_early = params[STATISTICS]["reward"]["count"] < GRACE_ROWS
-            extras[WEIGHT] = jnp.full_like(reward, jnp.where(is_early, 1, weight))
+        trust = 1 / (1 + (disagreement / hyper["max_disagreement"]) ** 4)
+        extras = {"disagreement": disagreement, TRUSTED: trust}
         return ImaginedStep(next_state, reward + shaping * self.reward_unit(params), continuation, extras)
 
     def _sample(
         self, params: Params, obs: Array, action: Array, predictions: MemberOutputs, noise: Array | float, key: Array
     ) -> Array:
-        """From a member drawn for each row. Entries stay within the range that they have really had."""
+        """From a member drawn for each row. Entries stay within the `margin` of the range that they have had."""
         scale, change = params[STATISTICS]["obs"], params[STATISTICS]["change"]
         mean, std, logit, uniform = self._of_one_member(predictions, key)
         low, high, unit = scale["low"][None], scale["high"][None], deviation(change)[None]
-        expected = jnp.clip(obs + change["mean"][None] + unit * mean, low, high)
+        margin = self.options.margin * (high - low) * ~self._whole[None]
+        expected = jnp.clip(obs + change["mean"][None] + unit * mean, low - margin, high + margin)
         real = expected + noise * unit * std * jnp.sqrt(2) * jax.lax.erf_inv(2 * uniform - 1)
-        real = jnp.clip(real, low, high)
+        real = jnp.clip(real, low - margin, high + margin)
         if self._whole.any():  # a symbol between two others means nothing, and the heads have never seen one
             real = jnp.where(self._whole[None], jnp.round(real), real)
         is_set = uniform < jax.nn.sigmoid(logit)
@@ -162,7 +167,8 @@ class Ensemble(ModelWithHeads):
         chosen = member[None] == jnp.arange(self.options.members)[:, None, None]
         least, uniform = self.options.least_chance, draws[:, 1:]
         uniform = jnp.clip(uniform, least, 1 - least) if least else uniform
-        return *(jnp.where(chosen, x, 0).sum(axis=0) for x in predictions), uniform
+        shares = 1 / self.options.members if self.options.average else chosen
+        return *((shares * x).sum(axis=0) for x in predictions), uniform
 
     def _spread(self, params: Params, predictions: MemberOutputs) -> Array:
         """[B]: the root mean square over entries of the deviation among the members' expectations."""

@@ -7,16 +7,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from worldmodel.maths.pytrees import State
+from worldmodel.maths.pytrees import Metrics, State
 from worldmodel.networks.one_hot import Features
 from worldmodel.replay.ring import Transition
 
-Policy = Callable[[Array, Features], Array]  # (key, features [B, F]) to actions [B]
-
-# The extra of an imagined step [B] that is 0 where the model is too unsure for the step to be learned from.
+# The extra of an imagined step [B] that says how much to learn from it: 1 where the model is sure, and down to 0.
 TRUSTED = "trusted"
-# One that scales how much the step counts, beside real rows.
-WEIGHT = "weight"
+
+
+class Drawn(NamedTuple):
+    """What a policy may give in place of bare actions, for the rollout to keep both."""
+
+    actions: Array  # [B, ...]
+    log_probabilities: Array | None  # [B]
+
+
+Policy = Callable[[Array, Features], Array | Drawn]  # (key, features [B, F]) to actions [B, ...]
 
 
 class ImaginedStep(NamedTuple):
@@ -42,6 +48,7 @@ class Rollout(NamedTuple):
     continuations: Array  # [H, B], the chance of not terminating
     extras: dict[str, Array] | None = None  # those of `imagine_step`, each [H, B, ...]
     action_masks: Any = None  # [H + 1, B, A], of the legal actions, if the task has masks
+    log_probabilities: Any = None  # [H, B], of the actions, if the policy gave them
 
     @staticmethod
     def of(rows: Transition) -> "Rollout":
@@ -50,13 +57,19 @@ class Rollout(NamedTuple):
         features, masks = jax.tree.map(lambda *pair: jnp.stack(pair), before, after)
         return Rollout(features, rows.action[None], rows.reward[None], 1.0 - rows.terminated[None], action_masks=masks)
 
+    @property
+    def trust(self) -> Array:
+        """[H, B], and 1 unless the model says less. No gradient passes, or a policy would learn to be trusted."""
+        trusted = (self.extras or {}).get(TRUSTED)
+        return jnp.ones_like(self.rewards) if trusted is None else jax.lax.stop_gradient(trusted)
+
     def weighted(self, weights: Array) -> Array:
-        """`weights` [H, B], times the model's own, and 0 from the first step that it does not trust."""
-        extras = self.extras or {}
-        weights = weights * extras[WEIGHT] if WEIGHT in extras else weights
-        return weights * jnp.cumprod(extras[TRUSTED], axis=0) if TRUSTED in extras else weights
+        """`weights` [H, B], times the trust in each step and in all that led to it."""
+        return weights * jnp.cumprod(self.trust, axis=0) if TRUSTED in (self.extras or {}) else weights
 
     def lambdas(self, value: Array | float) -> Array | float:
-        """The λ of each step [H, B]: `value`, but 0 where the next step is not trusted, so that returns stop there."""
-        extras = self.extras or {}
-        return value * jnp.roll(extras[TRUSTED], -1, axis=0) if TRUSTED in extras else value
+        """The λ of each step [H, B]: `value`, times the trust in the next step, so that returns stop before doubts."""
+        return value * jnp.roll(self.trust, -1, axis=0) if TRUSTED in (self.extras or {}) else value
+
+    def metrics(self) -> Metrics:
+        return {"trusted_share": self.weighted(jnp.ones(())).mean()} if TRUSTED in (self.extras or {}) else {}

@@ -12,16 +12,17 @@ from worldmodel.replay.ring import Transition
 STATISTICS = "statistics"
 
 
-def with_rows(statistics: Params, rows: Transition) -> Params:
+def with_rows(statistics: Params, rows: Transition, scale_rows: int | None = None) -> Params:
     """The statistics, once their entries `obs` and `reward` have taken in real rows [E, ...].
 
-    Rows whose observations are None leave the first as it is.
+    Rows whose observations are None leave the first as it is. After `scale_rows` rows, its scales settle: otherwise
+    one episode spent far from the others, such as on the body's back, would change what every trained weight means.
     """
     found = {"reward": update_statistics(statistics["reward"], rows.reward[:, None])}
     if rows.obs is not None and "obs" in statistics:
-        found["obs"] = update_statistics(
-            statistics["obs"], jnp.concatenate([flatten(rows.obs), flatten(rows.next_obs)])
-        )
+        obs = jnp.concatenate([flatten(rows.obs), flatten(rows.next_obs)])
+        settled = statistics["reward"]["count"] >= scale_rows if scale_rows else None
+        found["obs"] = update_statistics(statistics["obs"], obs, settled)
     return statistics | found
 
 

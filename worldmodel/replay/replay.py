@@ -82,7 +82,7 @@ class Replay:
         self._length = config.agent.rows_per_window()
         self._priority_share = sizes.priority_share if sizes else None
         self._online_share = config.dataset.mixing_ratio if config.dataset else 1.0
-        self._shift = config.loop.random_shift
+        self._favours_recent, self._shift = config.loop.favour_recent, config.loop.random_shift
         self._images = images_of(task, "loop.random_shift") if self._shift else None
         reads_the_ring = task.goal or self._priority_share is not None  # as hindsight and priorities do
         self.frames = FrameStore(task, slots, self._length) if task.images and not reads_the_ring else None
@@ -168,6 +168,8 @@ class Replay:
         online_key, offline_key = jax.random.split(key) if offline else (key, key)
         if self.frames and replay.frames:
             cursor = self.frames.whole_rows(replay.frames, replay.ring, cursor)
+        if self._favours_recent:
+            cursor = newest_part(jax.random.fold_in(key, 2**31 + 1), cursor, self._length)
         windows = self._sampler(online_key, replay.ring, cursor, replay.episode_index, hyper)
         if self.frames and replay.frames:
             windows = self.frames.read(replay.frames, windows)
@@ -181,6 +183,15 @@ class Replay:
         offsets = jax.random.randint(key, (len(windows.reward), 2), -self._shift, self._shift + 1)
         obs, next_obs = (shifted(self._images, x, offsets) for x in (windows.obs, windows.next_obs))
         return windows._replace(obs=obs, next_obs=next_obs)
+
+
+def newest_part(key: Array, cursor: Cursor, length: int) -> Cursor:
+    """The cursor of a ring that holds only the newest rows (Wang and Ross, 2019), but at least `length`.
+
+    Their share is the root of a uniform draw. Over many updates, a row's chance then falls linearly with its age.
+    """
+    rows = jnp.ceil(jnp.sqrt(jax.random.uniform(key)) * cursor.filled).astype(jnp.int32)
+    return cursor._replace(filled=jnp.minimum(jnp.maximum(rows, length), cursor.filled))
 
 
 def by_priority(

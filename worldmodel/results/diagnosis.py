@@ -29,7 +29,8 @@ class _Run:
         """The standard error of one of these evaluations."""
         if len(spreads := self.curve("return_std")) and not len(self.curve("final_distance")):
             return spreads[evaluations].mean() / np.sqrt(self.number("eval.episodes", default=1))
-        return float(np.median(np.abs(np.diff(self.curve("score")))))  # the score is no mean of returns
+        # The score is no mean of returns. Second differences are blind to a steady rise, and 1.65 times the noise.
+        return float(np.median(np.abs(np.diff(self.curve("score"), 2)))) / 1.65
 
     def curve(self, *names: str) -> np.ndarray:
         """The finite values of the first of these metrics that has any."""
@@ -119,7 +120,7 @@ def _usual_scores(runs: Iterable[_Run]) -> tuple[float, float]:
 def _no_rise(run: _Run, usual: tuple[float, float]) -> str | None:
     """It gained no more than the evaluations' noise explains, or next to nothing of what the other runs did."""
     scores, (usual_start, usual_end) = run.curve("score"), usual
-    if len(scores) <= LATE or not run.has_learned or _starts_able(run):
+    if len(scores) <= 2 * LATE or not run.has_learned or _starts_able(run):
         return None
     start, end = min(scores[0], usual_start), run.late("score")  # an untrained policy may be good by luck
     noise = np.hypot(run.noise(np.s_[:1]), run.noise(np.s_[-LATE:]) / np.sqrt(LATE))

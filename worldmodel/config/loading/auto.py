@@ -20,16 +20,18 @@ from worldmodel.config.options.agents import AutoOptions
 from worldmodel.config.options.parsing import Parsed, idle_paths, parse
 from worldmodel.config.options.plug_ins import stored_name
 from worldmodel.config.options.schema import Config
+from worldmodel.config.options.section import ANY_PLUG_IN
 from worldmodel.config.tasks import is_of_the_task
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError
 
 # The options that a choice depends on, besides `steps`.
 _READ = (
-    *("env", "dataset", "offline_updates", "agent.memory", "agent.model.kind", "agent.learner.kind"),
+    *("env", "dataset", "offline_updates", "agent.memory", "agent.effort", "agent.model.kind", "agent.learner.kind"),
     *("agent.window_length", "agent.learner.real_n_step"),
     *("loop.num_envs", "loop.steps_per_iter", "loop.learning_starts", "loop.devices_per_run"),
 )
+_OWN = {"agent.memory", "agent.effort"}  # which the agent that is written out does not have
 WITHOUT_MEMORY = ("replay", "perfect", "observation", "ensemble", "latent")
 LEARNERS = {"discrete": "dqn", "continuous": "sac"}
 REAL_N_STEP = 3
@@ -77,7 +79,7 @@ class Auto:
         if any(_parsed(at_sweep_point(variant.raw, setting)).invalid for setting in settings):
             return [_unchosen(variant)]
         choices = [self._choice(variant, setting) for setting in settings]
-        if "agent.memory" not in deciding and all(each["options"] == choices[0]["options"] for each in choices):
+        if not deciding.keys() & _OWN and all(each["options"] == choices[0]["options"] for each in choices):
             return [self._written_out(variant, choices[0])]
         return [self._written_out(_at(variant, x), choice) for x, choice in zip(settings, choices, strict=True)]
 
@@ -97,13 +99,15 @@ class Auto:
     def _choice(self, variant: Variant, setting: Tree) -> Tree:
         raw = at_sweep_point(trees.without(variant.raw, *_swept_switch(variant)), setting)
         read = {path: trees.get(raw, path) for path in (*_READ, "agent.imagine")}
+        if read["agent.effort"] is None:  # a stored run's keys must stay as they are
+            del read["agent.effort"]
         key = json.dumps([variant.label, setting, read], default=stored_name, sort_keys=True)
         self.choices[key] = self.earlier.get(key) or _choose(_parsed(raw).config, raw, self.facts_of)
         return self.choices[key]
 
     def _written_out(self, variant: Variant, choice: Tree) -> Variant:
         self.lines.append("auto" + f" ({variant.label})" * bool(variant.label) + f": {choice['why']}")
-        own = trees.without(variant.raw, "agent.kind", "agent.memory", *_swept_switch(variant))
+        own = trees.without(variant.raw, "agent.kind", *_OWN, *_swept_switch(variant))
         raw = trees.merge(choice["options"], own)
         return replace(variant, raw=trees.without(raw, *(path for path in idle_paths(raw) if not trees.has(own, path))))
 
@@ -191,17 +195,20 @@ def _choose(config: Config, raw: Tree, facts_of: Callable[[Config], TaskFacts]) 
     )
     options = _with_windows(_settings_for(config, raw, facts, model, learner), config, raw)
     effort, why = _effort(config, facts), _reasons(raw, facts, model, learner, memory)
-    if effort > 1 and not trees.has(raw, "loop.updates_per_iter"):
-        why += f"; {effort} times the usual updates, as there are only {config.steps:,} steps"
+    if effort != 1 and not trees.has(raw, "loop.updates_per_iter"):
+        reason = "given" if config.agent.value_at("effort") else f"there are only {config.steps:,} steps"
+        why += f"; {effort:g} times the usual updates, as {reason}"
     options = trees.merge(options, _schedule(config, raw, options, effort))
     return {"options": _in_equal_shares(options, config), "why": why}
 
 
-def _effort(config: Config, facts: TaskFacts) -> int:
+def _effort(config: Config, facts: TaskFacts) -> float:
     """A multiple of the usual updates. A short run lacks updates before it lacks data, and can afford more.
 
     A dataset has updates of its own, and images are neither cheap nor learned from so few steps.
     """
+    if given := config.agent.value_at("effort"):
+        return given
     if config.dataset or facts.has_images:
         return 1
     return min(max(SHORT_RUN // max(config.steps, 1), 1), MOST_EFFORT)
@@ -214,9 +221,9 @@ def _settings_for(config: Config, raw: Tree, facts: TaskFacts, model: str, learn
     if model == "grid":
         control = settings["grids"]["no model"] if _is_control(raw) else {}
         parts += [settings["grids"].get(learner, {}), control]
-    has_real_rows = learner in ("dqn", "sac") and trees.get(raw, "agent.learner.real_n_step", REAL_N_STEP)
-    if model == "ensemble" and has_real_rows and not config.dataset:
-        parts.append(settings["fallback"])
+    if _learns_through(model, learner, config, facts):
+        through = settings["through the model"]
+        parts += [through["shared"], through.get("no model" if _is_control(raw) else model, {})]
     if facts.has_symbols:
         parts += [settings["symbols"].get(kind, {}) for kind in (model, learner)]
     if facts.has_images and model != "grid":
@@ -236,6 +243,12 @@ def _settings_for(config: Config, raw: Tree, facts: TaskFacts, model: str, learn
     if config.dataset:
         parts += [settings["offline"]["shared"], settings["offline"].get(model, {})]
     return reduce(trees.merge, parts)
+
+
+def _learns_through(model: str, learner: str, config: Config, facts: TaskFacts) -> bool:
+    """Symbols have no gradient, and from a dataset no new step would ever correct a wrong one."""
+    is_smooth = model in ("ensemble", ANY_PLUG_IN) and not (facts.has_symbols or facts.has_images)
+    return learner == "sac" and is_smooth and not config.dataset
 
 
 def _counts_no_rows(raw: Tree) -> bool:
@@ -281,23 +294,26 @@ def _in_equal_shares(options: Tree, config: Config) -> Tree:
 
 def _with_windows(options: Tree, config: Config, raw: Tree) -> Tree:
     """The options, fitted to any length of windows or of real returns that the user has given."""
-    agent, n_step = dict(options["agent"]), REAL_N_STEP
+    agent = dict(options["agent"])
+    n_step = usual = trees.get(agent, "learner.real_n_step", REAL_N_STEP)
     if trees.has(raw, "agent.learner.real_n_step"):
         n_step = getattr(config.agent.value_at("learner"), "real_n_step", None) or 0
-    agent["window_length"] = max(agent.get("window_length", REAL_N_STEP), n_step)
+    agent["window_length"] = max(agent.get("window_length", usual), n_step)
     if trees.has(raw, "agent.window_length"):
         agent["window_length"] = config.agent.value_at("window_length")
         if "real_n_step" in agent.get("learner", {}):
-            agent["learner"] = agent["learner"] | {"real_n_step": min(REAL_N_STEP, agent["window_length"])}
+            agent["learner"] = agent["learner"] | {"real_n_step": min(usual, agent["window_length"])}
     agent["window_starts"] = min(agent["window_starts"], agent["window_length"])
     return options | {"agent": agent if n_step else trees.without(agent, "real_batch_size")}
 
 
-def _schedule(config: Config, raw: Tree, options: Tree, effort: int) -> Tree:
+def _schedule(config: Config, raw: Tree, options: Tree, effort: float) -> Tree:
     """The same updates for each real step, however many environments take them; but one an iteration at least."""
     loop, steps = config.loop, config.steps
     window, per_update = options["agent"]["window_length"], options["loop"]["steps_per_iter"]
-    each = loop.steps_per_iter if trees.has(raw, "loop.steps_per_iter") else math.ceil(per_update / loop.num_envs)
+    # Updates come whole, so an effort that is not whole changes the steps between them.
+    between = max(round(per_update * math.ceil(effort) / effort), 1)
+    each = loop.steps_per_iter if trees.has(raw, "loop.steps_per_iter") else math.ceil(between / loop.num_envs)
     iteration = each * loop.num_envs
     warm_up = trees.get(raw, "loop.learning_starts")
     if type(warm_up) not in (int, float):

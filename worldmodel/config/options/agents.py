@@ -93,6 +93,11 @@ class ModelBasedOptions(Component, AgentOptions):
         default_factory=lambda options: 15 if _kind(options, "learner") == "actor_critic" else 10,
         description="Steps in each rollout: 10, or 15 for `actor_critic`.",
     )
+    lead_in: Annotated[Size | None, IF_IMAGINING, IF_IMAGINE] = Field(
+        None,
+        description="Half of the rollouts start where the policy gets to in up to this many imagined steps. "
+        "Null: all start at real rows.",
+    )
     rollout_batch_size: Annotated[Size | None, IF_ONE_STEP_LEARNED] = Field(
         None, description="Start rollouts from a fresh batch of this size. Null: from the model's batch."
     )
@@ -129,6 +134,8 @@ class ModelBasedOptions(Component, AgentOptions):
             yield "learner.real_n_step", f"must be at most agent.{rows} ({getattr(self, rows)})"
         if self.real_batch_size and learner != ANY_PLUG_IN and not getattr(self.learner, "real_n_step", None):
             yield "real_batch_size", "has no effect, as only a learner with a real_n_step learns from those rows"
+        if self.in_effect("lead_in") and learner == "actor_critic":
+            yield "lead_in", "is not for actor_critic, which pairs each rollout with the real row that it starts at"
         if model == "replay" and self.in_effect("planner"):
             yield "planner", "needs a model that imagines, and `replay` does not; the simulator is model.kind perfect"
         if (model, learner) == ("replay", "actor_critic"):
@@ -200,6 +207,12 @@ class AutoOptions(ModelBasedOptions):
     kind: Literal["auto"] = "auto"  # type: ignore[assignment]
     model: Annotated[AnyModel, IF_IMAGINE] = EnsembleOptions()
     memory: bool = Field(False, description="For tasks whose observation is not their whole state.")
+    effort: float | None = Field(
+        None,
+        ge=0.1,
+        le=100,
+        description="Multiplies the computation for each real step. Null: 1, or up to 4 in a run of few steps.",
+    )
 
     def needs_discrete(self) -> bool | None:
         return super().needs_discrete() if "kind" in self.learner.model_fields_set else None

@@ -43,6 +43,9 @@ class OffPolicyOptions(Component):
     reward_size: Annotated[float, OnlyIf("normalize_data", (True,))] = Field(
         0.2, ge=1e-6, le=1e6, description="The root mean square that rewards are scaled to."
     )
+    scale_rows: Annotated[Size | None, OnlyIf("normalize_data", (True,))] = Field(
+        None, description="Standardise observations by this many first rows, so that their scales settle. Null: by all."
+    )
     anchors: Whole = Field(
         0, ge=0, le=64, description="Also read a grid as it looks from this many single objects, such as the player."
     )
@@ -103,7 +106,12 @@ class SACLearnerOptions(_SoftDefaults):  # type: ignore[valid-type, misc]
     target_entropy: Number = Field(-0.5, description="For each dimension of the actions.")
     num_critics: Whole = Field(2, ge=1, le=64, description="The mean of their values is used.")
     pessimism: Probability = Field(0.0, description="Moves that value from the critics' mean to their smallest.")
-    actor_stride: Size = Field(2, description="The actor learns on one in this many of the critics' rows.")
+    through_model: bool = Field(
+        False, description="The actor's gradient passes through the model's rollouts, and not only through the critics."
+    )
+    actor_stride: Annotated[Size, OnlyIf("through_model", (False,))] = Field(
+        2, description="The actor learns on one in this many of the critics' rows."
+    )
     encoder: SharedEncoder = "mlp"
     image: Image = ImageOptions()
     network: NetworkOptions = NormalisedNetworkOptions()

@@ -80,25 +80,32 @@ _EnsembleDefaults = with_defaults(
 
 
 class EnsembleOptions(_EnsembleDefaults):  # type: ignore[valid-type, misc]
-    """Several probabilistic models of the next observation, in any units. Where they disagree, it is not trusted."""
+    """Several probabilistic models of the next observation, in any units. Where they disagree, it is trusted less."""
 
     implementation = "worldmodel.models.ensemble:Ensemble"
     kind: Literal["ensemble"] = "ensemble"
     members: Whole = Field(3, ge=2, le=64, description="Networks, which differ in their initial weights.")
     head_units: Size = Field(64, description="Units in each hidden layer of the reward and continuation heads.")
+    linear: bool = Field(False, description="Each member adds a linear function of its inputs to its network's mean.")
+    huber: float = Field(
+        1.0, gt=0, le=1e6, description="Errors count by their square up to this, in deviations of an entry's change."
+    )
+    average: bool = Field(False, description="Imagine by the members' mean, and not by one drawn for each step.")
     noise: Weight = Field(1.0, description="Multiplies the predicted deviations of real-valued entries, in rollouts.")
     least_chance: float = Field(
         0.0, ge=0, le=0.5, description="What is less likely of an entry is never imagined, as one of many would slip."
     )
-    max_disagreement: Weight = Field(
-        5.0, description="A rollout is trusted until the members disagree this many times as much as on real rows."
-    )
-    max_usual_disagreement: float | None = Field(
-        None,
-        gt=0,
+    margin: float = Field(
+        0.0,
+        ge=0,
         le=100,
-        description="While members differ by more even on real rows, in deviations of an entry's change, "
-        "the learner learns from real rows alone. Null: never.",
+        description="A real-valued entry may be imagined beyond the range that it has had, by this share of it.",
+    )
+    scale_rows: Size | None = Field(
+        None, description="Standardise observations by this many first rows, so that their scales settle. Null: by all."
+    )
+    max_disagreement: Weight = Field(
+        5.0, description="A step is half trusted where members disagree this many times as much as on real rows."
     )
     bonus: Weight = Field(
         0.0, description="Imagined reward for each unit of disagreement above the usual, in typical rewards."

@@ -64,6 +64,9 @@ class LoopOptions(Section):
         0, ge=0, le=64, description="Move each drawn window's images by up to this many pixels."
     )
     buffer_size: Size = Field(100_000, description="Rows of replay.")
+    favour_recent: bool = Field(
+        False, description="A row's chance to be drawn falls evenly with its age, from twice the usual to 0."
+    )
     deterministic: bool = Field(
         False, description="On a GPU, give the same bits at every launch, so that resuming is exact. It is slower."
     )
