@@ -224,7 +224,7 @@ class ImaginingModel(Model, ABC):
         def advance(state: State, inputs: tuple[Array, Array, Array | None]) -> tuple[State, PyTree]:
             step, keys, given = inputs
             chosen = choose(step, keys[0], self.features(state))
-            drawn = chosen if isinstance(chosen, Drawn) else Drawn(chosen, None)
+            drawn = chosen if isinstance(chosen, Drawn) else Drawn(chosen)
             taken = self.task.actions.switched(drawn.actions)
             if not stepwise:
                 next_state = self.step(params, state, taken, keys[1])

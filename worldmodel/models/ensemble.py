@@ -77,13 +77,13 @@ class Ensemble(ModelWithHeads):
         """The mean over rows (o, a, r, o′, c) [B, ...] of
 
             obs_weight · Σ over members and entries of
-                Huber(μ − Δ) − 0.1 · log N(Δ; sg μ, σ)       where Δ is the standardised change, or
+                Huber(μ − Δ) / δ − 0.1 · log N(Δ; sg μ, σ)   where Δ is the standardised change, or
                 − log Bernoulli(o′ is the higher value)      for an entry with only two values
             − reward_weight · log p(r | o, a, o′) − continuation_weight · log p(c | o, a, o′)
             + d / u + log u
 
-        sg stops the gradient, so that a member cannot excuse its error as noise. The last term makes u, the usual
-        disagreement, the mean of the disagreement d on real rows.
+        δ is the option `huber`. sg stops the gradient, so that a member cannot excuse its error as noise.
+        The last term makes u, the usual disagreement, the mean of the disagreement d on real rows.
         """
         obs, next_obs = flatten(rows.obs), flatten(rows.next_obs)
         scale, change = params[STATISTICS]["obs"], params[STATISTICS]["change"]
@@ -143,9 +143,9 @@ class Ensemble(ModelWithHeads):
     def _sample(
         self, params: Params, obs: Array, action: Array, predictions: MemberOutputs, noise: Array | float, key: Array
     ) -> Array:
-        """From a member drawn for each row. Entries stay within the `margin` of the range that they have had."""
+        """Entries stay within the `margin` of the range that they have had."""
         scale, change = params[STATISTICS]["obs"], params[STATISTICS]["change"]
-        mean, std, logit, uniform = self._of_one_member(predictions, key)
+        mean, std, logit, uniform = self._for_each_row(predictions, key)
         low, high, unit = scale["low"][None], scale["high"][None], deviation(change)[None]
         margin = self.options.margin * (high - low) * ~self._whole[None]
         expected = jnp.clip(obs + change["mean"][None] + unit * mean, low - margin, high + margin)
@@ -160,8 +160,8 @@ class Ensemble(ModelWithHeads):
             is_set = is_set.at[:, place].set(jax.nn.one_hot(drawn, logits.shape[1], dtype=bool))
         return jnp.where(scale["two_valued"][None], jnp.where(is_set, high, low), real)
 
-    def _of_one_member(self, predictions: MemberOutputs, key: Array) -> tuple[Array, ...]:
-        """Each [B, O]: the prediction of a member drawn for each row, and a uniform draw for each entry."""
+    def _for_each_row(self, predictions: MemberOutputs, key: Array) -> tuple[Array, ...]:
+        """Each [B, O]: the prediction of a member drawn for each row, or their `average`; and a uniform draw."""
         draws = jax.random.uniform(key, (predictions.mean.shape[1], self.obs_size + 1), minval=1e-6, maxval=1 - 1e-6)
         member = (draws[:, :1] * self.options.members).astype(jnp.int32)
         chosen = member[None] == jnp.arange(self.options.members)[:, None, None]

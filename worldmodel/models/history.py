@@ -170,7 +170,7 @@ class HistoryEnsemble(Ensemble, RecurrentModel):
     def _sample(
         self, params: Params, state: Array, action: Array, predictions: MemberOutputs, noise: Array | float, key: Array
     ) -> Array:
-        mean, std, _, uniform = self._of_one_member(predictions, key)
+        mean, std, _, uniform = self._for_each_row(predictions, key)
         change = mean + noise * std * jnp.sqrt(2) * jax.lax.erf_inv(2 * uniform - 1)
         return self._changed(params, self._recent(params, state, within_bounds(self.task.action_space, action)), change)
 

@@ -19,7 +19,7 @@ class Drawn(NamedTuple):
     """What a policy may give in place of bare actions, for the rollout to keep both."""
 
     actions: Array  # [B, ...]
-    log_probabilities: Array | None  # [B]
+    log_probabilities: Any = None  # [B]
 
 
 Policy = Callable[[Array, Features], Array | Drawn]  # (key, features [B, F]) to actions [B, ...]

@@ -22,6 +22,7 @@ from worldmodel.config.options.networks import (
 from worldmodel.config.options.section import Component, OnlyIf, Positive, Section, Size, Weight, Whole, with_defaults
 
 IF_GAUSSIAN = OnlyIf("latent", ("gaussian", "tanh_gaussian"))
+IF_ONE_ROW = OnlyIf("history", (None,))
 IF_CATEGORICAL = OnlyIf("latent", ("categorical",))
 
 
@@ -86,8 +87,10 @@ class EnsembleOptions(_EnsembleDefaults):  # type: ignore[valid-type, misc]
     kind: Literal["ensemble"] = "ensemble"
     members: Whole = Field(3, ge=2, le=64, description="Networks, which differ in their initial weights.")
     head_units: Size = Field(64, description="Units in each hidden layer of the reward and continuation heads.")
-    linear: bool = Field(False, description="Each member adds a linear function of its inputs to its network's mean.")
-    huber: float = Field(
+    linear: Annotated[bool, IF_ONE_ROW] = Field(
+        False, description="Each member adds a linear function of its inputs to its network's mean."
+    )
+    huber: Annotated[float, IF_ONE_ROW] = Field(
         1.0, gt=0, le=1e6, description="Errors count by their square up to this, in deviations of an entry's change."
     )
     average: bool = Field(False, description="Imagine by the members' mean, and not by one drawn for each step.")
@@ -95,13 +98,13 @@ class EnsembleOptions(_EnsembleDefaults):  # type: ignore[valid-type, misc]
     least_chance: float = Field(
         0.0, ge=0, le=0.5, description="What is less likely of an entry is never imagined, as one of many would slip."
     )
-    margin: float = Field(
+    margin: Annotated[float, IF_ONE_ROW] = Field(
         0.0,
         ge=0,
         le=100,
         description="A real-valued entry may be imagined beyond the range that it has had, by this share of it.",
     )
-    scale_rows: Size | None = Field(
+    scale_rows: Annotated[Size | None, IF_ONE_ROW] = Field(
         None, description="Standardise observations by this many first rows, so that their scales settle. Null: by all."
     )
     max_disagreement: Weight = Field(
