@@ -153,8 +153,14 @@ def test_a_stored_run_of_playgrounds_control_suite_keeps_its_own_references():
     stored = make_plan(
         {"suite": "playground", "tasks": "BallInCup", "agent": {"kind": "sac"}, "report": report}
     ).resolved
-    migrated = migrated_run({"format": 1, "config": stored, "meta": {"edition": 2}})
+    migrated = migrated_run({"format": 1, "config": stored | {"legacy_spaces": False}, "meta": {"edition": 2}})
     assert "The playground suite" in worldmodel.report(made_up_results(migrated["config"], lambda _, x: x))
+
+
+def test_a_config_that_names_no_removed_option_is_left_to_the_parser():
+    config = {"extends": "quickstart", "checkpoint": {}, "log": {}, "variants": ["a"]}
+    with pytest.raises(InputError, match="variants"):
+        make_plan(config)
 
 
 def test_the_first_releases_defaults_are_written_into_a_sweep_and_a_papers_file():

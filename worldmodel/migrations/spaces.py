@@ -92,7 +92,7 @@ class _Proxy:
 
 
 def _is_first(migrated: str | None) -> bool:
-    if migrated and not migrated.startswith((FIRST_SPACES, FORMERLY)):
+    if migrated and migrated != FIRST_SPACES and not migrated.startswith(FORMERLY):
         raise InputError(f"migrated: is written when a stored run is opened, and cannot be {migrated!r}; leave it out")
     return migrated == FIRST_SPACES
 

@@ -32,11 +32,12 @@ _REMOVED = {
 
 def migrated_config(config: Tree) -> Tree:
     """Any config that is read. The second release spelled all its options out in each one that it stored."""
-    is_stored = {"checkpoint", "log"} <= set(config)
-    for option, reason in _REMOVED.items():
-        if not is_stored and any(path.lower().endswith(option) for path, _ in _leaves(config)):
-            raise InputError(f"{option}: is no longer an option, so leave it out. {reason}")
-    return _with_spaces(_with_suites(_without_fallback(config))) if is_stored else config
+    named = [option for option in _REMOVED if any(path.lower().endswith(option) for path, _ in _leaves(config))]
+    if not named:
+        return config
+    if not {"checkpoint", "log"} <= set(config):  # so it was written by hand
+        raise InputError(f"{named[0]}: is no longer an option, so leave it out. {_REMOVED[named[0]]}")
+    return _with_spaces(_with_suites(_without_fallback(config)))
 
 
 def _without_fallback(value: Any) -> Any:

@@ -57,9 +57,12 @@ class Ensemble(ModelWithHeads):
     def init(self, key: Array) -> dict[str, Params]:
         heads_key, *keys = jax.random.split(key, self.options.members + 1)
         obs, action = jnp.zeros((1, self.obs_size)), self.action_input(self.no_action())
-        linear = {str(number): self.linear.init(key, obs, action) for number, key in enumerate(keys)}
-        return ({"linear": linear} if self.options.linear else {}) | {
-            "members": {str(number): self.member.init(key, obs, action) for number, key in enumerate(keys)},
+        networks = {"members": self.member} | ({"linear": self.linear} if self.options.linear else {})
+        params = {
+            name: {str(number): network.init(key, obs, action) for number, key in enumerate(keys)}
+            for name, network in networks.items()
+        }
+        return params | {
             "usual_disagreement": {"log": jnp.zeros(())},
             **self.init_heads(heads_key, obs),
             STATISTICS: self.init_scales() | {"change": no_moments(self.obs_size)},
