@@ -14,7 +14,7 @@ from environments.batch import select
 from environments.task import Task, TaskState
 from worldmodel.agents.contract import Agent, AgentState, Decision, Update
 from worldmodel.agents.lead_in import led_in
-from worldmodel.agents.model_training import MODEL_STATE, ModelStep, ModelTrainer
+from worldmodel.agents.model_training import ModelStep, ModelTrainer
 from worldmodel.config.options.agents import ModelBasedOptions
 from worldmodel.config.options.replay import InitFromOptions
 from worldmodel.errors import InputError
@@ -50,7 +50,10 @@ class ModelBasedAgent(Agent):
         self._frozen_learner = Frozen("learner", frozen)
 
         self.model = options.used_model.build(task)
-        self.trainer = ModelTrainer(self.model, options.used_model, frozen) if is_learned(self.model) else None
+        averaging = options.in_effect("model_averaging")
+        self.trainer = (
+            ModelTrainer(self.model, options.used_model, frozen, averaging) if is_learned(self.model) else None
+        )
         self.learner = options.learner.build(task)
         self.planner: Planner | None = planner.build(task) if (planner := options.in_effect("planner")) else None
         self.mask_model = MaskModel(self.model, task, options.learner)
@@ -217,7 +220,7 @@ class ModelBasedAgent(Agent):
         """Optimisers start anew, and targets as copies."""
         params, hyper, training = super().starting_from(state, stored)
         if "model" in stored and self.trainer:
-            training = training | {MODEL_STATE: self.model.initial_state(params["model"])}
+            training = training | self.trainer.following(params["model"])
         if "learner" in stored:
             training = training | {"learner": self.learner.initial_state(params["learner"])}
         return AgentState(params, hyper, training)

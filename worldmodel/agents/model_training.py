@@ -1,10 +1,11 @@
-"""A gradient step of a learned model, with what a config adds to it: extra losses, and frozen parts."""
+"""A gradient step of a learned model, with what a config adds to it: extra losses, frozen parts, averaging."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from worldmodel.agents.contract import AgentState
@@ -16,6 +17,7 @@ from worldmodel.networks.optimiser import ADAMW, Frozen, descend, init_optimiser
 from worldmodel.replay.ring import Transition
 
 MODEL_STATE = "model_state"  # the entry of an agent's training state that holds the model's own
+LATEST = "latest_model"  # with averaging, the one that holds the weights that gradients move
 
 # From the model's parameters and the observed windows, to a loss and whatever else it found.
 FurtherLoss = Callable[[Params, Transition], tuple[Array, PyTree]]
@@ -30,8 +32,11 @@ class ModelStep(NamedTuple):
 class ModelTrainer:
     """It owns the entries `model` and `extra_losses` of an agent's parameters, and their training states."""
 
-    def __init__(self, model: TrainedModel, options: Any, frozen: Iterable[str] = ()) -> None:
+    def __init__(
+        self, model: TrainedModel, options: Any, frozen: Iterable[str] = (), averaging: float | None = None
+    ) -> None:
         self.model = model
+        self._averaging = averaging
         self.extra_losses = ExtraLosses(getattr(options, EXTRA, None), model)
         self._optimiser = getattr(options, "optimiser", ADAMW)  # a plug-in without one is refused later, by name
         self._frozen = Frozen("model", frozen)
@@ -39,13 +44,17 @@ class ModelTrainer:
     def init(self, key: Array, model: Params, windows: Transition) -> tuple[dict[str, Params], dict[str, PyTree]]:
         """Its parameters and training states, given the model's fresh parameters and blank windows."""
         params = {"model": model}
-        training = {"model": init_optimiser(trainable(model), self._optimiser)}
-        training[MODEL_STATE] = self.model.initial_state(model)
+        training = {"model": init_optimiser(trainable(model), self._optimiser)} | self.following(model)
         if self.extra_losses.losses:
             params[EXTRA] = self.extra_losses.init(key, model, windows)
         if jax.tree.leaves(params.get(EXTRA)):
             training[EXTRA] = init_optimiser(params[EXTRA], self._optimiser)
         return params, training
+
+    def following(self, model: Params) -> dict[str, PyTree]:
+        """The training states that start from the model's parameters."""
+        latest = {LATEST: jax.tree.map(jnp.copy, trainable(model))} if self._averaging else {}
+        return {MODEL_STATE: self.model.initial_state(model)} | latest
 
     def step(
         self,
@@ -56,7 +65,8 @@ class ModelTrainer:
         further_loss: FurtherLoss | None = None,
     ) -> tuple[AgentState, Metrics, ModelStep]:
         """On real windows [B, L, ...], which count by their `weights` [B]."""
-        (params, hyper, training), before = state, state.params["model"]
+        params, hyper, training = state
+        before = params["model"] | training.get(LATEST, {})
 
         def mean(values: Array) -> Array:
             return jnp.mean(values if weights is None else weights * values)
@@ -82,6 +92,10 @@ class ModelTrainer:
 
         model = self._frozen.restored(before | parts["model"], before)
         training = training | {MODEL_STATE: self.model.update_state(model, training[MODEL_STATE], hyper["model"])}
+        if self._averaging:
+            training[LATEST] = trainable(model)
+            average = optax.incremental_update(training[LATEST], trainable(params["model"]), self._averaging)
+            model = self._frozen.restored(model | average, before)
         return AgentState(parts | {"model": model}, hyper, training), metrics | {"model_grad_norm": norm}, step
 
     def _extra_loss(self, own: Params, hyper: Hyper, model: Params, observed: Transition, key: Array) -> Any:

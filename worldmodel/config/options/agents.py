@@ -104,6 +104,13 @@ class ModelBasedOptions(Component, AgentOptions):
     model_updates: Annotated[Size, IF_LEARNED, IF_IMAGINE] = Field(
         1, description="Gradient steps of the model in each update, each on a batch of its own."
     )
+    model_averaging: Annotated[float | None, IF_LEARNED, IF_IMAGINE] = Field(
+        None,
+        gt=0,
+        le=1,
+        description="The model that is used and stored is a running mean of the trained weights, which moves by this "
+        "share at each step. Null: it is the latest weights.",
+    )
     learner_updates: Size = Field(1, description="Gradient steps of the learner on each update's rollouts.")
     learner_batch_size: Size | None = Field(
         None, description="Windows that each of those steps draws, with their rollouts. Null: it takes all."
