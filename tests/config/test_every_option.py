@@ -118,6 +118,7 @@ VALUES = {
         "random_steps": 3,
         "random_hold": 4,
         "eval_averaging": 0.5,
+        "model_averaging": 0.5,
     },
 }
 OF_TABLES = {
