@@ -47,7 +47,7 @@ FAMILIES = {
     "dreamer, from pixels": tiny(
         "rssm", PENDULUM | {"pixels": 32}, agent__learner__kind="actor_critic", agent__model=IMAGE
     ),
-    "sac as a learner": tiny("ensemble", PENDULUM, agent__learner={"kind": "sac"}),
+    "sac as a learner": tiny("ensemble", PENDULUM, agent__learner={"kind": "sac", "scale_rows": 100}),
     "sac": tiny_soft("sac"),
     "crl": tiny_soft("crl"),
     "td3": tiny_soft("td3", agent__normalize_states=True),

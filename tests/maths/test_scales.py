@@ -6,7 +6,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from worldmodel.maths.scales import Scale, magnitude, no_statistics, update_statistics
+from worldmodel.maths.scales import Scale, magnitude, no_statistics, update_robustly, update_statistics
 
 # A real entry, a flag that is rarely set, and a constant.
 ROWS = np.array([[1, 0, 7], [3, 0, 7], [5, 0, 7], [7, 2, 7]], np.float32)
@@ -56,9 +56,27 @@ def test_a_fitted_scale_gives_a_constant_column_the_unit_asked_for():
     np.testing.assert_allclose(Scale.fitted(rows, if_constant=7).unit, [(8 / 3) ** 0.5, 7], rtol=1e-6)
 
 
-@pytest.mark.parametrize(("later", "scaled"), [(6.0, [1, 2.5]), (-63.0, [0.25, -8])])
-def test_settled_scales_stay_unless_a_value_would_be_clipped(later, scaled):
-    first = update_statistics(no_statistics(1), jnp.array([[-1.0], [3]]))
-    first["two_valued"] = jnp.zeros(1)
-    settled = update_statistics(first, jnp.full((1000, 1), later), settled=jnp.bool(True))
-    np.testing.assert_allclose(Scale.of(settled).standardised(jnp.array([[3.0], [later]]))[:, 0], scaled, rtol=1e-6)
+def spread_by_two(rows):
+    """A mean of 1 and a deviation of 2."""
+    return update_statistics(no_statistics(1), jnp.resize(jnp.array([-1.0, 3]), (rows, 1))) | {
+        "two_valued": jnp.zeros(1)
+    }
+
+
+@pytest.mark.parametrize(("later", "unit"), [(61.0, 2), (-199.0, 4)])
+def test_settled_scales_stay_unless_a_value_is_fifty_deviations_out(later, unit):
+    scale = Scale.of(update_robustly(spread_by_two(2), jnp.full((1000, 1), later), settled=jnp.bool(True)))
+    np.testing.assert_allclose([scale.mean[0], scale.unit[0]], [1, unit], rtol=1e-6)
+
+
+@pytest.mark.parametrize(("earlier", "counts_as"), [(1000, 41.0), (1002, 5.0)])
+def test_after_the_first_values_a_stray_one_counts_for_two_deviations(earlier, counts_as):
+    found = update_robustly(spread_by_two(earlier), jnp.full((earlier, 1), 41.0), settled=jnp.bool(False))
+    counted = np.append(np.resize([-1.0, 3], earlier), np.full(earlier, counts_as))
+    np.testing.assert_allclose([found["mean"][0], found["variance"][0]], [counted.mean(), counted.var()], rtol=1e-4)
+    assert found["high"][0] == 41
+
+
+def test_squashing_keeps_usual_values_and_the_order_of_far_ones():
+    found = Scale.of(spread_by_two(2)).squashed(jnp.array([[1.2], [-7.0], [101], [201]]))[:, 0]
+    np.testing.assert_allclose(found, [0.1, -3 * np.log(3), 10.522, 12.6], rtol=1e-3)

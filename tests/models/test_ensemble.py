@@ -8,7 +8,7 @@ import pytest
 from helpers import agent_of, play, tiny
 
 from environments import Box, Discrete, Step
-from worldmodel.models.ensemble import FIRST_DISAGREEMENT, LEAST_USUAL
+from worldmodel.models.ensemble import FIRST_DISAGREEMENT, LEAST_USUAL, SMALLEST_STD, STD_WEIGHT
 from worldmodel.models.rollouts import TRUSTED, Rollout
 from worldmodel.models.statistics import STATISTICS
 
@@ -99,6 +99,26 @@ def test_the_scales_of_observations_settle_after_scale_rows():
         model, params, _, rows = with_options(scale_rows=scale_rows)
         later = model.on_rows(params, rows._replace(obs=rows.obs + 1))
         assert (later[STATISTICS]["obs"]["mean"][0] != params[STATISTICS]["obs"]["mean"][0]) == moves
+
+
+@pytest.mark.parametrize(("scale_rows", "seen"), [(None, 10), (512, 3 * np.arcsinh(10))])
+def test_a_far_observation_is_clipped_or_with_scale_rows_squashed(scale_rows, seen):
+    model, params, _, _ = with_options(scale_rows=scale_rows)
+    scale = params[STATISTICS]["obs"]
+    far = scale["mean"] + 30 * scale["variance"] ** 0.5
+    assert model.scaled_obs(params, far[None])[0, 0] == pytest.approx(seen, rel=1e-4)
+
+
+def test_a_surprise_pulls_on_a_small_deviation_by_its_square_and_not_its_cube():
+    model, params, hyper, rows = with_options()
+
+    def pull(raw):
+        outputs = [0] * 4 + [raw] + [0] * 3
+        return jax.grad(lambda x: model.loss(x, hyper, rows, KEY)[0])(with_outputs(params, outputs, outputs))
+
+    std = SMALLEST_STD + np.log1p(np.exp(-3))
+    expected = STD_WEIGHT * (1 - 1 / std**2) / (1 + np.exp(3))  # the changes have a mean square of 1
+    assert pull(-3)["members"]["0"]["linear_1"]["b"][4] == pytest.approx(expected, rel=1e-3)
 
 
 def test_it_learns_means_noise_chances_and_rewards():

@@ -10,9 +10,9 @@ from environments.task import Task
 from worldmodel.config.options.learners import OffPolicyOptions
 from worldmodel.learners.contract import Experience, Learner
 from worldmodel.maths.pytrees import Hyper, Params, indexed
-from worldmodel.maths.scales import Scale, magnitude, no_statistics
+from worldmodel.maths.scales import magnitude, no_statistics
 from worldmodel.models.rollouts import Rollout
-from worldmodel.models.statistics import STATISTICS, with_rows
+from worldmodel.models.statistics import STATISTICS, network_inputs, with_rows
 from worldmodel.networks.cells import Anchors
 from worldmodel.networks.images import images_of, scaled
 from worldmodel.networks.observations import cells_of
@@ -65,7 +65,7 @@ class OffPolicyLearner(Learner):
             flat = dense(features)
             return scaled(self.images, flat.reshape(-1, flat.shape[-1])).reshape(flat.shape)
         if self.options.normalize_data:
-            return Scale.of(params[STATISTICS]["obs"]).standardised(dense(features))
+            return network_inputs(params[STATISTICS], dense(features), self.options.scale_rows)
         return features
 
     def value_unit(self, params: Params) -> Array | float:

@@ -9,7 +9,11 @@ from jax import Array
 Statistics = dict[str, Array]  # of D entries. They are plain dicts, as they are stored with the parameters.
 
 FURTHEST = 10.0  # standard deviations
-FURTHEST_SEEN = 8.0  # by settled statistics, which leaves room for what is imagined
+# Of robust scales.
+FIRST_VALUES = 1000  # which count in full
+COUNTED_UP_TO = 2.0  # deviations from the mean, of a later one
+FURTHEST_SEEN = 50.0  # deviations, which are squashed to about FURTHEST
+NEARLY_LINEAR = 3.0  # deviations
 
 
 class Scale(NamedTuple):
@@ -43,6 +47,11 @@ class Scale(NamedTuple):
         scaled = (values - along(values, self.mean)) / along(values, self.unit)
         return scaled if self.limit is None else jnp.clip(scaled, -self.limit, self.limit)
 
+    def squashed(self, values: Array) -> Array:
+        """Standardised, and logarithmic far from the mean, where clipping would leave no gradient."""
+        scaled = self._replace(limit=None).standardised(values)
+        return NEARLY_LINEAR * jnp.arcsinh(scaled / NEARLY_LINEAR)
+
     def in_own_units(self, scaled: Array) -> Array:
         return along(scaled, self.mean) + along(scaled, self.unit) * scaled
 
@@ -70,19 +79,27 @@ def no_statistics(size: int) -> Statistics:
     return no_moments(size) | {"low": jnp.zeros(size), "high": jnp.zeros(size), "two_valued": jnp.ones(size)}
 
 
-def update_statistics(statistics: Statistics, values: Array, settled: Array | None = None) -> Statistics:
-    """Take in rows [N, D]. Once they are `settled`, the mean stays, and a deviation grows only to avoid clipping."""
+def update_statistics(statistics: Statistics, values: Array) -> Statistics:
+    """Take in rows [N, D]."""
     earlier = jnp.where(statistics["count"] > 0, jnp.stack([statistics["low"], statistics["high"]]), values[:1])
     seen = jnp.concatenate([earlier, values])
     low, high = seen.min(axis=0), seen.max(axis=0)
     two_valued = statistics["two_valued"] * ((seen == low[None]) | (seen == high[None])).all(axis=0)
-    moments = update_moments(statistics, values)
-    if settled is not None:
-        furthest = jnp.maximum(high - statistics["mean"], statistics["mean"] - low)
-        variance = jnp.maximum(statistics["variance"], jnp.square(furthest / FURTHEST_SEEN))
-        kept = moments | {"mean": statistics["mean"], "variance": variance}
-        moments = {name: jnp.where(settled, kept[name], moments[name]) for name in moments}
-    return moments | {"low": low, "high": high, "two_valued": two_valued}
+    return update_moments(statistics, values) | {"low": low, "high": high, "two_valued": two_valued}
+
+
+def update_robustly(statistics: Statistics, values: Array, settled: Array) -> Statistics:
+    """As `update_statistics`, but a stray episode cannot widen a scale until the usual values all look alike.
+
+    Later values are winsorised. Once `settled`, the moments stay, except to keep all values within FURTHEST_SEEN.
+    """
+    updated = update_statistics(statistics, values)
+    mean, reach = statistics["mean"][None], COUNTED_UP_TO * deviation(statistics)[None]
+    counted = jnp.where(statistics["count"] > FIRST_VALUES, jnp.clip(values, mean - reach, mean + reach), values)
+    moments = update_moments(statistics, counted)
+    mean, variance = (jnp.where(settled, statistics[name], moments[name]) for name in ("mean", "variance"))
+    furthest = jnp.maximum(updated["high"] - mean, mean - updated["low"])
+    return updated | {"mean": mean, "variance": jnp.maximum(variance, jnp.square(furthest / FURTHEST_SEEN))}
 
 
 def deviation(moments: Statistics) -> Array:

@@ -69,7 +69,7 @@ class Ensemble(ModelWithHeads):
         }
 
     def on_rows(self, params: Params, rows: Transition) -> Params:
-        statistics = with_rows(params[STATISTICS], rows, self.options.scale_rows)
+        statistics = with_rows(params[STATISTICS], rows, self.scale_rows)
         moments = update_moments(statistics["change"], flatten(rows.next_obs) - flatten(rows.obs))
         return params | {STATISTICS: statistics | {"change": moments}}
 
@@ -80,12 +80,13 @@ class Ensemble(ModelWithHeads):
         """The mean over rows (o, a, r, o′, c) [B, ...] of
 
             obs_weight · Σ over members and entries of
-                Huber(μ − Δ) / δ − 0.1 · log N(Δ; sg μ, σ)   where Δ is the standardised change, or
-                − log Bernoulli(o′ is the higher value)      for an entry with only two values
+                Huber(μ − Δ) / δ − 0.1 · sg σ · log N(Δ; sg μ, σ)   where Δ is the standardised change, or
+                − log Bernoulli(o′ is the higher value)             for an entry with only two values
             − reward_weight · log p(r | o, a, o′) − continuation_weight · log p(c | o, a, o′)
             + d / u + log u
 
         δ is the option `huber`. sg stops the gradient, so that a member cannot excuse its error as noise.
+        The factor σ keeps one surprise at a small σ from wrecking the shared layers (Seitzer et al., 2022, β-NLL).
         The last term makes u, the usual disagreement, the mean of the disagreement d on real rows.
         """
         obs, next_obs = flatten(rows.obs), flatten(rows.next_obs)
@@ -94,7 +95,7 @@ class Ensemble(ModelWithHeads):
         target = Scale(change["mean"], deviation(change)).standardised(next_obs - obs)[None]
         mean, std, logit = predictions
         error = optax.huber_loss(mean - target, delta=self.options.huber) / self.options.huber
-        real = error + STD_WEIGHT * gaussian_nll(stop_gradient(mean), std, target)
+        real = error + STD_WEIGHT * stop_gradient(std) * gaussian_nll(stop_gradient(mean), std, target)
         flag = bernoulli_nll(logit, 1.0 * (next_obs > scale["low"][None])[None])
         entries = jnp.where(along(real, scale["two_valued"]), flag, real)
 

@@ -15,7 +15,7 @@ from worldmodel.maths.pytrees import Distribution, Hyper, Metrics, Params, State
 from worldmodel.maths.scales import Scale, Statistics, magnitude, no_statistics
 from worldmodel.models.contract import TrainedModel
 from worldmodel.models.latent_variables import CategoricalLatents, Latents
-from worldmodel.models.statistics import STATISTICS, with_rows
+from worldmodel.models.statistics import STATISTICS, network_inputs, with_rows
 from worldmodel.networks.heads import scalar_head
 from worldmodel.networks.layers import MLP
 from worldmodel.networks.observations import Decoder, flatten
@@ -41,6 +41,7 @@ class ModelWithHeads(TrainedModel):
         self.reward_head = scalar_head(network or options.network, options.reward_head)
         self.head = MLP(network or options.network, 1)  # of the continuation's logit
         self.normalizes = getattr(options, "normalize_data", False)
+        self.scale_rows = getattr(options, "scale_rows", None)
 
     def init_scales(self) -> dict[str, Statistics]:
         """Entries for the model's statistics."""
@@ -51,7 +52,7 @@ class ModelWithHeads(TrainedModel):
 
     def scaled_obs(self, params: Params, obs: Array) -> Array:
         """Flat observations [..., O] as the networks take them."""
-        return Scale.of(params[STATISTICS]["obs"]).standardised(obs) if self.normalizes else obs
+        return network_inputs(params[STATISTICS], obs, self.scale_rows) if self.normalizes else obs
 
     def head_inputs(self, states: State, actions: Array, next_states: State) -> tuple[Features, ...]:
         return states, self.action_input(actions)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from worldmodel.maths.pytrees import Hyper, Params
-from worldmodel.maths.scales import update_statistics
+from worldmodel.maths.scales import Scale, update_robustly, update_statistics
 from worldmodel.networks.observations import flatten
 from worldmodel.replay.ring import Transition
 
@@ -21,9 +21,17 @@ def with_rows(statistics: Params, rows: Transition, scale_rows: int | None = Non
     found = {"reward": update_statistics(statistics["reward"], rows.reward[:, None])}
     if rows.obs is not None and "obs" in statistics:
         obs = jnp.concatenate([flatten(rows.obs), flatten(rows.next_obs)])
-        settled = statistics["reward"]["count"] >= scale_rows if scale_rows else None
-        found["obs"] = update_statistics(statistics["obs"], obs, settled)
+        if scale_rows:
+            found["obs"] = update_robustly(statistics["obs"], obs, statistics["reward"]["count"] >= scale_rows)
+        else:
+            found["obs"] = update_statistics(statistics["obs"], obs)
     return statistics | found
+
+
+def network_inputs(statistics: Params, obs: Array, scale_rows: int | None = None) -> Array:
+    """Flat observations [..., O], by the statistics of `with_rows`."""
+    scale = Scale.of(statistics["obs"])
+    return scale.squashed(obs) if scale_rows else scale.standardised(obs)
 
 
 def fading(statistics: Params, hyper: Hyper) -> Array:

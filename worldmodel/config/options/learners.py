@@ -44,7 +44,7 @@ class OffPolicyOptions(Component):
         0.2, ge=1e-6, le=1e6, description="The root mean square that rewards are scaled to."
     )
     scale_rows: Annotated[Size | None, OnlyIf("normalize_data", (True,))] = Field(
-        None, description="Standardise observations by this many first rows, so that their scales settle. Null: by all."
+        None, description="Scale observations by this many first rows, and squash outliers. Null: by all, and clip."
     )
     anchors: Whole = Field(
         0, ge=0, le=64, description="Also read a grid as it looks from this many single objects, such as the player."

@@ -105,7 +105,7 @@ class EnsembleOptions(_EnsembleDefaults):  # type: ignore[valid-type, misc]
         description="A real-valued entry may be imagined beyond the range that it has had, by this share of it.",
     )
     scale_rows: Annotated[Size | None, IF_ONE_ROW] = Field(
-        None, description="Standardise observations by this many first rows, so that their scales settle. Null: by all."
+        None, description="Scale observations by this many first rows, and squash outliers. Null: by all, and clip."
     )
     max_disagreement: Weight = Field(
         5.0, description="A step is half trusted where members disagree this many times as much as on real rows."
