@@ -119,6 +119,7 @@ VALUES = {
         "random_hold": 4,
         "eval_averaging": 0.5,
         "model_averaging": 0.5,
+        "shocks": 3,
     },
 }
 OF_TABLES = {

@@ -39,18 +39,23 @@ def fresh(kind="ensemble"):
     return agent.model, state.params["model"], state.hyper["model"], jax.tree.map(jnp.asarray, play(agent.task, 512))
 
 
-@cache
-def fitted():
-    (model, params, hyper, rows), adam = fresh(), optax.adam(0.02)
-    params = model.on_rows(params, rows)
+def trained(model, params, hyper, rows):
+    params, adam = model.on_rows(params, rows), optax.adam(0.02)
     statistics = {STATISTICS: params.pop(STATISTICS)}
 
-    def step(_, now):
-        gradients = jax.grad(lambda trained: model.loss(trained | statistics, hyper, rows, KEY)[0])(now[0])
+    def step(number, now):
+        key = jax.random.fold_in(KEY, number)
+        gradients = jax.grad(lambda weights: model.loss(weights | statistics, hyper, rows, key)[0])(now[0])
         change, state = adam.update(gradients, now[1])
         return optax.apply_updates(now[0], change), state
 
-    return model, jax.lax.fori_loop(0, 250, step, (params, adam.init(params)))[0] | statistics, hyper, rows
+    return jax.lax.fori_loop(0, 250, step, (params, adam.init(params)))[0] | statistics
+
+
+@cache
+def fitted():
+    model, params, hyper, rows = fresh()
+    return model, trained(model, params, hyper, rows), hyper, rows
 
 
 def with_outputs(params, *outputs):
@@ -119,6 +124,37 @@ def test_a_surprise_pulls_on_a_small_deviation_by_its_square_and_not_its_cube():
     std = SMALLEST_STD + np.log1p(np.exp(-3))
     expected = STD_WEIGHT * (1 - 1 / std**2) / (1 + np.exp(3))  # the changes have a mean square of 1
     assert pull(-3)["members"]["0"]["linear_1"]["b"][4] == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize(("terminates", "bonus_steps", "factor"), [(False, 512, 1), (True, 512, 5), (True, 2048, 2)])
+def test_shocks_hit_a_tenth_of_steps_once_an_episode_has_terminated(terminates, bonus_steps, factor):
+    def noise(**options):
+        agent, state = agent_of(tiny("ensemble", {"name": Tank}, agent__model=options | {"margin": 9}))
+        rows = fresh()[3]._replace(terminated=jnp.zeros(512, bool).at[7].set(terminates))
+        params = agent.model.on_rows(state.params["model"], rows)
+        params, hyper = with_outputs(params, [0] * 8, [0] * 8), state.hyper["model"] | {"bonus_steps": bonus_steps}
+        level = agent.model.imagine_step(params, hyper, jnp.zeros((4000, 4)), jnp.ones(4000, int), KEY).state[:, 0]
+        return level - params[STATISTICS]["change"]["mean"][0]
+
+    usual, shocked = noise(), noise(shocks=5)
+    is_hit = ~np.isclose(shocked, usual, atol=1e-5)
+    assert is_hit.mean() == pytest.approx(0.1 * terminates, abs=0.015)
+    np.testing.assert_allclose(shocked[is_hit], factor * usual[is_hit], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("is_sparse", "bonus_steps", "has_slope"), [(True, 1e9, True), (True, 512, False), (False, 1e9, False)]
+)
+def test_blur_gives_a_sparse_reward_a_slope_until_it_has_faded(is_sparse, bonus_steps, has_slope):
+    """The reward steps from 0 to 1 at a level of 1.5. Only a blurred one is felt at a level of about 0."""
+    options = {"reward_blur": 2, "bonus_steps": bonus_steps, "reward_head": {"loss": "mse"}}
+    agent, state = agent_of(tiny("ensemble", {"name": Tank}, agent__model=options))
+    rows = fresh()[3]
+    rows = rows._replace(reward=(rows.next_obs[:, 0] > 1.5) + (not is_sparse) * 1e-5 * jnp.arange(512))
+    params = trained(agent.model, state.params["model"], state.hyper["model"], rows)
+
+    rewards, _ = agent.model.outcomes(params, rows.obs, rows.action, rows.next_obs)
+    assert (rewards[jnp.abs(rows.next_obs[:, 0]) < 0.5].mean() > 0.04) == has_slope
 
 
 def test_it_learns_means_noise_chances_and_rewards():

@@ -32,6 +32,7 @@ STD_WEIGHT = 0.1  # small, so that the shared layers serve the mean
 FIRST_DISAGREEMENT = 0.1
 LEAST_USUAL = 0.01  # a floor, so that tiny disagreements do not cost trust or earn a bonus
 LARGEST_DISAGREEMENT = 10.0  # that a bonus or a penalty counts
+SHOCK_CHANCE = 0.1
 
 
 class MemberOutputs(NamedTuple):
@@ -62,16 +63,21 @@ class Ensemble(ModelWithHeads):
             name: {str(number): network.init(key, obs, action) for number, key in enumerate(keys)}
             for name, network in networks.items()
         }
+        statistics = self.init_scales() | {"change": no_moments(self.obs_size)}
+        if self.options.shocks:
+            statistics["terminated"] = no_moments(1)
         return params | {
             "usual_disagreement": {"log": jnp.zeros(())},
             **self.init_heads(heads_key, obs),
-            STATISTICS: self.init_scales() | {"change": no_moments(self.obs_size)},
+            STATISTICS: statistics,
         }
 
     def on_rows(self, params: Params, rows: Transition) -> Params:
         statistics = with_rows(params[STATISTICS], rows, self.scale_rows)
-        moments = update_moments(statistics["change"], flatten(rows.next_obs) - flatten(rows.obs))
-        return params | {STATISTICS: statistics | {"change": moments}}
+        statistics["change"] = update_moments(statistics["change"], flatten(rows.next_obs) - flatten(rows.obs))
+        if self.options.shocks:
+            statistics["terminated"] = update_moments(statistics["terminated"], 1.0 * rows.terminated[:, None])
+        return params | {STATISTICS: statistics}
 
     def head_inputs(self, states: Array, actions: Array, next_states: Array) -> tuple[Features, ...]:
         return states, self.action_input(actions), next_states
@@ -100,7 +106,21 @@ class Ensemble(ModelWithHeads):
         entries = jnp.where(along(real, scale["two_valued"]), flag, real)
 
         terms = self.head_losses(params, obs, rows, next_obs) | {"obs_loss": entries.sum(axis=(0, 2))}
+        if self.options.reward_blur:
+            shift = self._blur(params, hyper, rows.reward, key)
+            terms["reward_loss"] = self.head_losses(params, obs + shift, rows, next_obs + shift)["reward_loss"]
         return self._weighted(params, hyper, terms, predictions)
+
+    def _blur(self, params: Params, hyper: Hyper, rewards: Array, key: Array) -> Array:
+        """Random shifts [B, O] of many sizes, mostly small: the learned reward keeps its peak, and gains wide slopes.
+
+        They grow with the share of rewards that lie at an end of their range, so a dense reward stays exact.
+        """
+        statistics, (size_key, shift_key) = params[STATISTICS], jax.random.split(key)
+        flat_share = jnp.mean((rewards == statistics["reward"]["low"]) | (rewards == statistics["reward"]["high"]))
+        largest = self.options.reward_blur * flat_share * fading(statistics, hyper)
+        sizes = largest * jnp.square(jax.random.uniform(size_key, (len(rewards), 1)))
+        return sizes * deviation(statistics["obs"])[None] * jax.random.normal(shift_key, (len(rewards), self.obs_size))
 
     def _weighted(
         self, params: Params, hyper: Hyper, terms: Metrics, predictions: MemberOutputs
@@ -134,7 +154,8 @@ class Ensemble(ModelWithHeads):
         The step is trusted by 1 / (1 + (d / max_disagreement)⁴).
         """
         predictions = self.predict(params, state, action)
-        next_state = self._sample(params, state, action, predictions, hyper["noise"], key)
+        noise = hyper["noise"] * self._shocks(params, hyper, len(state), key)
+        next_state = self._sample(params, state, action, predictions, noise, key)
         reward, continuation = self.outcomes(params, state, action, next_state)
         disagreement = self._spread(params, predictions) / self._usual(params)
         excess = jnp.minimum(disagreement, LARGEST_DISAGREEMENT) - 1
@@ -143,6 +164,15 @@ class Ensemble(ModelWithHeads):
         trust = 1 / (1 + (disagreement / hyper["max_disagreement"]) ** 4)
         extras = {"disagreement": disagreement, TRUSTED: trust}
         return ImaginedStep(next_state, reward + shaping * self.reward_unit(params), continuation, extras)
+
+    def _shocks(self, params: Params, hyper: Hyper, rows: int, key: Array) -> Array | float:
+        """Factors [B, 1] on the noise. Real errors have heavy tails, and a policy that never imagines one falls."""
+        if not self.options.shocks:
+            return 1.0
+        statistics = params[STATISTICS]
+        can_end = statistics["terminated"]["mean"][0] > 0
+        is_hit = jax.random.bernoulli(jax.random.fold_in(key, 1), SHOCK_CHANCE, (rows, 1))
+        return 1 + (self.options.shocks - 1) * (1 - fading(statistics, hyper)) * (can_end & is_hit)
 
     def _sample(
         self, params: Params, obs: Array, action: Array, predictions: MemberOutputs, noise: Array | float, key: Array
