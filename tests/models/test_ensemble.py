@@ -157,6 +157,25 @@ def test_blur_gives_a_sparse_reward_a_slope_until_it_has_faded(is_sparse, bonus_
     assert (rewards[jnp.abs(rows.next_obs[:, 0]) < 0.5].mean() > 0.04) == has_slope
 
 
+def test_a_final_reward_is_paid_as_often_as_the_episode_ends():
+    """Steps cost 1, and one in 16, which nothing foretells, ends the episode and pays 100."""
+    options = {"final_reward": True, "reward_head": {"loss": "mse"}}
+    agent, state = agent_of(tiny("ensemble", {"name": Tank}, agent__model=options))
+    ends = jnp.arange(512) % 16 == 0
+    rows = jax.tree.map(lambda x: jnp.repeat(x[:32], 16, axis=0), fresh()[3])
+    rows = rows._replace(reward=jnp.where(ends, 100.0, -1.0), terminated=ends)
+    params = trained(agent.model, state.params["model"], state.hyper["model"], rows)
+
+    def outcomes(shift):
+        """As if the continuation head were wrong by this much of a logit."""
+        head = jax.tree.map(jnp.copy, params["continuation"])
+        head["linear_1"]["b"] += shift
+        return agent.model.outcomes(params | {"continuation": head}, rows.obs, rows.action, rows.next_obs)
+
+    for shift, reward, continuation in (0, 100 / 16 - 15 / 16, 15 / 16), (30, -1, 1), (-30, 100, 0):
+        assert [x.mean() for x in outcomes(shift)] == pytest.approx([reward, continuation], abs=0.05, rel=0.02)
+
+
 def test_it_learns_means_noise_chances_and_rewards():
     model, params, hyper, _ = fitted()
     obs, action = jnp.tile(jnp.array([[0.0, 1, 0, 0]]), (4000, 1)), jnp.ones(4000, int)

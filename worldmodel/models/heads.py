@@ -42,6 +42,7 @@ class ModelWithHeads(TrainedModel):
         self.head = MLP(network or options.network, 1)  # of the continuation's logit
         self.normalizes = getattr(options, "normalize_data", False)
         self.scale_rows = getattr(options, "scale_rows", None)
+        self.has_final_reward = getattr(options, "final_reward", False)
 
     def init_scales(self) -> dict[str, Statistics]:
         """Entries for the model's statistics."""
@@ -60,18 +61,31 @@ class ModelWithHeads(TrainedModel):
     def init_heads(self, key: Array, state: Features) -> dict[str, Params]:
         reward_key, continuation_key = jax.random.split(key)
         inputs = self.head_inputs(state, self.no_action(), state)
-        return {
+        heads = {
             "reward": self.reward_head.init(reward_key, *inputs),
             "continuation": self.head.init(continuation_key, *inputs),
         }
+        if self.has_final_reward:
+            heads["final_reward"] = self.reward_head.init(jax.random.fold_in(key, 2), *inputs)
+        return heads
 
     def outcomes(self, params: Params, states: State, actions: Array, next_states: State) -> tuple[Array, Array]:
-        reward, logit = self._heads(params, states, actions, next_states)
-        return self.reward_head.mean(reward) * self.reward_unit(params), jax.nn.sigmoid(logit)
+        """With a final reward, a goal's prize is paid exactly as often as the goal ends the episode."""
+        inputs = self._scaled_inputs(params, states, actions, next_states)
+        continuation = jax.nn.sigmoid(self.head(params["continuation"], *inputs)[..., 0])
+        reward = self.reward_head.mean(self.reward_head(params["reward"], *inputs))
+        if self.has_final_reward:
+            final = self.reward_head.mean(self.reward_head(params["final_reward"], *inputs))
+            reward = continuation * reward + (1 - continuation) * final
+        return reward * self.reward_unit(params), continuation
 
     def head_losses(self, params: Params, states: State, rows: Transition, next_states: State = None) -> Metrics:
         """−log p(r) and −log p(c) of each row, [B]. A time limit is no termination, so it is never learned as one."""
-        reward, logit = self._heads(params, states, rows.action, next_states)
+        inputs = self._scaled_inputs(params, states, rows.action, next_states)
+        logit = self.head(params["continuation"], *inputs)[..., 0]
+        reward = self.reward_head(params["reward"], *inputs)
+        if self.has_final_reward:
+            reward = jnp.where(rows.terminated[..., None], self.reward_head(params["final_reward"], *inputs), reward)
         return {
             "reward_loss": self.reward_head.loss(reward, rows.reward / self.reward_unit(params)),
             "continuation_loss": bernoulli_nll(logit, 1.0 - rows.terminated),
@@ -80,11 +94,10 @@ class ModelWithHeads(TrainedModel):
     def reward_unit(self, params: Params) -> Array | float:
         return magnitude(params[STATISTICS]["reward"]) if self.normalizes else 1.0
 
-    def _heads(self, params: Params, states: State, actions: Array, next_states: State) -> tuple[Array, Array]:
+    def _scaled_inputs(self, params: Params, states: State, actions: Array, next_states: State) -> tuple[Features, ...]:
         if self.features_are_observations:
             states, next_states = jax.tree.map(partial(self.scaled_obs, params), (states, next_states))
-        inputs = self.head_inputs(states, actions, next_states)
-        return self.reward_head(params["reward"], *inputs), self.head(params["continuation"], *inputs)[..., 0]
+        return self.head_inputs(states, actions, next_states)
 
 
 class ModelWithDecoder(ModelWithHeads):

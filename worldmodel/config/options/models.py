@@ -87,6 +87,7 @@ class EnsembleOptions(_EnsembleDefaults):  # type: ignore[valid-type, misc]
     kind: Literal["ensemble"] = "ensemble"
     members: Whole = Field(3, ge=2, le=64, description="Networks, which differ in their initial weights.")
     head_units: Size = Field(64, description="Units in each hidden layer of the reward and continuation heads.")
+    final_reward: bool = Field(False, description="The reward of a step that terminates has a head of its own.")
     linear: Annotated[bool, IF_ONE_ROW] = Field(
         False, description="Each member adds a linear function of its inputs to its network's mean."
     )
