@@ -21,6 +21,7 @@ from worldmodel.results.merging import merge_results
 
 pytestmark = pytest.mark.threefry
 OTHER_DRAWS = ("grid-dqn", "sac-hindsight")  # they now draw other random numbers, and so end elsewhere
+OTHER_LOSS = "ensemble-sac"  # its deviations' loss is now weighted, so the members end elsewhere
 
 
 @pytest.mark.parametrize("archive", sorted(Path(__file__).parent.glob("stored/*.zip")), ids=lambda path: path.stem)
@@ -42,10 +43,14 @@ def test_a_stored_run_opens_and_resumes_to_the_same_end(archive):
     if archive.stem in OTHER_DRAWS:
         assert [run["status"] for run in resumed["runs"]] == ["ok"] * len(resumed["runs"])
         return
-    for name, values in trees.without(timeless(worldmodel.load("whole")), "trusted_share").items():  # it was 0 or 1
-        np.testing.assert_allclose(resumed["metrics"][name], values, rtol=1e-4, atol=1e-5, err_msg=name)
-    params = (load_params(Path(folder, "params.pkl")) for folder in ("stopped", "whole"))
-    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-5), *params)
+    expected = trees.without(timeless(worldmodel.load("whole")), "trusted_share")  # it was 0 or 1
+    params, rtol, atol = [load_params(Path(folder, "params.pkl")) for folder in ("stopped", "whole")], 1e-4, 1e-5
+    if archive.stem == OTHER_LOSS:
+        expected, rtol, atol = trees.without(expected, "model_loss", "obs_loss", "model_grad_norm"), 1e-2, 2e-4
+        params = [[run | {"model": trees.without(run["model"], "members")} for run in each] for each in params]
+    for name, values in expected.items():
+        np.testing.assert_allclose(resumed["metrics"][name], values, rtol=rtol, atol=atol, err_msg=name)
+    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=atol), *params)
 
     resumed["runs"] = [run | {"seed": 1} for run in resumed["runs"]]
     assert len(merge_results([("old", worldmodel.load("whole")), ("new", resumed)])[0]["runs"]) == 2 * len(
