@@ -142,21 +142,6 @@ def test_shocks_hit_a_tenth_of_steps_once_an_episode_has_terminated(terminates, 
     np.testing.assert_allclose(shocked[is_hit], factor * usual[is_hit], atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("is_sparse", "bonus_steps", "has_slope"), [(True, 1e9, True), (True, 512, False), (False, 1e9, False)]
-)
-def test_blur_gives_a_sparse_reward_a_slope_until_it_has_faded(is_sparse, bonus_steps, has_slope):
-    """The reward steps from 0 to 1 at a level of 1.5. Only a blurred one is felt at a level of about 0."""
-    options = {"reward_blur": 2, "bonus_steps": bonus_steps, "reward_head": {"loss": "mse"}}
-    agent, state = agent_of(tiny("ensemble", {"name": Tank}, agent__model=options))
-    rows = fresh()[3]
-    rows = rows._replace(reward=(rows.next_obs[:, 0] > 1.5) + (not is_sparse) * 1e-5 * jnp.arange(512))
-    params = trained(agent.model, state.params["model"], state.hyper["model"], rows)
-
-    rewards, _ = agent.model.outcomes(params, rows.obs, rows.action, rows.next_obs)
-    assert (rewards[jnp.abs(rows.next_obs[:, 0]) < 0.5].mean() > 0.04) == has_slope
-
-
 def test_a_final_reward_is_paid_as_often_as_the_episode_ends():
     """Steps cost 1, and one in 16, which nothing foretells, ends the episode and pays 100."""
     options = {"final_reward": True, "reward_head": {"loss": "mse"}}

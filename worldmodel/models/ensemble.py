@@ -106,21 +106,7 @@ class Ensemble(ModelWithHeads):
         entries = jnp.where(along(real, scale["two_valued"]), flag, real)
 
         terms = self.head_losses(params, obs, rows, next_obs) | {"obs_loss": entries.sum(axis=(0, 2))}
-        if self.options.reward_blur:
-            shift = self._blur(params, hyper, rows.reward, key)
-            terms["reward_loss"] = self.head_losses(params, obs + shift, rows, next_obs + shift)["reward_loss"]
         return self._weighted(params, hyper, terms, predictions)
-
-    def _blur(self, params: Params, hyper: Hyper, rewards: Array, key: Array) -> Array:
-        """Random shifts [B, O] of many sizes, mostly small: the learned reward keeps its peak, and gains wide slopes.
-
-        They grow with the share of rewards that lie at an end of their range, so a dense reward stays exact.
-        """
-        statistics, (size_key, shift_key) = params[STATISTICS], jax.random.split(key)
-        flat_share = jnp.mean((rewards == statistics["reward"]["low"]) | (rewards == statistics["reward"]["high"]))
-        largest = self.options.reward_blur * flat_share * fading(statistics, hyper)
-        sizes = largest * jnp.square(jax.random.uniform(size_key, (len(rewards), 1)))
-        return sizes * deviation(statistics["obs"])[None] * jax.random.normal(shift_key, (len(rewards), self.obs_size))
 
     def _weighted(
         self, params: Params, hyper: Hyper, terms: Metrics, predictions: MemberOutputs

@@ -237,7 +237,7 @@ def _settings_for(config: Config, raw: Tree, facts: TaskFacts, model: str, learn
     if model in ("ensemble", "grid"):
         parts.append({"agent": {"model": {"bonus_steps": exploring}}})
     if model in ("ensemble", "grid") and _counts_no_rows(raw):
-        parts.append({"agent": {"model": {"bonus": 0} | ({"reward_blur": 0} if model == "ensemble" else {})}})
+        parts.append({"agent": {"model": {"bonus": 0}}})
     if trees.get(settings["actions"][facts.actions], "loop.bursts") is not None:
         parts.append({"loop": {"bursts": {"fade_steps": exploring}}})
     if config.dataset:
@@ -252,7 +252,7 @@ def _learns_through(model: str, learner: str, config: Config, facts: TaskFacts) 
 
 
 def _counts_no_rows(raw: Tree) -> bool:
-    """A frozen model does not, so its bonus and its blur would never fade."""
+    """A frozen model does not, so its bonus would never fade."""
     frozen = trees.get(raw, "init_from.freeze")
     return any(part in ("model", "model.statistics") for part in (frozen if isinstance(frozen, list) else [frozen]))
 

@@ -103,13 +103,6 @@ class EnsembleOptions(_EnsembleDefaults):  # type: ignore[valid-type, misc]
         description="Once an episode has terminated, one imagined step in ten has this many times the noise. "
         "It grows to that over `bonus_steps`.",
     )
-    reward_blur: Annotated[float, IF_ONE_ROW] = Field(
-        0.0,
-        ge=0,
-        le=100,
-        description="Gives a sparse reward a slope: its head learns from observations shifted by up to this many "
-        "deviations. It fades over `bonus_steps`.",
-    )
     least_chance: float = Field(
         0.0, ge=0, le=0.5, description="What is less likely of an entry is never imagined, as one of many would slip."
     )
