@@ -14,7 +14,7 @@ from pydantic import Field
 
 from environments.contract import EnvError, Environment
 from environments.names import import_object, match_name, raised, suggest
-from environments.options import Option, check_options, options_of
+from environments.options import Option, check_options, options_of, whole_number
 
 BUILT_IN = {
     "PanFlute": "environments.paper.pan_flute:PanFlute",
@@ -75,7 +75,12 @@ BRAX_GOAL_TASKS = {
     "goal_ant": "environments.adapters.brax_goals:GoalAnt",
     "goal_ant_maze": "environments.adapters.brax_goals:GoalAntMaze",
 }
-OURS = {
+HANDICAPS = {  # which make another, harder task
+    "keep": Option(Any, None),
+    "observation_noise": Option(Annotated[float, Field(ge=0, le=1e30)], None),
+    "action_delay": Option(Annotated[int, Field(ge=0, le=1024)], None),
+}
+OURS = HANDICAPS | {
     "frame_stack": Option(Annotated[int, Field(ge=1, le=1024)], None),
     "pixels": Option(Annotated[int, Field(ge=8, le=512)], None),
     "workers": Option(Annotated[int, Field(ge=1, le=1024)], None),
@@ -184,6 +189,7 @@ def _library_of(env: Any) -> str | None:
 class Wrap(NamedTuple):
     frame_stack: int | None = None  # None: as the environment says, or else 1
     workers: int | None = None  # None: Python environments are stepped in this process
+    action_delay: int = 0  # decisions
     discrete: bool | None = None  # whether the agent needs a list of actions, or reals, if it cares
 
 
@@ -203,10 +209,31 @@ def make_and_wrap(source: Any, options: Mapping[str, Any], time_limit: int | Non
         if twice := set(ours) & set(found := _checked(refused, "env.")):
             raise EnvError(f"env.{min(twice)}: given under env.wrap too; give only one")
         ours |= found
-    if size := ours.pop("pixels", None):
-        pixels = import_object("environments.wrappers:Pixels")  # late, as it imports JAX
-        env = env.as_pixels(size) if hasattr(env, "as_pixels") else pixels(env, size)
+    env = _observed(env, *(ours.pop(name, None) for name in ("pixels", "keep", "observation_noise")))
     return env, Wrap(**ours)
+
+
+def _observed(env: Any, size: int | None, keep: Any, noise: float | None) -> Any:
+    """Its wrappers are imported late, as they import JAX."""
+    if size and keep is not None:
+        raise EnvError("env.keep: chooses among the entries that env.pixels replaces; give only one of them")
+    if size:
+        pixels = import_object("environments.wrappers:Pixels")
+        env = env.as_pixels(size) if hasattr(env, "as_pixels") else pixels(env, size)
+    if (keep is None and not noise) or not hasattr(env, "observation_space"):  # the checker will name that
+        return env
+    sensors = import_object("environments.spaces.sensors:Sensors")(env, _kept(keep), noise)
+    return import_object("environments.wrappers:sensed")(env, sensors)
+
+
+def _kept(keep: Any) -> list[int | str] | None:
+    """One name or position need not be in a list."""
+    if keep is None:
+        return None
+    listed = [whole_number(each) for each in (keep if isinstance(keep, list | tuple) else [keep])]
+    if not listed or any(type(each) not in (int, str) for each in listed) or len(set(listed)) < len(listed):
+        raise EnvError(f"env.keep: must list names or positions, each once, not {keep!r:.200}")
+    return listed
 
 
 def _checked(options: Mapping[str, Any], prefix: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""An environment as agents meet it: one array in and out, a time limit, repeated and sticky actions."""
+"""An environment as agents meet it: one array in and out, a time limit; repeated, sticky and late actions."""
 
 import math
 from dataclasses import replace
@@ -28,6 +28,7 @@ class TaskState(NamedTuple):
     last_action: Array | None  # kept only for sticky actions
     action_mask: Array | None = None
     frames: Array | None = None  # the observation, if it is a stack
+    pending: Array | None = None  # [delay, ...]: the actions that have yet to arrive, oldest first
 
 
 class Outcome(NamedTuple):
@@ -235,10 +236,14 @@ class Task:
             last_action=jnp.asarray(self.actions.resting) if self.sticky_actions else None,
             action_mask=self._mask(obs, mask),
             frames=self.frames.first(obs) if self.frames else None,
+            pending=jnp.stack([self.actions.resting] * delay) if (delay := self.wrap.action_delay) else None,
         )
         return state, obs if state.frames is None else state.frames
 
     def _step(self, key: Array, state: TaskState, action: Array) -> Outcome:
+        if state.pending is not None:
+            queue = jnp.concatenate([state.pending, jnp.asarray(action, state.pending.dtype)[None]])
+            state, action = state._replace(pending=queue[1:]), queue[0]
         if self.action_repeat == 1:
             return self._step_once(key, state, action)
 
@@ -279,7 +284,7 @@ class Task:
         metrics = (step.metrics or {}) | (self.goal.metrics(obs) if self.goal else {})
         last_action = None if state.last_action is None else action
         return Outcome(
-            state=TaskState(self._stored(step.state), elapsed, last_action, mask, frames),
+            state=TaskState(self._stored(step.state), elapsed, last_action, mask, frames, state.pending),
             obs=obs if frames is None else frames,
             reward=jnp.asarray(step.reward, jnp.float32),
             terminated=terminated,

@@ -1,6 +1,7 @@
-"""JAX environments around another: observed through its picture, or with new physics in each episode."""
+"""JAX environments around another: seen through its picture or poorer sensors, or with new physics in each episode."""
 
 import copy
+import itertools
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -13,43 +14,77 @@ from jax import Array
 from environments.contract import MASK_KEY, Box, EnvError, Step, as_step
 from environments.drawing import resized
 from environments.goal import Goal
+from environments.host.task import HostEnvironment
 from environments.names import import_object
+from environments.spaces.sensors import Sensors
 
-_OF_ITS_OWN_OBSERVATIONS = (
-    *("goal", "one_hot_places", "grid_shape", "observation_keys", "observation_shapes"),
-    *("render_observation", "default_frames"),
-)
+_OF_EXACT_OBSERVATIONS = ("goal", "one_hot_places", "render_observation")
+_OF_THEIR_LAYOUT = ("grid_shape", "observation_keys", "observation_shapes")
 
 
-class Pixels:
+class _Reobserved:
+    """The same task, with other observations. Success is still judged by the true ones."""
+
+    _hidden: tuple[str, ...] = ()  # the attributes that no longer hold
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+        self._goal = env.goal if isinstance(getattr(env, "goal", None), Goal) else None
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._hidden:
+            raise AttributeError(name)
+        return getattr(vars(self)["_env"], name)
+
+    def reset(self, key: Array) -> tuple[Any, ...]:
+        state, obs, *mask = self._env.reset(key)
+        return state, self._shown(key, state, obs), _mask(obs, *mask)
+
+    def step(self, key: Array, state: Any, action: Any) -> Step:
+        step = as_step(self._env.step(key, state, action))
+        metrics = (step.metrics or {}) | (self._goal.metrics(step.obs) if self._goal else {})
+        obs, mask = self._shown(key, step.state, step.obs), _mask(step.obs, step.action_mask)
+        return step._replace(obs=obs, metrics=metrics, action_mask=mask)
+
+    def _shown(self, key: Array, state: Any, obs: Any) -> Any:
+        raise NotImplementedError
+
+
+class Sensed(_Reobserved):
+    def __init__(self, env: Any, sensors: Sensors) -> None:
+        super().__init__(env)
+        self._sensors, self.observation_space = sensors, sensors.space
+        self._hidden = _OF_EXACT_OBSERVATIONS + _OF_THEIR_LAYOUT * bool(sensors.keep)
+
+    def _shown(self, key: Array, state: Any, obs: Any) -> Any:
+        numbers = itertools.count(2**31)  # far from any that the environment splits off or folds in
+
+        def normal(shape: tuple[int, ...]) -> Array:
+            return jax.random.normal(jax.random.fold_in(key, next(numbers)), shape)
+
+        return self._sensors.read(obs, normal, jnp)
+
+
+def sensed(env: Any, sensors: Sensors) -> Any:
+    return env.through(sensors) if isinstance(env, HostEnvironment) else Sensed(env, sensors)
+
+
+class Pixels(_Reobserved):
     """By its `draw`, in the compiled loop; or else by `render` or `render_observation`, through a callback."""
+
+    _hidden = (*_OF_EXACT_OBSERVATIONS, *_OF_THEIR_LAYOUT, "default_frames")
 
     def __init__(self, env: Any, size: int) -> None:
         if not any(getattr(env, name, None) for name in ("draw", "render", "render_observation")):
             raise EnvError(
                 "env.pixels: this environment cannot draw itself; give it draw(state, size) or render(state)"
             )
-        self._env, self._size = env, size
-        self._goal = env.goal if isinstance(getattr(env, "goal", None), Goal) else None
+        super().__init__(env)
+        self._size = size
         self.calls_back = not getattr(env, "draw", None)
         self.observation_space = Box(0, 255, (size, size, 3), "uint8")
 
-    def __getattr__(self, name: str) -> Any:
-        if name in _OF_ITS_OWN_OBSERVATIONS:
-            raise AttributeError(name)
-        return getattr(vars(self)["_env"], name)
-
-    def reset(self, key: Array) -> tuple[Any, ...]:
-        state, obs, *mask = self._env.reset(key)
-        return state, self._picture(state, obs), _mask(obs, *mask)
-
-    def step(self, key: Array, state: Any, action: Any) -> Step:
-        step = as_step(self._env.step(key, state, action))
-        metrics = (step.metrics or {}) | (self._goal.metrics(step.obs) if self._goal else {})
-        picture, mask = self._picture(step.state, step.obs), _mask(step.obs, step.action_mask)
-        return step._replace(obs=picture, metrics=metrics, action_mask=mask)
-
-    def _picture(self, state: Any, obs: Any) -> Array:
+    def _shown(self, key: Array, state: Any, obs: Any) -> Array:
         if not self.calls_back:
             return self._env.draw(state, self._size)
         render, given = (

@@ -29,12 +29,15 @@ from environments.spaces.actions import Actions
 from environments.spaces.masks import find_masks
 from environments.spaces.nesting import Misfit
 from environments.spaces.observations import Observations
+from environments.spaces.sensors import Sensors
 
 PROBED_STEPS = 1000
 
 
 class GymnasiumEnvironment(HostEnvironment):
     """What all copies share. Making it neither resets nor steps one, as that may move a machine."""
+
+    default_frames = 1
 
     def __init__(self, factory: Callable[..., Any] | None, first: Any) -> None:
         self.known_options: dict[str, Option] = {}
@@ -71,6 +74,11 @@ class GymnasiumEnvironment(HostEnvironment):
 
     def as_pixels(self, size: int) -> "GymnasiumEnvironment":
         return self.made_by(partial(_drawing, self.factory, size))
+
+    def through(self, sensors: Sensors) -> "GymnasiumEnvironment":
+        env = self.made_by(partial(_Sensed.around, self.factory, sensors))
+        env.default_frames = self.default_frames
+        return env
 
     def made_by(self, factory: Callable[..., Any]) -> "GymnasiumEnvironment":
         """The same environment, with copies from a factory that wraps them."""
@@ -153,6 +161,23 @@ class HostGoal(Goal):
 
         goals = self.achieved(next_obs), self.commanded(next_obs)
         return jax.pure_callback(call, jax.ShapeDtypeStruct((len(next_obs),), dtype), *goals, vmap_method="sequential")
+
+
+class _Sensed(gymnasium.ObservationWrapper):
+    def __init__(self, env: Any, sensors: Sensors) -> None:
+        super().__init__(env)
+        self.observation_space, self._sensors = sensors.space, sensors
+
+    @staticmethod
+    def around(factory: Callable[..., Any], sensors: Sensors, **options: Any) -> "_Sensed":
+        return _Sensed(factory(**options), sensors)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        self._random = np.random.default_rng([seed or 0, 2])  # apart from the environment's, whose episodes stay
+        return super().reset(seed=seed, options=options)
+
+    def observation(self, obs: Any) -> Any:
+        return self._sensors.read(obs, self._random.standard_normal)
 
 
 class _Drawn(gymnasium.ObservationWrapper):

@@ -1,6 +1,7 @@
 """Copies of a Python environment, each checked at every step."""
 
 import contextlib
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -30,6 +31,7 @@ class Recipe:
     time_limit: int | None = None
     repeats: int = 1
     stickiness: float = 0.0
+    delay: int = 0  # decisions
 
 
 class Seen(NamedTuple):
@@ -42,7 +44,7 @@ class Seen(NamedTuple):
 
 
 class Copy:
-    """One environment, with what `Task` adds to a pure one: a time limit, repeated and sticky actions."""
+    """One environment, with what `Task` adds to a pure one: a time limit; repeated, sticky and late actions."""
 
     def __init__(self, recipe: Recipe, env: Any = None, **options: Any) -> None:
         self.recipe = recipe
@@ -52,6 +54,7 @@ class Copy:
     def reset(self, seed: int) -> Seen:
         self._elapsed, self._has_ended = 0, False
         self._last_action = self.recipe.actions.resting
+        self._pending = deque([self._last_action] * self.recipe.delay)
         self._random = np.random.default_rng([seed, 1])
         result = self._run("reset", self.env.reset, seed=seed)
         if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict | None)):
@@ -67,6 +70,8 @@ class Copy:
             self._has_ended, mask = True, np.zeros(recipe.masks.width, bool) if recipe.masks else None
             obs = np.zeros(recipe.observations.shape, recipe.observations.dtype)
             return Seen(obs, mask, np.nan if diverged else 0.0, False, True)
+        self._pending.append(action.copy())
+        action = self._pending.popleft()
         for _ in range(recipe.repeats):
             taken = self._last_action if recipe.stickiness and self._random.random() < recipe.stickiness else action
             if recipe.masks:

@@ -1,6 +1,6 @@
 """Which options make the task that a run is scored on, and which are its method's choice of how to see and act."""
 
-from environments.registry import OURS
+from environments.registry import HANDICAPS, OURS
 from worldmodel.config import trees
 from worldmodel.config.trees import Tree
 
@@ -43,7 +43,7 @@ def is_of_the_task(key: str, options: Tree) -> bool:
     """Whether a sweep over this option is one over tasks, rather than over methods."""
     section, _, rest = key.partition(".")
     choices = (*_interface_of(_scored_env(options)), *OURS, "action_repeat")
-    return section == "env" and rest.partition(".")[0] not in choices
+    return section == "env" and (rest.removeprefix("wrap.") in HANDICAPS or rest.partition(".")[0] not in choices)
 
 
 def _scored_env(options: Tree) -> Tree:

@@ -12,7 +12,7 @@ from typing import Any
 from environments.contract import WINDOW_STEPS
 from environments.names import match_name
 from environments.options import whole_number
-from environments.registry import BUILT_IN_DEFAULTS, CONTINUING, FAMILIES, OURS
+from environments.registry import BUILT_IN_DEFAULTS, CONTINUING, FAMILIES, HANDICAPS, OURS
 from worldmodel.config import trees
 from worldmodel.config.loading.plan import upgraded
 from worldmodel.config.options.plug_ins import NO_CODE, Trust
@@ -105,6 +105,8 @@ def _filled(written: Tree, defaults: Tree) -> Tree:
     if "wrap" not in defaults and isinstance(given.get("wrap"), dict):
         ours |= given.pop("wrap")
     ours = {key: value for key, value in ours.items() if value and key != "workers"}  # which change nothing
+    for key in filter(ours.__contains__, HANDICAPS):  # these are of the task, and the rest of the method
+        given[f"wrap_{key}" if key in defaults | given else key] = ours.pop(key)
     given |= {"wrap": ours} if ours else {}
     return {key: whole_number(value) for key, value in (defaults | given).items()}
 

@@ -23,7 +23,8 @@ else:
 class EnvOptions(Section):
     """Required, unless the run is offline only. Keys besides these are the environment's own options.
 
-    It also takes `frame_stack`, `pixels` and `workers`; if it has options of those names, ours go under `wrap`.
+    It also takes `frame_stack`, `pixels`, `workers`, `keep`, `observation_noise` and `action_delay`.
+    If it has options of those names, ours go under `wrap`.
     """
 
     model_config = ConfigDict(extra="allow")
