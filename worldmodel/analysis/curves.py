@@ -26,6 +26,7 @@ from worldmodel.results.record import NOTES, Results, run_options
 
 OneResult = Results | str | os.PathLike[str]
 ResultsLike = OneResult | Sequence[OneResult] | Mapping[str, OneResult]
+Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 ROUNDING = 0.01  # lengths count as equal within this share, as steps are rounded up to whole iterations
 
@@ -149,10 +150,10 @@ def differing_options(curves: Iterable[Curve]) -> list[str]:
     return list(dict.fromkeys(path for other in others for path in trees.changed_paths(first, other)))
 
 
-def group_by(curves: Iterable[Curve], key: Callable[[Curve], Key]) -> dict[Key, list[Curve]]:
-    groups: dict[Key, list[Curve]] = {}
-    for curve in curves:
-        groups.setdefault(key(curve), []).append(curve)
+def group_by(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
     return groups
 
 
