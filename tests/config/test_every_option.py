@@ -67,6 +67,7 @@ HOMES = {
     "agent.model=latent": tiny("categorical", COUNTER),
     "agent.model=rssm": tiny("rssm", COUNTER),
     "agent.model=ensemble": tiny("ensemble", COUNTER),
+    "agent.model.memory": tiny("ensemble", COUNTER, agent__model__memory={}, agent__window_length=3),
     "agent.model=grid": tiny("grid", agent__window_length=6),
     "agent.learner=dqn": tiny(env={"name": "probes:Rain"}),
     "agent.learner=sac": tiny("perfect", {"name": "probes:Rain", "continuous": True}, agent__learner__kind="sac"),

@@ -29,7 +29,7 @@ from worldmodel.planners.contract import Imagination, Planner
 from worldmodel.replay.goals import uniform_or_hindsight
 from worldmodel.replay.replay import Batches, BatchSizes, Feedback
 from worldmodel.replay.ring import Transition, blank_rows
-from worldmodel.replay.samplers import as_rows, as_windows
+from worldmodel.replay.samplers import as_rows, as_windows, pieces
 
 
 class Imagined(NamedTuple):
@@ -62,15 +62,19 @@ class ModelBasedAgent(Agent):
         # A plug-in that is no `Model` is refused later, by name.
         self._acts_on_states = bool(self.planner) or not getattr(self.model, "features_are_observations", False)
 
+        self._start_rows = options.in_effect("window_starts") or options.window_length
+        self._real_rows = getattr(options.learner, "real_n_step", None) or options.window_length
         self._model_updates = options.in_effect("model_updates") or 1
         priority_share = getattr(self.model, "priority_share", None)
-        self.batch_sizes = BatchSizes(
+        self._sizes = BatchSizes(
             model=self._model_updates * options.batch_size,
             # Windows that are drawn by priority would be biased starts.
             starts=options.in_effect("rollout_batch_size") or (0 if priority_share is None else options.batch_size),
             real=options.learner_updates * (options.real_batch_size or 0),
             priority_share=priority_share,
         )
+        self._shares_windows = getattr(self.model, "shares_windows", False)
+        self.batch_sizes = self._sizes._replace(starts=0, real=0) if self._shares_windows else self._sizes
         her = options.in_effect("her")
         self.sampler = uniform_or_hindsight(task, self.batch_sizes.uniform, her, options.window_length)
 
@@ -80,16 +84,13 @@ class ModelBasedAgent(Agent):
 
         state, model_metrics, trained = self.train_model(state, batch, imagine, model_key)
 
-        starts = trained.observed
-        if batch.starts:
-            starts = self.model.observe_windows(state.params["model"], batch.starts, model_key)
+        starts = self.observed(state, trained, batch.starts, self._sizes.starts, self._start_rows, model_key)
+        starts = starts or trained.observed
         # With `value_gradient`, training the model has had to imagine already.
         imagined = imagine(state, starts) if trained.further is None else trained.further
 
-        real = None
-        if batch.real:
-            observed = self.model.observe_windows(state.params["model"], batch.real, real_key)
-            real = self.in_features(state.params["model"], observed, real_key)
+        real = self.observed(state, trained, batch.real, self._sizes.real, self._real_rows, real_key)
+        real = real and self.in_features(state.params["model"], real, real_key)
         state, learner_metrics = self.train_learner(state, imagined, real, updates, learner_key)
 
         feedback = Feedback(trained.losses, self.model.states_to_store(trained.observed))
@@ -110,6 +111,14 @@ class ModelBasedAgent(Agent):
         shares = as_windows((batch.model, batch.weights), self._model_updates)
         state, metrics, steps = _repeated(step, state, shares, key)
         return state, metrics, as_rows(steps)
+
+    def observed(
+        self, state: AgentState, trained: ModelStep, drawn: Transition | None, count: int, length: int, key: Array
+    ) -> Transition | None:
+        """`count` windows for the learner: those `drawn` for it, or pieces of `length` rows of the model's own."""
+        if self._shares_windows and count:
+            return pieces(jax.random.fold_in(key, 1), trained.observed, count, length)
+        return drawn and self.model.observe_windows(state.params["model"], drawn, key)
 
     def imagine(self, state: AgentState, observed: Transition, starts_key: Array, rollout_key: Array) -> Imagined:
         """A rollout of the exploring policy from the last rows of each observed window."""
@@ -170,7 +179,7 @@ class ModelBasedAgent(Agent):
 
     def _last_rows(self, windows: Transition) -> Transition:
         """Where rollouts start. The earlier rows only supply history."""
-        return indexed(windows, np.s_[:, -(self.options.in_effect("window_starts") or self.options.window_length) :])
+        return indexed(windows, np.s_[:, -self._start_rows :])
 
     def _critic_loss(
         self, state: AgentState, imagine: Callable[..., Imagined], model: Params, observed: Transition
@@ -231,7 +240,7 @@ class ModelBasedAgent(Agent):
 
     def state_to_store(self, carry: Carry) -> Array | None:
         if self.model.stores_states:
-            return carry[0] if self.planner else carry
+            return self.model.state_to_store(carry[0] if self.planner else carry)
         return None
 
     def extras(self, simulator: TaskState) -> Extras:
@@ -246,11 +255,11 @@ class ModelBasedAgent(Agent):
     def _seeing(self, state: AgentState, rows: Transition, model: Params) -> AgentState:
         params = dict(state.params)
         params["model"] = self._frozen_model.restored(model, params["model"])
-        seen = rows if self.model.features_are_observations else rows._replace(obs=None, next_obs=None)
+        seen = self.model.rows_to_scale_by(rows)
         learner = self.learner.on_rows(params["learner"], seen)
         params["learner"] = self._frozen_learner.restored(learner, params["learner"])
         if self.mask_model.is_learned:
-            params[MASK_MODEL] = self.mask_model.on_rows(params[MASK_MODEL], rows)
+            params[MASK_MODEL] = self.mask_model.on_rows(params[MASK_MODEL], seen)
         return state._replace(params=params)
 
 

@@ -68,6 +68,7 @@ class Model:
     """Unless a subclass says otherwise, it has no parameters, and its features are the flat observation."""
 
     stores_states = False  # in replay, for windows to start from
+    shares_windows = False  # if so, the learner's rows are cut from the model's windows, which it has observed already
 
     def __init__(self, options: Any, task: Task) -> None:
         self.options = options
@@ -77,6 +78,10 @@ class Model:
     @property
     def features_are_observations(self) -> bool:
         return type(self).encode is Model.encode and type(self).observe is Model.observe
+
+    @property
+    def features_begin_with_observations(self) -> bool:
+        return self.features_are_observations
 
     def init(self, key: Array) -> dict[str, Params]:
         return {}
@@ -99,6 +104,10 @@ class Model:
         """Update the statistics with new real rows [E, ...]."""
         return params
 
+    def rows_to_scale_by(self, rows: Transition) -> Transition:
+        """Real rows [E, ...] for the learner's statistics. Their observations are None, unless features have units."""
+        return rows if self.features_are_observations else rows._replace(obs=None, next_obs=None)
+
     def on_dataset(self, params: Params, rows: Transition) -> Params:
         """See all of a dataset's rows [N, ...], in time order, before anything else."""
         return self.on_rows(params, rows)
@@ -119,8 +128,12 @@ class Model:
         """[B, F], once each observed row's next observation has been seen."""
         return self.encode(params, rows.next_obs, key)
 
+    def state_to_store(self, carry: Carry) -> Array:
+        """[E, F], if it `stores_states`: what it needs of its carry to go on with a window."""
+        return carry
+
     def states_to_store(self, observed: Transition) -> Array | None:
-        """[B, L, F], if it `stores_states`: its carry at each row of observed windows."""
+        """[B, L, F], if it `stores_states`: that at each row of observed windows."""
         return None
 
 

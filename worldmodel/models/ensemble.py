@@ -24,7 +24,7 @@ from worldmodel.models.rollouts import TRUSTED, ImaginedStep
 from worldmodel.models.statistics import STATISTICS, fading, with_rows
 from worldmodel.networks.layers import MLP
 from worldmodel.networks.observations import flatten
-from worldmodel.networks.one_hot import Features
+from worldmodel.networks.one_hot import Features, dense
 from worldmodel.replay.ring import Transition
 
 SMALLEST_STD = 0.01
@@ -50,14 +50,14 @@ class Ensemble(ModelWithHeads):
 
     def __init__(self, options: EnsembleOptions, task: Task) -> None:
         super().__init__(options, task, options.network.model_copy(update={"hidden_units": options.head_units}))
-        self.normalizes = True
+        self.normalizes, self.feature_size = True, self.obs_size
         self.member = MLP(options.network, 2 * self.obs_size, output_scale=0.1)
         self.linear = MLP(options.network.model_copy(update={"hidden_layers": 0}), self.obs_size, output_scale=0.0)
         self._whole = np.resize(task.observations.whole, self.obs_size)
 
     def init(self, key: Array) -> dict[str, Params]:
         heads_key, *keys = jax.random.split(key, self.options.members + 1)
-        obs, action = jnp.zeros((1, self.obs_size)), self.action_input(self.no_action())
+        obs, action = jnp.zeros((1, self.feature_size)), self.action_input(self.no_action())
         networks = {"members": self.member} | ({"linear": self.linear} if self.options.linear else {})
         params = {
             name: {str(number): network.init(key, obs, action) for number, key in enumerate(keys)}
@@ -96,8 +96,9 @@ class Ensemble(ModelWithHeads):
         The last term makes u, the usual disagreement, the mean of the disagreement d on real rows.
         """
         obs, next_obs = flatten(rows.obs), flatten(rows.next_obs)
+        before, after = dense(self.features(self.starts(params, rows, key))), self.features_after(params, rows, key)
         scale, change = params[STATISTICS]["obs"], params[STATISTICS]["change"]
-        predictions = self.predict(params, obs, rows.action)
+        predictions = self.predict(params, before, rows.action)
         target = Scale(change["mean"], deviation(change)).standardised(next_obs - obs)[None]
         mean, std, logit = predictions
         error = optax.huber_loss(mean - target, delta=self.options.huber) / self.options.huber
@@ -105,7 +106,7 @@ class Ensemble(ModelWithHeads):
         flag = bernoulli_nll(logit, 1.0 * (next_obs > scale["low"][None])[None])
         entries = jnp.where(along(real, scale["two_valued"]), flag, real)
 
-        terms = self.head_losses(params, obs, rows, next_obs) | {"obs_loss": entries.sum(axis=(0, 2))}
+        terms = self.head_losses(params, before, rows, after) | {"obs_loss": entries.sum(axis=(0, 2))}
         return self._weighted(params, hyper, terms, predictions)
 
     def _weighted(
@@ -125,7 +126,7 @@ class Ensemble(ModelWithHeads):
             first += jnp.stack([self.linear(params["linear"][str(number)], *inputs) for number in range(len(first))])
         std = SMALLEST_STD + jax.nn.softplus(second)  # an exponential would overflow where this is a flag's logit
         # The second term lets a flag keep its value without the hidden layers having to copy it.
-        sign = jnp.where(obs > params[STATISTICS]["obs"]["low"][None], 1, -1)
+        sign = jnp.where(self.decode(params, obs) > params[STATISTICS]["obs"]["low"][None], 1, -1)
         return MemberOutputs(first, std, first + (second + 1) * sign[None])
 
     def member_disagreement(self, params: Params, state: Array, action: Array) -> Array:

@@ -1,5 +1,6 @@
 """Which actions are legal in an imagined state, where there is no environment to say."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -29,7 +30,7 @@ class MaskModel:
     def __init__(self, model: Model, task: Task, learner_options: Any) -> None:
         self._task = task
         self._masks: Any = task.masks
-        self._sees_observations = getattr(model, "features_are_observations", False)
+        self._sees_observations = getattr(model, "features_begin_with_observations", False)
         self._actions = task.masked_actions if imagines(model) else None
         self.is_learned = bool(self._actions) and not (self._sees_observations and getattr(task.masks, "place", None))
         network = getattr(learner_options, "network", None)  # a plug-in may have none
@@ -40,7 +41,9 @@ class MaskModel:
         """[..., A] for features [..., F], given all the agent's parameters. None, if the task has no masks."""
         if self.is_learned:
             return self._logits(params[MASK_MODEL], features) > 0
-        return self._masks.of_agent(self._task.mask_in(dense(features))) if self._actions else None
+        if not self._actions:
+            return None
+        return self._masks.of_agent(self._task.mask_in(dense(features)[..., : math.prod(self._task.obs_spec.shape)]))
 
     def added_to(self, params: dict[str, Params], rollout: Rollout) -> Rollout:
         return rollout._replace(action_masks=self(params, rollout.features)) if self._actions else rollout

@@ -58,6 +58,13 @@ def as_windows(rows: PyTree, count: int) -> PyTree:
     return jax.tree.map(lambda x: x.reshape(count, len(x) // count, *x.shape[1:]), rows)
 
 
+def pieces(key: Array, windows: Transition, count: int, length: int) -> Transition:
+    """Shorter windows [count, length, ...], drawn uniformly from within windows [B, L, ...]."""
+    choices = windows.reward.shape[1] - length + 1
+    window, first = jnp.divmod(jax.random.randint(key, (count, 1), 0, len(windows.reward) * choices), choices)
+    return gather(windows, window, first + jnp.arange(length)[None])
+
+
 def episode_starts(windows: Transition) -> Array:
     """[B, L]: the rows before which nothing of their episode is in the window."""
     return jnp.roll(windows.terminated | windows.truncated, 1, axis=1).at[:, 0].set(True)

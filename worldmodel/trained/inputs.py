@@ -35,7 +35,7 @@ def are_usable(*batches: Array) -> Array:
 def batch_of(values: Any, shape: tuple[int, ...], what: str, task: Task | None = None) -> tuple[Array, bool]:
     """[B, *shape], and whether `values` was a single one. A `task` names the entries, for messages."""
     try:
-        values = _module_for(values).asarray(values)
+        values = module_for(values).asarray(values)
     except (TypeError, ValueError):
         values = np.asarray(None)
     if values.dtype.kind == "O":
@@ -64,12 +64,29 @@ def observations_of(setup: Setup, obs: Any, who: str) -> tuple[Array, bool]:
     if _is_in_own_form(task, obs):
         try:
             with np.errstate(over="ignore"):  # what overflows is refused below
-                obs = observations.encode(obs, _module_for(obs), observations.leading_axes(obs))
+                obs = observations.encode(obs, module_for(obs), observations.leading_axes(obs))
         except Misfit as misfit:
             raise InputError(f"{who} was given an observation {misfit}") from None
-    shape = _shape(obs)
+    shape = shape_of(obs)
     is_frame = task.obs_spec.shape not in (shape, shape[1:]) and task.frame_spec.shape in (shape, shape[1:])
     return batch_of(obs, (task.frame_spec if is_frame else task.obs_spec).shape, f"{who} takes observations", task)
+
+
+def sequence_of(setup: Setup, observations: Any, who: str) -> tuple[Array, bool]:
+    """[T, B, ...] from T observations or batches of them, as a list or along a first axis; and whether B was absent."""
+    shape = shape_of(observations)
+    if isinstance(observations, list) and len(observations):
+        batches, singles = zip(*(observations_of(setup, each, who) for each in observations), strict=True)
+        if len({each.shape for each in batches}) > 1:
+            raise InputError(f"{who} was given a sequence whose batches differ in size")
+        return module_for(batches).stack(batches), all(singles)
+    if shape[2:] == setup.task.obs_spec.shape and len(shape) > 1:
+        rows, _ = observations_of(setup, observations.reshape(-1, *shape[2:]), who)
+        return rows.reshape(shape), False
+    rows, single = observations_of(setup, observations, who)
+    if single or not len(rows):
+        raise InputError(f"{who} takes a sequence of observations here; for a single one, call encode")
+    return rows[:, None], True
 
 
 def in_order(values: Any, columns: Sequence[str] | None, what: str) -> Any:
@@ -78,7 +95,7 @@ def in_order(values: Any, columns: Sequence[str] | None, what: str) -> Any:
     if not (named and columns):
         return values
     try:
-        return _module_for(named).stack([named[name] for name in columns], axis=-1)
+        return module_for(named).stack([named[name] for name in columns], axis=-1)
     except (TypeError, ValueError):
         raise InputError(f"{what} whose entries {', '.join(columns)} are not equally many numbers") from None
 
@@ -95,7 +112,7 @@ def masks_of(task: Task, given: Any, count: int, single: bool) -> Array | None:
     if task.masks is None:
         raise InputError("action_mask: this policy was trained without masks")
     try:
-        return jnp.reshape(task.masks.read(given, _module_for(given), () if single else (count,)), (count, -1))
+        return jnp.reshape(task.masks.read(given, module_for(given), () if single else (count,)), (count, -1))
     except Misfit as misfit:
         raise InputError(f"the policy was given an action mask {misfit}") from None
 
@@ -144,14 +161,15 @@ def _refuse_unusable(batch: np.ndarray, single: bool, what: str, task: Task | No
         raise InputError(f"{what} that are finite, and within ±{LARGEST:g}, but {place} is {rows[row, index]:g}")
 
 
-def _module_for(values: Any) -> Any:
+def module_for(values: Any) -> Any:
+    """NumPy, unless JAX is tracing the values, which then cannot be looked at."""
     return jnp if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(values)) else np
 
 
-def _shape(values: Any) -> tuple[int, ...]:
+def shape_of(values: Any) -> tuple[int, ...]:
     """(-1,) for what is no regular array."""
     try:
-        return values.shape if hasattr(values, "shape") else _module_for(values).asarray(values, float).shape
+        return values.shape if hasattr(values, "shape") else module_for(values).asarray(values, float).shape
     except (TypeError, ValueError):
         return (-1,)
 
@@ -163,12 +181,12 @@ def _is_in_own_form(task: Task, obs: Any) -> bool:
         return False
     if isinstance(obs, Mapping) or (isinstance(space, tuple) and isinstance(obs, tuple) and len(obs) == len(space)):
         return True
-    shape = _shape(obs)
+    shape = shape_of(obs)
     if isinstance(space, dict | tuple):
         lists_the_parts = isinstance(obs, list) and isinstance(space, tuple) and shape == (len(space),)
         return shape == (-1,) or (lists_the_parts and shape != task.frame_spec.shape)
     is_flat = {task.obs_spec.shape, task.frame_spec.shape} & {shape, shape[1:]}
-    return not is_flat or (_module_for(obs) is np and bool(((np.asarray(obs) < 0) | (np.asarray(obs) > 1)).any()))
+    return not is_flat or (module_for(obs) is np and bool(((np.asarray(obs) < 0) | (np.asarray(obs) > 1)).any()))
 
 
 def read_actions(text: str) -> Any:
@@ -186,9 +204,9 @@ def read_actions(text: str) -> Any:
 
 def checked_actions(actions: Any, translation: Actions, name: str) -> np.ndarray:
     """The agent's [N, ...], for actions in the environment's units. An action of one number needs no brackets."""
-    shape = translation.shape
+    shape, xp = translation.shape, module_for(actions)
     try:
-        values = np.asarray(actions, np.float64)
+        values = xp.asarray(actions, float)
     except (ValueError, TypeError, OverflowError):
         values = np.zeros(0)
     if values.ndim == 1 and np.prod(shape) == 1:
@@ -197,7 +215,7 @@ def checked_actions(actions: Any, translation: Actions, name: str) -> np.ndarray
         each = f"has shape {list(shape)}" if shape else "is one number"
         raise InputError(f"{name}: must be a list of actions, each of which {each}, not {brief(actions)}")
     values = values.clip(-1e38, 1e38).astype(np.float32)
-    if (outside := translation.are_outside(values)).any():
+    if xp is np and (outside := translation.are_outside(values)).any():
         whole = translation.whole.all()
         low, high = (x.astype(int if whole else np.float32).squeeze() for x in (translation.low, translation.high))
         allowed = f"whole numbers from {low} to {high}" if whole else f"between {low} and {high}"

@@ -47,7 +47,14 @@ def _history(model: Any) -> int:
     return (model.history or 1) if model and model.value_at("kind") in ("grid", "ensemble") else 1
 
 
+def _is_recurrent(model: Any) -> bool:
+    kind = model and model.value_at("kind")
+    return kind == "rssm" or (kind == "ensemble" and bool(model.in_effect("memory")))
+
+
 def _window_too_short(length: int, model: Any) -> Problems:
+    if length < 2 and model.value_at("kind") == "ensemble" and _is_recurrent(model):
+        yield "window_length", "must be at least 2 for agent.model.memory to learn; 16 suits most tasks"
     if length < (history := _history(model)):
         yield "window_length", f"must be at least agent.model.history ({history}), not {length}"
 
@@ -79,9 +86,10 @@ class ModelBasedOptions(Component, AgentOptions):
     )
     window_length: Size = Field(
         default_factory=lambda options: max(
-            16 if _kind(options, "model") == "rssm" else _history(options.get("model")), _n_step(options.get("learner"))
+            16 if _is_recurrent(options.get("model")) else _history(options.get("model")),
+            _n_step(options.get("learner")),
         ),
-        description="Consecutive rows in each window: 1, 16 for `rssm`, or the model's `history`; "
+        description="Consecutive rows in each window: 1, 16 for `rssm` or with a `memory`, or the model's `history`; "
         "and at least the learner's `real_n_step`.",
     )
     window_starts: Annotated[Size | None, IF_IMAGINING] = Field(
@@ -136,6 +144,7 @@ class ModelBasedOptions(Component, AgentOptions):
 
     def conflicts(self) -> Iterator[tuple[str, str]]:
         model, learner = self.value_at("used_model.kind"), self.value_at("learner.kind")
+        sees_latents = model == "latent" or _is_recurrent(self.used_model)
         rows = "window_starts" if self.in_effect("window_starts") and not self.real_batch_size else "window_length"
         if learner in ("dqn", "sac") and _n_step(self.learner) > getattr(self, rows):
             yield "learner.real_n_step", f"must be at most agent.{rows} ({getattr(self, rows)})"
@@ -148,12 +157,12 @@ class ModelBasedOptions(Component, AgentOptions):
         if (model, learner) == ("replay", "actor_critic"):
             reason = "it learns from rollouts of its own policy, and `replay` holds only the actions of older ones"
             yield "learner.kind", f"actor_critic needs a model that imagines: {reason}"
-        if getattr(self.learner, "encoder", None) in ("conv", "image") and model in ("latent", "rssm"):
+        if getattr(self.learner, "encoder", None) in ("conv", "image") and sees_latents:
             yield "learner.encoder", "Q sees latents here, not a grid; set agent.model.encoder instead"
         if self.in_effect("value_gradient") and (learner != "actor_critic" or self.model_updates > 1):
             yield "value_gradient", "needs the learner actor_critic, and one model update for each of its rollouts"
         yield from _window_too_short(self.window_length, self.used_model)
-        if getattr(self.learner, "anchors", 0) and model in ("latent", "rssm"):
+        if getattr(self.learner, "anchors", 0) and sees_latents:
             yield "learner.anchors", "the learner sees latents here, not a grid"
         if getattr(self.learner, "anchors", 0) and getattr(self.learner, "encoder", None) in ("conv", "image"):
             yield "learner.encoder", "must be mlp with agent.learner.anchors"

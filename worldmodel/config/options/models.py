@@ -80,6 +80,14 @@ _EnsembleDefaults = with_defaults(
 )
 
 
+class MemoryOptions(Section):
+    """A recurrent memory of the episode so far, for observations that are not the whole state."""
+
+    units: Size = Field(32, description="The size of the memory.")
+    latents: Size = Field(16, description="The numbers read from it, which members and learner see.")
+    stride: Size = Field(1, description="The members learn from one in this many rows of a window.")
+
+
 class EnsembleOptions(_EnsembleDefaults):  # type: ignore[valid-type, misc]
     """Several probabilistic models of the next observation, in any units. Where they disagree, it is trusted less."""
 
@@ -123,6 +131,7 @@ class EnsembleOptions(_EnsembleDefaults):  # type: ignore[valid-type, misc]
     )
     bonus_steps: Positive = Field(10_000.0, description="The bonus falls to 0 as the model sees this many real rows.")
     penalty: Weight = Field(0.0, description="As `bonus`, but subtracted, and for good: for learning from a dataset.")
+    memory: Annotated[MemoryOptions | None, IF_ONE_ROW] = None
     history: Whole | None = Field(
         None,
         ge=1,
@@ -134,6 +143,8 @@ class EnsembleOptions(_EnsembleDefaults):  # type: ignore[valid-type, misc]
     def build(self, task: Any, **more: Any) -> Any:
         if self.history:
             return import_object("worldmodel.models.history:HistoryEnsemble")(self, task, **more)
+        if self.memory:
+            return import_object("worldmodel.models.latent_ensemble:LatentEnsemble")(self, task, **more)
         return super().build(task, **more)
 
 

@@ -1,4 +1,4 @@
-"""A stored world model, as functions of NumPy arrays."""
+"""A stored world model, as functions of NumPy arrays that JAX can also transform."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -10,10 +10,19 @@ import numpy as np
 from jax import Array
 
 from worldmodel.errors import InputError
+from worldmodel.maths.pytrees import PyTree
 from worldmodel.models.contract import TimeStep, is_learned
 from worldmodel.models.states import Packing, are_alike, dense_state, observed_state
 from worldmodel.replay.ring import blank_rows
-from worldmodel.trained.inputs import batch_of, checked_actions, in_order, observations_of
+from worldmodel.trained.inputs import (
+    batch_of,
+    checked_actions,
+    in_order,
+    module_for,
+    observations_of,
+    sequence_of,
+    shape_of,
+)
 from worldmodel.trained.policy import Policy
 from worldmodel.trained.stored import PathLike, StoredRun
 
@@ -27,7 +36,10 @@ class Imagined(NamedTuple):
 
 
 class WorldModel:
-    """A state is a vector [F], or a batch of them [B, F]. Each call samples afresh, unless it is given a `key`."""
+    """A state is a vector [F], or a batch of them [B, F]. Each call samples afresh, unless it is given a `key`.
+
+    Every method works inside `jax.grad` and `jax.jit`. It then gives JAX's arrays, and checks only shapes.
+    """
 
     def __init__(self, policy: Policy) -> None:
         agent = policy.setup.agent
@@ -47,7 +59,8 @@ class WorldModel:
         self._packing = Packing((state, (np.ones(1, bool), carry) if self._keeps_carry else None))
         self.state_size: int = self._packing.size
         self._observe = jax.jit(self._state_after)
-        self._step = jax.jit(self._imagine_one_step)
+        self._observe_all = jax.jit(self._states_after)
+        self._imagine = jax.jit(self._imagined)
         self._decode = jax.jit(self._expected_observations)
 
     def encode(self, obs: Any, previous: Any = None, action: Any = None, *, key: Array | None = None) -> np.ndarray:
@@ -57,8 +70,7 @@ class WorldModel:
         only a recurrent model reads them. A Series or a DataFrame is read by name.
         """
         batch, single = observations_of(self._setup, obs, "the model")
-        if batch.shape[1:] != self._task.obs_spec.shape:
-            raise InputError(f"the model takes stacks of frames, of shape {self._task.obs_spec.shape}")
+        self._refuse_single_frames(batch.shape[1:])
         timestep, carry = TimeStep.at_start(batch, self._task.action_space), self._model.initial_carry(len(batch))
         if (previous is None) != (action is None):
             raise InputError("encode needs both the previous state and the action taken in it, or neither")
@@ -71,33 +83,61 @@ class WorldModel:
                     f"encode got {len(batch)} observations, {len(previous)} states and {len(actions)} actions"
                 )
             timestep, carry = TimeStep(batch, jnp.asarray(actions), ~timestep.first), self._carry_in(previous)
-        states = np.asarray(self._observe(self.params, carry, timestep, self._key(key)))
+        states = _returned(self._observe(self.params, carry, timestep, self._key(key))[1])
         return states[0] if single else states
+
+    def encode_sequence(self, observations: Any, actions: Any, *, key: Array | None = None) -> np.ndarray:
+        """The state [T, F] after each of an episode's first T observations, given the T − 1 actions between them.
+
+        For a batch of episodes, observations are [T, B, ...], actions [T − 1, B, ...], and the states [T, B, F].
+        """
+        obs, single = sequence_of(self._setup, observations, "the model")
+        self._refuse_single_frames(obs.shape[2:])
+        (length, size), given = obs.shape[:2], shape_of(actions := self._in_order(actions))[:1]
+        if given != (length - 1,):
+            raise InputError(f"actions: give the {length - 1} that lie between {length} observations")
+        timestep = TimeStep.at_start(obs[0], self._task.action_space)
+        taken = self._actions(actions, size, single) if length > 1 else timestep.last_action[None][:0]
+        last_actions = module_for(taken).concatenate([timestep.last_action[None], taken])
+        first: Any = np.repeat(np.arange(length)[:, None] == 0, size, axis=1)
+        steps = TimeStep(obs, last_actions, first)
+        states = _returned(self._observe_all(self.params, self._padded(steps, key)))[:length]
+        return states[:, 0] if single else states
 
     def imagine(self, state: Any, actions: Any, *, key: Array | None = None) -> Imagined:
         """Take `actions` [H, ...] in the environment's units; for a batch of states, also [H, B, ...]."""
         starts, single = batch_of(state, (self.state_size,), "the model takes states")
-        space, shape, actions = self._task.actions, self._task.actions.shape, self._in_order(actions)
-        if not single and np.shape(actions)[1:] == (len(starts), *shape):
-            taken = checked_actions(np.reshape(actions, (-1, *shape)), space, "actions")
-            taken = taken.reshape(-1, len(starts), *taken.shape[1:])
-        else:
-            taken = np.repeat(checked_actions(actions, space, "actions")[:, None], len(starts), axis=1)
-        steps = []
-        for action, step_key in zip(taken, jax.random.split(self._key(key), len(taken)), strict=True):
-            starts, *outcomes = self._step(self.params, starts, action, step_key)
-            steps.append((starts, *outcomes))
-        return Imagined(*(np.stack(x)[:, 0] if single else np.stack(x) for x in zip(*steps, strict=True)))
+        taken = self._actions(self._in_order(actions), len(starts), single)
+        steps = (_returned(x)[: len(taken)] for x in self._imagine(self.params, starts, self._padded(taken, key)))
+        return Imagined(*(x[:, 0] if single else x for x in steps))
 
     def decode(self, states: Any) -> np.ndarray:
         """The expected observations of states [..., F]: for bool observations, each entry's probability."""
         if not self._model.has_decoder:
             raise InputError("this model has no decoder")
-        states = np.asarray(states, np.float32)
+        states = module_for(states).asarray(states, np.float32)
         if states.shape[-1:] != (self.state_size,):
             raise InputError(f"the model takes states of shape [..., {self.state_size}], not {list(states.shape)}")
         batch, _ = batch_of(states.reshape(-1, self.state_size), (self.state_size,), "the model takes states")
-        return np.asarray(self._decode(self.params, batch)).reshape(states.shape[:-1] + self._task.obs_spec.shape)
+        return _returned(self._decode(self.params, batch)).reshape(states.shape[:-1] + self._task.obs_spec.shape)
+
+    def _refuse_single_frames(self, shape: tuple[int, ...]) -> None:
+        if shape != self._task.obs_spec.shape:
+            raise InputError(f"the model takes stacks of frames, of shape {self._task.obs_spec.shape}")
+
+    def _actions(self, actions: Any, size: int, single: bool) -> Any:
+        """The agent's [H, B, ...], from actions for each of the batch, or for all of it alike."""
+        space, shape = self._task.actions, self._task.actions.shape
+        if single or shape_of(actions)[1:] != (size, *shape):
+            return checked_actions(actions, space, "actions")[:, None].repeat(size, axis=1)
+        taken = checked_actions(module_for(actions).asarray(actions).reshape(-1, *shape), space, "actions")
+        return taken.reshape(-1, size, *taken.shape[1:])
+
+    def _padded(self, steps: PyTree, key: Array | None) -> tuple[PyTree, Array]:
+        """Steps [T, ...] and a key for each, lengthened to a power of two, so that few lengths need a compilation."""
+        length, xp = len(jax.tree.leaves(steps)[0]), module_for(steps)
+        order = np.minimum(np.arange(1 << (length - 1).bit_length()), length - 1)
+        return jax.tree.map(lambda x: xp.asarray(x)[order], steps), jax.random.split(self._key(key), len(order))
 
     def _in_order(self, actions: Any) -> Any:
         """A table's actions may be given by name."""
@@ -108,27 +148,38 @@ class WorldModel:
         state, beside = self._packing.unpack(vectors)
         if not self._keeps_carry:
             return state if self._carry_is_state else None
-        if not beside[0].all():
+        if module_for(vectors) is np and not beside[0].all():
             raise InputError("this model's memory is not its state, so `previous` must come from encode, not imagine")
         return beside[1]
 
-    def _state_after(self, params: Any, carry: Any, timestep: TimeStep, key: Array) -> Array:
+    def _state_after(self, params: Any, carry: Any, timestep: TimeStep, key: Array) -> tuple[Any, Array]:
         carry, state = observed_state(self._model, params, carry, timestep, key)
-        return self._packing.pack((state, (jnp.ones_like(timestep.first), carry) if self._keeps_carry else None))
+        beside = (jnp.ones_like(timestep.first), carry) if self._keeps_carry else None
+        return carry, self._packing.pack((state, beside))
+
+    def _states_after(self, params: Any, steps: tuple[TimeStep, Array]) -> Array:
+        carry = self._model.initial_carry(steps[0].first.shape[1])
+        return jax.lax.scan(lambda carry, step: self._state_after(params, carry, *step), carry, steps)[1]
 
     def _expected_observations(self, params: Any, vectors: Array) -> Array:
         return self._model.decode(params, self._model.features(self._packing.unpack(vectors)[0]))
 
-    def _imagine_one_step(self, params: Any, vectors: Array, action: Array, key: Array) -> tuple[Array, ...]:
-        """Only a single step is compiled, so that a new horizon needs no new compilation."""
-        state, beside = self._packing.unpack(vectors)
-        next_state = dense_state(self._model.step(params, state, action, key))
-        next_vectors = self._packing.pack((next_state, jax.tree.map(jnp.zeros_like, beside)))
-        return next_vectors, *self._model.outcomes(params, state, action, next_state)
+    def _imagined(self, params: Any, starts: Array, steps: tuple[Array, Array]) -> tuple[Array, ...]:
+        def advance(vectors: Array, step: tuple[Array, Array]) -> tuple[Array, tuple[Array, ...]]:
+            (state, beside), (action, key) = self._packing.unpack(vectors), step
+            next_state = dense_state(self._model.step(params, state, action, key))
+            vectors = self._packing.pack((next_state, jax.tree.map(jnp.zeros_like, beside)))
+            return vectors, (vectors, *self._model.outcomes(params, state, action, next_state))
+
+        return jax.lax.scan(advance, starts.astype(jnp.float32), steps)[1]
 
     def _key(self, key: Array | None) -> Array:
         self._calls += key is None
         return jax.random.key(self._calls) if key is None else key
+
+
+def _returned(values: Array) -> Any:
+    return module_for(values).asarray(values)
 
 
 def load_model(
@@ -140,7 +191,7 @@ def load_model(
     plug_ins: Iterable[Any] = (),
     trust_code: bool = False,
 ) -> WorldModel:
-    """The learned model of a stored run, with `encode`, `imagine` and `decode`.
+    """The learned model of a stored run, with `encode`, `encode_sequence`, `imagine` and `decode`.
 
     Args:
         path: The run folder.

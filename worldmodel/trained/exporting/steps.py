@@ -148,7 +148,7 @@ class _Ports:
         """A model that has states of its own knows what is typical, which may be far from 0, as a meter is."""
         rows = {_name("observation", part): _rows_within(part) for part in self._observed}
         model, random = self._policy.setup.agent.model, np.random.default_rng(0)
-        if not (self._is_row and is_learned(model)) or model.features_are_observations:
+        if not (self._is_row and is_learned(model)) or model.features_begin_with_observations:
             return rows
         params, start = self._policy.params["model"], blank_rows(self._task, TRIED_ROWS).obs
         timestep = TimeStep.at_start(start, self._task.action_space)
