@@ -20,7 +20,7 @@ from jax import Array
 from environments.contract import SUCCESS_FLAGS, Box, EnvError, as_space
 from environments.drawing import resized
 from environments.goal import Goal
-from environments.host.copies import Copy, Recipe
+from environments.host.copies import Copy, Deferred, Recipe
 from environments.host.task import HostEnvironment
 from environments.names import match_name, raised, suggest
 from environments.options import Option, check_options, options_of
@@ -185,7 +185,10 @@ class _Drawn(gymnasium.ObservationWrapper):
         super().__init__(env)
         self.observation_space, self._size = gymnasium.spaces.Box(0, 255, (size, size, 3), np.uint8), size
 
-    def observation(self, _: Any) -> np.ndarray:
+    def observation(self, _: Any) -> Deferred:
+        return Deferred(self._resized_picture)
+
+    def _resized_picture(self) -> np.ndarray:
         if (picture := np.asarray(self._picture())).ndim not in (2, 3):
             raise EnvError("env.pixels: render must return a picture, as it does with render_mode='rgb_array'")
         return resized(picture, self._size)

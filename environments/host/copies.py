@@ -4,6 +4,7 @@ import contextlib
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,16 @@ class Recipe:
     repeats: int = 1
     stickiness: float = 0.0
     delay: int = 0  # decisions
+
+
+class Deferred:
+    """An observation that is dear to make, and is made when it is read. Of a repeated action, only the last is."""
+
+    def __init__(self, make: Callable[[], np.ndarray]) -> None:
+        self.made = cache(make)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.made(), dtype, copy=copy)
 
 
 class Seen(NamedTuple):
@@ -132,6 +143,8 @@ class Copy:
         return result
 
     def _observation(self, source: str) -> np.ndarray:
+        if isinstance(self._given, Deferred):
+            self._given = self._run(source, self._given.made)
         try:
             given = self.recipe.observations.encode(self._given)
         except Misfit as misfit:

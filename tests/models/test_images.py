@@ -212,6 +212,27 @@ def test_any_task_that_can_draw_itself_gives_pixels(name):
     assert (rows.obs.shape, rows.obs.dtype, (rows.obs != rows.next_obs).any()) == ((12, 32, 32, 3), np.uint8, True)
 
 
+@pytest.mark.parametrize("noise", [0, 1])
+def test_a_repeated_action_is_drawn_once_unless_its_noise_needs_each_picture(noise):
+    drawn = []
+
+    class Counting(Fading):
+        def step(self, action):
+            return np.zeros(1), 0.0, False, False, {}
+
+        def render(self):
+            drawn.append(1)
+            return super().render()
+
+    task = build_task(EnvOptions(name=Counting, pixels=32, action_repeat=4, observation_noise=noise))
+    counts = []
+    for steps in (2, 5):
+        drawn.clear()
+        play(task, steps)
+        counts.append(len(drawn))
+    assert counts[1] - counts[0] == 3 * (4 if noise else 1)
+
+
 def test_what_cannot_be_drawn_or_is_no_image_is_refused():
     with pytest.raises(InputError, match="cannot draw itself"):
         build_task(EnvOptions(name="Inventory", pixels=32))
