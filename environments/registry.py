@@ -25,6 +25,7 @@ BUILT_IN = {
     "Reacher": "environments.goals.tabletop:Reacher",
     "Pusher": "environments.goals.tabletop:Pusher",
     "Inventory": "environments.inventory:Inventory",
+    "FaintGoal": "environments.faint_goal:FaintGoal",
 }
 
 # Known without importing JAX, so that a config can switch tasks and keep what they share. A test checks it.
@@ -39,6 +40,7 @@ BUILT_IN_DEFAULTS: dict[str, dict[str, Any]] = {
     "Reacher": _GOAL,
     "Pusher": _GOAL,
     "Inventory": {},
+    "FaintGoal": {},
 }
 BUILT_IN_OPTIONS = {name: tuple(defaults) for name, defaults in BUILT_IN_DEFAULTS.items()}
 CONTINUING = ("PanFlute", "ButtonGrid")

@@ -63,7 +63,7 @@ def chosen(config, **changes):
         (PENDULUM, {}, ("ensemble", "sac", 0.975)),
         (PENDULUM, {"env__action_repeat": 4}, ("ensemble", "sac", 0.95)),
         (CART_POLE, {"env__max_episode_steps": 5000}, ("ensemble", "dqn", 0.995)),
-        (CART_POLE, {"agent__memory": True}, ("rssm", "dqn", 0.99)),
+        ({"env": {"name": "ProcMaze"}}, {"agent__memory": True}, ("rssm", "dqn", 0.95)),
         (CART_POLE, {"agent__model__kind": "latent", "agent__learner__gamma": 0.5}, ("latent", "dqn", 0.5)),
         (PENDULUM, {"agent__learner__kind": "actor_critic"}, ("ensemble", "actor_critic", 0.975)),
         ({"env": {"name": Counter}}, {}, ("ensemble", "dqn", 0.99)),
@@ -113,12 +113,30 @@ def test_symbols_get_short_rollouts_and_no_bonus(space, value, horizon):
         ({}, True),
         ({"agent__model__kind": "plugged:LinearModel"}, True),
         ({"agent__learner__through_model": False}, False),
-        ({"agent__memory": True}, False),
+        ({"agent__model__kind": "rssm"}, False),
         ({"env__pixels": 32}, False),
+        ({"env__pixels": 32, "agent__model__kind": "ensemble"}, True),
     ],
 )
 def test_the_actor_learns_through_a_model_of_vectors(changes, through_model):
     assert chosen(PENDULUM, **changes)["agent"]["learner"]["through_model"] == through_model
+
+
+@pytest.mark.parametrize(
+    ("config", "changes", "remembers"),
+    [
+        (PENDULUM, {}, True),
+        (CART_POLE, {}, True),
+        (CART_POLE, {"agent__memory": False}, False),
+        (CART_POLE, {"agent__model__memory": None}, False),
+        (CART_POLE, {"agent__window_length": 1}, False),
+        ({"env": {"name": Board, "high": 2}}, {"agent__memory": True, "agent__model__kind": "ensemble"}, True),
+    ],
+)
+def test_the_ensemble_remembers_unless_something_rules_that_out(config, changes, remembers):
+    plan, (line,) = planned(config, **changes)
+    agent = plan.points[0].config.agent
+    assert (agent.model.memory is not None, agent.window_length == 16, "with a memory" in line) == (remembers,) * 3
 
 
 def test_the_name_of_a_task_does_not_matter():
@@ -135,7 +153,7 @@ def test_without_a_gradient_through_the_model_the_control_gets_more_updates_and_
 
 
 def test_the_control_has_the_same_learner_updates_and_real_rows():
-    method, control = chosen(CART_POLE), chosen(CART_POLE, agent__imagine=False)
+    method, control = chosen(CART_POLE, agent__memory=False), chosen(CART_POLE, agent__imagine=False)
     assert control["agent"].pop("imagine") is False
     assert control == method | {"agent": {name: method["agent"][name] for name in control["agent"]}}
     assert {"learner", "learner_updates", "real_batch_size"} <= set(control["agent"])
@@ -189,8 +207,8 @@ def test_each_point_of_a_sweep_gets_its_own_choice():
     plan, _ = planned({"sweep": {"env.name": ["gymnax/Pendulum-v1", "gymnax/CartPole-v1"]}} | PENDULUM)
     assert [point.config.agent.learner.kind for point in plan.points] == ["sac", "dqn"]
     plan, _ = planned(CART_POLE | {"sweep": {"agent.memory": [False, True], "agent.learner.lr": [0.1, 0.2]}})
-    found = [(point.config.agent.model.kind, point.config.agent.learner.lr) for point in plan.points]
-    assert found == [("ensemble", 0.1), ("ensemble", 0.2), ("rssm", 0.1), ("rssm", 0.2)]
+    found = [(bool(point.config.agent.model.memory), point.config.agent.learner.lr) for point in plan.points]
+    assert found == [(False, 0.1), (False, 0.2), (True, 0.1), (True, 0.2)]
 
 
 @pytest.mark.parametrize(
@@ -250,7 +268,7 @@ def test_the_control_of_any_agent_keeps_its_models_batch():
     assert (agent.batch_size, agent.window_length) == (16, 16)
 
 
-@pytest.mark.parametrize("changes", [{"agent__imagine": False}, {"agent__model__kind": "ensemble"}])
+@pytest.mark.parametrize("changes", [{"agent__imagine": False}, {"agent__model__kind": "latent"}])
 def test_it_says_when_memory_is_asked_for_in_vain(changes):
     assert "there is no memory" in planned(CART_POLE, agent__memory=True, **changes)[1][0]
 
@@ -259,11 +277,15 @@ def test_it_says_when_memory_is_asked_for_in_vain(changes):
     ("changes", "path", "expected"),
     [
         ({"agent__learner__real_n_step": None}, "agent.real_batch_size", None),
-        ({"agent__learner__real_n_step": 5}, "agent.window_length", 5),
+        ({"agent__learner__real_n_step": 20}, "agent.window_length", 20),
         ({"agent__window_length": 1}, "agent.learner.real_n_step", 1),
-        ({"agent__memory": True, "agent__window_length": 4}, "agent.window_starts", 4),
+        ({"agent__model__kind": "rssm", "agent__window_length": 4}, "agent.window_starts", 4),
         ({"agent__window_length": 32, "loop__num_envs": 8, "steps": 2000}, "loop.learning_starts", 256),
-        ({"agent__memory": True, "loop__num_envs": 2, "loop__devices_per_run": 2}, "agent.learner_batch_size", 4),
+        (
+            {"agent__model__kind": "rssm", "loop__num_envs": 2, "loop__devices_per_run": 2},
+            "agent.learner_batch_size",
+            4,
+        ),
     ],
 )
 def test_its_own_values_give_way_to_the_users(changes, path, expected):

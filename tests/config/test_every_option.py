@@ -142,7 +142,8 @@ def options(cls, prefix="", home=HOMES[""]):
         path, config = prefix + name, home
         for mark in (mark for mark in field.metadata if isinstance(mark, OnlyIf)):
             if trees.get(resolved(home), prefix + mark.switch) not in mark.values:
-                switched = make_plan(resolved(home) | {"extends": None}, {prefix + mark.switch: mark.values[0]})
+                base = beside_an_encoder(home) if mark.switch == "encoder" else home
+                switched = make_plan(resolved(base) | {"extends": None}, {prefix + mark.switch: mark.values[0]})
                 config = switched.points[0].config.as_dict()
         if kinds := kinds_of(field):
             for kind, section in kinds.items() if path != "agent.model" or home is not FITTING else ():
@@ -157,6 +158,10 @@ def options(cls, prefix="", home=HOMES[""]):
             yield from options(sections[0], f"{path}.", config)
         elif name != "kind" and prefix != "report.":  # which only labels; see test_suites.py
             yield "", path, field, config
+
+
+def beside_an_encoder(config):
+    return HOMES["agent.model.memory"] if config is HOMES["agent.model=ensemble"] else config
 
 
 def resolved(config):
@@ -324,7 +329,8 @@ ALL = list(options(Config))
 @pytest.mark.parametrize(("path", "field", "config"), [x[1:] for x in ALL], ids=[f"{x[0]}:{x[1]}" for x in ALL])
 def test_an_option_has_an_effect(path, field, config, folder, monkeypatch):
     monkeypatch.chdir(folder)
-    if path.endswith(("encoder", "image.depth", "image.patch", "random_shift")):
+    if path.endswith(("encoder", "image.depth", "image.patch", "embedding", "random_shift")):
+        config = beside_an_encoder(config)
         is_discrete = trees.get(resolved(config), "agent.learner.kind") == "dqn"
         config = config | {
             "env": {"name": "gymnax/" + ("Catch-bsuite" if is_discrete else "Pendulum-v1"), "pixels": 32}

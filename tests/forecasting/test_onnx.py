@@ -38,6 +38,7 @@ class Shop:
 
 
 IMAGE = {"encoder": "image", "image": {"depth": 1, "patch": 4}}
+REMEMBERING = {"agent__model__memory": {"units": 4, "latents": 2}, "agent__window_length": 4}
 FAMILIES = {
     "dqn, with spaces and masks": tiny(
         "ensemble", {"name": Shop, "frame_stack": 2}, agent__learner__normalize_data=True
@@ -48,6 +49,10 @@ FAMILIES = {
         "rssm", PENDULUM | {"pixels": 32}, agent__learner__kind="actor_critic", agent__model=IMAGE
     ),
     "sac as a learner": tiny("ensemble", PENDULUM, agent__learner={"kind": "sac", "scale_rows": 100}),
+    "with a memory": tiny("ensemble", PENDULUM, agent__learner__kind="sac", **REMEMBERING),
+    "the ensemble, from pixels": tiny(
+        "ensemble", PENDULUM | {"pixels": 32}, agent__learner__kind="sac", agent__model=IMAGE, **REMEMBERING
+    ),
     "sac": tiny_soft("sac"),
     "crl": tiny_soft("crl"),
     "td3": tiny_soft("td3", agent__normalize_states=True),
@@ -101,14 +106,19 @@ def test_a_policy_acts_as_ours_does(family):
 
 
 @pytest.mark.parametrize(
-    "config", [tiny("rssm", PENDULUM, agent__learner__kind="actor_critic"), tiny("ensemble", {"name": Shop})]
+    "config",
+    [
+        tiny("rssm", PENDULUM, agent__learner__kind="actor_critic"),
+        tiny("ensemble", {"name": Shop}),
+        FAMILIES["with a memory"],
+    ],
 )
 def test_a_model_imagines_as_ours_does(config):
     policy, quiet = untrained(config), worldmodel.quiet_key()
     model, (run, given, _) = WorldModel(policy), in_onnx(model_step(policy, quiet))
     inputs, own = observations(given, np.random.default_rng(1))
     given["action"] += 1
-    steps = 3 if "observed" in given else 1
+    steps = 3 if "memory" in given else 1
     ours = model.imagine(model.encode(own, key=quiet), [given["action"][0]] * steps, key=quiet)
     for state, reward in zip(ours.states, ours.rewards, strict=True):
         found = run(given | inputs)
@@ -117,6 +127,7 @@ def test_a_model_imagines_as_ours_does(config):
             [*seen, found["reward"][0]], [*model.decode(state)[: len(seen)], reward], rtol=1e-4, atol=1e-4
         )
         given |= {"memory": found["next_memory"]} if "memory" in given else {}
+        inputs = inputs if "observed" in given else {"observation": found.get("next_observation")}
 
 
 @pytest.mark.parametrize("family", ["dqn, with spaces and masks", "recurrent", "td3"])

@@ -10,10 +10,13 @@ from helpers import agent_of, play, tiny
 import worldmodel
 from environments import Box, Step
 from worldmodel import InputError
+from worldmodel.config.options.models import MemoryOptions
+from worldmodel.config.options.networks import NetworkOptions
 from worldmodel.maths.distributions import quiet_key
 from worldmodel.maths.pytrees import by_time, indexed
 from worldmodel.models.contract import TimeStep
 from worldmodel.models.statistics import STATISTICS
+from worldmodel.networks.memory import Memory
 from worldmodel.replay.replay import Stored
 from worldmodel.replay.samplers import as_rows, as_windows, pieces
 
@@ -56,8 +59,47 @@ def test_a_window_is_observed_as_acting_would_and_forgets_at_an_episodes_start()
     for time in range(9):
         carry, _ = model.observe(params, carry, indexed(by_time(TimeStep.of(windows)), time), KEY)
         np.testing.assert_allclose(carry, model.starts(params, indexed(observed, np.s_[:, time]), KEY), atol=1e-6)
-    assert np.flatnonzero(~observed.extras.before.any(axis=-1).ravel()).tolist() == [0, 6, 9, 12]
+    assert np.flatnonzero(~model.states_to_store(observed).any(axis=-1).ravel()).tolist() == [0, 6, 9, 12]
     assert observed.extras.after.all()  # an episode's last row keeps its own
+
+
+def test_the_learner_sees_a_clock_that_restarts_with_each_episode():
+    model, params, _, rows = fresh()
+    observed = as_rows(model.observe_windows(params, indexed(rows, np.s_[None, :9]), KEY))
+    clock = model.features(model.starts(params, observed, KEY))[:, -1]
+    np.testing.assert_allclose(clock, 2 * (1 - 0.98 ** (np.arange(9) % 6)), atol=1e-6)
+
+
+def test_without_the_gru_an_input_reaches_the_latents_for_exactly_the_recent_rows():
+    memory = Memory(MemoryOptions(units=2, latents=1, recent_rows=3), NetworkOptions())
+    params = jax.tree.map(jnp.zeros_like, memory.init(KEY, jnp.zeros((1, 1))))
+    params["core"]["linear"]["w"] = jnp.array([[0.1, 0.2, 0.3]])
+    state, found = jnp.zeros((1, memory.size)), []
+    for value in (1.0, 0.0, 2.0, 0.0, 0.0, 0.0):
+        state = memory.step(params, state, jnp.full((1, 1), value))
+        found.append(memory.latents(params, state)[0, 0])
+    np.testing.assert_allclose(np.arctanh(found), [0.1, 0.2, 0.3 + 0.2, 0.4, 0.6, 0], atol=1e-6)
+
+
+def test_a_forecast_of_two_steps_goes_on_from_its_own_first_unless_the_episode_ends():
+    """Members whose weights are all 0 expect the mean change."""
+    memory = MEMORY["memory"] | {"steps": 2, "stride": 6}
+    agent, _ = agent_of(config({"memory": memory, "huber": 1e3}))
+    one_step, _ = agent_of(config({"memory": memory | {"steps": 1}, "huber": 1e3}))
+    _, params, hyper, rows = fresh()
+    params = params | {"members": jax.tree.map(jnp.zeros_like, params["members"])}
+    change = params[STATISTICS]["change"]
+
+    def loss(model, last):
+        return model.window_loss(params, None, hyper, indexed(rows, np.s_[None, last - 5 : last + 1]), KEY).metrics
+
+    def error(first, last):
+        missed = rows.next_obs[last, 0] - rows.obs[first, 0] - (last - first + 1) * change["mean"][0]
+        return agent.model.options.members * missed**2 / change["variance"][0] / 2e3
+
+    for first, last in ((10, 11), (12, 12)):
+        second = 2 * loss(agent.model, last)["obs_loss"] - loss(one_step.model, last - 1)["obs_loss"]
+        np.testing.assert_allclose(second, error(first, last), rtol=0.02, atol=1e-6)
 
 
 def test_a_window_goes_on_from_its_stored_state_unless_it_is_a_datasets():
@@ -125,6 +167,19 @@ def test_a_loaded_model_encodes_a_sequence_as_it_does_step_by_step(run):
         model.encode_sequence(obs, rows.action)
     with pytest.raises(InputError, match="for a single one, call encode"):
         model.encode_sequence(obs[0, 0], [])
+
+
+def test_a_planner_and_a_dream_start_from_the_memory(run):
+    policy = worldmodel.load_policy(run, env=Cart, overrides={"agent.planner": {"kind": "mppi", "horizon": 2}})
+    actions = []
+    for before in (99.0, 101.0):
+        policy.reset()
+        actions.append([policy(np.array([position]), KEY)[0] for position in (before, 100.0)][1])
+    assert actions[0] != actions[1]
+    assert (
+        worldmodel.dream_run(run, "dream", horizon=2, context=2, episodes=2, overrides={"env.name": Cart})["episodes"]
+        == 2
+    )
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["plain", "compiled"])

@@ -181,7 +181,8 @@ def steps_to_reach(cell: Cell, score: float) -> float:
 def _is_control(control: Cell, cell: Cell) -> bool:
     """Whether it lacks a model, and nothing else. Where a task needs memory, it would lack that too."""
     first, second = control.choice.curves[0], cell.choice.curves[0]
-    if trees.get(first.options, "agent.imagine") is not False or trees.get(first.chosen, "agent.memory"):
+    suite = built_in_suites().get(str(trees.get(first.options, "report.suite")))
+    if trees.get(first.options, "agent.imagine") is not False or (suite and cell.task in suite.needs_memory):
         return False
     return env_choices(first.full_options, first.options) == env_choices(second.full_options, second.options)
 

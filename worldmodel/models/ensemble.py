@@ -18,13 +18,13 @@ from worldmodel.config.options.models import EnsembleOptions
 from worldmodel.maths.distributions import bernoulli_nll, gaussian_nll
 from worldmodel.maths.kernels import inverse_cdf
 from worldmodel.maths.pytrees import Hyper, Metrics, Params, gradient_only
-from worldmodel.maths.scales import Scale, along, deviation, no_moments, update_moments
+from worldmodel.maths.scales import Scale, Statistics, along, deviation, no_moments, update_moments
 from worldmodel.models.heads import ModelWithHeads, weighted_sum
 from worldmodel.models.rollouts import TRUSTED, ImaginedStep
 from worldmodel.models.statistics import STATISTICS, fading, with_rows
 from worldmodel.networks.layers import MLP
 from worldmodel.networks.observations import flatten
-from worldmodel.networks.one_hot import Features, dense
+from worldmodel.networks.one_hot import Features
 from worldmodel.replay.ring import Transition
 
 SMALLEST_STD = 0.01
@@ -43,6 +43,17 @@ class MemberOutputs(NamedTuple):
     logit: Array  # of taking the higher value
 
 
+class Entries(NamedTuple):
+    """What is known beforehand of the O numbers that members predict."""
+
+    whole: np.ndarray  # [O]
+    one_hot_places: list[slice]
+
+    @property
+    def size(self) -> int:
+        return len(self.whole)
+
+
 class Ensemble(ModelWithHeads):
     """Its state is the flat observation [B, O], in its own units. M counts the members."""
 
@@ -50,20 +61,23 @@ class Ensemble(ModelWithHeads):
 
     def __init__(self, options: EnsembleOptions, task: Task) -> None:
         super().__init__(options, task, options.network.model_copy(update={"hidden_units": options.head_units}))
-        self.normalizes, self.feature_size = True, self.obs_size
-        self.member = MLP(options.network, 2 * self.obs_size, output_scale=0.1)
-        self.linear = MLP(options.network.model_copy(update={"hidden_layers": 0}), self.obs_size, output_scale=0.0)
-        self._whole = np.resize(task.observations.whole, self.obs_size)
+        self.entries = self._entries()
+        self.normalizes, self.input_size = True, self.entries.size
+        self.member = MLP(options.network, 2 * self.entries.size, output_scale=0.1)
+        self.linear = MLP(options.network.model_copy(update={"hidden_layers": 0}), self.entries.size, output_scale=0.0)
+
+    def _entries(self) -> Entries:
+        return Entries(np.resize(self.task.observations.whole, self.obs_size), self.task.one_hot_places)
 
     def init(self, key: Array) -> dict[str, Params]:
         heads_key, *keys = jax.random.split(key, self.options.members + 1)
-        obs, action = jnp.zeros((1, self.feature_size)), self.action_input(self.no_action())
+        obs, action = jnp.zeros((1, self.input_size)), self.action_input(self.no_action())
         networks = {"members": self.member} | ({"linear": self.linear} if self.options.linear else {})
         params = {
             name: {str(number): network.init(key, obs, action) for number, key in enumerate(keys)}
             for name, network in networks.items()
         }
-        statistics = self.init_scales() | {"change": no_moments(self.obs_size)}
+        statistics = self.init_scales()
         if self.options.shocks:
             statistics["terminated"] = no_moments(1)
         return params | {
@@ -72,12 +86,18 @@ class Ensemble(ModelWithHeads):
             STATISTICS: statistics,
         }
 
+    def init_scales(self) -> dict[str, Statistics]:
+        return super().init_scales() | {"change": no_moments(self.obs_size)}
+
     def on_rows(self, params: Params, rows: Transition) -> Params:
-        statistics = with_rows(params[STATISTICS], rows, self.scale_rows)
-        statistics["change"] = update_moments(statistics["change"], flatten(rows.next_obs) - flatten(rows.obs))
+        statistics = self._scales_after(params[STATISTICS], rows)
         if self.options.shocks:
             statistics["terminated"] = update_moments(statistics["terminated"], 1.0 * rows.terminated[:, None])
         return params | {STATISTICS: statistics}
+
+    def _scales_after(self, statistics: Params, rows: Transition) -> Params:
+        change = update_moments(statistics["change"], flatten(rows.next_obs) - flatten(rows.obs))
+        return with_rows(statistics, rows, self.scale_rows) | {"change": change}
 
     def head_inputs(self, states: Array, actions: Array, next_states: Array) -> tuple[Features, ...]:
         return states, self.action_input(actions), next_states
@@ -96,18 +116,22 @@ class Ensemble(ModelWithHeads):
         The last term makes u, the usual disagreement, the mean of the disagreement d on real rows.
         """
         obs, next_obs = flatten(rows.obs), flatten(rows.next_obs)
-        before, after = dense(self.features(self.starts(params, rows, key))), self.features_after(params, rows, key)
+        predictions = self.predict(params, obs, rows.action)
+        terms = self.head_losses(params, obs, rows, next_obs)
+        terms["obs_loss"] = self._prediction_loss(params, predictions, obs, next_obs)
+        return self._weighted(params, hyper, terms, predictions)
+
+    def _prediction_loss(
+        self, params: Params, predictions: MemberOutputs, obs: Array, next_obs: Array, std_weight: float = STD_WEIGHT
+    ) -> Array:
+        """[B]: the sum over members and entries in `loss`."""
         scale, change = params[STATISTICS]["obs"], params[STATISTICS]["change"]
-        predictions = self.predict(params, before, rows.action)
         target = Scale(change["mean"], deviation(change)).standardised(next_obs - obs)[None]
         mean, std, logit = predictions
         error = optax.huber_loss(mean - target, delta=self.options.huber) / self.options.huber
-        real = error + STD_WEIGHT * stop_gradient(std) * gaussian_nll(stop_gradient(mean), std, target)
+        real = error + std_weight * stop_gradient(std) * gaussian_nll(stop_gradient(mean), std, stop_gradient(target))
         flag = bernoulli_nll(logit, 1.0 * (next_obs > scale["low"][None])[None])
-        entries = jnp.where(along(real, scale["two_valued"]), flag, real)
-
-        terms = self.head_losses(params, before, rows, after) | {"obs_loss": entries.sum(axis=(0, 2))}
-        return self._weighted(params, hyper, terms, predictions)
+        return jnp.where(along(real, scale["two_valued"]), flag, real).sum(axis=(0, 2))
 
     def _weighted(
         self, params: Params, hyper: Hyper, terms: Metrics, predictions: MemberOutputs
@@ -126,7 +150,7 @@ class Ensemble(ModelWithHeads):
             first += jnp.stack([self.linear(params["linear"][str(number)], *inputs) for number in range(len(first))])
         std = SMALLEST_STD + jax.nn.softplus(second)  # an exponential would overflow where this is a flag's logit
         # The second term lets a flag keep its value without the hidden layers having to copy it.
-        sign = jnp.where(self.decode(params, obs) > params[STATISTICS]["obs"]["low"][None], 1, -1)
+        sign = jnp.where(obs[:, : self.entries.size] > params[STATISTICS]["obs"]["low"][None], 1, -1)
         return MemberOutputs(first, std, first + (second + 1) * sign[None])
 
     def member_disagreement(self, params: Params, state: Array, action: Array) -> Array:
@@ -168,14 +192,14 @@ class Ensemble(ModelWithHeads):
         scale, change = params[STATISTICS]["obs"], params[STATISTICS]["change"]
         mean, std, logit, uniform = self._for_each_row(predictions, key)
         low, high, unit = scale["low"][None], scale["high"][None], deviation(change)[None]
-        margin = self.options.margin * (high - low) * ~self._whole[None]
+        margin = self.options.margin * (high - low) * ~self.entries.whole[None]
         expected = jnp.clip(obs + change["mean"][None] + unit * mean, low - margin, high + margin)
         real = expected + noise * unit * std * jnp.sqrt(2) * jax.lax.erf_inv(2 * uniform - 1)
         real = jnp.clip(real, low - margin, high + margin)
-        if self._whole.any():  # a symbol between two others means nothing, and the heads have never seen one
-            real = jnp.where(self._whole[None], jnp.round(real), real)
+        if self.entries.whole.any():  # a symbol between two others means nothing, and the heads have never seen one
+            real = jnp.where(self.entries.whole[None], jnp.round(real), real)
         is_set = uniform < jax.nn.sigmoid(logit)
-        for place in self.task.one_hot_places:  # exactly one of these is set
+        for place in self.entries.one_hot_places:  # exactly one of these is set
             logits = jnp.where((high > low)[:, place], jax.nn.log_sigmoid(logit[:, place]), -1e9)
             drawn = inverse_cdf(logits, uniform[:, place.start])
             is_set = is_set.at[:, place].set(jax.nn.one_hot(drawn, logits.shape[1], dtype=bool))
@@ -183,7 +207,8 @@ class Ensemble(ModelWithHeads):
 
     def _for_each_row(self, predictions: MemberOutputs, key: Array) -> tuple[Array, ...]:
         """Each [B, O]: the prediction of a member drawn for each row, or their `average`; and a uniform draw."""
-        draws = jax.random.uniform(key, (predictions.mean.shape[1], self.obs_size + 1), minval=1e-6, maxval=1 - 1e-6)
+        _, rows, entries = predictions.mean.shape
+        draws = jax.random.uniform(key, (rows, entries + 1), minval=1e-6, maxval=1 - 1e-6)
         member = (draws[:, :1] * self.options.members).astype(jnp.int32)
         chosen = member[None] == jnp.arange(self.options.members)[:, None, None]
         least, uniform = self.options.least_chance, draws[:, 1:]

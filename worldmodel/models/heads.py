@@ -95,7 +95,7 @@ class ModelWithHeads(TrainedModel):
         return magnitude(params[STATISTICS]["reward"]) if self.normalizes else 1.0
 
     def _scaled_inputs(self, params: Params, states: State, actions: Array, next_states: State) -> tuple[Features, ...]:
-        if self.features_begin_with_observations:
+        if self.features_are_observations:
             states, next_states = jax.tree.map(partial(self.scaled_obs, params), (states, next_states))
         return self.head_inputs(states, actions, next_states)
 

@@ -1,18 +1,16 @@
 """The ensemble with a memory, for observations that are not the whole state: hidden entries, noise and delays.
 
-Memory    h′ = GRU(h, o, a, o′ − o), and h = 0 at an episode's start
-Latents   z = tanh(W · h)
+Memory    h′ = GRU(h, x), where x = (o, a, o′ − o), and h = 0 at an episode's start
+Latents   z = tanh(W · h + Σₖ Wₖ · xₜ₋ₖ), over the last few steps
 Members   o′ ~ p(o′ | o, z, a)
 
 The memory reads an imagined observation just as it reads a real one, so it needs no model of its own.
+The learner sees h too, as z need hold only what the very next step depends on.
 """
 
-import math
-from collections.abc import Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import NamedTuple
 
-import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,82 +19,118 @@ from jax import Array
 from environments.batch import select
 from environments.task import Task
 from worldmodel.config.options.models import EnsembleOptions
-from worldmodel.maths.pytrees import Hyper, Params, PyTree, by_time, indexed
+from worldmodel.maths.pytrees import Hyper, Metrics, Params, PyTree, by_time, indexed
 from worldmodel.maths.scales import Scale, deviation
 from worldmodel.models.contract import TimeStep, WindowLoss
 from worldmodel.models.ensemble import Ensemble, MemberOutputs
 from worldmodel.models.statistics import STATISTICS
-from worldmodel.networks.layers import MLP, Network
+from worldmodel.networks.memory import Memory
 from worldmodel.networks.observations import flatten
 from worldmodel.networks.one_hot import Features, dense
-from worldmodel.replay.replay import Stored
+from worldmodel.replay.replay import Stored, without_history
 from worldmodel.replay.ring import Transition
-from worldmodel.replay.samplers import as_rows, episode_starts
-
-LONGEST_RETENTION = 50  # steps, of the slowest unit before training
+from worldmodel.replay.samplers import as_rows
 
 
-class Memories(NamedTuple):
-    """What observing a window adds to each of its rows, as `extras`: h [..., D] before its step, and after."""
+class RowStates(NamedTuple):
+    """What observing a window adds to each of its rows, as `extras`: the states before its step, and after."""
 
     before: Array
     after: Array
 
 
 class LatentEnsemble(Ensemble):
-    """Its state and its carry are (o, z, h), [B, O + Z + D], with o in its own units. Its features are (o, z)."""
+    """Its state and its carry are (o, z, memory), [B, O + Z + D], with o in its own units. Its features end with h."""
 
     stores_states = shares_windows = features_begin_with_observations = True
 
     def __init__(self, options: EnsembleOptions, task: Task) -> None:
         super().__init__(options, task)
         assert options.memory
-        self.memory = options.memory
-        self.feature_size = self.obs_size + self.memory.latents
-        self.core = Network(partial(_gru, self.memory.units))
-        self.readout = MLP(options.network.model_copy(update={"hidden_layers": 0}), self.memory.latents)
+        self.memory = Memory(options.memory, options.network)
+        self.input_size = self.entries.size + options.memory.latents
+        self.feature_size = self.input_size + options.memory.units
 
     def init(self, key: Array) -> dict[str, Params]:
-        core_key, readout_key, key = jax.random.split(key, 3)
-        params, obs, h = super().init(key), jnp.zeros((1, self.obs_size)), jnp.zeros((1, self.memory.units))
-        inputs = self._memory_inputs(params, obs, self.no_action(), obs)
-        return params | {"core": self.core.init(core_key, h, inputs), "readout": self.readout.init(readout_key, h)}
+        memory_key, key = jax.random.split(key)
+        params, seen = super().init(key), jnp.zeros((1, self.entries.size))
+        return params | self.memory.init(memory_key, self._memory_inputs(params, seen, self.no_action(), seen))
 
     def initial_carry(self, num_envs: int) -> Array:
-        return jnp.zeros((num_envs, self.feature_size + self.memory.units))
+        return jnp.zeros((num_envs, self.input_size + self.memory.size))
 
     def observe(self, params: Params, carry: Array, timestep: TimeStep, key: Array) -> tuple[Array, Array]:
-        obs = flatten(timestep.obs)
-        h = self._remembered(params, carry, timestep.last_action, obs)
-        state = self._state(params, obs, select(timestep.first, jnp.zeros_like(h), h))
+        seen = self._seen(params, timestep.obs)
+        memory = self._remembered(params, carry, timestep.last_action, seen)
+        state = self._state(params, seen, select(timestep.first, jnp.zeros_like(memory), memory))
         return state, self.features(state)
 
     def observe_windows(self, params: Params, windows: Transition, key: Array) -> Transition:
-        start, firsts = jnp.zeros((len(windows.reward), self.memory.units)), episode_starts(windows)
-        if isinstance(stored := windows.extras, Stored):
-            start, firsts = stored.state, firsts.at[:, 0].set(~stored.known)
-        obs, next_obs = (x.reshape(*firsts.shape, -1).astype(jnp.float32) for x in (windows.obs, windows.next_obs))
-        inputs = self._memory_inputs(params, obs, windows.action, next_obs)
+        stored, empty = windows.extras, jnp.zeros((len(windows.reward), self.memory.size))
+        start = stored.state if isinstance(stored, Stored) else empty
+        seen, next_seen = self._seen_in(params, windows)
+        inputs = self._memory_inputs(params, seen, windows.action, next_seen)
 
-        def read(h: Array, row: tuple[Array, Array]) -> tuple[Array, Memories]:
-            before = select(row[0], jnp.zeros_like(h), h)
-            after = self.core(params["core"], before, row[1])
-            return after, Memories(before, after)
+        def read(memory: Array, row: tuple[Array, Array]) -> tuple[Array, RowStates]:
+            before = select(row[0], jnp.zeros_like(memory), memory)
+            after = self.memory.step(params, before, row[1])
+            return after, RowStates(before, after)
 
-        _, memories = jax.lax.scan(read, start, by_time((firsts, inputs)))
-        return windows._replace(extras=by_time(memories))
+        before, after = by_time(jax.lax.scan(read, start, by_time((without_history(windows), inputs)))[1])
+        states = RowStates(self._state(params, seen, before), self._state(params, next_seen, after))
+        return windows._replace(extras=states)
 
     def window_loss(self, params: Params, state: PyTree, hyper: Hyper, windows: Transition, key: Array) -> WindowLoss:
-        """The ensemble's loss on every `stride`-th row, whose gradient passes back through the window's memories."""
-        observed = self.observe_windows(params, windows, key)
-        rows = as_rows(indexed(observed, np.s_[:, :: -self.memory.stride]))
-        return WindowLoss(*self.loss(params, hyper, rows, key), observed)
+        """The ensemble's loss, on a forecast from every `stride`-th row. Its gradient passes back through the memory.
+
+        Members and heads see z + σε, and the loss adds kl_weight · KL(N(z, σ²) ‖ N(0, σ²)) (Alemi et al., 2017).
+        That keeps the latents from telling rows apart, by which the members would learn each row's noise by heart.
+        """
+        observed, options = self.observe_windows(params, windows, key), self.memory.options
+        length = windows.reward.shape[1]
+        firsts = np.arange((length - options.steps) % options.stride, length - options.steps + 1, options.stride)
+        steps = [as_rows(indexed(observed, np.s_[:, firsts + step])) for step in range(options.steps)]
+        rows = steps[0]
+
+        latents = rows.extras.before[:, self.entries.size : self.input_size]
+        noise = options.noise * jax.random.normal(key, latents.shape)
+        inputs = jnp.concatenate([self._seen_of(rows.extras.before), latents + noise], axis=1)
+        predictions = self.predict(params, inputs, rows.action)
+
+        terms = self.head_losses(params, inputs, rows, rows.extras.after) | self._encoder_losses(params, rows, key)
+        terms["obs_loss"] = self._forecast_loss(params, predictions, steps, key)
+        terms["kl_loss"] = options.kl_weight * jnp.square(latents / options.noise).sum(axis=1) / 2
+        return WindowLoss(*self._weighted(params, hyper, terms, predictions), observed)
+
+    def _forecast_loss(self, params: Params, predictions: MemberOutputs, steps: list[Transition], key: Array) -> Array:
+        """[B]: the mean over consecutive rows, given the first one's predictions. Only that one teaches the noise."""
+        state = steps[0].extras.before
+        loss = self._prediction_loss(params, predictions, self._seen_of(state), self._target(steps[0]))
+        for last, rows in pairwise(steps):
+            imagined = self._sample(params, state, last.action, predictions, 0.0, key)
+            state = select(last.terminated | last.truncated, rows.extras.before, imagined)
+            predictions = self.predict(params, state, rows.action)
+            loss += self._prediction_loss(params, predictions, self._seen_of(state), self._target(rows), std_weight=0)
+        return loss / len(steps)
+
+    def _target(self, rows: Transition) -> Array:
+        return self._seen_of(rows.extras.after)
+
+    def _encoder_losses(self, params: Params, rows: Transition, key: Array) -> Metrics:
+        return {}
+
+    def head_inputs(self, states: Array, actions: Array, next_states: Array) -> tuple[Features, ...]:
+        """Not the next latents. The memory could work the reward out there, where it is too late to act on."""
+        return states, self.action_input(actions), self._seen_of(next_states)
+
+    def _scaled_inputs(self, params: Params, states: Array, actions: Array, next_states: Array) -> tuple[Features, ...]:
+        return self.head_inputs(self.scaled_obs(params, states), actions, self.scaled_obs(params, next_states))
 
     def starts(self, params: Params, rows: Transition, key: Array) -> Array:
-        return self._state(params, flatten(rows.obs), rows.extras.before)
+        return rows.extras.before
 
     def features_after(self, params: Params, rows: Transition, key: Array) -> Array:
-        return self.features(self._state(params, flatten(rows.next_obs), rows.extras.after))
+        return self.features(rows.extras.after)
 
     def features(self, state: Array) -> Array:
         return state[..., : self.feature_size]
@@ -105,48 +139,52 @@ class LatentEnsemble(Ensemble):
         return carry
 
     def decode(self, params: Params, features: Features) -> Array:
-        return dense(features)[..., : self.obs_size]
+        return self._seen_of(dense(features))
 
     def rows_to_scale_by(self, rows: Transition) -> Transition:
-        """The latents are bounded, and as constants they are left unscaled."""
-        obs, next_obs = (jnp.pad(flatten(x), [(0, 0), (0, self.memory.latents)]) for x in (rows.obs, rows.next_obs))
+        """The other features are bounded, and as constants they are left unscaled."""
+        padding = [(0, 0), (0, self.feature_size - self.entries.size)]
+        obs, next_obs = (jnp.pad(flatten(x), padding) for x in (rows.obs, rows.next_obs))
         return rows._replace(obs=obs, next_obs=next_obs)
 
     def state_to_store(self, carry: Array) -> Array:
-        return carry[:, self.feature_size :]
+        return carry[..., self.input_size :]
 
     def states_to_store(self, observed: Transition) -> Array:
-        return observed.extras.before
+        return self.state_to_store(observed.extras.before)
 
     def scaled_obs(self, params: Params, obs: Array) -> Array:
-        """Of states, or of features."""
-        seen, latents = jnp.split(self.features(obs), [self.obs_size], axis=-1)
+        """(o, z) as members and heads take them, from states or from features."""
+        seen, latents = jnp.split(obs[..., : self.input_size], [self.entries.size], axis=-1)
         return jnp.concatenate([super().scaled_obs(params, seen), latents], axis=-1)
+
+    def _seen(self, params: Params, obs: Array) -> Array:
+        """[B, O]: what members predict of observations [B, ...]."""
+        return flatten(obs)
+
+    def _seen_of(self, state: Array) -> Array:
+        return state[..., : self.entries.size]
+
+    def _seen_in(self, params: Params, windows: Transition) -> tuple[Array, Array]:
+        """[B, L, O], of each row's observation and of its next one."""
+        obs, next_obs = (self._seen(params, x) for x in as_rows((windows.obs, windows.next_obs)))
+        return obs.reshape(*windows.reward.shape, -1), next_obs.reshape(*windows.reward.shape, -1)
 
     def _sample(
         self, params: Params, state: Array, action: Array, predictions: MemberOutputs, noise: Array | float, key: Array
     ) -> Array:
-        obs = super()._sample(params, self.decode(params, state), action, predictions, noise, key)
-        return self._state(params, obs, self._remembered(params, state, action, obs))
+        seen = super()._sample(params, self._seen_of(state), action, predictions, noise, key)
+        return self._state(params, seen, self._remembered(params, state, action, seen))
 
-    def _state(self, params: Params, obs: Array, h: Array) -> Array:
-        return jnp.concatenate([obs, jnp.tanh(self.readout(params["readout"], h)), h], axis=-1)
+    def _state(self, params: Params, seen: Array, memory: Array) -> Array:
+        return jnp.concatenate([seen, self.memory.latents(params, memory), memory], axis=-1)
 
-    def _remembered(self, params: Params, state: Array, action: Array, next_obs: Array) -> Array:
-        inputs = self._memory_inputs(params, self.decode(params, state), action, next_obs)
-        return self.core(params["core"], self.state_to_store(state), inputs)
+    def _remembered(self, params: Params, state: Array, action: Array, next_seen: Array) -> Array:
+        inputs = self._memory_inputs(params, self._seen_of(state), action, next_seen)
+        return self.memory.step(params, self.state_to_store(state), inputs)
 
-    def _memory_inputs(self, params: Params, obs: Array, action: Array, next_obs: Array) -> Array:
+    def _memory_inputs(self, params: Params, seen: Array, action: Array, next_seen: Array) -> Array:
         """The change has a scale of its own: beside the observation's, it would often be too small to learn from."""
         change = params[STATISTICS]["change"]
-        changed = Scale(change["mean"], deviation(change)).squashed(next_obs - obs)
-        return jnp.concatenate([super().scaled_obs(params, obs), dense(self.action_input(action)), changed], axis=-1)
-
-
-def _gru(units: int, h: Array, inputs: Array) -> Array:
-    """Its units begin with memories of all lengths (Tallec and Ollivier, 2018)."""
-
-    def biases(shape: Sequence[int], dtype: Any) -> Array:
-        return jnp.zeros(shape, dtype).at[:units].set(jnp.linspace(3, -math.log(LONGEST_RETENTION), units))
-
-    return hk.GRU(units, b_init=biases)(inputs, h)[0]
+        changed = Scale(change["mean"], deviation(change)).squashed(next_seen - seen)
+        return jnp.concatenate([super().scaled_obs(params, seen), dense(self.action_input(action)), changed], axis=-1)

@@ -26,6 +26,7 @@ from worldmodel.maths.pytrees import Distribution, Hyper, Metrics, Params, by_ti
 from worldmodel.models.contract import TimeStep
 from worldmodel.models.heads import ModelWithDecoder, weighted_sum
 from worldmodel.models.latent_variables import make_latents
+from worldmodel.networks.images import FIRSTS_AT_ONCE
 from worldmodel.networks.layers import (
     MLP,
     BlockLinear,
@@ -36,11 +37,9 @@ from worldmodel.networks.layers import (
 )
 from worldmodel.networks.observations import Decoder, encoder
 from worldmodel.networks.one_hot import Features, dense
-from worldmodel.replay.replay import Stored
+from worldmodel.replay.replay import Stored, without_history
 from worldmodel.replay.ring import Transition
-from worldmodel.replay.samplers import as_rows, episode_starts
-
-FIRSTS_AT_ONCE = 8
+from worldmodel.replay.samplers import as_rows
 
 
 class Belief(NamedTuple):
@@ -114,9 +113,7 @@ class RSSM(ModelWithDecoder):
     def observe_windows(self, params: Params, windows: Transition, key: Array) -> Transition:
         batch, length = windows.reward.shape
         fresh_key, scan_key = jax.random.split(key)
-        firsts, stored = episode_starts(windows), windows.extras
-        if isinstance(stored, Stored):
-            firsts = firsts.at[:, 0].set(~stored.known)
+        firsts, stored = without_history(windows), windows.extras
         steps = by_time(windows._replace(extras=firsts))
         rows, actions = as_rows(steps), dense(self.action_input(steps.action))
 

@@ -4,6 +4,7 @@ Each is written as one matrix product with the image's 2 × 2 blocks. Inside a l
 """
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,8 @@ from worldmodel.networks.one_hot import Features, dense
 MULTIPLES = (2, 3, 4)  # of `depth`; further layers have the last
 LAST_SIDE = 6  # halving stops here
 SMALLEST_SIDE = 8  # of what counts as an image where an image encoder is asked for
+IMAGES_AT_ONCE = 64
+FIRSTS_AT_ONCE = 8  # of episodes' first pictures, which are read apart from the rest
 TRUNK, TRUNK_UNITS = "encoder", 50  # its entry among the critics' parameters, and its outputs
 
 
@@ -70,6 +73,13 @@ class ImageDecoder(Network):
             return images.join(parts, vector)
 
         super().__init__(forward)
+
+
+def in_turns(decode: Callable[[Array], Array], features: Array) -> Array:
+    """[..., F] to [..., O], by a function of [B, F]. It takes a few at a time, or a dream would take gigabytes."""
+    rows = features.reshape(-1, features.shape[-1])
+    found = jax.lax.map(lambda row: decode(row[None])[0], rows, batch_size=IMAGES_AT_ONCE)
+    return found.reshape(*features.shape[:-1], -1)
 
 
 class Trunk(Network):

@@ -15,13 +15,12 @@ from worldmodel.maths.distributions import SMALLEST_STD, bernoulli_nll, gaussian
 from worldmodel.maths.kernels import patches
 from worldmodel.maths.pytrees import Params
 from worldmodel.networks.heads import symexp, symlog
-from worldmodel.networks.images import ImageDecoder, embed, images_of, scaled, unscaled
+from worldmodel.networks.images import ImageDecoder, embed, images_of, in_turns, scaled, unscaled
 from worldmodel.networks.layers import EDAC_LIMIT, MLP, Linear, Network, hidden_layers, norm_and_activate
-from worldmodel.networks.one_hot import Features, dense, width
+from worldmodel.networks.one_hot import Features, dense
 
 CHANNELS = (16, 32, 64)
 KERNEL = 3
-IMAGES_AT_ONCE = 64
 SHRINKAGE = len(CHANNELS) * (KERNEL - 1)
 
 Grid = tuple[int, int, int]  # height, width, channels
@@ -96,12 +95,8 @@ class Decoder:
 
     def mean(self, params: Params, features: Features) -> Array:
         """[..., O], in the observations' own units."""
-        if images := self.images:  # a few at a time, or a dream's layers would take gigabytes
-            rows = dense(features).reshape(-1, width(features))
-            found = jax.lax.map(
-                lambda x: unscaled(images, self._network(params, x[None]))[0], rows, batch_size=IMAGES_AT_ONCE
-            )
-            return found.reshape(*dense(features).shape[:-1], -1)
+        if images := self.images:
+            return in_turns(lambda rows: unscaled(images, self._network(params, rows)), dense(features))
         output = self._network(params, dense(features))
         if self.likelihood == "bernoulli":
             return jax.nn.sigmoid(output)

@@ -19,7 +19,7 @@ from worldmodel.networks.images import images_of, shifted
 from worldmodel.replay.frames import FrameBuffer, FrameStore
 from worldmodel.replay.offline import Offline, mixed
 from worldmodel.replay.ring import Cursor, EpisodeIndex, Transition, empty_ring, write
-from worldmodel.replay.samplers import Sampler, gather
+from worldmodel.replay.samplers import Sampler, episode_starts, gather
 
 HIGHEST_PRIORITY = 5.0  # a new row's priority; no loss counts for more, so that chance cannot take over
 
@@ -59,6 +59,12 @@ class Stored(NamedTuple):
 
     state: Array  # [B, F], at each window's first row
     known: Array  # [B]: false in a dataset
+
+
+def without_history(windows: Transition) -> Array:
+    """[B, L]: the rows that begin an episode, or a window that has no stored state."""
+    firsts = episode_starts(windows)
+    return firsts.at[:, 0].set(~windows.extras.known) if isinstance(windows.extras, Stored) else firsts
 
 
 class Annotations(NamedTuple):

@@ -130,10 +130,13 @@ def _no_rise(run: _Run, usual: tuple[float, float]) -> str | None:
     what = f"the score never rose clearly above its start: it began at {scores[0]:.4g}, and ended at {end:.4g}"
     if usual_end - start > least_rise:
         return f"{what}, where the median run ended at {usual_end:.4g}. Use another run's policy, or train for longer."
-    return (
-        f"{what}. Train for longer, or evaluate more episodes. If the observation hides part of the state, "
-        "use the auto agent with agent.memory."
-    )
+    return f"{what}. Train for longer, or evaluate more episodes.{_advice_on_memory(run)}"
+
+
+def _advice_on_memory(run: _Run) -> str:
+    if run.model == "rssm" or trees.get(run.options, "agent.model.memory") is not None:
+        return ""
+    return " If the observation hides part of the state, use the auto agent with agent.memory."
 
 
 def _starts_able(run: _Run) -> bool:
@@ -166,8 +169,8 @@ def _poor_model(run: _Run) -> str | None:
         is_in_range = model.get("encoder") == "image" or model.get("obs_loss") == "bernoulli"
         if model.get("normalize_data") is False and not is_in_range:
             advice = "Set agent.model.normalize_data, or use the auto agent."
-        if run.model not in ("rssm", "grid"):
-            advice += " If the observation hides part of the state, use the auto agent with agent.memory."
+        if run.model != "grid":
+            advice += _advice_on_memory(run)
         return (
             f"the model predicts no better than repeating the last observation (a squared error of {pairs[0][0]:.3g}, "
             f"against {pairs[0][1]:.3g}). {advice}"

@@ -188,18 +188,24 @@ def _settings() -> Tree:
 
 def _choose(config: Config, raw: Tree, facts_of: Callable[[Config], TaskFacts]) -> Tree:
     facts, memory = facts_of(config), config.agent.value_at("memory")
-    usual_model = "grid" if facts.is_grid and not memory else "rssm" if memory or facts.has_images else "ensemble"
+    usual_model = _usual_model(facts, memory)
     model, learner = (
         config.agent.value_at(f"{part}.kind") if trees.has(raw, f"agent.{part}.kind") else usual
         for part, usual in (("model", usual_model), ("learner", LEARNERS[facts.actions]))
     )
     options = _with_windows(_settings_for(config, raw, facts, model, learner), config, raw)
-    effort, why = _effort(config, facts), _reasons(raw, facts, model, learner, memory)
+    effort, why = _effort(config, facts), _reasons(raw, facts, model, learner, memory, options)
     if effort != 1 and not trees.has(raw, "loop.updates_per_iter"):
         reason = "given" if config.agent.value_at("effort") else f"there are only {config.steps:,} steps"
         why += f"; {effort:g} times the usual updates, as {reason}"
     options = trees.merge(options, _schedule(config, raw, options, effort))
     return {"options": _in_equal_shares(options, config), "why": why}
+
+
+def _usual_model(facts: TaskFacts, memory: bool | None) -> str:
+    if facts.is_grid:
+        return "rssm" if memory else "grid"
+    return "rssm" if facts.has_images or (facts.has_symbols and memory) else "ensemble"
 
 
 def _effort(config: Config, facts: TaskFacts) -> float:
@@ -224,14 +230,15 @@ def _settings_for(config: Config, raw: Tree, facts: TaskFacts, model: str, learn
     if _learns_through(model, learner, config, facts):
         through = settings["through the model"]
         parts += [through["shared"], through.get("no model" if _is_control(raw) else model, {})]
+    if model == "ensemble":
+        parts.append(settings["with the ensemble"].get(learner, {}))
+    if _adds_memory(model, config, raw, facts):
+        parts += [settings["memory"]["shared"], settings["memory"][facts.actions]]
     if facts.has_symbols:
         parts += [settings["symbols"].get(kind, {}) for kind in (model, learner)]
     if facts.has_images and model != "grid":
         reader = "no model" if _is_control(raw) or model == "replay" else model
-        parts += [
-            settings["images"].get(reader, {}),
-            settings["images"]["learners"].get(learner, {}) if reader == "rssm" else {},
-        ]
+        parts += [settings["images"].get(reader, {}), settings["images"]["learners"].get(reader, {}).get(learner, {})]
     if learner in settings["learners"]:
         parts.append({"agent": {"learner": {"gamma": facts.discount}}})
     if model in ("ensemble", "grid"):
@@ -247,8 +254,22 @@ def _settings_for(config: Config, raw: Tree, facts: TaskFacts, model: str, learn
 
 def _learns_through(model: str, learner: str, config: Config, facts: TaskFacts) -> bool:
     """Symbols have no gradient, and from a dataset no new step would ever correct a wrong one."""
-    is_smooth = model in ("ensemble", ANY_PLUG_IN) and not (facts.has_symbols or facts.has_images)
+    is_smooth = model in ("ensemble", ANY_PLUG_IN) and not facts.has_symbols
+    is_smooth = model == "ensemble" if facts.has_images else is_smooth
     return learner == "sac" and is_smooth and not config.dataset
+
+
+def _adds_memory(model: str, config: Config, raw: Tree, facts: TaskFacts) -> bool:
+    """To the ensemble. A `history` is a memory already, and in windows of one row none could be learned."""
+    if model != "ensemble" or _is_control(raw) or trees.get(raw, "agent.model.history"):
+        return False
+    if trees.has(raw, "agent.model.memory"):
+        return trees.get(raw, "agent.model.memory") is not None
+    if facts.has_images:
+        return True
+    if (asked := config.agent.value_at("memory")) is not None:
+        return asked
+    return not (facts.has_symbols or facts.is_grid or trees.get(raw, "agent.window_length") == 1)
 
 
 def _counts_no_rows(raw: Tree) -> bool:
@@ -261,24 +282,24 @@ def _is_control(raw: Tree) -> bool:
     return trees.get(raw, "agent.imagine") is False
 
 
-def _reasons(raw: Tree, facts: TaskFacts, model: str, learner: str, memory: bool) -> str:
+def _reasons(raw: Tree, facts: TaskFacts, model: str, learner: str, memory: bool | None, options: Tree) -> str:
     def reason(path: str, ours: str) -> str:
         return "given" if trees.has(raw, f"agent.{path}") else ours
 
-    state = (
-        "observations are grids of zeros and ones" if facts.is_grid else "each observation is taken as the whole state"
-    )
+    remembers = trees.has(options, "agent.model.memory")
+    state = "an observation may not be the whole state" if remembers else "each observation is taken as the whole state"
+    state = "observations are grids of zeros and ones" if facts.is_grid else state
     state = "observations are images" if facts.has_images and not facts.is_grid else state
     state = "memory is asked for" if memory else state
     limit = f"episodes last up to {facts.episode_steps:,} steps" if facts.episode_steps else "there is no time limit"
     limit = "observations are symbols" if facts.has_symbols else limit
     why = [
-        f"the {model} model, as {reason('model.kind', state)}",
+        f"the {model} model{' with a memory' * remembers}, as {reason('model.kind', state)}",
         f"{learner}, as {reason('learner.kind', f'actions are {facts.actions}')}",
     ]
     if _is_control(raw):
         why[0] = "no model, as imagine is false"
-    if memory and (model in WITHOUT_MEMORY or _is_control(raw)):
+    if memory and not remembers and (model in WITHOUT_MEMORY or _is_control(raw)):
         why[0] += ", so there is no memory"
     if not trees.has(raw, "agent.learner.gamma"):
         why.append(f"a discount of {facts.discount:g}, as {limit}")

@@ -26,6 +26,7 @@ class Suite:
     name: str | None = None  # only a built-in one has what follows
     floors: dict[str, float] = field(default_factory=dict)  # the least that a good agent scores
     tuned_on: list[str] = field(default_factory=list)  # the tasks on which `auto` was tuned
+    needs_memory: list[str] = field(default_factory=list)  # the tasks whose observations are not their state
     published: dict[str, Tree] = field(default_factory=dict)  # by method: `source`, `scores` by task, and their budget
     has_mean: bool = False  # whether the plain mean over its tasks is a usual figure
     about: str = ""

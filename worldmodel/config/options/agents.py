@@ -53,8 +53,9 @@ def _is_recurrent(model: Any) -> bool:
 
 
 def _window_too_short(length: int, model: Any) -> Problems:
-    if length < 2 and model.value_at("kind") == "ensemble" and _is_recurrent(model):
-        yield "window_length", "must be at least 2 for agent.model.memory to learn; 16 suits most tasks"
+    is_latent = model.value_at("kind") == "ensemble" and _is_recurrent(model)
+    if is_latent and length <= (steps := model.memory.steps):
+        yield "window_length", f"must be at least {steps + 1} for agent.model.memory to learn; 16 suits most tasks"
     if length < (history := _history(model)):
         yield "window_length", f"must be at least agent.model.history ({history}), not {length}"
 
@@ -222,7 +223,9 @@ class AutoOptions(ModelBasedOptions):
 
     kind: Literal["auto"] = "auto"  # type: ignore[assignment]
     model: Annotated[AnyModel, IF_IMAGINE] = EnsembleOptions()
-    memory: bool = Field(False, description="For tasks whose observation is not their whole state.")
+    memory: bool | None = Field(
+        None, description="Whether it remembers the episode so far. Null: yes, but not on grids or symbols."
+    )
     effort: float | None = Field(
         None,
         ge=0.1,

@@ -84,8 +84,12 @@ class MemoryOptions(Section):
     """A recurrent memory of the episode so far, for observations that are not the whole state."""
 
     units: Size = Field(32, description="The size of the memory.")
-    latents: Size = Field(16, description="The numbers read from it, which members and learner see.")
-    stride: Size = Field(1, description="The members learn from one in this many rows of a window.")
+    latents: Size = Field(16, description="The numbers read from it, which the members see.")
+    recent_rows: Size = Field(4, description="The latents also read this many of the newest rows directly.")
+    noise: float = Field(0.3, gt=0, le=100, description="The deviation of the latents in training.")
+    kl_weight: float = Field(0.01, ge=0, le=1e6, description="Weight of their KL, which draws idle ones to 0.")
+    stride: Size = Field(1, description="A forecast is learned from one in this many rows of a window.")
+    steps: Size = Field(1, description="The steps of each such forecast.")
 
 
 class EnsembleOptions(_EnsembleDefaults):  # type: ignore[valid-type, misc]
@@ -132,6 +136,13 @@ class EnsembleOptions(_EnsembleDefaults):  # type: ignore[valid-type, misc]
     bonus_steps: Positive = Field(10_000.0, description="The bonus falls to 0 as the model sees this many real rows.")
     penalty: Weight = Field(0.0, description="As `bonus`, but subtracted, and for good: for learning from a dataset.")
     memory: Annotated[MemoryOptions | None, IF_ONE_ROW] = None
+    encoder: Annotated[Literal["image"] | None, IF_ONE_ROW] = Field(
+        None, description="`image`: members predict an embedding of each picture. It needs a `memory`."
+    )
+    image: Image = ImageOptions()
+    embedding: Annotated[Whole, OnlyIf("encoder", ("image",))] = Field(
+        32, ge=2, le=4096, description="The numbers in a picture's embedding."
+    )
     history: Whole | None = Field(
         None,
         ge=1,
@@ -140,9 +151,16 @@ class EnsembleOptions(_EnsembleDefaults):  # type: ignore[valid-type, misc]
         "over the rest of each window. Null: one row, and one step.",
     )
 
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        yield from super().conflicts()
+        if self.encoder and not self.memory:
+            yield "encoder", "needs agent.model.memory, as one picture shows no speeds; {} has the usual sizes"
+
     def build(self, task: Any, **more: Any) -> Any:
         if self.history:
             return import_object("worldmodel.models.history:HistoryEnsemble")(self, task, **more)
+        if self.encoder:
+            return import_object("worldmodel.models.pixel_ensemble:PixelEnsemble")(self, task, **more)
         if self.memory:
             return import_object("worldmodel.models.latent_ensemble:LatentEnsemble")(self, task, **more)
         return super().build(task, **more)
