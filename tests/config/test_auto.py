@@ -200,7 +200,8 @@ def test_with_a_dataset_disagreement_is_a_penalty():
     config = chosen({"dataset": {"path": "data.npz"}})
     model = config["agent"]["model"]
     assert (model["bonus"], config["steps"]) == (0, 0) and model["penalty"] > 0 < config["offline_updates"]
-    assert not config["agent"]["learner"]["through_model"]
+    assert not config["agent"]["learner"]["through_model"] and model["memory"] is None
+    assert chosen({"dataset": {"path": "data.npz"}}, agent__memory=True)["agent"]["model"]["memory"]
 
 
 def test_each_point_of_a_sweep_gets_its_own_choice():

@@ -260,7 +260,10 @@ def _learns_through(model: str, learner: str, config: Config, facts: TaskFacts) 
 
 
 def _adds_memory(model: str, config: Config, raw: Tree, facts: TaskFacts) -> bool:
-    """To the ensemble. A `history` is a memory already, and in windows of one row none could be learned."""
+    """To the ensemble. A `history` is a memory already, and in windows of one row none could be learned.
+
+    A dataset's rows have no stored memories, and a policy that is learned from them with one is less steady.
+    """
     if model != "ensemble" or _is_control(raw) or trees.get(raw, "agent.model.history"):
         return False
     if trees.has(raw, "agent.model.memory"):
@@ -269,7 +272,7 @@ def _adds_memory(model: str, config: Config, raw: Tree, facts: TaskFacts) -> boo
         return True
     if (asked := config.agent.value_at("memory")) is not None:
         return asked
-    return not (facts.has_symbols or facts.is_grid or trees.get(raw, "agent.window_length") == 1)
+    return not (facts.has_symbols or facts.is_grid or config.dataset or trees.get(raw, "agent.window_length") == 1)
 
 
 def _counts_no_rows(raw: Tree) -> bool:

@@ -224,7 +224,7 @@ class AutoOptions(ModelBasedOptions):
     kind: Literal["auto"] = "auto"  # type: ignore[assignment]
     model: Annotated[AnyModel, IF_IMAGINE] = EnsembleOptions()
     memory: bool | None = Field(
-        None, description="Whether it remembers the episode so far. Null: yes, but not on grids or symbols."
+        None, description="Whether it remembers the episode so far. Null: yes, but not on grids, symbols or a dataset."
     )
     effort: float | None = Field(
         None,
