@@ -5,7 +5,7 @@ Latents   z = tanh(W · h + Σₖ Wₖ · xₜ₋ₖ), over the last few steps
 Members   o′ ~ p(o′ | o, z, a)
 
 The memory reads an imagined observation just as it reads a real one, so it needs no model of its own.
-The learner sees h too, as z need hold only what the very next step depends on.
+The learner may be `shown` h too, as z need hold only what the very next step depends on.
 """
 
 from itertools import pairwise
@@ -40,7 +40,10 @@ class RowStates(NamedTuple):
 
 
 class LatentEnsemble(Ensemble):
-    """Its state and its carry are (o, z, memory), [B, O + Z + D], with o in its own units. Its features end with h."""
+    """Its state and its carry are (o, z, memory), [B, O + Z + D], with o in its own units.
+
+    Its features are (o, z), and then h if that is `shown`.
+    """
 
     stores_states = shares_windows = features_begin_with_observations = True
 
@@ -49,7 +52,7 @@ class LatentEnsemble(Ensemble):
         assert options.memory
         self.memory = Memory(options.memory, options.network)
         self.input_size = self.entries.size + options.memory.latents
-        self.feature_size = self.input_size + options.memory.units
+        self.feature_size = self.input_size + options.memory.units * options.memory.shown
 
     def init(self, key: Array) -> dict[str, Params]:
         memory_key, key = jax.random.split(key)

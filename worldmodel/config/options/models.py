@@ -86,6 +86,7 @@ class MemoryOptions(Section):
     units: Size = Field(32, description="The size of the memory.")
     latents: Size = Field(16, description="The numbers read from it, which the members see.")
     recent_rows: Size = Field(4, description="The latents also read this many of the newest rows directly.")
+    shown: bool = Field(True, description="The learner sees the memory itself, beside the latents.")
     noise: float = Field(0.3, gt=0, le=100, description="The deviation of the latents in training.")
     kl_weight: float = Field(0.01, ge=0, le=1e6, description="Weight of their KL, which draws idle ones to 0.")
     stride: Size = Field(1, description="A forecast is learned from one in this many rows of a window.")
