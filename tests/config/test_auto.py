@@ -114,8 +114,8 @@ def test_symbols_get_short_rollouts_and_no_bonus(space, value, horizon):
         ({"agent__model__kind": "plugged:LinearModel"}, True),
         ({"agent__learner__through_model": False}, False),
         ({"agent__model__kind": "rssm"}, False),
-        ({"env__pixels": 32}, False),
-        ({"env__pixels": 32, "agent__model__kind": "ensemble"}, True),
+        ({"env__pixels": 32}, True),
+        ({"env__pixels": 32, "agent__model__kind": "rssm"}, False),
     ],
 )
 def test_the_actor_learns_through_a_model_of_vectors(changes, through_model):

@@ -329,7 +329,7 @@ ALL = list(options(Config))
 @pytest.mark.parametrize(("path", "field", "config"), [x[1:] for x in ALL], ids=[f"{x[0]}:{x[1]}" for x in ALL])
 def test_an_option_has_an_effect(path, field, config, folder, monkeypatch):
     monkeypatch.chdir(folder)
-    if path.endswith(("encoder", "image.depth", "image.patch", "embedding", "random_shift")):
+    if path.endswith(("encoder", "image.depth", "image.patch", "keypoints", "random_shift")):
         config = beside_an_encoder(config)
         is_discrete = trees.get(resolved(config), "agent.learner.kind") == "dqn"
         config = config | {

@@ -19,6 +19,7 @@ from environments.drawing import BLUE, FLOOR, ORANGE
 from environments.registry import Wrap
 from environments.task import Task
 from worldmodel import InputError
+from worldmodel.config.options.models import EnsembleOptions
 from worldmodel.config.options.networks import ImageOptions, NetworkOptions
 from worldmodel.config.options.schema import EnvOptions
 from worldmodel.experiment.experiment import Experiment
@@ -29,7 +30,7 @@ from worldmodel.networks.layers import Network
 from worldmodel.replay.frames import FrameStore
 from worldmodel.replay.replay import Batches, Stored
 from worldmodel.replay.ring import Cursor, blank_rows, empty_ring, write
-from worldmodel.replay.samplers import gather
+from worldmodel.replay.samplers import as_windows, gather
 from worldmodel.runtime.devices import tree_bytes
 from worldmodel.trained.dream import dreaming
 
@@ -93,6 +94,24 @@ def test_any_layout_is_taken_apart_scaled_and_decoded_to_its_own_size(layout):
             jax.eval_shape(lambda x, decoder=decoder: decoder(decoder.init(KEY, x), x), jnp.zeros((3, 5))).shape
             == flat.shape
         )
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_ensemble_follows_each_image_and_takes_other_entries_as_they_are(layout):
+    space, shapes, vector_size = LAYOUTS[layout]
+    task = Task(Camera(space), wrap=Wrap(frame_stack=2))
+    model = EnsembleOptions(**SMALL, keypoints=3, memory={}).build(task)
+    assert model.entries.size == 6 * len(shapes) + vector_size
+    rows = jax.tree.map(jnp.asarray, play(task, 6))
+
+    @jax.jit
+    def decoded(key):
+        params = model.on_rows(model.init(key), rows)
+        observed = model.observe_windows(params, as_windows(rows, 2), key)
+        return model.decode(params, model.features(observed.extras.before)).reshape(6, -1)
+
+    found, real = (task.images.split(x)[1] for x in (decoded(KEY), rows.obs.reshape(6, -1)))
+    np.testing.assert_allclose(found, real, atol=1e-4)
 
 
 def test_a_layer_is_a_strided_convolution():
@@ -286,7 +305,7 @@ def test_encoding_each_frame_once_changes_no_loss(monkeypatch):
 
 def test_a_window_goes_on_from_its_stored_state():
     agent, state = agent_of(tiny("rssm", agent__model__stored_states=True))
-    stored = Stored(jnp.full((2, agent.model.initial_carry(1).shape[1]), 0.25), jnp.array([True, False]))
+    stored = Stored(jnp.full((2, 3, agent.model.initial_carry(1).shape[1]), 0.25), jnp.array([True, False]))
     found = agent.model.observe_windows(
         state.params["model"], blank_rows(agent.task, 2, 3)._replace(extras=stored), KEY
     ).extras

@@ -106,7 +106,7 @@ def test_a_window_goes_on_from_its_stored_state_unless_it_is_a_datasets():
     model, params, _, rows = fresh()
     whole = model.states_to_store(model.observe_windows(params, indexed(rows, np.s_[None, :6]), KEY))[0]
     tails = jax.tree.map(lambda x: jnp.stack([x[3:6]] * 2), rows)
-    stored = Stored(jnp.stack([whole[3]] * 2), jnp.array([True, False]))
+    stored = Stored(jnp.stack([whole[3:]] * 2), jnp.array([True, False]))
     found = model.states_to_store(model.observe_windows(params, tails._replace(extras=stored), KEY))
     np.testing.assert_allclose(found[0], whole[3:], atol=1e-6)
     assert not found[1, 0].any()

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,14 +8,19 @@ from helpers import agent_of, assert_same_run, play, stopping_at, tiny
 
 import worldmodel
 from worldmodel import InputError
+from worldmodel.config.options.networks import ImageOptions, NetworkOptions
 from worldmodel.maths.pytrees import by_time, indexed
 from worldmodel.models.contract import TimeStep
 from worldmodel.networks.contrast import balanced_error, contrast, from_contrast, no_background, update_background
+from worldmodel.networks.keypoints import drawn, keypoints
+from worldmodel.networks.layers import ShapedNetwork
+from worldmodel.replay.replay import Stored
 from worldmodel.replay.samplers import as_windows
 from worldmodel.trained.dream import dreaming
 
 KEY = jax.random.key(0)
-MODEL = {"encoder": "image", "image": {"depth": 1, "patch": 4}, "embedding": 6, "memory": {"units": 4, "latents": 2}}
+MODEL = {"encoder": "image", "image": {"depth": 1, "patch": 4}, "keypoints": 3, "memory": {"units": 4, "latents": 2}}
+PLAIN = ImageOptions(patch=4), NetworkOptions(activation="silu", init="lecun_normal")
 CATCH = {"name": "gymnax/Catch-bsuite", "pixels": 32}
 
 
@@ -37,10 +44,59 @@ def test_an_error_counts_for_more_where_few_pixels_have_that_contrast():
     np.testing.assert_allclose(errors, [4 * np.sqrt(400 / 25), 4 * np.sqrt(400 / 400)], rtol=1e-5)
 
 
-def test_a_window_that_crosses_episodes_is_observed_as_acting_would():
+def test_a_drawing_moves_with_its_points():
+    network = ShapedNetwork(partial(drawn, *PLAIN, (30, 48, 2)))
+    points = jnp.array([[-0.5, 0.3, 1.0, -2.0]])
+    moved = points + jnp.array([[4, 4, 8, 8]]) * 6 / 48  # pixels, in the points' units
+    params = network.init(KEY, points)
+    first, second = network(params, points), network(params, moved)
+    assert first.shape == (1, 30, 48, 2) and first.std() > 0.001
+    np.testing.assert_allclose(second[:, 4:, 8:], first[:, :-4, :-8], atol=1e-5)
+
+
+def test_points_that_have_found_an_object_move_with_it():
+    network = ShapedNetwork(partial(keypoints, *PLAIN, 4))
+    pictures = jnp.zeros((2, 60, 80, 1)).at[0, 24:28, 24:28].set(1e3).at[1, 32:36, 40:44].set(1e3)
+    first, second = network(network.init(KEY, pictures), pictures)
+    follows = np.isclose((second - first).reshape(2, 4) * 80 / 6, [[8], [16]], atol=0.01).all(axis=0)
+    assert follows.sum() >= 2  # an untrained point may also shun the object
+
+
+def on_catch():
     agent, state = agent_of(tiny("ensemble", CATCH, agent__model=MODEL, agent__window_length=4))
-    rows, model = jax.tree.map(jnp.asarray, play(agent.task, 24)), agent.model
-    params, windows = model.on_rows(state.params["model"], rows), as_windows(rows, 2)
+    rows = jax.tree.map(jnp.asarray, play(agent.task, 24))
+    return agent.model, agent.model.on_rows(state.params["model"], rows), as_windows(rows, 2)
+
+
+def test_only_embeddings_that_are_missing_or_old_are_made_again():
+    model, params, windows = on_catch()
+    fresh = model.states_to_store(model.observe_windows(params, windows, KEY))
+    embeddings = np.s_[..., model.memory.size : -1]
+    stored = fresh.at[embeddings].set(7).at[:, 1, -1].add(-0.04).at[:, 2, -1].add(-0.06)
+    stored = stored.at[:, 3].set(model.state_to_store(model.initial_carry(2)))
+    given = windows._replace(extras=Stored(stored, jnp.array([True, False])))
+    found = model.states_to_store(jax.jit(model.observe_windows)(params, given, KEY))
+    expected = fresh.at[0].set(stored[0]).at[0, 2:4].set(fresh[0, 2:4])
+    np.testing.assert_allclose(found[..., model.memory.size :], expected[..., model.memory.size :], atol=1e-5)
+
+
+def test_the_slow_encoder_follows_ever_more_slowly():
+    model, params, windows = on_catch()
+    observed, start = model.observe_windows(params, windows, KEY), params["statistics"]["encoder"]
+    params["encoder"] = jax.tree.map(lambda x: x + 1, start)
+    for updates, share in ((0, 0.1), (1800, 0.01)):
+        params["statistics"]["change"]["count"] = jnp.float32(updates)
+        after = model.after_update(params, observed)["statistics"]
+        assert after["change"]["count"] == updates + 1
+        jax.tree.map(
+            partial(np.testing.assert_allclose, atol=1e-5),
+            after["encoder"],
+            jax.tree.map(jnp.float32(share).__add__, start),
+        )
+
+
+def test_a_window_that_crosses_episodes_is_observed_as_acting_would():
+    model, params, windows = on_catch()
     assert windows.terminated[:, :-1].any(axis=1).all()
     states, carry = jax.jit(model.observe_windows)(params, windows, KEY).extras.before, model.initial_carry(2)
     for time in range(12):

@@ -92,11 +92,11 @@ def test_a_loss_becomes_the_priority_until_the_row_is_written_anew():
     ]
 
 
-def test_a_window_brings_its_first_rows_state_and_feedback_renews_those_of_the_models_windows():
+def test_a_window_brings_its_rows_states_and_feedback_renews_those_of_the_models_windows():
     filled = Filled(BatchSizes(model=1, real=50), 6, states=True)
     batch, places = filled.sample()
     for part in (batch.model, batch.real):
-        assert part.extras.known.all() and part.extras.state.tolist() == part.reward[:, :1].tolist()
+        assert part.extras.known.all() and part.extras.states[..., 0].tolist() == part.reward.tolist()
 
     filled.feedback(places, states=-batch.model.reward[..., None])
     numbers = filled.state.ring.reward.ravel()

@@ -90,7 +90,7 @@ class ModelTrainer:
 
             parts, training, *_ = descend(EXTRA, extra_loss, parts, training, hyper["model"], self._optimiser)
 
-        model = self._frozen.restored(before | parts["model"], before)
+        model = self._frozen.restored(self.model.after_update(before | parts["model"], step.observed), before)
         training = training | {MODEL_STATE: self.model.update_state(model, training[MODEL_STATE], hyper["model"])}
         if self._averaging:
             training[LATEST] = trainable(model)

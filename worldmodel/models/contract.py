@@ -1,4 +1,4 @@
-"""What a model must do, with the defaults of one that has no memory; and how any model is rolled out.
+"""What a model must do, with the defaults of one that has no memory.
 
 E counts environments, B a batch, L the rows of a window, H the steps of a rollout, and F the features' width.
 """
@@ -6,6 +6,7 @@ E counts environments, B a batch, L the rows of a window, H the steps of a rollo
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeGuard
 
 import jax
@@ -28,9 +29,9 @@ from worldmodel.maths.pytrees import (
     State,
     by_time,
     indexed,
-    without_last,
 )
 from worldmodel.models.rollouts import Drawn, ImaginedStep, Policy, Rollout, Scenario
+from worldmodel.models.unrolling import unroll
 from worldmodel.networks.actions import action_input
 from worldmodel.networks.observations import flatten
 from worldmodel.networks.one_hot import Features, dense
@@ -196,7 +197,7 @@ class ImaginingModel(Model, ABC):
         def choose(step: Array, key: Array, features: Features) -> Array | Drawn:
             return policy(key, features)
 
-        return self._unroll(params, hyper, starts, choose, horizon, key, scenario or Scenario())
+        return unroll(self, params, self._own_step(params, hyper), starts, choose, horizon, key, scenario or Scenario())
 
     def imagine(
         self,
@@ -208,7 +209,8 @@ class ImaginingModel(Model, ABC):
         scenario: Scenario | None = None,
     ) -> Rollout:
         """A rollout under given actions [H, B, ...]."""
-        return self._unroll(params, hyper, starts, lambda t, *_: actions[t], len(actions), key, scenario or Scenario())
+        step = self._own_step(params, hyper)
+        return unroll(self, params, step, starts, lambda t, *_: actions[t], len(actions), key, scenario or Scenario())
 
     def action_input(self, action: Array) -> Features:
         return action_input(self.task.action_space, action)
@@ -217,57 +219,11 @@ class ImaginingModel(Model, ABC):
         """[1, ...], for initialising networks."""
         return zero_action(self.task.action_space)[None]
 
-    def _unroll(
-        self,
-        params: Params,
-        hyper: Hyper | None,
-        starts: State,
-        choose: Callable[..., Array | Drawn],
-        horizon: int,
-        key: Array,
-        scenario: Scenario,
-    ) -> Rollout:
-        """With an `imagine_step` of the model's own, only the features are kept, so its state may be large.
-
-        Otherwise the states are kept, so that `outcomes` runs once on all H × B rows, which is faster.
-        """
-        stepwise = type(self).imagine_step is not ImaginingModel.imagine_step
-        imagine_step = (ImaginingModel if hyper is None else type(self)).imagine_step
-
-        def advance(state: State, inputs: tuple[Array, Array, Array | None]) -> tuple[State, PyTree]:
-            step, keys, given = inputs
-            chosen = choose(step, keys[0], self.features(state))
-            drawn = chosen if isinstance(chosen, Drawn) else Drawn(chosen)
-            taken = self.task.actions.switched(drawn.actions)
-            if not stepwise:
-                next_state = self.step(params, state, taken, keys[1])
-                next_state = next_state if given is None else self.with_given(params, next_state, given)
-                return next_state, (drawn, next_state, ())
-            imagined = ImaginedStep(*imagine_step(self, params, hyper or {}, state, taken, keys[1]))
-            if given is not None:
-                imagined = self._corrected(params, state, taken, imagined, given)
-            return imagined.state, (drawn, self.features(imagined.state), imagined[1:])
-
-        inputs = jnp.arange(horizon), jax.random.split(key, (horizon, 2)), scenario.given
-        _, ((actions, log_probabilities), kept, outcome) = jax.lax.scan(advance, starts, inputs)
-        taken = self.task.actions.switched(actions)
-        if stepwise:
-            rollout = Rollout(_prepended(self.features(starts), kept), actions, *outcome)
-        else:
-            states = _prepended(starts, kept)
-            rollout = Rollout(self.features(states), actions, *self.outcomes(params, without_last(states), taken, kept))
-        rollout = rollout._replace(log_probabilities=log_probabilities)
-        if scenario.reward is None:
-            return rollout
-        obs = self.decode(params, rollout.features)
-        return rollout._replace(rewards=scenario.reward(obs[:-1], taken, obs[1:]))
-
-    def _corrected(self, params: Params, state: State, action: Array, step: ImaginedStep, given: Array) -> ImaginedStep:
-        """The step, had it led to the `given` entries. Any bonus stays as it was."""
-        known = self.with_given(params, step.state, given)
-        guessed_reward, _ = self.outcomes(params, state, action, step.state)
-        reward, continuation = self.outcomes(params, state, action, known)
-        return ImaginedStep(known, reward + (step.reward - guessed_reward), continuation, step.extras)
+    def _own_step(self, params: Params, hyper: Hyper | None) -> Callable[..., ImaginedStep] | None:
+        """None unless a subclass has its own `imagine_step`."""
+        if type(self).imagine_step is ImaginingModel.imagine_step:
+            return None
+        return partial((ImaginingModel if hyper is None else type(self)).imagine_step, self, params, hyper or {})
 
 
 class TrainedModel(ImaginingModel):
@@ -295,6 +251,10 @@ class TrainedModel(ImaginingModel):
     def update_state(self, params: Params, state: PyTree, hyper: Hyper) -> PyTree:
         """The training state after a gradient step, which has given `params`."""
         return state
+
+    def after_update(self, params: Params, observed: Transition) -> Params:
+        """The parameters after a gradient step on observed windows, with any statistics that follow the training."""
+        return params
 
     def member_paths(self, params: Params, states: State, actions: Array) -> State:
         """The states [M, B, T, ...] that each member expects, from its own [M, B, ...] under actions [M, B, T, ...]."""
@@ -356,7 +316,3 @@ def imagines(model: Any) -> TypeGuard[ImaginingModel]:
 
 def is_learned(model: Any) -> TypeGuard[TrainedModel]:
     return isinstance(model, TrainedModel)
-
-
-def _prepended(first: PyTree, rest: PyTree) -> PyTree:
-    return jax.tree.map(lambda x, xs: jnp.concatenate([x[None], xs]), first, rest)

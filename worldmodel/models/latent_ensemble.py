@@ -8,8 +8,7 @@ The memory reads an imagined observation just as it reads a real one, so it need
 The learner may be `shown` h too, as z need hold only what the very next step depends on.
 """
 
-from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +18,7 @@ from jax import Array
 from environments.batch import select
 from environments.task import Task
 from worldmodel.config.options.models import EnsembleOptions
-from worldmodel.maths.pytrees import Hyper, Metrics, Params, PyTree, by_time, indexed
+from worldmodel.maths.pytrees import Hyper, Metrics, Params, PyTree, by_time, indexed, without_last
 from worldmodel.maths.scales import Scale, deviation
 from worldmodel.models.contract import TimeStep, WindowLoss
 from worldmodel.models.ensemble import Ensemble, MemberOutputs
@@ -29,7 +28,7 @@ from worldmodel.networks.observations import flatten
 from worldmodel.networks.one_hot import Features, dense
 from worldmodel.replay.replay import Stored, without_history
 from worldmodel.replay.ring import Transition
-from worldmodel.replay.samplers import as_rows
+from worldmodel.replay.samplers import as_rows, as_windows
 
 
 class RowStates(NamedTuple):
@@ -37,6 +36,7 @@ class RowStates(NamedTuple):
 
     before: Array
     after: Array
+    kept: Any = None  # whatever else replay is to keep of the row
 
 
 class LatentEnsemble(Ensemble):
@@ -69,15 +69,19 @@ class LatentEnsemble(Ensemble):
         return state, self.features(state)
 
     def observe_windows(self, params: Params, windows: Transition, key: Array) -> Transition:
+        obs, next_obs = (self._seen(params, x) for x in as_rows((windows.obs, windows.next_obs)))
+        return self._observed(params, windows, *as_windows((obs, next_obs), len(windows.reward)))
+
+    def _observed(self, params: Params, windows: Transition, seen: Array, next_seen: Array) -> Transition:
+        """Given what is `_seen` [B, L, O] of each row's observation, and of its next one."""
         stored, empty = windows.extras, jnp.zeros((len(windows.reward), self.memory.size))
-        start = stored.state if isinstance(stored, Stored) else empty
-        seen, next_seen = self._seen_in(params, windows)
+        start = stored.states[:, 0, : self.memory.size] if isinstance(stored, Stored) else empty
         inputs = self._memory_inputs(params, seen, windows.action, next_seen)
 
-        def read(memory: Array, row: tuple[Array, Array]) -> tuple[Array, RowStates]:
+        def read(memory: Array, row: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
             before = select(row[0], jnp.zeros_like(memory), memory)
             after = self.memory.step(params, before, row[1])
-            return after, RowStates(before, after)
+            return after, (before, after)
 
         before, after = by_time(jax.lax.scan(read, start, by_time((without_history(windows), inputs)))[1])
         states = RowStates(self._state(params, seen, before), self._state(params, next_seen, after))
@@ -92,34 +96,38 @@ class LatentEnsemble(Ensemble):
         observed, options = self.observe_windows(params, windows, key), self.memory.options
         length = windows.reward.shape[1]
         firsts = np.arange((length - options.steps) % options.stride, length - options.steps + 1, options.stride)
-        steps = [as_rows(indexed(observed, np.s_[:, firsts + step])) for step in range(options.steps)]
-        rows = steps[0]
+        steps = by_time(as_rows(indexed(observed, np.s_[:, firsts[:, None] + np.arange(options.steps)[None]])))
+        rows = indexed(steps, 0)
 
         latents = rows.extras.before[:, self.entries.size : self.input_size]
         noise = options.noise * jax.random.normal(key, latents.shape)
         inputs = jnp.concatenate([self._seen_of(rows.extras.before), latents + noise], axis=1)
         predictions = self.predict(params, inputs, rows.action)
 
-        terms = self.head_losses(params, inputs, rows, rows.extras.after) | self._encoder_losses(params, rows, key)
+        terms = self.head_losses(params, inputs, rows, rows.extras.after) | self._encoder_losses(params, windows, key)
         terms["obs_loss"] = self._forecast_loss(params, predictions, steps, key)
         terms["kl_loss"] = options.kl_weight * jnp.square(latents / options.noise).sum(axis=1) / 2
         return WindowLoss(*self._weighted(params, hyper, terms, predictions), observed)
 
-    def _forecast_loss(self, params: Params, predictions: MemberOutputs, steps: list[Transition], key: Array) -> Array:
-        """[B]: the mean over consecutive rows, given the first one's predictions. Only that one teaches the noise."""
-        state = steps[0].extras.before
-        loss = self._prediction_loss(params, predictions, self._seen_of(state), self._target(steps[0]))
-        for last, rows in pairwise(steps):
+    def _forecast_loss(self, params: Params, first: MemberOutputs, steps: Transition, key: Array) -> Array:
+        """[B]: the mean over consecutive rows [T, B, ...]. Only the `first` predictions teach the noise."""
+        before, after, _ = steps.extras
+        loss = self._prediction_loss(params, first, self._seen_of(before[0]), self._seen_of(after[0]))
+        if len(before) == 1:
+            return loss
+
+        def advance(carry: tuple[Array, MemberOutputs], pair: tuple[Transition, Transition]) -> tuple[PyTree, Array]:
+            (state, predictions), (last, rows) = carry, pair
             imagined = self._sample(params, state, last.action, predictions, 0.0, key)
             state = select(last.terminated | last.truncated, rows.extras.before, imagined)
             predictions = self.predict(params, state, rows.action)
-            loss += self._prediction_loss(params, predictions, self._seen_of(state), self._target(rows), std_weight=0)
-        return loss / len(steps)
+            seen, target = self._seen_of(state), self._seen_of(rows.extras.after)
+            return (state, predictions), self._prediction_loss(params, predictions, seen, target, std_weight=0)
 
-    def _target(self, rows: Transition) -> Array:
-        return self._seen_of(rows.extras.after)
+        _, later = jax.lax.scan(advance, (before[0], first), (without_last(steps), indexed(steps, np.s_[1:])))
+        return (loss + later.sum(axis=0)) / len(before)
 
-    def _encoder_losses(self, params: Params, rows: Transition, key: Array) -> Metrics:
+    def _encoder_losses(self, params: Params, windows: Transition, key: Array) -> Metrics:
         return {}
 
     def head_inputs(self, states: Array, actions: Array, next_states: Array) -> tuple[Features, ...]:
@@ -151,10 +159,10 @@ class LatentEnsemble(Ensemble):
         return rows._replace(obs=obs, next_obs=next_obs)
 
     def state_to_store(self, carry: Array) -> Array:
-        return carry[..., self.input_size :]
+        return self._memory_of(carry)
 
     def states_to_store(self, observed: Transition) -> Array:
-        return self.state_to_store(observed.extras.before)
+        return self._memory_of(observed.extras.before)
 
     def scaled_obs(self, params: Params, obs: Array) -> Array:
         """(o, z) as members and heads take them, from states or from features."""
@@ -168,10 +176,8 @@ class LatentEnsemble(Ensemble):
     def _seen_of(self, state: Array) -> Array:
         return state[..., : self.entries.size]
 
-    def _seen_in(self, params: Params, windows: Transition) -> tuple[Array, Array]:
-        """[B, L, O], of each row's observation and of its next one."""
-        obs, next_obs = (self._seen(params, x) for x in as_rows((windows.obs, windows.next_obs)))
-        return obs.reshape(*windows.reward.shape, -1), next_obs.reshape(*windows.reward.shape, -1)
+    def _memory_of(self, state: Array) -> Array:
+        return state[..., self.input_size :]
 
     def _sample(
         self, params: Params, state: Array, action: Array, predictions: MemberOutputs, noise: Array | float, key: Array
@@ -184,7 +190,7 @@ class LatentEnsemble(Ensemble):
 
     def _remembered(self, params: Params, state: Array, action: Array, next_seen: Array) -> Array:
         inputs = self._memory_inputs(params, self._seen_of(state), action, next_seen)
-        return self.memory.step(params, self.state_to_store(state), inputs)
+        return self.memory.step(params, self._memory_of(state), inputs)
 
     def _memory_inputs(self, params: Params, seen: Array, action: Array, next_seen: Array) -> Array:
         """The change has a scale of its own: beside the observation's, it would often be too small to learn from."""

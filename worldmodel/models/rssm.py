@@ -26,7 +26,6 @@ from worldmodel.maths.pytrees import Distribution, Hyper, Metrics, Params, by_ti
 from worldmodel.models.contract import TimeStep
 from worldmodel.models.heads import ModelWithDecoder, weighted_sum
 from worldmodel.models.latent_variables import make_latents
-from worldmodel.networks.images import FIRSTS_AT_ONCE
 from worldmodel.networks.layers import (
     MLP,
     BlockLinear,
@@ -40,6 +39,8 @@ from worldmodel.networks.one_hot import Features, dense
 from worldmodel.replay.replay import Stored, without_history
 from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import as_rows
+
+FIRSTS_AT_ONCE = 8  # of episodes' first observations, which are read apart from the rest
 
 
 class Belief(NamedTuple):
@@ -133,7 +134,7 @@ class RSSM(ModelWithDecoder):
 
         inputs = steps.extras, fresh, actions, embedded, jax.random.split(scan_key, length)
         start = jax.tree.map(lambda x: jnp.ones_like(x[0]), fresh)
-        start = start._replace(state=stored.state) if isinstance(stored, Stored) else start
+        start = start._replace(state=stored.states[:, 0]) if isinstance(stored, Stored) else start
         _, states = jax.lax.scan(read_row, start, inputs)
         return windows._replace(extras=by_time(states))
 

@@ -23,7 +23,6 @@ MULTIPLES = (2, 3, 4)  # of `depth`; further layers have the last
 LAST_SIDE = 6  # halving stops here
 SMALLEST_SIDE = 8  # of what counts as an image where an image encoder is asked for
 IMAGES_AT_ONCE = 64
-FIRSTS_AT_ONCE = 8  # of episodes' first pictures, which are read apart from the rest
 TRUNK, TRUNK_UNITS = "encoder", 50  # its entry among the critics' parameters, and its outputs
 
 
@@ -56,7 +55,7 @@ def unscaled(images: Images, flat: Array) -> Array:
 def embed(options: ImageOptions, network: NetworkOptions, images: Images, prepared: Array) -> Array:
     """Scaled observations [B, O] to [B, ...]: the last layer of each image, and the hidden layers of the rest."""
     parts, vector = images.split(prepared)
-    found = [_encoded(options, network, image) for image in parts]
+    found = [feature_maps(options, network, image).reshape(len(image), -1) for image in parts]
     return jnp.concatenate(found + ([dense(hidden_layers(network, vector)[0])] if images.vector_size else []), axis=1)
 
 
@@ -109,43 +108,47 @@ def shifted(images: Images, obs: Array, offsets: Array) -> Array:
     return images.join(parts, vector).reshape(obs.shape)
 
 
-def _layers(options: ImageOptions, sides: tuple[int, ...]) -> list[tuple[int, int]]:
+def _layers(options: ImageOptions, sides: tuple[int, ...], last_side: int = LAST_SIDE) -> list[tuple[int, int]]:
     """The stride and the channels of each."""
-    halvings = max(math.ceil(math.log2(max(sides) / LAST_SIDE)), options.patch // 2)
+    halvings = max(math.ceil(math.log2(max(sides) / last_side)), options.patch // 2)
     layers = [(2, options.depth * MULTIPLES[min(level, len(MULTIPLES) - 1)]) for level in range(halvings)]
     return layers if options.patch == 2 else [(4, layers[1][1]), *layers[2:]]
 
 
-def _encoded(options: ImageOptions, network: NetworkOptions, x: Array) -> Array:
-    """[B, H, W, C] to [B, ...]. Every kernel is 4 × 4."""
-    layers = _layers(options, x.shape[1:3])
-    whole = math.prod(stride for stride, _ in layers)
+def stride_of(options: ImageOptions, sides: tuple[int, ...], last_side: int = LAST_SIDE) -> int:
+    """The pixels along a cell of the last layer."""
+    return math.prod(stride for stride, _ in _layers(options, sides, last_side))
+
+
+def feature_maps(options: ImageOptions, network: NetworkOptions, x: Array, last_side: int = LAST_SIDE) -> Array:
+    """[B, H, W, C] to the last layer's [B, rows, columns, channels]. Every kernel is 4 × 4."""
+    layers, whole = _layers(options, x.shape[1:3], last_side), stride_of(options, x.shape[1:3], last_side)
     x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % whole), (0, -x.shape[2] % whole), (0, 0)])
     for stride, channels in layers:
-        x = _blocks(x, 4) if stride == 4 else patches(_blocks(_with_margin(x), 2), 2)
-        x = norm_and_activate(network, _at_each_cell(network, channels, x))
-    return x.reshape(len(x), -1)
+        x = _blocks(x, 4) if stride == 4 else patches(_blocks(with_margin(x), 2), 2)
+        x = norm_and_activate(network, at_each_cell(network, channels, x))
+    return x
 
 
 def _decoded(options: ImageOptions, network: NetworkOptions, shape: tuple[int, ...], features: Features) -> Array:
     """[B, F] to [B, H, W, C]."""
     layers = _layers(options, shape[:2])
-    whole, last = math.prod(stride for stride, _ in layers), layers[-1][1]
+    whole, last = stride_of(options, shape[:2]), layers[-1][1]
     rows, columns = (math.ceil(side / whole) for side in shape[:2])
     x = Linear(network, rows * columns * last)(features).reshape(-1, rows, columns, last)
     inputs = [shape[2], *(channels for _, channels in layers)]
     for level, (stride, _) in reversed(list(enumerate(layers))):
         x, scale = norm_and_activate(network, x), 1.0 if level else 0.1
-        x = _at_each_cell(network, stride**2 * inputs[level], x if stride == 4 else patches(_with_margin(x), 2), scale)
-        x = _spread(x, 4) if stride == 4 else _spread(x, 2)[:, 1:-1, 1:-1]
+        x = at_each_cell(network, stride**2 * inputs[level], x if stride == 4 else patches(with_margin(x), 2), scale)
+        x = spread(x, 4) if stride == 4 else spread(x, 2)[:, 1:-1, 1:-1]
     return x[:, : shape[0], : shape[1]]
 
 
-def _at_each_cell(network: NetworkOptions, channels: int, x: Array, scale: float = 1.0) -> Array:
+def at_each_cell(network: NetworkOptions, channels: int, x: Array, scale: float = 1.0) -> Array:
     return Linear(network, channels, scale)(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], channels)
 
 
-def _with_margin(x: Array) -> Array:
+def with_margin(x: Array) -> Array:
     return jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])
 
 
@@ -155,7 +158,7 @@ def _blocks(x: Array, side: int) -> Array:
     return x.reshape(size, rows, side, columns, -1).swapaxes(2, 3).reshape(size, rows, columns, -1)
 
 
-def _spread(x: Array, side: int) -> Array:
+def spread(x: Array, side: int) -> Array:
     """The inverse of `_blocks`."""
     size, rows, columns = x.shape[:3]
     return x.reshape(size, rows, columns, side, -1).swapaxes(2, 3).reshape(size, rows * side, columns * side, -1)

@@ -57,7 +57,7 @@ class Feedback(NamedTuple):
 class Stored(NamedTuple):
     """The extras of windows that start from a stored state (Kapturowski et al., 2019)."""
 
-    state: Array  # [B, F], at each window's first row
+    states: Array  # [B, L, F]
     known: Array  # [B]: false in a dataset
 
 
@@ -145,8 +145,8 @@ class Replay:
         places = Annotations()
         if (stored := replay.annotations.states) is not None:
             places = places._replace(states=windows.extras[: sizes.model])
-            firsts = windows.extras[:, 0]
-            windows = windows._replace(extras=Stored(stored[firsts].astype(jnp.float32), firsts > 0))
+            states = stored[windows.extras].astype(jnp.float32)
+            windows = windows._replace(extras=Stored(states, windows.extras[:, 0] > 0))
 
         def part(start: int, count: int) -> Any:
             return indexed(windows, np.s_[start : start + count]) if count else None

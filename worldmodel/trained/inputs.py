@@ -67,14 +67,14 @@ def observations_of(setup: Setup, obs: Any, who: str) -> tuple[Array, bool]:
                 obs = observations.encode(obs, module_for(obs), observations.leading_axes(obs))
         except Misfit as misfit:
             raise InputError(f"{who} was given an observation {misfit}") from None
-    shape = shape_of(obs)
+    shape = given_shape(obs)
     is_frame = task.obs_spec.shape not in (shape, shape[1:]) and task.frame_spec.shape in (shape, shape[1:])
     return batch_of(obs, (task.frame_spec if is_frame else task.obs_spec).shape, f"{who} takes observations", task)
 
 
 def sequence_of(setup: Setup, observations: Any, who: str) -> tuple[Array, bool]:
     """[T, B, ...] from T observations or batches of them, as a list or along a first axis; and whether B was absent."""
-    shape = shape_of(observations)
+    shape = given_shape(observations)
     if isinstance(observations, list) and len(observations):
         batches, singles = zip(*(observations_of(setup, each, who) for each in observations), strict=True)
         if len({each.shape for each in batches}) > 1:
@@ -166,7 +166,7 @@ def module_for(values: Any) -> Any:
     return jnp if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(values)) else np
 
 
-def shape_of(values: Any) -> tuple[int, ...]:
+def given_shape(values: Any) -> tuple[int, ...]:
     """(-1,) for what is no regular array."""
     try:
         return values.shape if hasattr(values, "shape") else module_for(values).asarray(values, float).shape
@@ -181,7 +181,7 @@ def _is_in_own_form(task: Task, obs: Any) -> bool:
         return False
     if isinstance(obs, Mapping) or (isinstance(space, tuple) and isinstance(obs, tuple) and len(obs) == len(space)):
         return True
-    shape = shape_of(obs)
+    shape = given_shape(obs)
     if isinstance(space, dict | tuple):
         lists_the_parts = isinstance(obs, list) and isinstance(space, tuple) and shape == (len(space),)
         return shape == (-1,) or (lists_the_parts and shape != task.frame_spec.shape)

@@ -188,7 +188,7 @@ def _settings() -> Tree:
 
 def _choose(config: Config, raw: Tree, facts_of: Callable[[Config], TaskFacts]) -> Tree:
     facts, memory = facts_of(config), config.agent.value_at("memory")
-    usual_model = _usual_model(facts, memory)
+    usual_model = _usual_model(facts, memory, config)
     model, learner = (
         config.agent.value_at(f"{part}.kind") if trees.has(raw, f"agent.{part}.kind") else usual
         for part, usual in (("model", usual_model), ("learner", LEARNERS[facts.actions]))
@@ -202,10 +202,11 @@ def _choose(config: Config, raw: Tree, facts_of: Callable[[Config], TaskFacts]) 
     return {"options": _in_equal_shares(options, config), "why": why}
 
 
-def _usual_model(facts: TaskFacts, memory: bool | None) -> str:
+def _usual_model(facts: TaskFacts, memory: bool | None, config: Config) -> str:
+    """Replay keeps no embeddings of a dataset's pictures, without which the ensemble is slow."""
     if facts.is_grid:
         return "rssm" if memory else "grid"
-    return "rssm" if facts.has_images or (facts.has_symbols and memory) else "ensemble"
+    return "rssm" if (facts.has_images and config.dataset) or (facts.has_symbols and memory) else "ensemble"
 
 
 def _effort(config: Config, facts: TaskFacts) -> float:

@@ -138,11 +138,11 @@ class EnsembleOptions(_EnsembleDefaults):  # type: ignore[valid-type, misc]
     penalty: Weight = Field(0.0, description="As `bonus`, but subtracted, and for good: for learning from a dataset.")
     memory: Annotated[MemoryOptions | None, IF_ONE_ROW] = None
     encoder: Annotated[Literal["image"] | None, IF_ONE_ROW] = Field(
-        None, description="`image`: members predict an embedding of each picture. It needs a `memory`."
+        None, description="`image`: members predict keypoints of each picture. It needs a `memory`."
     )
     image: Image = ImageOptions()
-    embedding: Annotated[Whole, OnlyIf("encoder", ("image",))] = Field(
-        32, ge=2, le=4096, description="The numbers in a picture's embedding."
+    keypoints: Annotated[Whole, OnlyIf("encoder", ("image",))] = Field(
+        16, ge=1, le=1024, description="The points that are followed in each image."
     )
     history: Whole | None = Field(
         None,

@@ -17,11 +17,11 @@ from worldmodel.replay.ring import blank_rows
 from worldmodel.trained.inputs import (
     batch_of,
     checked_actions,
+    given_shape,
     in_order,
     module_for,
     observations_of,
     sequence_of,
-    shape_of,
 )
 from worldmodel.trained.policy import Policy
 from worldmodel.trained.stored import PathLike, StoredRun
@@ -93,7 +93,7 @@ class WorldModel:
         """
         obs, single = sequence_of(self._setup, observations, "the model")
         self._refuse_single_frames(obs.shape[2:])
-        (length, size), given = obs.shape[:2], shape_of(actions := self._in_order(actions))[:1]
+        (length, size), given = obs.shape[:2], given_shape(actions := self._in_order(actions))[:1]
         if given != (length - 1,):
             raise InputError(f"actions: give the {length - 1} that lie between {length} observations")
         timestep = TimeStep.at_start(obs[0], self._task.action_space)
@@ -128,7 +128,7 @@ class WorldModel:
     def _actions(self, actions: Any, size: int, single: bool) -> Any:
         """The agent's [H, B, ...], from actions for each of the batch, or for all of it alike."""
         space, shape = self._task.actions, self._task.actions.shape
-        if single or shape_of(actions)[1:] != (size, *shape):
+        if single or given_shape(actions)[1:] != (size, *shape):
             return checked_actions(actions, space, "actions")[:, None].repeat(size, axis=1)
         taken = checked_actions(module_for(actions).asarray(actions).reshape(-1, *shape), space, "actions")
         return taken.reshape(-1, size, *taken.shape[1:])
