@@ -16,7 +16,7 @@ from worldmodel.maths.distributions import quiet_key
 from worldmodel.maths.pytrees import by_time, indexed
 from worldmodel.models.contract import TimeStep
 from worldmodel.models.statistics import STATISTICS
-from worldmodel.networks.memory import Memory
+from worldmodel.networks.memory import FILTER_SCALE, Memory
 from worldmodel.replay.replay import Stored
 from worldmodel.replay.samplers import as_rows, as_windows, pieces
 
@@ -73,10 +73,10 @@ def test_the_learner_sees_a_clock_that_restarts_with_each_episode():
 def test_without_the_gru_an_input_reaches_the_latents_for_exactly_the_recent_rows():
     memory = Memory(MemoryOptions(units=2, latents=1, recent_rows=3), NetworkOptions())
     params = jax.tree.map(jnp.zeros_like, memory.init(KEY, jnp.zeros((1, 1))))
-    params["core"]["linear"]["w"] = jnp.array([[0.1, 0.2, 0.3]])
+    params["drive"]["linear"]["w"] = jnp.array([[0] * 6 + [0.1, 0.2, 0.3]]) / FILTER_SCALE
     state, found = jnp.zeros((1, memory.size)), []
     for value in (1.0, 0.0, 2.0, 0.0, 0.0, 0.0):
-        state = memory.step(params, state, jnp.full((1, 1), value))
+        state = memory.step(params, state, memory.drives(params, jnp.full((1, 1), value)))
         found.append(memory.latents(params, state)[0, 0])
     np.testing.assert_allclose(np.arctanh(found), [0.1, 0.2, 0.3 + 0.2, 0.4, 0.6, 0], atol=1e-6)
 

@@ -57,7 +57,7 @@ class LatentEnsemble(Ensemble):
     def init(self, key: Array) -> dict[str, Params]:
         memory_key, key = jax.random.split(key)
         params, seen = super().init(key), jnp.zeros((1, self.entries.size))
-        return params | self.memory.init(memory_key, self._memory_inputs(params, seen, self.no_action(), seen))
+        return params | self.memory.init(memory_key, *self._memory_inputs(params, seen, self.no_action(), seen))
 
     def initial_carry(self, num_envs: int) -> Array:
         return jnp.zeros((num_envs, self.input_size + self.memory.size))
@@ -76,14 +76,14 @@ class LatentEnsemble(Ensemble):
         """Given what is `_seen` [B, L, O] of each row's observation, and of its next one."""
         stored, empty = windows.extras, jnp.zeros((len(windows.reward), self.memory.size))
         start = stored.states[:, 0, : self.memory.size] if isinstance(stored, Stored) else empty
-        inputs = self._memory_inputs(params, seen, windows.action, next_seen)
+        drives = self.memory.drives(params, *self._memory_inputs(params, *by_time((seen, windows.action, next_seen))))
 
         def read(memory: Array, row: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
             before = select(row[0], jnp.zeros_like(memory), memory)
             after = self.memory.step(params, before, row[1])
             return after, (before, after)
 
-        before, after = by_time(jax.lax.scan(read, start, by_time((without_history(windows), inputs)))[1])
+        before, after = by_time(jax.lax.scan(read, start, (without_history(windows).T, drives))[1])
         states = RowStates(self._state(params, seen, before), self._state(params, next_seen, after))
         return windows._replace(extras=states)
 
@@ -190,10 +190,10 @@ class LatentEnsemble(Ensemble):
 
     def _remembered(self, params: Params, state: Array, action: Array, next_seen: Array) -> Array:
         inputs = self._memory_inputs(params, self._seen_of(state), action, next_seen)
-        return self.memory.step(params, self._memory_of(state), inputs)
+        return self.memory.step(params, self._memory_of(state), self.memory.drives(params, *inputs))
 
-    def _memory_inputs(self, params: Params, seen: Array, action: Array, next_seen: Array) -> Array:
+    def _memory_inputs(self, params: Params, seen: Array, action: Array, next_seen: Array) -> tuple[Features, ...]:
         """The change has a scale of its own: beside the observation's, it would often be too small to learn from."""
         change = params[STATISTICS]["change"]
         changed = Scale(change["mean"], deviation(change)).squashed(next_seen - seen)
-        return jnp.concatenate([super().scaled_obs(params, seen), dense(self.action_input(action)), changed], axis=-1)
+        return super().scaled_obs(params, seen), self.action_input(action), changed
