@@ -51,7 +51,7 @@ def test_pixels_are_the_cameras_picture_at_that_size():
     env = task_of("cartpole-swingup", pixels=32).env.factory()
     picture, _ = env.reset(seed=0)
     np.testing.assert_array_equal(picture, env.unwrapped._env.physics.render(32, 32, 0))
-    assert picture.std() > 10
+    assert np.asarray(picture).std() > 10
 
 
 def test_without_opengl_it_says_what_to_set(monkeypatch):

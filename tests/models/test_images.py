@@ -117,7 +117,9 @@ def test_the_ensemble_follows_each_image_and_takes_other_entries_as_they_are(lay
 def test_a_layer_is_a_strided_convolution():
     image = jax.random.normal(KEY, (2, 12, 12, 3))
     encoder = Network(
-        lambda x: nets._encoded(ImageOptions(depth=1), NetworkOptions(activation="relu"), x.reshape(image.shape))
+        lambda x: nets.feature_maps(
+            ImageOptions(depth=1), NetworkOptions(activation="relu"), x.reshape(image.shape)
+        ).reshape(2, -1)
     )
     params = encoder.init(KEY, image.reshape(2, -1))
     kernel = params["linear"]["w"].reshape(2, 2, 2, 2, 3, 2).swapaxes(1, 2).reshape(4, 4, 3, 2)

@@ -102,6 +102,16 @@ def test_a_forecast_of_two_steps_goes_on_from_its_own_first_unless_the_episode_e
         np.testing.assert_allclose(second, error(first, last), rtol=0.02, atol=1e-6)
 
 
+def test_jitter_reaches_the_memory_in_training_but_never_the_observations():
+    model = agent_of(config({"memory": MEMORY["memory"] | {"jitter": 0.5}}))[0].model
+    _, params, hyper, rows = fresh()
+    windows = as_windows(indexed(rows, np.s_[:18]), 3)
+    exact = model.observe_windows(params, windows, KEY).extras.after
+    trained = model.window_loss(params, None, hyper, windows, KEY).observed.extras.after
+    np.testing.assert_array_equal(model.decode(params, trained), windows.next_obs)
+    assert (np.abs(trained - exact).max(axis=(1, 2)) > 1e-4).tolist() == [False, True, True]
+
+
 def test_a_window_goes_on_from_its_stored_state_unless_it_is_a_datasets():
     model, params, _, rows = fresh()
     whole = model.states_to_store(model.observe_windows(params, indexed(rows, np.s_[None, :6]), KEY))[0]

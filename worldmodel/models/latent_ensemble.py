@@ -19,7 +19,7 @@ from environments.batch import select
 from environments.task import Task
 from worldmodel.config.options.models import EnsembleOptions
 from worldmodel.maths.pytrees import Hyper, Metrics, Params, PyTree, by_time, indexed, without_last
-from worldmodel.maths.scales import Scale, deviation
+from worldmodel.maths.scales import Scale, along, deviation
 from worldmodel.models.contract import TimeStep, WindowLoss
 from worldmodel.models.ensemble import Ensemble, MemberOutputs
 from worldmodel.models.statistics import STATISTICS
@@ -69,14 +69,15 @@ class LatentEnsemble(Ensemble):
         return state, self.features(state)
 
     def observe_windows(self, params: Params, windows: Transition, key: Array) -> Transition:
-        obs, next_obs = (self._seen(params, x) for x in as_rows((windows.obs, windows.next_obs)))
-        return self._observed(params, windows, *as_windows((obs, next_obs), len(windows.reward)))
+        return self._observed(params, windows, jitter=0.0)
 
-    def _observed(self, params: Params, windows: Transition, seen: Array, next_seen: Array) -> Transition:
-        """Given what is `_seen` [B, L, O] of each row's observation, and of its next one."""
+    def _observed(self, params: Params, windows: Transition, jitter: Array | float) -> Transition:
+        """The memory reads each change with the error `jitter` [B, L, O]."""
+        seen, next_seen, kept = self._seen_in(params, windows)
         stored, empty = windows.extras, jnp.zeros((len(windows.reward), self.memory.size))
         start = stored.states[:, 0, : self.memory.size] if isinstance(stored, Stored) else empty
-        drives = self.memory.drives(params, *self._memory_inputs(params, *by_time((seen, windows.action, next_seen))))
+        inputs = self._memory_inputs(params, *by_time((seen, windows.action, next_seen + jitter)))
+        drives = self.memory.drives(params, *inputs)
 
         def read(memory: Array, row: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
             before = select(row[0], jnp.zeros_like(memory), memory)
@@ -84,8 +85,25 @@ class LatentEnsemble(Ensemble):
             return after, (before, after)
 
         before, after = by_time(jax.lax.scan(read, start, (without_history(windows).T, drives))[1])
-        states = RowStates(self._state(params, seen, before), self._state(params, next_seen, after))
+        states = RowStates(self._state(params, seen, before), self._state(params, next_seen, after), kept)
         return windows._replace(extras=states)
+
+    def _seen_in(self, params: Params, windows: Transition) -> tuple[Array, Array, Any]:
+        """What is `_seen` [B, L, O] of each row's observation and of its next one, and what replay is to keep."""
+        obs, next_obs = (self._seen(params, x) for x in as_rows((windows.obs, windows.next_obs)))
+        return *as_windows((obs, next_obs), len(windows.reward)), None
+
+    def _jitter(self, params: Params, windows: Transition, key: Array) -> Array | float:
+        """Errors of another size in each window (Sanchez-Gonzalez et al., 2020).
+
+        Without them the memory learns to magnify exact older rows, and fails once those are imagined too.
+        """
+        if not (largest := self.memory.options.jitter):
+            return 0.0
+        count, length = windows.reward.shape
+        sizes = np.linspace(0, largest, count, dtype=np.float32)[:, None, None]
+        draws = jax.random.normal(jax.random.fold_in(key, 2), (count, length, self.entries.size))
+        return sizes * draws * along(draws, deviation(params[STATISTICS]["change"]))
 
     def window_loss(self, params: Params, state: PyTree, hyper: Hyper, windows: Transition, key: Array) -> WindowLoss:
         """The ensemble's loss, on a forecast from every `stride`-th row. Its gradient passes back through the memory.
@@ -93,7 +111,7 @@ class LatentEnsemble(Ensemble):
         Members and heads see z + σε, and the loss adds kl_weight · KL(N(z, σ²) ‖ N(0, σ²)) (Alemi et al., 2017).
         That keeps the latents from telling rows apart, by which the members would learn each row's noise by heart.
         """
-        observed, options = self.observe_windows(params, windows, key), self.memory.options
+        observed, options = self._observed(params, windows, self._jitter(params, windows, key)), self.memory.options
         length = windows.reward.shape[1]
         firsts = np.arange((length - options.steps) % options.stride, length - options.steps + 1, options.stride)
         steps = by_time(as_rows(indexed(observed, np.s_[:, firsts[:, None] + np.arange(options.steps)[None]])))

@@ -100,11 +100,6 @@ class PixelEnsemble(LatentEnsemble):
         change = change | {"count": change["count"] + 1, "variance": variance}
         return params | {STATISTICS: statistics | {"encoder": encoder, "change": change}}
 
-    def observe_windows(self, params: Params, windows: Transition, key: Array) -> Transition:
-        kept = self._embeddings(params, windows)
-        observed = self._observed(params, windows, *jnp.split(kept[..., :-1], 2, axis=-1))
-        return observed._replace(extras=observed.extras._replace(kept=kept))
-
     def state_to_store(self, carry: Array) -> Array:
         """A new row's embeddings are as old as can be."""
         return jnp.pad(super().state_to_store(carry), [(0, 0), (0, 2 * self.entries.size + 1)])
@@ -142,6 +137,11 @@ class PixelEnsemble(LatentEnsemble):
             return places
         vector = self._vector_scale(params).standardised(self.images.split(flatten(obs))[1])
         return jnp.concatenate([places, vector], axis=1)
+
+    def _seen_in(self, params: Params, windows: Transition) -> tuple[Array, Array, Array]:
+        kept = self._embeddings(params, windows)
+        seen, next_seen = jnp.split(kept[..., :-1], 2, axis=-1)
+        return seen, next_seen, kept
 
     def _embeddings(self, params: Params, windows: Transition) -> Array:
         """[B, L, 2E + 1]: of each row's observation and of its next one; and the log of their encoder's age."""

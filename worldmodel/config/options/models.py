@@ -89,6 +89,9 @@ class MemoryOptions(Section):
     shown: bool = Field(True, description="The learner sees the memory itself, beside the latents.")
     noise: float = Field(0.3, gt=0, le=100, description="The deviation of the latents in training.")
     kl_weight: float = Field(0.01, ge=0, le=1e6, description="Weight of their KL, which draws idle ones to 0.")
+    jitter: float = Field(
+        0.0, ge=0, le=100, description="In training it reads each change with noise, of up to this many deviations."
+    )
     stride: Size = Field(1, description="A forecast is learned from one in this many rows of a window.")
     steps: Size = Field(1, description="The steps of each such forecast.")
 
