@@ -31,6 +31,9 @@ from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import as_rows, as_windows
 
 
+SHOWN_NOISE = 0.3  # the learner sees the latents in a unit in which their noise is this
+
+
 class RowStates(NamedTuple):
     """What observing a window adds to each of its rows, as `extras`: the states before its step, and after."""
 
@@ -162,7 +165,10 @@ class LatentEnsemble(Ensemble):
         return self.features(rows.extras.after)
 
     def features(self, state: Array) -> Array:
-        return state[..., : self.feature_size]
+        """Latents grow only as large as their noise makes them, and a learner is slow to use small ones."""
+        gains = np.ones(self.feature_size, np.float32)
+        gains[self.entries.size : self.input_size] = SHOWN_NOISE / self.memory.options.noise
+        return state[..., : self.feature_size] * along(state, gains)
 
     def present_state(self, carry: Array, features: Features, timestep: TimeStep) -> Array:
         return carry
@@ -183,7 +189,7 @@ class LatentEnsemble(Ensemble):
         return self._memory_of(observed.extras.before)
 
     def scaled_obs(self, params: Params, obs: Array) -> Array:
-        """(o, z) as members and heads take them, from states or from features."""
+        """(o, z) as members and heads take them, from states, or from (o, z)."""
         seen, latents = jnp.split(obs[..., : self.input_size], [self.entries.size], axis=-1)
         return jnp.concatenate([super().scaled_obs(params, seen), latents], axis=-1)
 
