@@ -97,7 +97,7 @@ def test_a_forecast_fills_the_empty_cells_and_leaves_the_rest(fitted, cli):
     np.testing.assert_allclose(out.level[empty], truth.level[empty], atol=10)
     assert (out.level_low < out.level).equals(empty) and (out.level_high > out.level).equals(empty)
     np.testing.assert_allclose(worldmodel.forecast(fitted[0], next_days()).level, out.level)
-    with pytest.raises(InputError, match="row 95 has no action"):
+    with pytest.raises(InputError, match="row 95 has no value for pump"):
         worldmodel.forecast(fitted[0], next_days().assign(pump=lambda x: x.pump.where(x.index != 95)))
     with pytest.raises(InputError, match="nothing to forecast"):
         worldmodel.forecast(fitted[0], truth)

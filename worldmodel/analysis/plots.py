@@ -94,7 +94,7 @@ def plot(
 def plot_progress(results: Results, output: Path) -> None:
     """A run folder's own picture: the score, or a loss where there is no environment to give one."""
     metrics = results["metrics"]
-    losses = [name for name in ("critic_loss", "model_loss", "q_loss") if name in metrics]
+    losses = [name for name in ("critic_loss", "model_loss", "q_loss", "imagined_cost") if name in metrics]
     metric = losses[0] if losses and np.isnan(metrics["score"]).all() else "score"
     _save(_runs_figure(named_results(results), metric), output)
 

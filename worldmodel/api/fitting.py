@@ -11,6 +11,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from worldmodel.api.training import train
@@ -26,21 +27,28 @@ from worldmodel.datasets.recording import Recording
 from worldmodel.datasets.source import Step
 from worldmodel.errors import InputError
 from worldmodel.loop.data import Dataset, dataset_of, recording_of
+from worldmodel.models.state_space import StateSpace
 from worldmodel.replay.ring import Transition
 from worldmodel.results.fitted import FORMAT
 from worldmodel.results.folder import RunFolder
+from worldmodel.results.loading import stored_params
 from worldmodel.results.outputs import replacing_run
 from worldmodel.runtime.devices import set_up_devices
-from worldmodel.runtime.files import with_nulls, write_json, write_text, writing
+from worldmodel.runtime.files import with_nulls, write_json, write_pickle, write_text, writing
+from worldmodel.trained.forecasting.blending import blended
+from worldmodel.trained.forecasting.causes import causes_of
+from worldmodel.trained.forecasting.excitation import Habit, idle_inputs
 from worldmodel.trained.forecasting.forecaster import Forecaster
 from worldmodel.trained.forecasting.held_out import as_rows, fingerprints, held_out_rows, new_rows, rows_of_file
+from worldmodel.trained.forecasting.linear import LAGS, Lagged, fit_linear, in_numbers
 from worldmodel.trained.forecasting.report import fit_report
-from worldmodel.trained.forecasting.scores import HORIZON, fit_linear, test_forecasts
+from worldmodel.trained.forecasting.scores import HORIZON, test_forecasts
 from worldmodel.trained.stored import PathLike, StoredRun
 
 HOLDOUT, FEWEST_STEPS, LONGEST_HORIZON = 0.25, 60, 100_000
-HISTORY, STEPS_AHEAD, ROWS_PER_INPUT = 10, 32, 5
-FEWEST_UPDATES, MOST_UPDATES = 1500, 4000
+ROWS_PER_INPUT, ROWS_FOR_THE_PRIOR = 5, 3000
+READ_AND_FORECAST = {"state_space": (20, 64), "ensemble": (10, 32)}  # rows of a window
+FEWEST_UPDATES, MOST_UPDATES = 2000, 4000
 
 
 def fit(
@@ -49,6 +57,8 @@ def fit(
     *,
     observations: Any = None,
     actions: Any = None,
+    inputs: Any = None,
+    immediate: Any = None,
     episode: str | int | None = None,
     reward: Any = None,
     test: PathLike | Any = None,
@@ -66,6 +76,8 @@ def fit(
         output: The run folder, which holds the report, and which `forecast` and `export` need.
         observations: A table's columns of what was measured, by name or by number from 0.
         actions: Its columns of what was set. An action acts between its row and the next.
+        inputs: Its columns that act in the same way but are not chosen, such as the weather or a price.
+        immediate: Those of the actions and inputs that already show in their own row's observations.
         episode: Its column that names each row's episode. By default all is one.
         reward: A column, or a function of (observations, actions, next_observations).
         test: Data to test on, which is never learned from. By default the test is on the last quarter of `data`,
@@ -83,6 +95,7 @@ def fit(
     if not 1 <= horizon <= LONGEST_HORIZON:
         raise InputError(f"--horizon must be between 1 and {LONGEST_HORIZON:,}, not {horizon}")
     columns = {"observations": observations, "actions": actions, "episode": episode, "reward": reward}
+    columns |= {"inputs": inputs, "immediate": immediate}
     dataset = {"path": _name(data), "holdout": HOLDOUT if test is None else 0.0, **columns, **options}
     given: Tree = reduce(trees.merge, (trees.nest(*item) for item in plain(overrides or {}).items()), {})
     defaults, test_path = _defaults(dataset, seed, given), None if test is None else _name(test)
@@ -110,16 +123,19 @@ def fit(
     set_up_devices()
     with _scratch_folder(home, overwrite) as folder:
         record = {"format": FORMAT, "test_path": test_path, "horizon": horizon, "step": step and step._asdict()}
+        record["levels"] = recording.table and recording.table.levels
         if last is not first:  # before the other, as training clears its folder
             last.train(folder, horizon, progress)
         first_folder = folder if first is last else folder.tested
         tested = test_forecasts(first.train(first_folder, horizon, progress), held_out, horizon)
+        causes = causes_of(last.forecaster, last.rows, last.options, horizon) if recording.table else None
+        tested.summary.update(causes.summary if causes else {})
         if recording.table:
             tested.summary["data"] = recording.table.account.as_dict()
         for each, place in {first: first_folder, last: folder}.items():
             each.store(place, record | {"test": tested.summary})
         notes = [str(warning.message) for warning in noted]
-        page = fit_report(_short(chosen.paths), source, last is not first, held_out, tested, notes)
+        page = fit_report(_short(chosen.paths), source, last is not first, held_out, tested, causes, notes)
         write_text(folder.fit_report, page.html())
     if progress:
         print(*page.text, sep="\n", file=sys.stderr)
@@ -138,8 +154,12 @@ class _Fit:
         if (steps := len(self.rows.obs)) < FEWEST_STEPS:
             raise InputError(f"{self.options.name}: has {steps} steps to learn from, and fit needs {FEWEST_STEPS}")
         self._config = reduce(trees.merge, [defaults, _sizes(self.dataset, config.agent), given])
+        self._log = Lagged.of(in_numbers(self.rows, self.dataset.spaces.actions)) if recording.table else None
+        if self._log and config.agent.value_at("model.kind") == "state_space":
+            idle = idle_inputs(self._log, len(self.options.actions or ()))
+            self._config = trees.merge({"agent": {"model": {"ignored": idle}}}, self._config)
         self._plug_ins = [value for _, value in trees.leaves(given)]
-        self._measured: dict[str, np.ndarray] = {}
+        self._measured: Tree = {}
 
     def train(self, folder: RunFolder, horizon: int, progress: bool) -> Forecaster:
         results = train(self._config, folder.path, overwrite=True, progress=progress)
@@ -147,23 +167,33 @@ class _Fit:
             raise KeyboardInterrupt
         if results["runs"][0]["status"] == "diverged":
             raise InputError("the fit diverged; look for faulty cells, or lower agent.model.lr")
-        forecaster = Forecaster(StoredRun(folder.path, trust_code=True, plug_ins=self._plug_ins).policy(0))
-        intervals = forecaster.calibrate(self.rows, horizon)
-        forecaster.linear = fit_linear(self.rows, forecaster.task.action_space)
+        policy = StoredRun(folder.path, trust_code=True, plug_ins=self._plug_ins).policy(0)
+        self.forecaster = forecaster = Forecaster(policy)
+        lags, ignored, space = LAGS, [], forecaster.task.action_space
+        if isinstance(model := forecaster.model, StateSpace):
+            lags, ignored = model.lags, model.options.ignored
+            params = blended(forecaster, policy.params["model"], self.rows, horizon)
+            write_pickle(folder.params, stored_params([{"model": params}]))
+            forecaster.use(params)
+        habit = self._log and Habit.of(self._log, len(self.options.actions or ()))
+        intervals = forecaster.calibrate(self.rows, horizon, habit)
+        forecaster.linear = fit_linear(Lagged.of(self.rows, space, lags), ignored)
         self._measured = intervals._asdict() | {"linear": forecaster.linear}
+        self._measured["habit"] = forecaster.habit and forecaster.habit._asdict()
         return forecaster
 
     def store(self, folder: RunFolder, record: dict[str, Any]) -> None:
-        write_json(folder.fitted, with_nulls(record | {name: x.tolist() for name, x in self._measured.items()}))
+        write_json(folder.fitted, with_nulls(record | jax.tree.map(np.ndarray.tolist, self._measured)))
         with writing(folder.fitted_steps):
             np.save(folder.fitted_steps, fingerprints(self.rows))
 
 
 def _defaults(dataset: Tree, seed: int, given: Tree) -> Tree:
     preset = read_config_file(presets_folder() / "auto" / "fit.json")
-    if (kind := trees.get(given, "agent.model.kind", "ensemble")) != "ensemble":
-        model = {"lr": 0.002} | ({} if is_users(kind) else {"normalize_data": True})  # a plug-in may lack it
-        preset = trees.merge(trees.without(preset, "agent.model"), {"agent": {"model": model}})
+    is_table = trees.get(trees.merge({"dataset": dataset}, given), "dataset.observations") is not None
+    kind = trees.get(given, "agent.model.kind", "state_space" if is_table else "ensemble")
+    other = {"lr": 0.002} | ({} if is_users(kind) else {"normalize_data": True})  # a plug-in may lack it
+    preset = trees.merge(preset["shared"], {"agent": preset["models"].get(str(kind), {"model": other})})
     return trees.merge(preset, plain({"dataset": dataset, "seed": seed}))
 
 
@@ -217,13 +247,17 @@ def _sizes(dataset: Dataset, agent: Any) -> Tree:
     """What follows from the numbers of rows and columns."""
     rows, obs_size = len(dataset.rows.reward), dataset.spaces.observations.size
     width = obs_size + math.prod(dataset.spaces.actions.shape)
-    history = max(min(HISTORY, rows // (ROWS_PER_INPUT * width), 1024 // width), 1)
     updates = min(max(rows // 1000 * 100, FEWEST_UPDATES), MOST_UPDATES)
     lengths = {"offline_updates": updates, "eval": {"every_updates": updates // 5}}
-    if not getattr(agent.model, "history", None):
+    if (kind := agent.value_at("model.kind")) not in READ_AND_FORECAST or not agent.model.history:
         return lengths
+    read, forecast = READ_AND_FORECAST[kind]
+    history = max(min(read, rows // (ROWS_PER_INPUT * width), 1024 // width), 2)
     model = {"history": history, "network": {"hidden_units": min(max(8 * obs_size, 32), 128)}}
     model |= {"optimiser": {"halving": updates // 3}}
-    window = history - 1 + min(STEPS_AHEAD, rows // 4)
+    if kind == "state_space":
+        prior = agent.model.prior_weight * min(ROWS_FOR_THE_PRIOR / rows, 1)
+        model |= {"hidden_states": min(obs_size + 2, 32), "prior_weight": prior}
+    window = history - 1 + min(forecast, rows // 4)
     origin = None if dataset.exact is None else dataset.exact[:, 0].mean(axis=0).astype(np.float32).tolist()
     return lengths | {"agent": {"model": model, "window_length": window, "origin": origin}}

@@ -3,7 +3,7 @@
 import os
 import signal
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from environments.checker import CheckReport, check_behaviour
@@ -27,6 +27,11 @@ def train(
     *,
     env: Any = None,
     model: str | os.PathLike[str] | None = None,
+    cost: Callable[..., Any] | None = None,
+    limits: Mapping[str, Any] | None = None,
+    max_change: Mapping[str, float] | None = None,
+    levels: Mapping[str, Any] | None = None,
+    preview: int | None = None,
     on_eval: OnEval | None = None,
     resume: bool = False,
     overwrite: bool = False,
@@ -44,6 +49,11 @@ def train(
         output: The run folder. Without one, nothing is written.
         env: An environment or its factory, in place of the config's. Given alone, it is learned by `auto`.
         model: In place of a config, a run that `fit` made, in which a policy is to be learned.
+        cost: With `model`, what the policy is to keep low: `cost(now, after)`, as `load_controller` takes it.
+        limits: With `model`, as there.
+        max_change: Likewise.
+        levels: Likewise.
+        preview: With `model`, how many coming rows of the inputs the policy sees. By default, none.
         on_eval: Called as `on_eval(steps, metrics, policy)` after each evaluation.
         resume: Go on from the checkpoints in `output`.
         overwrite: Replace the run in `output`, once the new one has finished.
@@ -60,7 +70,9 @@ def train(
     if model is not None and config is not None:
         raise InputError("model takes the place of a config; change its options with overrides")
     config = policy_config(model) if model is not None else {} if config is None else config
+    problem = {"cost": cost, "limits": limits, "max_change": max_change, "levels": levels, "preview": preview}
     changes = dict(overrides or {}) | ({} if seed is None else {"seed": seed})
+    changes |= {f"dataset.{name}": value for name, value in problem.items() if value is not None}
     if env is not None:
         changes = replacing_environment(config, env) | changes
     with catching_stop_signals() as stop:

@@ -39,6 +39,10 @@ def add_columns(parser: ArgumentParser) -> None:
     table = parser.add_argument_group("a table's columns, by name, or by number from 0")
     table.add_argument("--observations", metavar="A,B", help="what was measured")
     table.add_argument("--actions", metavar="C,D", help="what was set; it acts between its row and the next")
+    table.add_argument("--inputs", metavar="F,G", help="what acts as well but is not chosen, such as the weather")
+    table.add_argument(
+        "--immediate", metavar="C,F", help="actions and inputs that show in their own row's observations"
+    )
     table.add_argument("--episode", metavar="E", help="names each row's episode (default: all is one)")
     table.add_argument("--reward", metavar="R", help="a column, or a function as module:name")
     table.add_argument("--step", help="resample at this step, such as 5min (default: the table's own)")

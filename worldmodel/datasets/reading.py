@@ -56,7 +56,7 @@ def _opened(options: DatasetOptions, like: Step | None) -> AbstractContextManage
     if options.paths[1:]:
         raise InputError("only tables can be read several at once")
     names_reward = isinstance(options.reward, str) and not is_users(options.reward)
-    if options.observations or options.actions or options.episode or options.step or names_reward:
+    if options.observations or options.drives or options.episode or options.step or names_reward:
         raise InputError("it is no table, so its columns cannot be chosen; leave their names out")
     path = _located(options.paths[0])
     if path.is_dir():
@@ -127,8 +127,14 @@ def with_rewards(recording: Recording, reward: Any) -> Recording:
     obs, following, rows = recording.observations, recording.next_observations, np.arange(len(recording.ends))
     following = obs[rows + ~recording.ends] if following is None else following
     obs, following = (obs, following) if recording.exact is None else recording.exact.swapaxes(0, 1)
+    actions = recording.actions
+    if recording.table and recording.table.are_immediate:  # it has inputs, which follow the observations here
+        actions, inputs = np.split(actions, [len(recording.table.levels)], axis=1)
+        earlier, later = inputs[rows - ~np.roll(recording.ends, 1)], inputs[rows + ~recording.ends]
+        obs = np.hstack([obs, np.where(recording.table.are_immediate, earlier, inputs)])
+        following = np.hstack([following, np.where(recording.table.are_immediate, inputs, later)])
     try:
-        rewards = np.asarray(function(obs.copy(), recording.actions.copy(), following.copy()), np.float32)
+        rewards = np.asarray(function(obs.copy(), actions.copy(), following.copy()), np.float32)
     except Exception as error:
         raise InputError(
             f"dataset.reward: {name}(observations, actions, next_observations) raised {raised(error)}"

@@ -66,9 +66,15 @@ class Column(NamedTuple):
 
 class TableFacts(NamedTuple):
     labels: list[str]  # of the observed columns
-    switches: list[bool]  # for each action, whether it is only ever 0 or 1
+    levels: list[list[float] | None]  # of each action that has only a few values
+    are_immediate: list[bool]  # of each input
     are_all_switches: bool  # whether every step's actions are 0 or 1
     account: Account
+
+    @property
+    def switches(self) -> list[bool]:
+        """For each action, whether it is only ever 0 or 1."""
+        return [levels == [0, 1] for levels in self.levels]
 
 
 @dataclass

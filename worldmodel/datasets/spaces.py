@@ -27,7 +27,9 @@ def inferred_spaces(
         observations = dict.fromkeys(recording.table.labels, Box(-np.inf, np.inf, ()))
     elif observations is None or isinstance(observations, Box):
         observations = Box(-np.inf, np.inf, recording.observations.shape[1:], recording.observations.dtype)
-    if low or high:
+    if recording.table and recording.table.are_immediate:
+        actions = _with_inputs(recording, low, high, notes)
+    elif low or high:
         actions = _real_actions(recording, low, high, notes)
     elif actions is None or not _is_usable(actions):
         actions = _whole_actions(recording, discrete, notes) or _real_actions(recording, low, high, notes)
@@ -37,6 +39,23 @@ def inferred_spaces(
         with contextlib.suppress(Misfit):
             spaces = replace(spaces, masks=find_masks(spaces.actions, spaces.observations, example))
     return spaces, notes
+
+
+def _with_inputs(recording: Recording, low: Any, high: Any, notes: list[str]) -> Box:
+    """A table's actions, and then its inputs, which have the range that they had."""
+    assert recording.table
+    chosen, inputs = np.split(recording.actions, [len(recording.table.levels)], axis=1)
+    own = _real_actions(replace(recording, actions=chosen), low, high, notes)
+    least = inputs.min(axis=0).astype(np.float32)
+    low, high = np.append(own.low, least), np.append(own.high, _above(least, inputs.max(axis=0).astype(np.float32)))
+    if isinstance(own, BoxWithSwitches):
+        return BoxWithSwitches(low, high, low.shape, switches=own.switches + (False,) * len(least))
+    return Box(low, high, low.shape)
+
+
+def _above(least: np.ndarray, most: np.ndarray) -> np.ndarray:
+    """Upper bounds, by which a column that never changes stays so."""
+    return np.maximum(most, least + 1e-5 * np.maximum(np.abs(least), 1e-3))
 
 
 def _is_usable(space: Any) -> bool:
@@ -83,7 +102,7 @@ def _real_actions(recording: Recording, low: Any, high: Any, notes: list[str]) -
         raise InputError("dataset.action_low must be below dataset.action_high")
     if (outside := (rows < least[None]) | (rows > most[None])).any():
         raise InputError(f"it holds an action of {rows[outside][0]:g}, outside dataset.action_low and action_high")
-    most = np.maximum(most, least + 1e-5 * np.maximum(np.abs(least), 1e-3))  # one that never changes stays so
+    most = _above(least, most)
     if not (low and high):
         ranges = ["0 or 1" if x else f"{a:.4g} to {b:.4g}" for x, a, b in zip(switches[:8], least, most, strict=False)]
         notes.append(f"with no environment, the actions are taken to lie within the data's {', '.join(ranges)}")

@@ -8,8 +8,11 @@ from typing import Any
 from weakref import WeakSet
 
 import jax
+import numpy as np
 
+from worldmodel.agents.dpc import DPC
 from worldmodel.config.loading.sources import ConfigLike
+from worldmodel.config.options.plug_ins import ANY_CODE
 from worldmodel.errors import InputError
 from worldmodel.experiment import resume as resuming
 from worldmodel.experiment.checkpoints import Checkpoint, Checkpoints
@@ -19,14 +22,18 @@ from worldmodel.experiment.observers import Callback, Observer, OnEval, Progress
 from worldmodel.experiment.output import Output, meta_of
 from worldmodel.experiment.program import Program
 from worldmodel.experiment.wave import Wave
+from worldmodel.loop.build import Setup
+from worldmodel.replay.ring import Transition
 from worldmodel.results.diagnosis import findings
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.loading import load_params
 from worldmodel.results.outputs import keep_written_config
 from worldmodel.results.record import NOTES, Record, Results
-from worldmodel.runtime.files import write_json
+from worldmodel.runtime.files import write_json, write_text
 from worldmodel.runtime.hosts import check_all_agree, from_every_host, is_leader, refusing_together
 from worldmodel.runtime.signals import EnvironmentAbandoned, EnvironmentFailure, StopRequest
+from worldmodel.trained.control.assessing import assessed
+from worldmodel.trained.control.policies import control_of
 from worldmodel.trained.policy import Actor
 
 
@@ -270,7 +277,22 @@ class Training:
             driver = Driver(
                 wave, run_ids, self.record, progress, self.stop, observers, self.output, checkpoints, seconds
             )
-            return driver.run()
+            finished = driver.run()
+        if finished and isinstance(program.loop.setup.agent, DPC):
+            self._assess(program.loop.setup, wave, run_ids)
+        return finished
+
+    def _assess(self, setup: Setup, wave: Wave, run_ids: list[int]) -> None:
+        """A plant's policy has no environment to be scored in. The page is of the first run."""
+        assert setup.dataset and isinstance(setup.agent, DPC)
+        for run_id, params in zip(run_ids, wave.params(), strict=True):
+            if all(np.isfinite(x).all() for x in jax.tree.leaves(params)):
+                found = assessed(control_of(setup.agent, params, ANY_CODE), Transition(*setup.dataset.rows[:6]))
+                self.record.runs[run_id]["assessment"] = found.summary
+                if self.folder and run_id == 0:
+                    from worldmodel.trained.control.report import assessment_page  # matplotlib is slow to import
+
+                    write_text(self.folder.assessment, assessment_page(setup.agent.problem, found).html())
 
     def _checkpoints(self, number: int, run_ids: list[int]) -> Checkpoints | None:
         keep = self.experiment.runs[run_ids[0]].point.config.checkpoint.keep

@@ -21,7 +21,8 @@ from worldmodel.errors import InputError
 from worldmodel.replay.offline import Offline, as_offline
 
 # The options that say how a table is read.
-LAYOUT = ("observations", "actions", "episode", "reward", "time", "step", "missing", "decimal", "sheet", "encoding")
+COLUMNS = ("observations", "actions", "inputs", "immediate", "episode")
+LAYOUT = (*COLUMNS, "reward", "time", "step", "missing", "decimal", "sheet", "encoding")
 ALIGNMENT = 64  # bytes: XLA on the CPU uses such an array where it lies
 
 
@@ -55,10 +56,10 @@ class Dataset:
     def offline(self, config: Config, with_index: bool) -> Offline:
         agent, options, returns = config.agent, config.dataset, None
         assert options is not None
-        if agent.needs_rewards and not self.has_rewards:
+        if agent.needs_rewards and not self.has_rewards and options.cost is None:
             raise InputError(
                 f"{options.name}: it has no column rewards; set dataset.reward to a table's column or to a function, "
-                "or learn only a model, with `worldmodel fit`"
+                + ("or give a cost" if agent.solves_problems else "or learn only a model, with `worldmodel fit`")
             )
         if len(self.rows.reward) < agent.rows_per_window():
             raise InputError(f"{options.name}: has fewer rows than agent.window_length")

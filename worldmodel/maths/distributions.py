@@ -11,6 +11,8 @@ from worldmodel.maths.kernels import inverse_cdf
 
 SMALLEST_STD = 1e-6
 
+DEVIATIONS = 1.645  # from a normal value's mean to either end of its 90% interval
+
 
 def bernoulli_nll(logits: Array, target: Array) -> Array:
     """−log p(target), elementwise. Targets are clipped, since outside [0, 1] it has no lower bound."""

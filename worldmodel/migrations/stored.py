@@ -92,7 +92,10 @@ def migrated_paper_config(stored: Tree, config: Tree) -> Tree:
 
 
 def migrated_fit(fitted: Tree) -> Tree:
-    """The content of `fitted.json`. Format 1 knew neither its step nor its ranges, so those widen no interval."""
+    """The content of `fitted.json`. What an earlier format did not measure widens no interval."""
+    if fitted["format"] > 2:
+        return fitted
+    fitted = fitted | {"habit": None, "levels": None}
     if fitted["format"] > 1:
         return fitted
     zeros = [[0.0] * len(row) for row in fitted["widths"]]

@@ -30,7 +30,6 @@ from worldmodel.replay.replay import Stored, without_history
 from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import as_rows, as_windows
 
-
 SHOWN_NOISE = 0.3  # the learner sees the latents in a unit in which their noise is this
 
 

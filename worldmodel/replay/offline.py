@@ -102,6 +102,22 @@ class OutsideFolds:
         return windows._replace(truncated=windows.truncated | ((places == last_lost) & (places < self.history - 1)))
 
 
+@dataclass(frozen=True)
+class AroundRows:
+    """Windows around rows that are drawn uniformly, as `windows_around` gives them."""
+
+    batch_size: int
+    context: int
+    steps: int
+    needs_episodes = False
+
+    def __call__(
+        self, key: Array, ring: Transition, cursor: Cursor, index: PyTree = None, hyper: PyTree = None
+    ) -> Transition:
+        starts = jax.random.randint(key, (self.batch_size,), 0, len(ring.reward))
+        return windows_around(jax.tree.map(lambda x: x[:, 0], ring), starts, self.context, self.steps)
+
+
 def windows_around(rows: Transition, starts: Any, context: int, steps: int) -> Transition:
     """[B, context + steps, ...] of a dataset's rows [N, ...], around `starts` [B]. Its last row ends an episode."""
     places = (starts[:, None] + np.arange(-context, steps)[None]) % len(rows.reward)

@@ -2,6 +2,7 @@
 
 import json
 import os
+from functools import reduce
 from typing import Any
 
 from worldmodel.config import trees
@@ -15,8 +16,13 @@ from worldmodel.migrations.stored import migrated_fit
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.loading import load_beside_params
 
-FORMAT = 2
-_ENTRIES = ("widths", "spreads", "low", "high", "changes", "linear", "test_path", "horizon", "step")
+FORMAT = 3
+_ENTRIES = ("widths", "spreads", "low", "high", "changes", "linear", "habit", "levels", "test_path", "horizon", "step")
+# By the kind of model: the options that give its parameters their meaning.
+_SHAPES = {
+    "ensemble": ("kind", "members", "history", "network"),
+    "state_space": ("kind", "members", "history", "network", "hidden_states", "reward_head"),
+}
 
 
 def read_fitted(folder: RunFolder) -> dict[str, Any] | None:
@@ -36,22 +42,43 @@ def read_fitted(folder: RunFolder) -> dict[str, Any] | None:
 
 
 def policy_config(path: str | os.PathLike[str]) -> Tree:
-    """`auto`, offline on the same data. The dynamics stay as they are, and the reward is learned anew.
+    """Offline on the same data: `dpc` in a state-space model, or else `auto`. The dynamics stay as they are.
 
     A function that the fit named is not carried over, as that would run a stored run's code unasked.
     """
     folder = RunFolder.holding(path)
     fitted = load_beside_params(folder)["config"]
-    model = trees.get(fitted, "agent.model") or {}
-    if not folder.fitted.is_file() or model.get("kind") != "ensemble" or not model.get("history"):
+    model, record = trees.get(fitted, "agent.model") or {}, read_fitted(folder)
+    if record is None or model.get("kind") not in _SHAPES or not model.get("history"):
         raise InputError(f"--model: {path} is not a model that `worldmodel fit` made with its own settings")
-    model = {name: model[name] for name in ("kind", "members", "history", "network")}
+    model = {name: model[name] for name in _SHAPES[model["kind"]]}
     if any(is_users(value) for _, value in trees.leaves(model)):
         raise InputError(f"--model: {path} has a plug-in's network; load it with init_from")
     dataset = fitted["dataset"] | ({"reward": None} if is_users(fitted["dataset"]["reward"]) else {})
-    step = (read_fitted(folder) or {})["step"]
-    if step and step.unit != "rows":  # so that another table is read in the model's steps, or refused
+    if (
+        step := record["step"]
+    ) and step.unit != "rows":  # so that another table is read in the model's steps, or refused
         dataset |= {"step": f"{step.size!r}s" if step.unit == "seconds" else step.size}
-    own = {"model": model, "window_length": max(model["history"], 3), "batch_size": 10 * model["members"]}
-    config = {"dataset": dataset, "agent": own, "init_from": {"run": str(folder.path)}}
-    return trees.merge(read_config_file(presets_folder() / "auto" / "in-a-model.json"), config)
+    agent = {"model": model}
+    if model["kind"] == "ensemble":
+        agent |= {"window_length": max(model["history"], 3), "batch_size": 10 * model["members"]}
+    else:
+        refuse_blurred(fitted, "a policy")
+        dataset |= {"levels": levels_of(record, dataset["actions"])}
+    preset = read_config_file(presets_folder() / "auto" / "in-a-model.json")
+    config = {"dataset": dataset, "agent": agent, "init_from": {"run": str(folder.path)}}
+    return reduce(trees.merge, [preset["shared"], preset["models"][model["kind"]], config])
+
+
+def refuse_blurred(fitted_config: Tree, use: str) -> None:
+    """`fit` gives a model an origin where float32 would lose a column's changes."""
+    if trees.get(fitted_config, "agent.origin"):
+        raise InputError(
+            f"a column of this log is so large, beside its changes, that {use}'s float32 would lose them; "
+            "use `worldmodel forecast`, or subtract the column's first value and fit again"
+        )
+
+
+def levels_of(fitted: dict[str, Any], actions: list[str] | None) -> dict[str, list[float]] | None:
+    """By name, the values of each action that had only a few in the log."""
+    return {name: levels for name, levels in zip(actions or (), fitted["levels"] or (), strict=False) if levels} or None

@@ -36,6 +36,7 @@ class RunFolder:
         self.fitted = self.path / "fitted.json"
         self.fit_report = self.path / "fitted.html"
         self.fitted_steps = self.path / "fitted.npy"
+        self.assessment = self.path / "assessed.html"
         self.checkpoints = self.path / "checkpoints"
         self.waves = self.checkpoints / "waves.json"
         self.snapshots = self.path / "snapshots"
@@ -83,7 +84,7 @@ class RunFolder:
     def contents(self, paper_files: bool = False) -> list[Path]:
         """Those of a run's files that exist, the results first. Anything else is the user's, and never touched."""
         paths = [self.results, self.config, self.metrics, self.params, self.curve]
-        paths += [self.fitted, self.fit_report, self.fitted_steps]
+        paths += [self.fitted, self.fit_report, self.fitted_steps, self.assessment]
         paths += [self.paper_results, self.paper_params] if paper_files else []
         return [path for path in paths if path.exists()] + self.entries(*_OWN_ENTRIES)
 

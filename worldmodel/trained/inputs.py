@@ -59,7 +59,7 @@ def observations_of(setup: Setup, obs: Any, who: str) -> tuple[Array, bool]:
         obs = in_order(obs, getattr(setup.config.dataset, "observations", None), f"{who} was given an observation")
     elif isinstance(observations.space, dict):
         keys = {str(part.path[0]): part.path[0] for part in observations.parts}
-        named = _by_name(obs, list(keys), f"{who} was given an observation")
+        named = by_name(obs, list(keys), f"{who} was given an observation")
         obs = obs if named is None else {keys[name]: value for name, value in named.items()}
     if _is_in_own_form(task, obs):
         try:
@@ -91,7 +91,7 @@ def sequence_of(setup: Setup, observations: Any, who: str) -> tuple[Array, bool]
 
 def in_order(values: Any, columns: Sequence[str] | None, what: str) -> Any:
     """[..., columns], if the values carry names, and a table's `columns` are known. Anything else stays as it is."""
-    named = _by_name(values, columns, what) if columns else None
+    named = by_name(values, columns, what) if columns else None
     if not (named and columns):
         return values
     try:
@@ -117,7 +117,7 @@ def masks_of(task: Task, given: Any, count: int, single: bool) -> Array | None:
         raise InputError(f"the policy was given an action mask {misfit}") from None
 
 
-def _by_name(values: Any, names: Sequence[str], what: str) -> Mapping[Any, Any] | None:
+def by_name(values: Any, names: Sequence[str], what: str) -> Mapping[Any, Any] | None:
     """The entries `names` of a mapping, a Series, a DataFrame, a record or a named tuple. None if it has no names."""
     if hasattr(values, "_asdict"):
         values = values._asdict()

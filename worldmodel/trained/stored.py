@@ -55,7 +55,7 @@ class StoredRun:
             raise InputError(f"{path} has no params.pkl; give a run folder (after `merge`, for shards)")
         self._overrides, self._own_changes, self._use = dict(overrides or {}), dict(own_changes or {}), use
         self._trust_code, self._plug_ins = trust_code, list(plug_ins)
-        self._trust = Trust(trust_code, [*self._plug_ins, *(value for _, value in trees.leaves(self._overrides))])
+        self.trust = Trust(trust_code, [*self._plug_ins, *(value for _, value in trees.leaves(self._overrides))])
         self._at = at
         self._params = load_params(self.folder.params) if at is None else []
         self._actors: dict[str, Actor] = {}
@@ -158,9 +158,9 @@ class StoredRun:
 
     def _config_under(self, run: Tree, overrides: Mapping[str, Any]) -> Config:
         options = trees.without(run_options(self.results["config"], run), "extends", "variants", *_ONLY_FOR_TRAINING)
-        with self._trust.applied():
+        with self.trust.applied():
             options = without_idle(options)  # those of other points of its sweep
-        return make_plan(options, {**overrides, **self._own_changes}, trust=self._trust).points[0].config
+        return make_plan(options, {**overrides, **self._own_changes}, trust=self.trust).points[0].config
 
     def _refuse_untrusted_code(self, config: Config) -> None:
         """What the caller names is trusted; what comes from the file, by whatever key, is not."""
@@ -189,37 +189,6 @@ def _check_frames(spaces: Spaces, learned: Spaces) -> None:
         raise InputError(
             f"env: it stacks {found} frames, but the agent learned on {known}; set env.wrap.frame_stack to that"
         )
-
-
-def load_policy(
-    path: PathLike,
-    run: int = 0,
-    *,
-    env: Any = None,
-    at: int | None = None,
-    member: int | None = None,
-    overrides: Mapping[str, Any] | None = None,
-    plug_ins: Iterable[Any] = (),
-    trust_code: bool = False,
-) -> Policy:
-    """The policy of one stored run, as a function from observations to actions.
-
-    Args:
-        path: A run folder.
-        run: The run's id, counted from 0.
-        env: The environment again, if the run was given it as a Python object.
-        at: Take the snapshot that `eval.keep_params` made at this many steps, not the last parameters.
-        member: Which of a population. By default, the one with the best last score.
-        overrides: Options to change, by dotted path. One that would not change how it acts is refused.
-        plug_ins: The classes again, if the run was given them as Python objects.
-        trust_code: Whether to import the modules that the stored config names.
-    """
-    changes = dict(overrides or {}) | ({} if env is None else {"env.name": env})
-    use = Use("a stored policy", explores=(False, True))
-    policy = StoredRun(path, changes, trust_code, at, plug_ins, use).policy(run, member)
-    require_policy(policy.setup, path)
-    require_finite(policy, run)
-    return policy
 
 
 def require_policy(setup: Setup, path: PathLike) -> None:

@@ -52,6 +52,8 @@ def run(options: Namespace) -> int:
         return EXIT_STOPPED
     if is_leader():
         print(f"{_summary(results)}\nresults: {folder.results}\ncurve:   {folder.curve}")
+        if folder.assessment.is_file():
+            print(f"report:  {folder.assessment}")
     if all(run["status"] == "diverged" for run in results["runs"]):
         if failures := results["meta"].get("env_failures"):
             raise InputError(f"every run ended early, as {failures[0]}")
@@ -66,6 +68,10 @@ def _summary(results: dict[str, Any]) -> str:
 
     if all(run["status"] == "diverged" for run in results["runs"]):
         return f"all {len(results['runs'])} runs diverged"
+    if assessed := {number: run["assessment"] for number, run in enumerate(results["runs"]) if "assessment" in run}:
+        from worldmodel.trained.control.assessing import in_words
+
+        return "\n".join(f"run {number}: " * (len(results["runs"]) > 1) + in_words(x) for number, x in assessed.items())
     curves = curves_of({"": results})
     keys, lines = varying_labels(curves), []
     for runs in group_by_options(curves, keys):

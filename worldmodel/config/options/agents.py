@@ -9,6 +9,7 @@ from worldmodel.config.options.capabilities import AgentOptions, Problems
 from worldmodel.config.options.learners import (
     ActorCriticOptions,
     DQNOptions,
+    GradientPlannerOptions,
     MCTSOptions,
     MPPIOptions,
     SACLearnerOptions,
@@ -21,9 +22,20 @@ from worldmodel.config.options.models import (
     PerfectModelOptions,
     ReplayModelOptions,
     RSSMOptions,
+    StateSpaceOptions,
 )
+from worldmodel.config.options.networks import EnsembleNetworkOptions, NetworkOptions, OptimiserOptions
 from worldmodel.config.options.replay import HindsightOptions
-from worldmodel.config.options.section import ANY_PLUG_IN, Component, OnlyIf, PlugInOptions, Probability, Size
+from worldmodel.config.options.section import (
+    ANY_PLUG_IN,
+    Component,
+    OnlyIf,
+    PlugInOptions,
+    Probability,
+    Size,
+    Weight,
+    with_defaults,
+)
 
 LearnedModel = ObservationModelOptions | LatentModelOptions | RSSMOptions | EnsembleOptions | GridModelOptions
 AnyModel = ReplayModelOptions | PerfectModelOptions | LearnedModel | PlugInOptions
@@ -44,7 +56,7 @@ def _n_step(learner: Any) -> int:
 
 
 def _history(model: Any) -> int:
-    return (model.history or 1) if model and model.value_at("kind") in ("grid", "ensemble") else 1
+    return (model.history or 1) if model and model.value_at("kind") in ("grid", "ensemble", "state_space") else 1
 
 
 def _is_recurrent(model: Any) -> bool:
@@ -61,7 +73,7 @@ def _window_too_short(length: int, model: Any) -> Problems:
 
 
 def _conflicts_of_history(agent: Any, model: Any, config: Any) -> Problems:
-    if model.value_at("kind") == "ensemble" and model.history:
+    if model.value_at("kind") in ("ensemble", "state_space") and model.history:
         if not config.dataset:
             yield "agent.model.history", "needs a dataset, from which it takes its scales and its first linear fit"
         if agent.batch_size % (share := model.members * config.loop.devices_per_run):
@@ -79,7 +91,7 @@ class ModelBasedOptions(Component, AgentOptions):
     imagine: bool = Field(True, description="False is the control: the same learner and updates, on real rows alone.")
     model: Annotated[AnyModel, IF_IMAGINE] = LatentModelOptions()
     learner: DQNOptions | ActorCriticOptions | SACLearnerOptions | PlugInOptions = DQNOptions()
-    planner: Annotated[MCTSOptions | MPPIOptions | PlugInOptions | None, IF_IMAGINE] = None
+    planner: Annotated[MCTSOptions | MPPIOptions | GradientPlannerOptions | PlugInOptions | None, IF_IMAGINE] = None
     # Replay has no rollouts, so it takes as many rows as the others imagine.
     batch_size: Size = Field(
         default_factory=lambda options: {"replay": 320, "rssm": 16}.get(_kind(options, "model"), 32),
@@ -187,11 +199,12 @@ class ModelOnlyOptions(Component, AgentOptions):
 
     implementation = "worldmodel.agents.model_only:ModelOnlyAgent"
     needs_rewards = has_policy = False
+    takes_inputs = True
 
     kind: Literal["model_only"] = "model_only"
-    model: ObservationModelOptions | LatentModelOptions | RSSMOptions | EnsembleOptions | PlugInOptions = (
-        EnsembleOptions()
-    )
+    model: (
+        ObservationModelOptions | LatentModelOptions | RSSMOptions | EnsembleOptions | StateSpaceOptions | PlugInOptions
+    ) = EnsembleOptions()
     batch_size: Size = Field(60, description="Windows of real rows per update.")
     window_length: Size = Field(16, description="Consecutive rows in each window.")
     check_every: Size = Field(
@@ -216,6 +229,33 @@ class ModelOnlyOptions(Component, AgentOptions):
         if config.env or config.steps:
             yield "agent.kind", "model_only has no policy, so it takes a dataset, no env, and 0 steps"
         yield from _conflicts_of_history(self, self.model, config)
+
+
+class DPCOptions(Component, AgentOptions):
+    """A plant's policy, which descends its cost through a fitted model. `worldmodel train --model` sets it up."""
+
+    implementation = "worldmodel.agents.dpc:DPC"
+    loads_parts = takes_inputs = solves_problems = True
+
+    kind: Literal["dpc"] = "dpc"
+    model: StateSpaceOptions = StateSpaceOptions()
+    batch_size: Size = Field(20, description="Stretches of the log that are played in each update.")
+    horizon: Size = Field(96, description="The steps of each.")
+    lr: Weight = Field(0.003, description="The step size.")
+    network: NetworkOptions = with_defaults(EnsembleNetworkOptions, hidden_units=96)()
+    optimiser: OptimiserOptions = with_defaults(
+        OptimiserOptions, eps=1e-8, weight_decay=0.0, clip_norm=1.0, halving=300
+    )()
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        if self.batch_size % (half := self.model.members // 2):
+            yield "batch_size", f"must be a multiple of {half}, as each member that plans has stretches of its own"
+
+    def conflicts_with(self, config: Any) -> Problems:
+        if config.steps or not (config.dataset and config.dataset.observations):
+            yield "agent.kind", "dpc learns in the model of a table, so it takes that as its dataset, and 0 steps"
+        elif config.env and config.dataset.inputs:
+            yield "env", "cannot give this policy its inputs; use load_policy, or its assess"
 
 
 class AutoOptions(ModelBasedOptions):

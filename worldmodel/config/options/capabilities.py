@@ -18,6 +18,8 @@ class AgentOptions(Section):
     loads_parts: ClassVar[bool] = False  # it takes the argument `init_from`, and keeps what that freezes
     needs_rewards: ClassVar[bool] = True  # in a dataset
     has_policy: ClassVar[bool] = True
+    takes_inputs: ClassVar[bool] = False  # a table's, which follow the actions in each row, and are not its to choose
+    solves_problems: ClassVar[bool] = False  # it takes the argument `dataset`, with a plant's cost and limits
     reads_dataset_extras: ClassVar[bool] = False  # a dataset's rows come with `DatasetExtras`
 
     def rows_per_window(self) -> int:

@@ -164,6 +164,18 @@ class MCTSOptions(Component, PlannerOptions):
     value_scale: Positive = Field(0.1, description="How much the values found outweigh the learner's policy.")
 
 
+class GradientPlannerOptions(Component, PlannerOptions):
+    """Plans that follow the gradient of their return through the model, for continuous actions."""
+
+    implementation = "worldmodel.planners.gradient:GradientPlanner"
+    kind: Literal["gradient"] = "gradient"
+    horizon: Count = Field(16, description="Steps in each plan.")
+    policy_samples: Count = Field(3, description="Plans that the learner's policy proposes, beside the last one.")
+    iterations: Count = Field(10, description="Gradient steps for each decision.")
+    step_size: Positive = Field(0.3, description="Of the first of those, in actions whose bounds are ±1.")
+    std: Weight = Field(0.1, description="Of the noise that explores.")
+
+
 class MPPIOptions(Component, PlannerOptions):
     """Model-predictive path integral control, for continuous actions."""
 

@@ -170,6 +170,29 @@ class EnsembleOptions(_EnsembleDefaults):  # type: ignore[valid-type, misc]
         return super().build(task, **more)
 
 
+_StateSpaceDefaults = with_defaults(
+    LearnedModelOptions,
+    lr=0.01,
+    network=with_defaults(EnsembleNetworkOptions, hidden_layers=2, hidden_units=32)(),
+    optimiser=with_defaults(OptimiserOptions, b2=0.999, eps=1e-8, weight_decay=0.0, clip_norm=15.0)(),
+    reward_head=with_defaults(TwoHotOptions, bins=31, limit=6.0)(),
+)
+
+
+class StateSpaceOptions(_StateSpaceDefaults):  # type: ignore[valid-type, misc]
+    """What `fit` makes of a table: small state-space models, which it blends with two simple forecasts."""
+
+    implementation = "worldmodel.models.state_space:StateSpace"
+    kind: Literal["state_space"] = "state_space"
+    members: Whole = Field(10, ge=2, le=64, description="Half of them plan, and the others judge the result.")
+    history: Whole = Field(20, ge=2, le=256, description="The rows from which each infers its state.")
+    hidden_states: Whole = Field(4, ge=1, le=256, description="The entries of that state, besides the observations.")
+    prior_weight: Weight = Field(0.001, description="Weight of the squared weights, which keeps it nearly linear.")
+    ignored: list[Annotated[Whole, Field(ge=0)]] = Field(
+        [], description="The inputs that it does not read, counted from 0 over the actions and then the inputs."
+    )
+
+
 _GridDefaults = with_defaults(
     LearnedModelOptions,
     lr=4e-3,

@@ -5,10 +5,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError, field_validator
 
+from worldmodel.config.options.plug_ins import is_users
 from worldmodel.config.options.section import OnlyIf, Probability, Section, Size, Whole
 from worldmodel.errors import InputError, brief
 
 Name = Annotated[str, Field(min_length=1)]
+
+
+Finite = Annotated[float, Field(ge=-1e30, le=1e30)]
 
 
 class DatasetOptions(Section):
@@ -19,6 +23,12 @@ class DatasetOptions(Section):
     )
     observations: list[str] | None = Field(None, description="A table's observed columns, by name or from 0 by number.")
     actions: list[str] | None = Field(None, description="Its columns of actions.")
+    inputs: list[str] | None = Field(
+        None, description="Its columns that act on the plant, but are neither chosen nor predicted."
+    )
+    immediate: list[str] | None = Field(
+        None, description="Those of its actions and inputs that show in their own row's observations."
+    )
     episode: str | None = Field(None, description="Its column that names each row's episode. Null: all is one.")
     time: str | None = Field("auto", description="Its column of time stamps. `auto` looks for one, and null for none.")
     step: Annotated[float, Field(gt=0, le=1e30)] | str | None = Field(
@@ -35,6 +45,20 @@ class DatasetOptions(Section):
         description="A table's column; or for any dataset a function (observations, actions, next_observations) "
         "of all rows, as `module:name`.",
     )
+    cost: Any = Field(
+        None, description="For `train --model`, in place of a reward: a function (now, after) of rows by name."
+    )
+    limits: dict[str, Annotated[list[Finite | None], Field(min_length=2, max_length=2)]] | None = Field(
+        None, description="There, [low, high] of observations and actions by name. Null is no limit."
+    )
+    max_change: dict[str, Annotated[float, Field(gt=0, le=1e30)]] | None = Field(
+        None, description="There, each action's largest step."
+    )
+    levels: dict[str, Annotated[list[Finite], Field(min_length=1, max_length=64)] | None] | None = Field(
+        None,
+        description="There, an action's only values, or null for any. By default, the log's if they are few.",
+    )
+    preview: Whole = Field(0, ge=0, le=1000, description="There, the coming rows of the inputs that the policy sees.")
     action_low: list[float] | None = Field(
         None, description="With no `env`, the actions' lower bounds, or one for all. Null: from the data."
     )
@@ -56,10 +80,24 @@ class DatasetOptions(Section):
         return [self.path] if isinstance(self.path, str) else self.path
 
     @property
+    def drives(self) -> list[str]:
+        """What acts on the plant. A table's rows hold all of these where other datasets have their actions."""
+        return [*(self.actions or ()), *(self.inputs or ())]
+
+    @property
+    def are_immediate(self) -> list[bool]:
+        return [name in (self.immediate or ()) for name in self.drives]
+
+    @property
+    def problem_options(self) -> list[str]:
+        """Those that are given of the ones which only a plant's controller can follow."""
+        return [name for name in ("cost", "limits", "max_change", "levels", "preview") if getattr(self, name)]
+
+    @property
     def name(self) -> str:
         return ", ".join(self.paths)
 
-    @field_validator("observations", "actions", "missing", mode="before")
+    @field_validator("observations", "actions", "inputs", "immediate", "missing", mode="before")
     @classmethod
     def _as_names(cls, given: Any) -> Any:
         given = given.split(",") if isinstance(given, str) else [given] if type(given) in (int, float) else given
@@ -93,13 +131,33 @@ class DatasetOptions(Section):
         return [given] if type(given) in (int, float) else given
 
     def conflicts(self) -> Iterator[tuple[str, str]]:
-        columns = [*(self.observations or ()), *(self.actions or ())]
+        columns = [*(self.observations or ()), *self.drives]
         if twice := [name for name in columns if columns.count(name) > 1]:
-            yield "observations", f"the column {twice[0]} is named twice, among these and the actions"
+            yield "observations", f"the column {twice[0]} is named twice, among these, the actions and the inputs"
+        if others := [name for name in self.immediate or () if name not in self.drives]:
+            yield "immediate", f"{others[0]} must be among the actions or inputs, and written as it is there"
         if len(set(self.paths)) < len(self.paths):
             yield "path", "names a table twice"
         if not (self.reward is None or isinstance(self.reward, str) or callable(self.reward)):
             yield "reward", "must be a column, or a function"
+        if not (self.cost is None or callable(self.cost) or (isinstance(self.cost, str) and is_users(self.cost))):
+            yield "cost", "must be a function, or name one as module:name"
+        if self.preview and not self.inputs:
+            yield "preview", "has no effect, as there are no inputs; name them when you fit"
+        yield from self._conflicts_by_column()
+
+    def _conflicts_by_column(self) -> Iterator[tuple[str, str]]:
+        actions = self.actions or []
+        for option, known in (
+            ("limits", [*(self.observations or ()), *actions]),
+            ("max_change", actions),
+            ("levels", actions),
+        ):
+            if others := [name for name in getattr(self, option) or () if name not in known]:
+                yield option, f"{others[0]} is none of {', '.join(known)}"
+        for name, (low, high) in (self.limits or {}).items():
+            if low is not None and high is not None and (low > high or (low == high and name not in actions)):
+                yield "limits", f"{name} must be (low, high), not ({low:g}, {high:g})"
 
 
 def parse_dataset(given: dict[str, Any]) -> DatasetOptions:

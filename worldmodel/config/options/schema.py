@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator
 
-from worldmodel.config.options.agents import AutoOptions, ModelBasedOptions, ModelOnlyOptions
+from worldmodel.config.options.agents import AutoOptions, DPCOptions, ModelBasedOptions, ModelOnlyOptions
 from worldmodel.config.options.capabilities import AgentOptions, Problems
 from worldmodel.config.options.model_free import CRLOptions, ReBRACOptions, SACOptions, TD3Options
 from worldmodel.config.options.plug_ins import Unloaded, shown_name
@@ -141,6 +141,7 @@ class Config(Section):
         | TD3Options
         | ReBRACOptions
         | ModelOnlyOptions
+        | DPCOptions
         | AnyAgentPlugIn
     ) = AutoOptions()
     steps: Steps = Field(20_000, description="Environment steps of each run, over all its environments and members.")
@@ -193,6 +194,13 @@ def _beyond_the_agent(config: Any) -> Problems:
     agent, name = config.agent, shown_name(config.agent.kind)
     if config.init_from and not agent.loads_parts:
         yield "init_from", f"loads a model or a learner, and {name} has neither"
+    if config.dataset and (config.dataset.inputs or config.dataset.immediate) and not agent.takes_inputs:
+        yield (
+            f"dataset.{'inputs' if config.dataset.inputs else 'immediate'}",
+            f"are for `fit` and `train --model`; to {name}, inputs are observations",
+        )
+    for option in config.dataset.problem_options if config.dataset and not agent.solves_problems else ():
+        yield f"dataset.{option}", "is for `train --model`, in a model that this release's `fit` made of a table"
     if config.loop.devices_per_run > 1 and not agent.splits_over_devices:
         yield "loop.devices_per_run", f"must be 1, as {name} does not declare splits_over_devices"
     if config.population and not agent.joins_populations:

@@ -16,6 +16,7 @@ from worldmodel.datasets.tables.times import IN_SECONDS
 from worldmodel.errors import InputError, blaming_file, brief
 
 FEWEST_REPEATED = 16  # rows
+FEW_LEVELS = 8
 ROUNDING = 0.003  # of a column's usual change: float32 may lose that much
 
 
@@ -37,8 +38,9 @@ class Log(NamedTuple):
     tables: list[Table]
     rows: Rows
     grid: Grid
-    values: np.ndarray  # [G, C]: observations, actions and any reward at the grid's times, with NaN for what is missing
-    is_action: np.ndarray  # [C]
+    values: np.ndarray  # [G, C]: a table's columns at the grid's times, with NaN for what is missing
+    is_action: np.ndarray  # [C], true of the inputs too
+    is_immediate: np.ndarray  # [C]. Such a column is moved up a row, to the step that leads to its own.
     step: Step
     notes: list[str]
 
@@ -60,7 +62,7 @@ def read_log(options: DatasetOptions, like: Step | None = None, ranges: np.ndarr
     tables, is_plan = _tables(options, like, ranges), ranges is not None
     rows = _joined(tables, is_plan, has_named_episodes=bool(options.episode))
     notes = [f"in {table.source}, {note}" if tables[1:] else note for table in tables for note in table.cells.notes]
-    observed, acted = len(options.observations or ()), len(options.actions or ())
+    observed, acted = len(options.observations or ()), len(options.drives)
     own, between_rows = _own_time(tables), median_interval(intervals_of(rows.times, rows.episodes))
     size = _size_like(like, own, between_rows) if like else _given_size(options, own)
     as_written, rows = rows.times, rows._replace(times=_on_one_axis(rows, size or 0))
@@ -82,7 +84,10 @@ def read_log(options: DatasetOptions, like: Step | None = None, ranges: np.ndarr
         columns.append(steps.averaged(grid, rows.times, actions))
     columns += [_rewards(grid, rows.times, column) for column in rows.values.T[observed + acted :]]
     is_action = np.isin(np.arange(len(columns)), range(observed, observed + acted))
-    log = Log(tables, rows, grid, np.column_stack(columns), is_action, step, notes)
+    is_immediate = np.pad(options.are_immediate, (observed, len(columns) - observed - acted))
+    values = np.column_stack(columns)
+    values = np.where(is_immediate & np.append(grid.follows[1:], False)[:, None], np.roll(values, -1, axis=0), values)
+    log = Log(tables, rows, grid, values, is_action, is_immediate, step, notes)
     notes += _notes_on_steps(log, len(pacing) < len(rows.times) and step.rows > 1)
     return log
 
@@ -247,7 +252,7 @@ def _notes_on_steps(log: Log, has_slow_sensor: bool) -> list[str]:
 def read_transitions(options: DatasetOptions, like: Step | None = None) -> Source:
     """A step that lacks a cell is left out, which cuts its episode in two."""
     log = read_log(options, like)
-    sizes = np.cumsum([len(options.observations or ()), len(options.actions or ())])
+    sizes = np.cumsum([len(options.observations or ()), len(options.drives)])
     observations, actions, rewards = np.split(log.values, sizes, axis=1)
     follows = log.grid.follows[1:]
     whole = ~np.isnan(log.values[:-1]).any(axis=1) & ~np.isnan(observations[1:]).any(axis=1)
@@ -267,9 +272,13 @@ def read_transitions(options: DatasetOptions, like: Step | None = None) -> Sourc
     columns |= {"rewards": rewards[kept]} if rewards.size else {}
     columns |= {"terminals": np.zeros(len(kept), bool), "timeouts": np.diff(kept, append=-1) != 1}
     pairs = np.stack([columns["observations"], columns["next_observations"]], axis=1)
-    switches = [set(np.unique(x[~np.isnan(x)])) == {0, 1} for x in log.rows.values.T[slice(*sizes)]]
-    are_all_switches = bool(np.isin(columns["actions"], (0, 1)).all())
-    facts = TableFacts(list(options.observations or ()), switches, are_all_switches, account)
+    chosen = len(options.actions or ())
+    values = [np.unique(x[~np.isnan(x)]) for x in log.rows.values.T[sizes[0] :][:chosen]]
+    levels = [x.tolist() if len(x) <= FEW_LEVELS else None for x in values]
+    are_all_switches = bool(np.isin(columns["actions"], (0, 1)).all()) and not options.inputs
+    facts = TableFacts(
+        list(options.observations or ()), levels, options.are_immediate[chosen:], are_all_switches, account
+    )
     stored = {name: in_memory(values) for name, values in columns.items()}
     exact = pairs if _float32_blurs(pairs) else None
     return Source(log.tables[0].cells.format, stored, notes=notes, table=facts, exact=exact)

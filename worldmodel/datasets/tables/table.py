@@ -21,7 +21,7 @@ _SUMMARY = r"(?i)(total|sum|average|avg|mean|median|min|max|minimum|maximum|coun
 class Table(NamedTuple):
     source: str
     cells: Cells
-    names: list[str]  # the observations, the actions, and any column of rewards
+    names: list[str]  # the observations, the actions, the inputs, and any column of rewards
     values: np.ndarray  # [N, C], in the table's own order, with NaN for what is missing
     is_marked: np.ndarray  # [N, C], true where a cell says that there was no reading, and is not merely empty
     time: str | None
@@ -30,9 +30,9 @@ class Table(NamedTuple):
 
 def read_table(source: str, options: DatasetOptions, like: Step | None, ranges: np.ndarray | None) -> Table:
     """`like` is the step of the log that a model was fitted on, and `ranges` [C, 2] are those of its columns."""
-    observed, acted, reward = options.observations or [], options.actions or [], options.reward
+    observed, acted, reward = options.observations or [], options.drives, options.reward
     cells = read_cells(source, [*observed, *acted], options)
-    if not (observed and acted):
+    if not (observed and options.actions):
         has = ", ".join(list(cells.frame)[:20])
         raise InputError(f"a table needs the names of its observations and of its actions (its columns: {has})")
     if cells.frame.empty:

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from worldmodel.agents.dpc import DPC
+from worldmodel.config.options.plug_ins import NO_CODE, Trust
 from worldmodel.errors import InputError
 from worldmodel.maths.pytrees import PyTree
 from worldmodel.models.contract import TimeStep, is_learned
@@ -41,7 +43,7 @@ class WorldModel:
     Every method works inside `jax.grad` and `jax.jit`. It then gives JAX's arrays, and checks only shapes.
     """
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, trust: Trust = NO_CODE) -> None:
         agent = policy.setup.agent
         if not is_learned(agent.model):
             raise InputError(
@@ -49,7 +51,8 @@ class WorldModel:
             )
         self.params = policy.params["model"]
         self._model, self._setup, self._task, self._calls = agent.model, policy.setup, policy.setup.task, 0
-        self._columns = getattr(policy.setup.config.dataset, "actions", None)
+        self._columns = getattr(policy.setup.config.dataset, "drives", None)
+        self._agent, self._cost = agent, agent.cost_under(trust) if isinstance(agent, DPC) else None
         start = TimeStep.at_start(blank_rows(self._task, 1).obs, self._task.action_space)
         observe = partial(observed_state, self._model, self.params, self._model.initial_carry(1))
         carry, state = jax.eval_shape(observe, start, jax.random.key(0))
@@ -171,7 +174,18 @@ class WorldModel:
             vectors = self._packing.pack((next_state, jax.tree.map(jnp.zeros_like, beside)))
             return vectors, (vectors, *self._model.outcomes(params, state, action, next_state))
 
-        return jax.lax.scan(advance, starts.astype(jnp.float32), steps)[1]
+        states, rewards, continuations = jax.lax.scan(advance, starts.astype(jnp.float32), steps)[1]
+        return states, self._own_rewards(params, starts, states, steps[0]) if self._cost else rewards, continuations
+
+    def _own_rewards(self, params: Any, starts: Array, states: Array, actions: Array) -> Array:
+        """[H, B], by the function that a plant's policy was learned for. The last inputs are taken to hold."""
+        assert self._cost and isinstance(self._agent, DPC)
+        problem, path = self._agent.problem, jnp.concatenate([starts[None], states])
+        obs = jax.vmap(partial(self._expected_observations, params))(path)
+        actions, inputs = jnp.split(self._agent.model.numbers(actions), [len(problem.actions)], axis=-1)
+        leading, own = jnp.concatenate([inputs[:1], inputs]), jnp.concatenate([inputs, inputs[-1:]])
+        rows = jnp.concatenate([obs, jnp.where(problem.are_immediate[None, None], leading, own)], axis=-1)
+        return -self._cost(rows[:-1], actions, rows[1:])
 
     def _key(self, key: Array | None) -> Array:
         self._calls += key is None
@@ -201,4 +215,5 @@ def load_model(
         plug_ins: The classes that training was given as objects.
         trust_code: Allows importing the modules that the stored config names.
     """
-    return WorldModel(StoredRun(path, {} if env is None else {"env.name": env}, trust_code, at, plug_ins).policy(run))
+    stored = StoredRun(path, {} if env is None else {"env.name": env}, trust_code, at, plug_ins)
+    return WorldModel(stored.policy(run), stored.trust)

@@ -13,7 +13,7 @@ from environments.names import raised
 from worldmodel.errors import InputError, require_extra
 from worldmodel.maths.distributions import quiet_key
 from worldmodel.models.contract import is_learned
-from worldmodel.results.fitted import read_fitted
+from worldmodel.results.fitted import read_fitted, refuse_blurred
 from worldmodel.results.outputs import check_output, files_read
 from worldmodel.runtime.files import replacing
 from worldmodel.trained.exporting.noise import GivenNoise
@@ -42,15 +42,11 @@ def export_onnx(stored: StoredRun, path: Path, part: str | None, run: int, membe
             )
     elif not is_learned(policy.setup.agent.model):
         raise InputError("--part model: this run has no learned model")
-    elif getattr(config.agent, "origin", None):
-        raise InputError(
-            "a column of this log is so large, beside its changes, that a file's float32 would lose them; "
-            "use `worldmodel forecast`, or subtract the column's first value and fit again"
-        )
+    refuse_blurred(stored.results["config"], "a file")
     require_finite(policy, run)
 
     graph, _ = converted((policy_step if part == "policy" else model_step)(policy, quiet_key()))
-    columns = {name: getattr(config.dataset, name, None) for name in ("observations", "actions")}
+    columns = {name: getattr(config.dataset, name, None) for name in ("observations", "actions", "inputs")}
     fitted = read_fitted(stored.begun_from or stored.folder)
     step = {"step": str(fitted["step"])} if fitted and fitted["step"] else {}
     for name, value in ({"part": part} | step | {name: json.dumps(x) for name, x in columns.items() if x}).items():

@@ -13,12 +13,15 @@ from environments.batch import select
 from environments.contract import Box, Discrete, MultiDiscrete, Other
 from environments.spaces.nesting import Part, as_box, name_of, nested, value_at
 from environments.task import Task
+from worldmodel.agents.dpc import DPC
 from worldmodel.errors import InputError
 from worldmodel.maths.pytrees import PyTree
 from worldmodel.models.contract import TimeStep, is_learned
 from worldmodel.models.states import Packing, dense_state, observed_state
 from worldmodel.networks.one_hot import width
+from worldmodel.planners.closed_loop import Remembered
 from worldmodel.replay.ring import blank_rows
+from worldmodel.trained.control.policies import speaks_by_name
 from worldmodel.trained.inputs import are_usable
 from worldmodel.trained.policy import Policy
 
@@ -33,6 +36,8 @@ class Exportable(NamedTuple):
 
 
 def policy_step(policy: Policy, key: Array) -> Exportable:
+    if isinstance(agent := policy.setup.agent, DPC) and speaks_by_name(agent):
+        return _plant_policy_step(policy, agent)
     task: Any = policy.setup.task
     ports, memory = _Ports(policy), _Memory(policy.actor.blank_memory(1))
     examples, rows = ports.observations(), ports.observed_rows()
@@ -48,6 +53,29 @@ def policy_step(policy: Policy, key: Array) -> Exportable:
         return ports.shown_action(action[0]) | ({"next_memory": memory.write(after)} if policy.recurrent else {})
 
     return Exportable(step, examples | ({"memory": memory.empty} if policy.recurrent else {}), rows)
+
+
+def _plant_policy_step(policy: Policy, agent: DPC) -> Exportable:
+    """Its actions are reals, and no inputs are among them. What cannot be used leaves the memory as it was."""
+    ports, problem, memory = _Ports(policy), agent.problem, _Memory(agent.initial_carry(1))
+    shape = (1 + agent.preview, len(problem.inputs))
+
+    def step(given: Arrays) -> Arrays:
+        before, obs = memory.read(given["memory"]), given["observation"][None]
+        inputs = given["inputs"][None] if problem.inputs else np.zeros((1, *shape), np.float32)
+        past = before.past_at(policy.params["model"], problem, obs, inputs[:, 0])
+        actions = agent.decide(policy.params, past, inputs)
+        usable = are_usable(obs, actions, *([inputs] if problem.inputs else []))
+        after = select(usable, Remembered.after(problem, past, actions, inputs), before)
+        last = before.drives[:, : len(problem.actions)]
+        actions = select(usable, actions, problem.allowed(last, last, before.begun))
+        return {"action": actions[0], "next_memory": memory.write(after)}
+
+    examples, rows = ports.observations(), ports.observed_rows()
+    if problem.inputs:
+        examples["inputs"] = np.ones(shape, np.float32)
+        rows["inputs"] = np.random.default_rng(0).uniform(problem.input_low, problem.input_high, (TRIED_ROWS, *shape))
+    return Exportable(step, examples | {"memory": memory.empty}, rows)
 
 
 class _ModelMemory(NamedTuple):
@@ -135,6 +163,11 @@ class _Ports:
         self._is_row = bool(dataset and dataset.observations and not policy.setup.has_environment)
         row = Part((), Box(-np.inf, np.inf, observations.shape), slice(None))
         self._observed = [row] if self._is_row else observations.parts
+        self._driven = {_name("action", part): part for part in self._task.actions.parts}
+        if dataset and dataset.inputs:  # the last of the task's actions
+            low, high, count = self._task.actions.low, self._task.actions.high, len(dataset.actions or ())
+            places = {"action": slice(count), "inputs": slice(count, None)}
+            self._driven = {name: Part((), Box(low[x], high[x], low[x].shape), x) for name, x in places.items()}
         if other := [name_of(part.path) for part in self._observed if isinstance(part.space, Other)]:
             raise InputError(f"its observations' entry {other[0]} is of a space that only Gymnasium can translate")
 
@@ -142,7 +175,7 @@ class _Ports:
         return {_name("observation", part): _example(part) for part in self._observed}
 
     def actions(self) -> Arrays:
-        return {_name("action", part): _example(part) for part in self._task.actions.parts}
+        return {name: _example(part) for name, part in self._driven.items()}
 
     def observed_rows(self) -> Arrays:
         """A model that has states of its own knows what is typical, which may be far from 0, as a meter is."""
@@ -157,7 +190,7 @@ class _Ports:
         return {"observation": np.asarray(model.decode(params, features))}
 
     def action_rows(self) -> Arrays:
-        return {_name("action", part): _rows_within(part) for part in self._task.actions.parts}
+        return {name: _rows_within(part) for name, part in self._driven.items()}
 
     def frame(self, given: Arrays) -> Array:
         """The agent's observation [1, ...], before any stacking."""
@@ -182,8 +215,7 @@ class _Ports:
         return {_name("action", part): value_at(own, part.path) for part in self._task.actions.parts}
 
     def action_numbers(self, given: Arrays) -> Array:
-        parts = self._task.actions.parts
-        return jnp.concatenate([given[_name("action", part)].ravel().astype(jnp.float32) for part in parts])
+        return jnp.concatenate([given[name].ravel().astype(jnp.float32) for name in self._driven])
 
 
 def _name(kind: str, part: Part) -> str:

@@ -13,17 +13,21 @@ from environments.contract import Discrete
 from environments.spaces.observations import labels_of
 from worldmodel.datasets.recording import steps_into_episode
 from worldmodel.errors import InputError
+from worldmodel.maths.distributions import DEVIATIONS
 from worldmodel.maths.pytrees import Params, by_time
 from worldmodel.models.contract import is_learned
-from worldmodel.models.history import ROUNDING, UNBOUNDED, are_counters, history_scales, with_scales
 from worldmodel.models.open_loop import forecast_context, predict, predict_by_member, predict_one_step, what_followed
+from worldmodel.models.recent_rows import ROUNDING, UNBOUNDED, are_counters, history_scales, with_scales
 from worldmodel.replay.offline import left_out, windows_around
 from worldmodel.replay.ring import Transition
+from worldmodel.trained.forecasting.excitation import PATIENCE, Habit
+from worldmodel.trained.forecasting.linear import places_before
 from worldmodel.trained.policy import Policy
 
-LEVEL, DEVIATIONS = 0.9, 1.645  # a normal value is within so many of its mean that often
+LEVEL = 0.9
 DRIFT = 4.0  # usual changes in each step: how fast a forecast may go wrong, a whole range outside the data
 CALIBRATED_STEPS, CALIBRATED_STARTS, FEWEST_ERRORS = 200, 1024, 20
+BEYOND = 0.35  # of how far a value lies outside its range: what a forecast may be off by, for that
 NUMBERS_AT_ONCE = 20_000_000
 
 
@@ -53,11 +57,16 @@ class Intervals(NamedTuple):
         differs = beyond > 1e-6 * np.abs(self.high)
         return np.where(width > 0, beyond / np.where(width > 0, width, 1), differs)
 
-    def half_widths(self, ages: np.ndarray, spreads: np.ndarray, outside: np.ndarray) -> np.ndarray:
-        """[..., O], `ages` [...] steps after the last whole row, with those shares `outside` [..., O]."""
+    def half_widths(self, ages: np.ndarray, spreads: np.ndarray, outside: Any, departures: Any = 0) -> np.ndarray:
+        """[..., O], `ages` [...] steps after the last whole row, with those shares `outside` [..., O].
+
+        w is multiplied by the plan's `departures` [..., 1] from the log's `Habit`, where those are above the usual.
+        """
         ranges = (self.high - self.low)[: len(self.changes)]
-        drift = outside * np.fmin(ranges, DRIFT * self.changes * ages[..., None])
-        return np.sqrt(_at(self.widths, ages) ** 2 + (DEVIATIONS * spreads) ** 2 + drift**2)
+        drift = outside * np.fmin(BEYOND * ranges, DRIFT * self.changes * ages[..., None])
+        measured = _at(self.widths, ages)
+        doubt = np.fmin(measured * np.maximum(departures - 1, 0), np.nan_to_num(ranges / 2))
+        return np.sqrt((measured + doubt) ** 2 + (DEVIATIONS * spreads) ** 2 + drift**2)
 
     def usual_spreads(self, ages: np.ndarray) -> np.ndarray:
         return _at(self.spreads, ages)
@@ -68,6 +77,16 @@ def _at(measured: np.ndarray, ages: np.ndarray) -> np.ndarray:
     last, middle = measured[-1], measured[(len(measured) - 1) // 2]
     power = np.log2(np.divide(last, middle, out=np.ones_like(last), where=middle > 0).clip(1, 2))
     return measured[ages.clip(1, len(measured)) - 1] * np.maximum(ages / len(measured), 1)[..., None] ** power
+
+
+class LeftOut(NamedTuple):
+    """The members' forecasts from some of the rows that they were fitted on."""
+
+    starts: np.ndarray  # [B]
+    members: np.ndarray  # [B, M, T, O], measured from the forecaster's origin
+    real: np.ndarray  # [B, T, O], likewise
+    running: np.ndarray  # [B, T]: still of the start's episode
+    unseen: np.ndarray  # [B, M, T]: that, and in the member's fold
 
 
 class Forecaster:
@@ -82,14 +101,18 @@ class Forecaster:
         self.columns = labels_of(self.task.observations, self.task.obs_entries, math.prod(self.task.obs_spec.shape))
         self.intervals = Intervals.stored(fitted, len(self.columns) + self.task.actions.low.size) if fitted else None
         self.linear = np.array(fitted["linear"], float) if fitted else None
-        self._params, self._origin = policy.params["model"], np.zeros(len(self.columns))
-        self._scales = history_scales(self._params)
+        self.habit = Habit.stored(fitted["habit"]) if fitted and fitted["habit"] else None
+        self.use(policy.params["model"])
         self._members, self._context = self.model.num_members, forecast_context(self.model)
+        self._means, self._by_member = jax.jit(self._mean_forecasts), jax.jit(self._members_forecasts)
+        self._one_step_forecasts = jax.jit(partial(predict_one_step, self.model, context=self._context))
+
+    def use(self, params: Params) -> None:
+        self.params = params
+        self._params, self._scales, self._origin = params, history_scales(params), np.zeros(len(self.columns))
         if self._scales:
             self._origin = np.asarray(self._scales["obs_mean"], float)
-            self._params = self.model.measured_from(self._params, self._scales["obs_mean"])
-        self._forecasts = jax.jit(self._mean_and_members)
-        self._one_step_forecasts = jax.jit(partial(predict_one_step, self.model, context=self._context))
+            self._params = self.model.measured_from(params, self._scales["obs_mean"])
 
     def __call__(
         self, rows: Transition, starts: np.ndarray, steps: int, ages: np.ndarray | None = None
@@ -98,18 +121,21 @@ class Forecaster:
 
         If a start was partly filled in, `ages` [B] says how many steps ago the last whole row was.
         """
-        mean, members = self._in_pieces(self._forecasts, rows, starts, steps)
-        mean = self._in_own_units(mean, rows, starts)
+        mean = self._in_own_units(self._in_pieces(self._means, rows, starts, steps), rows, starts)
         if self.intervals is None:
             return mean, np.full(mean.shape, np.nan)
         stale = np.zeros((len(starts), 1), int) if ages is None else ages[:, None]
-        ahead, spreads = stale + np.arange(1, steps + 1), members.std(axis=1)
+        ahead, spreads = (
+            stale + np.arange(1, steps + 1),
+            self._in_pieces(self._by_member, rows, starts, steps).std(axis=1),
+        )
         spreads = np.maximum(spreads, (stale > 0)[..., None] * self.intervals.usual_spreads(ahead))
         actions = windows_around(rows._replace(obs=None, next_obs=None), starts, 0, steps).action
         own, of_actions = np.split(self.outside(mean, actions), [len(self.columns)], axis=-1)
         given = np.maximum(of_actions.max(axis=-1), self._outside_before(rows, starts)[:, None])
         outside = np.maximum.accumulate(np.maximum(own, given[..., None]), axis=1)
-        return mean, self.intervals.half_widths(ahead, spreads, outside)
+        departures = self._departures(rows, starts, mean).max(axis=-1, keepdims=True) if self.habit else 0
+        return mean, self.intervals.half_widths(ahead, spreads, outside, departures)
 
     def following(self, rows: Transition, starts: np.ndarray, steps: int) -> np.ndarray:
         """[B, T, O]: each row's forecast from those before it, with all of their readings that are not NaN."""
@@ -129,20 +155,28 @@ class Forecaster:
             ceiling = np.where((readings > high + ROUNDING).any(axis=0) & (low < high), UNBOUNDED / 2, high)
             self._params = with_scales(self._params, low=floor, high=ceiling)
 
-    def calibrate(self, rows: Transition, horizon: int) -> Intervals:
+    def left_out_forecasts(self, rows: Transition, horizon: int) -> LeftOut:
         """On the rows that the model was fitted on."""
         count, longest = len(rows.reward), steps_into_episode(rows.terminated | rows.truncated).max() + 1
-        steps = int(min(max(horizon, CALIBRATED_STEPS), longest))
+        steps = int(min(horizon, longest))
         size = min(CALIBRATED_STARTS, NUMBERS_AT_ONCE // (steps * len(self.columns) * self._members) + 1)
         starts = np.unique(np.random.default_rng(0).permutation(count)[:size])
         windows = self._centred(windows_around(rows, starts, self._context, steps))
-        real, running = by_time(what_followed(windows, self._context))
-        real, running = np.asarray(real.next_obs), np.asarray(running)
-        members = self._in_pieces(self._forecasts, rows, starts, steps)[1]
-        spreads = members.std(axis=1)
+        real, running = jax.device_get(by_time(what_followed(windows, self._context)))
+        members = self._in_pieces(self._by_member, rows, starts, steps)
+        in_fold = left_out(self._members, count)[:, (starts[:, None] + np.arange(steps)) % count].swapaxes(0, 1)
+        return LeftOut(starts, members, real.next_obs, running, in_fold & running[:, None])
+
+    def calibrate(self, rows: Transition, horizon: int, habit: Habit | None = None) -> Intervals:
+        """On the rows that the model was fitted on, whose `habit` that is."""
+        starts, members, real, running, unseen = self.left_out_forecasts(rows, max(horizon, CALIBRATED_STEPS))
+        count, steps, spreads, self.habit = len(rows.reward), running.shape[1], members.std(axis=1), habit
+        if habit:
+            departures = self._departures(rows, starts, members.mean(axis=1) + self._origin)
+            farthest = (departures * running[..., None])[:, :PATIENCE].max(axis=1)
+            self.habit = habit._replace(usual=habit.usual * np.maximum(np.quantile(farthest, LEVEL, axis=0), 1))
         errors = np.sqrt((np.square(members - real[:, None]) - np.square(DEVIATIONS * spreads[:, None])).clip(0))
-        unseen = left_out(self._members, count)[:, (starts[:, None] + np.arange(steps)) % count].swapaxes(0, 1)
-        each = (errors[:, :, step][unseen[:, :, step] & running[:, None, step]] for step in range(steps))
+        each = (errors[:, :, step][unseen[:, :, step]] for step in range(steps))
         widths = [np.quantile(x, LEVEL, axis=0) for step, x in enumerate(each) if len(x) >= FEWEST_ERRORS or not step]
         usual = [spreads[running[:, step], step].mean(axis=0) for step in range(len(widths))]
 
@@ -157,6 +191,14 @@ class Forecaster:
             changes=(next_obs - obs).std(axis=0),
         )
         return self.intervals
+
+    def _departures(self, rows: Transition, starts: np.ndarray, forecasts: np.ndarray) -> np.ndarray:
+        """[B, T, actions]: see `Habit.departures`."""
+        assert self.habit is not None
+        past = places_before(starts, steps_into_episode(rows.terminated | rows.truncated), len(self.habit.weights))
+        ahead = (starts[:, None] + np.arange(1, forecasts.shape[1])) % len(rows.reward)
+        obs = np.concatenate([rows.obs[past].reshape(*past.shape, -1), forecasts[:, :-1]], axis=1)
+        return self.habit.departures(self._numbers(obs, rows.action[np.hstack([past, ahead])]))
 
     def _numbers(self, obs: Any, actions: Any) -> np.ndarray:
         own = self.task.actions.numbers(actions) if isinstance(self.task.action_space, Discrete) else actions
@@ -181,12 +223,16 @@ class Forecaster:
 
     def _in_pieces(self, function: Callable[..., Any], rows: Transition, starts: np.ndarray, steps: int) -> Any:
         size = max(NUMBERS_AT_ONCE // (steps * (len(self.columns) + 8) * 10 * self._members), 1)
-        pieces = np.array_split(starts, math.ceil(len(starts) / size))
+        count = math.ceil(len(starts) / size)
+        pieces = np.resize(starts, (count, math.ceil(len(starts) / count)))  # of one size, for one compilation
         windows = (self._centred(windows_around(rows, x, self._context, steps)) for x in pieces)
-        return jax.tree.map(lambda *x: np.concatenate(x), *(function(self._params, each) for each in windows))
+        return np.concatenate([function(self._params, each) for each in windows])[: len(starts)]
 
-    def _mean_and_members(self, params: Params, windows: Transition) -> tuple[Any, Any]:
-        """[B, T, O] and [B, M, T, O]."""
+    def _mean_forecasts(self, params: Params, windows: Transition) -> Any:
+        """[B, T, O]."""
+        return by_time(predict(self.model, params, windows, self._context).obs[:, 0])
+
+    def _members_forecasts(self, params: Params, windows: Transition) -> Any:
+        """[B, M, T, O]."""
         for_each = jax.tree.map(lambda x: jnp.stack([x] * self._members), windows)
-        mean = predict(self.model, params, windows, self._context).obs[:, 0]
-        return by_time((mean, predict_by_member(self.model, params, for_each, self._context)))
+        return by_time(predict_by_member(self.model, params, for_each, self._context))

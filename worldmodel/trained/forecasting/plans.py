@@ -16,11 +16,13 @@ from worldmodel.config.options.replay import DatasetOptions, parse_dataset
 from worldmodel.datasets.tables.cells import FLAGS, as_text
 from worldmodel.datasets.tables.logs import Log, read_log
 from worldmodel.errors import InputError, blaming_file
+from worldmodel.loop.data import COLUMNS
+from worldmodel.maths.distributions import DEVIATIONS
 from worldmodel.replay.ring import Transition
 from worldmodel.results.fitted import read_fitted
 from worldmodel.results.outputs import check_output, files_read
 from worldmodel.runtime.files import replacing
-from worldmodel.trained.forecasting.forecaster import DEVIATIONS, Forecaster
+from worldmodel.trained.forecasting.forecaster import Forecaster
 from worldmodel.trained.stored import PathLike, StoredRun
 
 READING = ("time", "missing", "decimal", "sheet", "encoding")
@@ -51,7 +53,7 @@ def forecast(
 
     Args:
         path: A run folder that `fit` made.
-        table: A file or DataFrame laid out as the fitted one was, whose last rows have only actions.
+        table: A file or DataFrame laid out as the fitted one was, whose last rows have only actions and inputs.
         output: A .csv to write the result to.
         plug_ins: The classes and functions of yours that the fit was given.
         trust_code: Import any `module:name` that the stored run names.
@@ -95,7 +97,7 @@ def _for_a_plan(fitted: DatasetOptions, source: str, reading: dict[str, Any]) ->
     """Its columns are the log's, but it may have been saved by another program, and need not have the time."""
     if unknown := sorted(set(reading) - set(READING)):
         raise InputError(f"forecast takes no argument {unknown[0]}")
-    kept = {name: getattr(fitted, name) for name in ("observations", "actions", "episode", "missing", "encoding")}
+    kept = {name: getattr(fitted, name) for name in (*COLUMNS, "missing", "encoding")}
     return parse_dataset(kept | {"path": source, "time": fitted.time and "auto"} | reading)
 
 
@@ -214,7 +216,9 @@ def _check_reachable(log: Log, ages: np.ndarray, last_whole: np.ndarray, has_act
         before = int(is_lost.argmax()) - 1
         where = log.where(before)
         if not has_action[before]:
-            raise InputError(f"{where} has no action, and the forecast needs it")
+            column = int((np.isnan(log.values[before]) & log.is_action).argmax())
+            where, name = log.where(before + int(log.is_immediate[column])), log.tables[0].names[column]
+            raise InputError(f"{where} has no value for {name}, and the forecast needs it")
         raise InputError(
             f"{where} is followed by a gap in time, which the model cannot cross, as its step is {log.step}; "
             "add the missing rows, or if the rows are equal steps, give --time none"

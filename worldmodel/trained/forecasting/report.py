@@ -8,13 +8,16 @@ from worldmodel.analysis.charts import COLOURS, NotebookFigure
 from worldmodel.analysis.page import Page
 from worldmodel.datasets.source import account_lines
 from worldmodel.replay.ring import Transition
+from worldmodel.trained.forecasting.causes import Causes, Response
 from worldmodel.trained.forecasting.scores import BASELINES, Tested, as_table, method_in_words, not_overlapping
 
-MOST_COLUMNS, MOST_DRAWN = 24, 10
+MOST_COLUMNS, MOST_DRAWN, MOST_RESPONSES = 24, 10, 6
 _LINES = {"rmse": "the model", **BASELINES}
 
 
-def fit_report(name: str, source: str, is_refitted: bool, rows: Transition, tested: Tested, notes: list[str]) -> Page:
+def fit_report(
+    name: str, source: str, is_refitted: bool, rows: Transition, tested: Tested, causes: Causes | None, notes: list[str]
+) -> Page:
     page, summary = Page(f"Forecasts: {name}", draws=True), tested.summary
     for title, line in account_lines(summary["data"]).items() if "data" in summary else ():
         page.note(f"{title.capitalize()}: {line}.")
@@ -26,7 +29,18 @@ def fit_report(name: str, source: str, is_refitted: bool, rows: Transition, test
         page.note("The model is better than both simple forecasts, in every column.")
     if is_refitted:
         page.note("The model for use was fitted in the same way, on those rows too.")
+    if causes:
+        page.heading("What the log can tell")
+        for line in causes.lines:
+            page.note(line)
+        for advice in causes.summary["advice"]:
+            page.note(advice, "warning")
     text = list(page.text)
+    if causes and causes.responses:
+        page.figure(
+            _responses(causes.responses, list(summary["rmse"])),
+            "The model's responses to a step in each action and input",
+        )
     for number, column in enumerate(list(summary["rmse"])[:MOST_COLUMNS]):
         page.heading(column)
         page.figure(_figure(rows, tested, number, column), f"Forecasts of {column} beside the truth, and their errors")
@@ -34,6 +48,25 @@ def fit_report(name: str, source: str, is_refitted: bool, rows: Transition, test
         page.aside("About the data", notes)
     page.text = text
     return page
+
+
+def _responses(responses: list[Response], columns: list[str]) -> Figure:
+    responses, columns = responses[:MOST_RESPONSES], columns[:MOST_RESPONSES]
+    figure = NotebookFigure((max(2.5 * len(responses), 5), 0.6 + 1.9 * len(columns)), layout="constrained")
+    panels = figure.subplots(len(columns), len(responses), sharex=True, squeeze=False)
+    for response, own in zip(responses, panels.T, strict=True):
+        own[0].set_title(f"{response.name} {response.size:+.3g}", fontsize=10, parse_math=False)
+        own[-1].set_xlabel("steps")
+        for axes, change, half in zip(own, response.changes.T, response.half_widths.T, strict=False):
+            steps = np.arange(len(change)) + 1
+            axes.plot(steps, change, color=COLOURS[0])
+            axes.fill_between(steps, change - half, change + half, color=COLOURS[0], alpha=0.2, linewidth=0)
+            axes.axhline(0, color="grey", linewidth=0.8)
+            axes.spines[["top", "right"]].set_visible(False)
+    for axes, column in zip(panels[:, 0], columns, strict=True):
+        axes.set_ylabel(f"change in {column}", parse_math=False)
+    figure.suptitle("What a lasting step does, with 90% intervals", fontsize=10)
+    return figure
 
 
 def _figure(rows: Transition, tested: Tested, number: int, column: str) -> Figure:

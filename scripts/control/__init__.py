@@ -1,0 +1,1 @@
+"""Plants and controllers for scripts/check_control.py."""

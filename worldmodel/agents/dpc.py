@@ -1,0 +1,190 @@
+"""Differentiable predictive control (Drgoňa et al., 2022): a policy descends its cost through a fitted model."""
+
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.lax import stop_gradient
+
+from environments.task import Task
+from worldmodel.agents.contract import Agent, AgentState, Decision
+from worldmodel.config.options.agents import DPCOptions
+from worldmodel.config.options.plug_ins import ANY_CODE, Trust, is_users, shown_name
+from worldmodel.config.options.replay import DatasetOptions, InitFromOptions
+from worldmodel.errors import InputError, as_input_errors
+from worldmodel.maths.pytrees import Hyper, Metrics, Params, indexed
+from worldmodel.maths.scales import along, no_statistics, update_statistics
+from worldmodel.models.contract import TimeStep
+from worldmodel.models.recent_rows import are_counters, scale_of
+from worldmodel.models.state_space import StateSpace
+from worldmodel.models.statistics import STATISTICS
+from worldmodel.networks.layers import MLP
+from worldmodel.networks.observations import flatten
+from worldmodel.networks.optimiser import descend, init_optimiser
+from worldmodel.planners.closed_loop import Past, Remembered, Stretch, planners_and_judges, played
+from worldmodel.planners.problem import Cost, Problem
+from worldmodel.replay.offline import AroundRows
+from worldmodel.replay.ring import Transition
+from worldmodel.replay.samplers import as_rows
+
+NEWEST_ROWS = 5  # that the policy sees one by one, beside the mean of all that it remembers
+REACH = 1.05  # of the squashed outputs, so that the bounds themselves can be taken
+CHANGES_IN_A_UNIT = 2.0
+HEAD_STRIDE = 12  # the reward head learns from one in so many rows
+MARGIN = 4.0  # deviations of the model's error one step ahead, by which the limits are drawn in
+OVERSHOOT_WEIGHT = 0.01  # which keeps the network's outputs near the actions that can be taken
+
+
+class DPC(Agent):
+    """`params` holds the model, in which only the reward head learns; the policy; and the log's ranges."""
+
+    def __init__(
+        self, options: DPCOptions, task: Task, dataset: DatasetOptions, init_from: InitFromOptions | None = None
+    ) -> None:
+        super().__init__(options, task)
+        self.model: StateSpace = options.model.build(task)
+        self.problem, self.preview = Problem(dataset, task.actions), dataset.preview
+        self.network = MLP(options.network, len(self.problem.actions), output_scale=0.01)
+        self.sampler = AroundRows(options.batch_size, self.model.context_rows, options.horizon + 1 + self.preview)
+
+    def init(self, key: Array, hyper: Hyper) -> AgentState:
+        model_key, policy_key = jax.random.split(key)
+        params = {"model": self.model.init(model_key), "ranges": no_statistics(self.model.obs_size)}
+        inputs = jnp.zeros((1, 1 + self.preview, len(self.problem.inputs)))
+        params["policy"] = self.network.init(policy_key, self._features(params, self.initial_carry(1).past, inputs))
+        parts = {"policy": params["policy"], "reward": params["model"]["reward"]}
+        return AgentState(params, hyper, {name: init_optimiser(x, self.options.optimiser) for name, x in parts.items()})
+
+    def on_dataset(self, state: AgentState, rows: Transition) -> AgentState:
+        """The reward may be another than the fit's, so its scale is found anew."""
+        model, rewards = state.params["model"], rows.reward
+        if self._given_cost:
+            obs, next_obs, drives = flatten(rows.obs), flatten(rows.next_obs), self.model.numbers(rows.action)
+            actions, inputs = jnp.split(drives, [len(self.problem.actions)], axis=1)
+            rewards = -self._given_cost(jnp.hstack([obs, inputs]), actions, jnp.hstack([next_obs, inputs]))
+        model = model | {
+            STATISTICS: model[STATISTICS] | {"reward": update_statistics(no_statistics(1), rewards[:, None])}
+        }
+        ranges = update_statistics(state.params["ranges"], flatten(rows.obs))
+        return state._replace(params=state.params | {"model": model, "ranges": ranges})
+
+    def update(self, state: AgentState, batch: Transition, updates: Array, key: Array) -> tuple[AgentState, Metrics]:
+        """A step for the policy, and one for the reward head."""
+        (params, hyper, optimisers), step = state, partial(descend, hyper=state.hyper, options=self.options.optimiser)
+        log = Stretch.of(self.model, self.problem, batch, self.options.horizon)
+        parts = {"policy": params["policy"], "reward": params["model"]["reward"]}
+
+        policy_loss = partial(self.policy_loss, params=params, log=log)
+        parts, optimisers, (metrics, own), norm = step("policy", policy_loss, parts, optimisers)
+
+        rows = (
+            indexed(batch, np.s_[:, self.model.context_rows :]) if self._given_cost is None else self._scored(log, own)
+        )
+        reward_loss = partial(
+            self._reward_loss, model=params["model"], rows=as_rows(indexed(rows, np.s_[:, ::HEAD_STRIDE]))
+        )
+        parts, optimisers, found, _ = step("reward", reward_loss, parts, optimisers)
+
+        params = params | {"policy": parts["policy"], "model": params["model"] | {"reward": parts["reward"]}}
+        return AgentState(params, hyper, optimisers), metrics | found | {"policy_grad_norm": norm}
+
+    def policy_loss(self, policy: Params, params: Params, log: Stretch) -> tuple[Array, tuple[Metrics, Stretch]]:
+        """The mean over the stretches, as the policy plays them, of cost / its spread + the problem's penalty."""
+        problem, model, cost = self.problem, params["model"], self._given_cost or self.learned_cost(params)
+
+        def decide(overshoot: Array, past: Past, inputs: Array) -> tuple[Array, Array]:
+            wanted, actions = self._wanted_and_allowed(params | {"policy": policy}, past, inputs)
+            refused = wanted - stop_gradient(problem.to_unit(actions))
+            return overshoot + jnp.square(refused).sum(axis=1).mean(), actions
+
+        planners, _ = planners_and_judges(self.model, model)
+        overshoot, own = played(self.model, planners, problem, log, decide, jnp.zeros(()))
+        costs, obs, actions = cost(*own.rows), own.obs[:, 1:], problem.to_unit(own.actions)
+        margins = MARGIN * model[STATISTICS]["blend"]["noise"] * scale_of(model, "obs").unit
+        penalties = problem.penalty(model, obs, along(obs, margins), jnp.diff(actions, axis=1, prepend=actions[:, :1]))
+        loss = jnp.mean(costs / problem.spread(cost, model) + penalties, where=log.running)
+        loss += OVERSHOOT_WEIGHT * overshoot / self.options.horizon
+        return loss, ({"policy_loss": loss, "imagined_cost": costs.mean(where=log.running)}, own)
+
+    def decide(self, params: Params, past: Past, inputs: Array) -> Array:
+        """Actions [B, A], given the inputs [B, 1 + N, G] from the present row on."""
+        return self._wanted_and_allowed(params, past, inputs)[1]
+
+    def initial_carry(self, num_envs: int) -> Remembered:
+        return Remembered.blank(self.model, num_envs)
+
+    def act(self, state: AgentState, carry: Remembered, timestep: TimeStep, key: Array, explore: bool) -> Decision:
+        if self.problem.inputs:
+            raise InputError("this policy needs its inputs, which no environment gives; use load_policy, or its assess")
+        inputs, carry = jnp.zeros((len(timestep.obs), 2 + self.preview, 0)), carry._replace(begun=~timestep.first)
+        past = carry.past_at(state.params["model"], self.problem, flatten(timestep.obs), inputs[:, 0])
+        actions = self.decide(state.params, past, inputs[:, :-1])
+        chosen = self.task.actions.from_numbers(actions.reshape(-1, *self.task.actions.shape))
+        return Decision(Remembered.after(self.problem, past, actions, inputs), chosen)
+
+    @property
+    def function(self) -> Any:
+        """The user's cost or reward, as the config names it. None if the rewards are a table's column."""
+        options = self.problem.options
+        return options.cost or (options.reward if is_users(options.reward) else None)
+
+    def cost_under(self, trust: Trust) -> Cost | None:
+        """That function, if it may be had."""
+        is_cost = self.problem.options.cost is not None
+        with as_input_errors("dataset.cost: " if is_cost else "dataset.reward: "):
+            function = self.function and trust.load(self.function)
+        return function and (self.problem.by_name if is_cost else self.problem.from_reward)(function)
+
+    def learned_cost(self, params: Params) -> Cost:
+        """By the reward head, which sees no gain in leaving the log's ranges."""
+        model, size, ranges = params["model"], self.model.obs_size, params["ranges"]
+
+        def cost(before: Array, actions: Array, after: Array) -> Array:
+            obs = (jnp.clip(x[..., :size], along(x, ranges["low"]), along(x, ranges["high"])) for x in (before, after))
+            state, next_state = (self.model.at_reading(model, x) for x in obs)
+            drives = self.problem.drives(actions[..., None, :], jnp.stack([before, after], axis=-2)[..., size:])
+            return -self.model.outcomes(model, state, drives[..., 0, :], next_state)[0]
+
+        return cost
+
+    @cached_property
+    def _given_cost(self) -> Cost | None:
+        """Only training asks for it, as a stored run's code is not imported unasked."""
+        if (cost := self.cost_under(ANY_CODE)) is None and self.function:
+            raise InputError(f"dataset.cost: was a Python object ({shown_name(self.function)}); pass it again")
+        return cost
+
+    def _scored(self, *stretches: Stretch) -> Transition:
+        """The head learns the function where the policy goes too, for those who load the run without that."""
+        assert self._given_cost
+        both = jax.tree.map(lambda *parts: jnp.concatenate(parts), *stretches)
+        drives, ends = (
+            self.problem.drives(both.actions, both.inputs[:, : both.obs.shape[1]]),
+            jnp.zeros_like(both.running),
+        )
+        return Transition(both.obs[:, :-1], drives, -self._given_cost(*both.rows), both.obs[:, 1:], ends, ends)
+
+    def _reward_loss(self, head: Params, model: Params, rows: Transition) -> tuple[Array, Metrics]:
+        loss = self.model.reading_losses(model | {"reward": head}, rows)["reward_loss"].mean()
+        return loss, {"reward_loss": loss}
+
+    def _wanted_and_allowed(self, params: Params, past: Past, inputs: Array) -> tuple[Array, Array]:
+        """The network's unit actions, and what is made of them in their own units."""
+        wanted = REACH * jnp.tanh(self.network(params["policy"], self._features(params, past, inputs)))
+        last = past.drives[:, -1, : len(self.problem.actions)]
+        return wanted, self.problem.allowed(self.problem.from_unit(wanted), last, past.has_acted)
+
+    def _features(self, params: Params, past: Past, inputs: Array) -> Array:
+        """Of the coming inputs it sees how they differ from the present ones, which would otherwise be drowned."""
+        problem, scales = self.problem, params["model"][STATISTICS]["history"]
+        obs = scale_of(params["model"], "obs").standardised(past.obs) * along(past.obs, scales["low"] < scales["high"])
+        newest, actions = obs[:, -1:], problem.to_unit(past.drives[..., : len(problem.actions)])
+        changes = jnp.diff(obs[:, -NEWEST_ROWS:], axis=1) / along(obs, CHANGES_IN_A_UNIT * scales["change_unit"])
+        inputs = problem.unit_inputs(inputs)
+        parts = [newest * along(obs, ~are_counters(scales)), changes, obs.mean(axis=1, keepdims=True) - newest]
+        parts += [actions[:, -NEWEST_ROWS:], actions.mean(axis=1)]
+        parts += [inputs[:, 0], (inputs[:, 1:] - inputs[:, :1]) / 2] if problem.inputs else []
+        return jnp.concatenate([flatten(x) for x in parts if x.size], axis=1)

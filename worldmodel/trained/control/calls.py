@@ -1,0 +1,182 @@
+"""What a plant's controller and its policy share: being called with named readings, and being assessed."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax import Array
+
+from worldmodel.config.data_frames import as_path
+from worldmodel.config.options.replay import parse_dataset
+from worldmodel.datasets.source import Step
+from worldmodel.errors import InputError
+from worldmodel.loop.data import LAYOUT
+from worldmodel.maths.pytrees import PyTree
+from worldmodel.planners.closed_loop import Past, Remembered
+from worldmodel.results.outputs import check_output, files_read
+from worldmodel.runtime.files import replacing
+from worldmodel.trained.control.assessing import Control, assessed
+from worldmodel.trained.control.report import assessment_page
+from worldmodel.trained.forecasting.held_out import rows_of_file
+from worldmodel.trained.inputs import LARGEST, by_name
+from worldmodel.trained.stored import PathLike
+
+
+def assess(
+    control: Control, step: Step | None, log: Any, output: PathLike | None = None, overwrite: bool = False
+) -> dict[str, float]:
+    """See `PlantCalls.assess`. The log is read in the model's `step`."""
+    fitted, path = control.problem.options, as_path(log)
+    kept = {name: getattr(fitted, name) for name in LAYOUT if name not in ("reward", "step")}
+    options = parse_dataset(
+        kept | {"path": path if isinstance(path, list) else str(path), "time": fitted.time and "auto"}
+    )
+    if output is not None:
+        check_output(Path(output).expanduser(), (".html",), "assess", overwrite, files_read(options.paths))
+    found = assessed(control, rows_of_file(options, control.model.task.spaces, step))
+    if output is not None:
+        with replacing(Path(output).expanduser(), "assess") as file:
+            file.write(assessment_page(control.problem, found).html().encode())
+    return found.summary
+
+
+class PlantCalls:
+    """Call it once in every step, with the present reading, to get the actions by name."""
+
+    def __init__(self, control: Control, step: Step | None) -> None:
+        self.control, self._problem, self._step = control, control.problem, step
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the past. Do this after a pause, since every call is taken to follow the last by one step."""
+        self._remembered = Remembered.blank(self.control.model, 1)
+        self._memory: Any = None
+        self._inputs: np.ndarray | None = None  # [1 + N, G], of the last call
+
+    def __call__(self, reading: Any, ahead: Any = None, *, applied: Any = None) -> dict[str, float]:
+        """The actions for the coming step. A call that raises changes nothing.
+
+        Args:
+            reading: A mapping or a Series of the present observations and inputs. One that is NaN or None is missing,
+                and the forecast of it takes its place.
+            ahead: A DataFrame or a mapping of the inputs' coming rows, from the next on. Its last row is held if it is
+                short, and the present inputs if it is left out.
+            applied: The actions that were really taken in the last step, by name, if they were not those returned.
+        """
+        problem, remembered = self._problem, self._remembered
+        obs, present = np.split(
+            _numbers(reading, [*problem.observations, *problem.inputs], "reading"), [len(problem.observations)]
+        )
+        names = np.array([*problem.observations, *problem.inputs])
+        if self._inputs is None and (missing := names[np.isnan(np.append(obs, present))]).size:
+            raise InputError(f"reading: the first must be whole, and this has no number for {missing[0]}")
+        inputs = self._inputs_from(present, ahead)
+        if applied is not None:
+            remembered = self._having_applied(
+                _numbers(applied, problem.actions, "applied", partly=True), obs, inputs[0]
+            )
+
+        past = self._past(remembered, obs[None], inputs[None, 0])
+        memory = self._initial_memory(past) if self._inputs is None else self._memory
+        remembered, memory, actions = self._decide(memory, past, inputs[None])
+        if not np.isfinite(actions := np.asarray(actions[0])).all():
+            raise InputError("there is no finite action: the readings lie far from the log's, or the run diverged")
+        self._remembered, self._memory, self._inputs = remembered, memory, inputs
+        return dict(zip(problem.actions, problem.exactly(actions), strict=True))
+
+    def assess(self, log: Any, output: PathLike | None = None, *, overwrite: bool = False) -> dict[str, float]:
+        """Estimate what it will cost, by playing it in the model against a log's own inputs and disturbances.
+
+        Args:
+            log: A DataFrame or a file, or a list of them, laid out as the fitted one was.
+            output: An .html page to write, with both controllers' trajectories.
+            overwrite: Replace even a file that `assess` did not write.
+
+        Returns:
+            Per step, its `cost`, with a 90% interval from `cost_low` to `cost_high`, and the log's own `logged_cost`;
+            and `over_limits`, the share of steps in which a reading is beyond a limit.
+        """
+        return assess(self.control, self._step, log, output, overwrite)
+
+    def _inputs_from(self, present: np.ndarray, ahead: Any) -> np.ndarray:
+        """[1 + N, G], where a missing value is the one before it; and a present one, what was expected."""
+        names, count = self._problem.inputs, self.control.preview
+        rows = np.full((1 + count, len(names)), np.nan, np.float32)
+        expected = present if self._inputs is None else self._inputs[min(1, count)]
+        rows[0] = np.where(np.isnan(present), expected, present)
+        if ahead is not None and names:
+            for place, values in enumerate(_named(ahead, names, "ahead").values()):
+                coming = _as_numbers(values, f"ahead: {names[place]}").ravel()[:count]
+                rows[1 : 1 + len(coming), place] = coming
+        known = np.maximum.accumulate(np.arange(len(rows))[:, None] * ~np.isnan(rows), axis=0)
+        return np.take_along_axis(rows, known, axis=0)
+
+    def _having_applied(self, actions: np.ndarray, obs: np.ndarray, inputs: np.ndarray) -> Remembered:
+        """At the first call, the plant is taken to have rested under them."""
+        if self._inputs is not None:
+            drives = np.append(actions, np.full(len(inputs), np.nan, np.float32))[None]
+            return self._remembered._replace(drives=np.where(np.isnan(drives), self._remembered.drives, drives))
+        if np.isnan(actions).any():
+            raise InputError(f"applied: at the first call it needs every action: {', '.join(self._problem.actions)}")
+        drives = np.append(actions, inputs)[None]
+        return Remembered(Past.resting(obs[None], drives, self.control.model.context_rows), drives, np.ones(1, bool))
+
+    @cached_property
+    def _past(self) -> Any:
+        model, params, problem = self.control.model, self.control.params, self._problem
+
+        def past(remembered: Remembered, obs: Array, inputs: Array) -> Past:
+            start = model.begun(params, remembered.past.obs, remembered.past.drives)
+            _, expected = model.continued(params, start, remembered.drives_at(problem, inputs)[:, None])
+            return remembered.past_at(
+                params, problem, jnp.where(jnp.isnan(obs), expected[:, :, 0].mean(axis=0), obs), inputs
+            )
+
+        return jax.jit(past)
+
+    @cached_property
+    def _initial_memory(self) -> Any:
+        return jax.jit(self.control.initial_memory)
+
+    @cached_property
+    def _decide(self) -> Any:
+        def decide(memory: PyTree, past: Past, inputs: Array) -> tuple[Remembered, PyTree, Array]:
+            memory, actions = self.control.decide(memory, past, inputs)
+            return Remembered.after(self._problem, past, actions, inputs), memory, actions
+
+        return jax.jit(decide)
+
+
+def _named(values: Any, names: list[str], what: str) -> Mapping[str, Any]:
+    if (named := by_name(values, names, f"{what}: was given")) is None:
+        raise InputError(f"{what}: must give {', '.join(names)} by name, as a dict or a row of a DataFrame does")
+    return named
+
+
+def _numbers(values: Any, names: list[str], what: str, partly: bool = False) -> np.ndarray:
+    """[names], with NaN for what is missing. If they are given only `partly`, names may be left out too."""
+    if partly and isinstance(values, Mapping) and values and set(values) <= set(names):
+        values = dict.fromkeys(names) | dict(values)
+    found = [_as_numbers(value, f"{what}: {name}") for name, value in _named(values, names, what).items()]
+    if several := [name for name, value in zip(names, found, strict=True) if value.size != 1]:
+        raise InputError(f"{what}: {several[0]} must be one number")
+    return np.concatenate([value.ravel() for value in found])
+
+
+def _as_numbers(values: Any, what: str) -> np.ndarray:
+    """What is infinite, or an instrument's mark of an overload, is missing too."""
+    try:
+        values = np.asarray(values)
+        numbers = (
+            np.where(pd.isna(values), np.nan, values).astype(float)
+            if values.dtype.kind == "O"
+            else values.astype(float)
+        )
+    except (TypeError, ValueError):
+        raise InputError(f"{what} must hold only numbers") from None
+    return np.where(np.abs(numbers) < LARGEST, numbers, np.nan).astype(np.float32)
