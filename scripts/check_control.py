@@ -2,8 +2,9 @@
 
     python scripts/check_control.py FOLDER [PLANT ...] [--zone FILE] [--pcgym PYTHON] [--seed N]
 
-FILE is the heated room's simulator, and PYTHON has pcgym 0.1.8. Each plant is logged under its own controller, and
-every controller is then played on three other runs. The policy is played from its ONNX file.
+FILE is the heated room's simulator, and PYTHON has pcgym 0.1.8 with NumPy below 2.3.
+Each plant is logged under its own controller, and every controller is then played on three other runs.
+The policy is played from its ONNX file.
 """
 
 import argparse
@@ -18,13 +19,13 @@ import onnxruntime
 import pandas as pd
 from control.baselines import linear_mpc, oracle
 from control.pcgym_plants import FourTanks, Reactor, Task
-from control.plants import Control, Neutraliser, Plant, Row, WaterTower
+from control.plants import Control, KnownPlant, Neutraliser, Plant, Row, WaterTower
 from control.zone import Zone
 
 import worldmodel
 
 LOGGED_STEPS, PLAYED_STEPS, PLAYED_SEEDS = 28 * 96, 7 * 96, (100, 200, 300)
-PLANTS = {
+PLANTS: dict[str, Any] = {
     "neutraliser": lambda _: Neutraliser(),
     "tower": lambda _: WaterTower(),
     "zone": lambda given: Zone(given.zone),
@@ -56,7 +57,7 @@ def scored(plant: Plant, name: str, make: Any, **more: Any) -> None:
     print(f"  {name}:", json.dumps({key: float(f"{x:.4g}") for key, x in figures.items()}), flush=True)
 
 
-def check(plant: Plant, folder: Path, seed: int) -> None:
+def check(plant: KnownPlant | Task, folder: Path, seed: int) -> None:
     log = plant.play(plant.operator(np.random.default_rng(0)), LOGGED_STEPS, 0)
     columns: Any = {"observations": list(plant.observations), "actions": list(plant.actions), "inputs": plant.inputs}
     worldmodel.fit(log, folder / "model", **columns, seed=seed, overwrite=True, progress=False)
@@ -72,7 +73,7 @@ def check(plant: Plant, folder: Path, seed: int) -> None:
 
     scored(plant, "logged", lambda x: plant.operator(np.random.default_rng(x)))
     scored(plant, "linear MPC", lambda _: linear_mpc(plant, log))
-    scored(plant, "oracle", lambda _: plant.oracle if isinstance(plant, Task) else oracle(plant))
+    scored(plant, "oracle", lambda _: oracle(plant) if isinstance(plant, KnownPlant) else plant.oracle)
     if isinstance(plant, Zone):
         print("  the valve at 70% for 12 hours:", plant.what_if(folder / "model"), flush=True)
 

@@ -46,7 +46,8 @@ def fitted(name: str, data: Any, **options: Any) -> None:
     started = time.perf_counter()
     found = worldmodel.fit(data, folder / name, seed=seed, overwrite=True, progress=False, **options)
     figures = (
-        f"{key} {' '.join(f'{x:.3g}' for x in found[key].values())}" for key in ("rmse", "linear_rmse", "coverage")
+        f"{key} {' '.join(f'{x:.3g}' for x in found[key].values())}"
+        for key in ("rmse", "linear_rmse", "repeat_rmse", "coverage")
     )
     print(f"{name}:", *figures, f"in {time.perf_counter() - started:.0f} s", flush=True)
 
@@ -108,4 +109,5 @@ if __name__ == "__main__":
     heaters, temperatures = ([f"{name} {number} ({unit})" for number in (1, 2)] for name, unit in TCLAB)
     fitted("tclab", data / "tclab_energy.txt", observations=temperatures, actions=heaters)
     fitted("battery", data / "hppc.xlsx", observations="Voltage", actions="Current")
+    fitted("battery, immediate", data / "hppc.xlsx", observations="Voltage", actions="Current", immediate="Current")
     check_plant(np.random.default_rng(seed))

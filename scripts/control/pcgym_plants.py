@@ -40,7 +40,7 @@ class Task(Plant):
         task |= {"targets": list(self.targets), "bounds": list(self.actions.values())}
         task["weights"] = [self.weight * (name in self.targets) for name in self.observations]
         task["ceilings"] = {name: (high or 0) - 3 * self.observations[name] for name, (_, high) in self.limits.items()}
-        command = [self.python, str(Path(__file__).with_name("pcgym_side.py"))]
+        command = [self.python, "-W", "ignore", str(Path(__file__).with_name("pcgym_side.py"))]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as self._side:
             print(json.dumps(task), file=self._side.stdin, flush=True)
             for step in range(steps):

@@ -5,7 +5,8 @@ import os
 import sys
 
 import numpy as np
-from pcgym import make_env, oracle
+from pcgym import make_env
+from pcgym.oracle import oracle
 
 answers = os.fdopen(os.dup(1), "w")
 os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # the solver prints

@@ -58,6 +58,10 @@ OFFLINE = tiny_soft("td3", {"name": Line}, dataset={"path": "data.npz"}, offline
 FITTING = {"dataset": {"path": "data.npz"}, "steps": 0, "offline_updates": 10}
 FITTING["agent"] = {"kind": "model_only", "batch_size": 6, "window_length": 2, "model": MODELS["ensemble"]}
 TABLE = FITTING | {"dataset": {"path": "data.csv", "observations": "x", "actions": "u"}}
+STATE_SPACE = changed(TABLE, {"agent.window_length": 4, "agent.batch_size": 12})
+STATE_SPACE["agent"]["model"] = {"kind": "state_space", "members": 2, "history": 2}
+PLANT = TABLE | {"dataset": TABLE["dataset"] | {"inputs": "y", "reward": "day"}, "init_from": {"run": "fitted"}}
+PLANT["agent"] = {"kind": "dpc", "horizon": 2, "batch_size": 2, "model": STATE_SPACE["agent"]["model"]}
 FAILING = {"agent.use_calibration": True, "agent.reward_shift": 1, "dataset.path": "failing.npz"}
 # Where each kind or section is tried.
 HOMES = {
@@ -74,7 +78,10 @@ HOMES = {
     "agent.learner=actor_critic": changed(tiny("perfect", COUNTER), ACTOR_CRITIC),
     "agent.planner=mcts": tiny("perfect", COUNTER, agent__planner={"kind": "mcts"}),
     "agent.planner=mppi": changed(tiny("perfect", DIAL, agent__planner={"kind": "mppi"}), ACTOR_CRITIC),
+    "agent.planner=gradient": changed(tiny("perfect", DIAL, agent__planner={"kind": "gradient"}), ACTOR_CRITIC),
     "agent=model_only": FITTING,
+    "agent=dpc": PLANT,
+    "agent.model=state_space": STATE_SPACE,
     "agent=sac": tiny_soft("sac", {"name": Line}),
     "agent=crl": tiny_soft("crl", {"name": Line}),
     "agent=td3": tiny_soft("td3", {"name": Keyed}),
@@ -131,6 +138,9 @@ OF_TABLES = {
     "encoding": "cp1252",
     "reward": "y",
 }
+OF_PLANTS = {"inputs": ["t"], "immediate": ["y"], "cost": lambda now, _: now["u"], "preview": 1}
+OF_PLANTS |= {"limits": {"x": [0, 1]}, "max_change": {"u": 0.1}, "levels": {"u": [0, 1]}}
+VALUES |= {f"dataset.{name}": value for name, value in OF_PLANTS.items()} | {"ignored": [0], "model.members": 4}
 OF_TABLES |= {"action_low": [-9], "action_high": [9], "step": 2, "missing": ["1"]}
 VALUES |= {f"dataset.{name}": value for name, value in OF_TABLES.items()} | {"agent.batch_size": 12}
 ON_THE_HOST = ("seed", "num_seeds", "checkpoint", "log", "eval.video_every", "eval.keep_params", "init_from")
@@ -146,7 +156,9 @@ def options(cls, prefix="", home=HOMES[""]):
                 switched = make_plan(resolved(base) | {"extends": None}, {prefix + mark.switch: mark.values[0]})
                 config = switched.points[0].config.as_dict()
         if kinds := kinds_of(field):
-            for kind, section in kinds.items() if path != "agent.model" or home is not FITTING else ():
+            if path == "agent.model" and (home is FITTING or home is PLANT):  # the others are tried in model_based
+                kinds = {"state_space": kinds["state_space"]} if home is FITTING else {}
+            for kind, section in kinds.items():
                 # ReBRAC is TD3 with other defaults, `auto` is written out as model_based, and the rest have no options.
                 if kind not in ("rebrac", "auto", "replay", "perfect"):
                     below = options(section, f"{path}.", HOMES[f"{path}={kind}"])
@@ -336,6 +348,7 @@ def test_an_option_has_an_effect(path, field, config, folder, monkeypatch):
             "env": {"name": "gymnax/" + ("Catch-bsuite" if is_discrete else "Pendulum-v1"), "pixels": 32}
         }
     config = TABLE if path.removeprefix("dataset.") in OF_TABLES else config
+    config = PLANT if path.removeprefix("dataset.") in OF_PLANTS else config
     if path == "agent.model.history" and config["agent"]["model"]["kind"] == "ensemble":
         config = FITTING
     if path in ("dataset.decimal", "dataset.sheet"):

@@ -195,14 +195,7 @@ class Plant:
 
 
 def test_a_policy_is_learned_in_the_fitted_model_within_the_logs_bounds(fitted):
-    small = {"offline_updates": 40, "agent.learner.network": NETWORK, "agent.rollout_batch_size": 16}
-    small |= {
-        "agent.horizon": 2,
-        "agent.learner.eval_averaging": None,
-        "agent.learner.actor_lr": 0.01,
-        "agent.learner.critic_lr": 0.01,
-        "agent.model.lr": 0.02,
-    }
+    small = {"offline_updates": 40, "agent.horizon": 4, "agent.batch_size": 5, "agent.lr": 0.02}
     worldmodel.train(
         None, "run", model=fitted[0], overrides=small | {"dataset.reward": lambda _, x, __: -x}, progress=False
     )
@@ -211,6 +204,19 @@ def test_a_policy_is_learned_in_the_fitted_model_within_the_logs_bounds(fitted):
     assert 10 < worldmodel.evaluate_run("run", overrides={"env.name": Plant})["score"][0] / 5 < 30
     with pytest.raises(InputError, match="these same rows"):
         worldmodel.evaluate_run("run", overrides={"dataset.path": tank()})
+
+
+@pytest.mark.thorough
+def test_arrays_get_the_ensemble_with_a_history_and_auto_learns_in_it():
+    log = tank(2)
+    columns = {"observations": log[["level"]], "actions": log[["pump"]], "rewards": -log.pump}
+    np.savez("log.npz", **columns, terminals=np.zeros(200, bool), timeouts=log.index % 100 == 99)
+    summary = worldmodel.fit("log.npz", "run", horizon=10, overrides=BRIEFLY, progress=False)
+    assert max(summary["rmse"].values()) < max(summary["repeat_rmse"].values()) / 5
+    small = {"offline_updates": 2, "agent.learner.network": NETWORK, "agent.rollout_batch_size": 16}
+    assert worldmodel.train(model="run", overrides=small, progress=False)["config"]["agent"]["kind"] == "model_based"
+    with pytest.raises(InputError, match=r"dataset\.cost: is for `train --model`, in a model"):
+        worldmodel.train(model="run", cost=lambda now, after: 0)
 
 
 @pytest.mark.thorough

@@ -3,14 +3,12 @@
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pandas as pd
 import pytest
-from helpers import NETWORK
 
 import worldmodel
 from worldmodel import InputError
-from worldmodel.models.history import _ceilings
+from worldmodel.models.recent_rows import _ceilings
 from worldmodel.trained.forecasting.forecaster import Intervals
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -134,8 +132,6 @@ def test_a_plan_with_another_step_is_resampled_or_refused(run, plain):
     assert worldmodel.forecast(run, hourly, time=None).room.equals(plain.room)
     with pytest.raises(InputError, match="row 24 is followed by a gap"):
         worldmodel.forecast(run, PLAN.drop([25, 26]))
-    with pytest.raises(InputError, match="1 h apart"):
-        worldmodel.train(model=run, overrides={"dataset.path": hourly.assign(**TRUTH[OBSERVED])})
 
 
 def test_a_forecast_replaces_neither_the_users_file_nor_the_plans_columns(run):
@@ -147,16 +143,8 @@ def test_a_forecast_replaces_neither_the_users_file_nor_the_plans_columns(run):
         worldmodel.forecast(run, PLAN.assign(room_low=15))
 
 
-@pytest.mark.thorough
-@pytest.mark.threefry
-def test_a_policy_sets_a_switch_to_0_or_1_beside_a_real(run):
-    small = {"offline_updates": 2, "agent.learner.network": NETWORK, "agent.rollout_batch_size": 16, "agent.horizon": 2}
-    worldmodel.train(None, "policy", model=run, overrides=small | {"dataset.reward": "room"}, progress=False)
-    worldmodel.export("policy", "policy.onnx")
-    rows, exported = np.float32(room(50, 3)[OBSERVED]), onnxruntime.InferenceSession("policy.onnx")
-    memory = np.zeros((50, exported.get_inputs()[1].shape[1]), np.float32)
-    for actions in (
-        worldmodel.load_policy("policy")(rows),
-        exported.run(None, {"observation": rows, "memory": memory})[0],
-    ):
-        assert np.isin(actions[:, 0], (0, 1)).all() and (actions[:, 1] % 1 != 0).all()
+def test_a_meter_that_float32_would_blur_is_refused_where_it_would_matter(run):
+    with pytest.raises(InputError, match="subtract the column's first value"):
+        worldmodel.train(model=run, overrides={"dataset.reward": "room"})
+    with pytest.raises(InputError, match="subtract the column's first value"):
+        worldmodel.load_controller(run, lambda now, after: after["room"])

@@ -60,6 +60,11 @@ def test_mppi_finds_the_best_action_within_the_bounds():
     assert untrained_score(tiny("perfect", DIAL, agent__planner=planner, agent__learner__kind="actor_critic")) > -0.01
 
 
+def test_the_gradient_planner_finds_it_too():
+    planner = {"kind": "gradient", "horizon": 2, "iterations": 40}
+    assert untrained_score(tiny("perfect", DIAL, agent__planner=planner, agent__learner__kind="actor_critic")) > -0.01
+
+
 def test_a_return_ends_with_the_learners_value():
     class Doubling:
         def value(self, params, features, action_mask):

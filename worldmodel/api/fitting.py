@@ -37,7 +37,7 @@ from worldmodel.runtime.devices import set_up_devices
 from worldmodel.runtime.files import with_nulls, write_json, write_pickle, write_text, writing
 from worldmodel.trained.forecasting.blending import blended
 from worldmodel.trained.forecasting.causes import causes_of
-from worldmodel.trained.forecasting.excitation import Habit, idle_inputs
+from worldmodel.trained.forecasting.excitation import POOR_SHARE, Habit, idle_inputs, unexplained_shares
 from worldmodel.trained.forecasting.forecaster import Forecaster
 from worldmodel.trained.forecasting.held_out import as_rows, fingerprints, held_out_rows, new_rows, rows_of_file
 from worldmodel.trained.forecasting.linear import LAGS, Lagged, fit_linear, in_numbers
@@ -169,13 +169,14 @@ class _Fit:
             raise InputError("the fit diverged; look for faulty cells, or lower agent.model.lr")
         policy = StoredRun(folder.path, trust_code=True, plug_ins=self._plug_ins).policy(0)
         self.forecaster = forecaster = Forecaster(policy)
-        lags, ignored, space = LAGS, [], forecaster.task.action_space
+        lags, ignored, space, actions = LAGS, [], forecaster.task.action_space, len(self.options.actions or ())
         if isinstance(model := forecaster.model, StateSpace):
             lags, ignored = model.lags, model.options.ignored
-            params = blended(forecaster, policy.params["model"], self.rows, horizon)
+            is_feedback = bool(self._log and unexplained_shares(self._log, actions).min() < POOR_SHARE)
+            params = blended(forecaster, policy.params["model"], self.rows, horizon, is_feedback)
             write_pickle(folder.params, stored_params([{"model": params}]))
             forecaster.use(params)
-        habit = self._log and Habit.of(self._log, len(self.options.actions or ()))
+        habit = self._log and Habit.of(self._log, actions)
         intervals = forecaster.calibrate(self.rows, horizon, habit)
         forecaster.linear = fit_linear(Lagged.of(self.rows, space, lags), ignored)
         self._measured = intervals._asdict() | {"linear": forecaster.linear}

@@ -125,6 +125,9 @@ def build(
     if config.population and config.population.pbt and schedule.next_selection(0) >= schedule.iterations:
         warnings.warn("the run ends before its first round of selection; lower population.pbt.every", stacklevel=2)
 
+    if reads_data and config.agent.solves_problems and not config.init_from:
+        raise InputError("init_from: must name the fitted model that the policy learns in; `train --model` does")
+
     agent, loaded_spec = build_agent(config, task), None
     if config.init_from:
         params = jax.eval_shape(agent.init, jax.random.key(0), hyper_of(config)).params
@@ -172,7 +175,7 @@ def _keep_within(task: Task, learned: Actions) -> None:
     is_alike = not (own.counts or learned.counts) and own.are_plain and own.shape == learned.shape
     if is_alike and not own.are_outside(np.stack([learned.low, learned.high]).astype(np.float32)).any():
         task.action_space = own.space = learned.space
-        own.switches = learned.switches
+        own.low, own.high, own.switches = learned.low, learned.high, learned.switches
 
 
 def _check_against_data(task: Task, learned: Spaces) -> None:

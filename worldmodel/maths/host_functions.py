@@ -28,7 +28,7 @@ def differentiable(function: Callable[..., Any], widths: Sequence[int]) -> Calla
 
     try:
         jax.eval_shape(of_one, jnp.ones(ends[-1]))
-        of_rows = jax.vmap(of_one)
+        of_rows: Callable[[Array], Array] = jax.vmap(of_one)
     except (TypeError, jax.errors.JAXIndexError):  # among them, all of JAX's errors about tracers
         in_numpy(np.ones((2, ends[-1])))
         of_rows = _by_differences(in_numpy)

@@ -1,7 +1,7 @@
 """Freeing a network from the data's units: running statistics, and the `Scale` that they give."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -113,6 +113,6 @@ def magnitude(moments: Statistics) -> Array:
     return jnp.where(size > 0, size, 1)
 
 
-def along(values: Array, entries: Array) -> Array:
+def along(values: Array, entries: Any) -> Array:
     """`entries` [D], shaped to broadcast over `values` [..., D]."""
     return jnp.expand_dims(entries, range(values.ndim - 1))

@@ -58,7 +58,7 @@ class ModelWithHeads(TrainedModel):
     def head_inputs(self, states: State, actions: Array, next_states: State) -> tuple[Features, ...]:
         return states, self.action_input(actions)
 
-    def init_heads(self, key: Array, state: Features) -> dict[str, Params]:
+    def init_heads(self, key: Array, state: State) -> dict[str, Params]:
         reward_key, continuation_key = jax.random.split(key)
         inputs = self.head_inputs(state, self.no_action(), state)
         heads = {

@@ -93,7 +93,8 @@ class LatentEnsemble(Ensemble):
     def _seen_in(self, params: Params, windows: Transition) -> tuple[Array, Array, Any]:
         """What is `_seen` [B, L, O] of each row's observation and of its next one, and what replay is to keep."""
         obs, next_obs = (self._seen(params, x) for x in as_rows((windows.obs, windows.next_obs)))
-        return *as_windows((obs, next_obs), len(windows.reward)), None
+        seen, next_seen = as_windows((obs, next_obs), len(windows.reward))
+        return seen, next_seen, None
 
     def _jitter(self, params: Params, windows: Transition, key: Array) -> Array | float:
         """Errors of another size in each window (Sanchez-Gonzalez et al., 2020).
@@ -105,7 +106,7 @@ class LatentEnsemble(Ensemble):
         count, length = windows.reward.shape
         sizes = np.linspace(0, largest, count, dtype=np.float32)[:, None, None]
         draws = jax.random.normal(jax.random.fold_in(key, 2), (count, length, self.entries.size))
-        return sizes * draws * along(draws, deviation(params[STATISTICS]["change"]))
+        return draws * sizes * along(draws, deviation(params[STATISTICS]["change"]))
 
     def window_loss(self, params: Params, state: PyTree, hyper: Hyper, windows: Transition, key: Array) -> WindowLoss:
         """The ensemble's loss, on a forecast from every `stride`-th row. Its gradient passes back through the memory.

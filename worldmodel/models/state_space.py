@@ -163,7 +163,7 @@ class StateSpace(ModelWithHeads, RecurrentModel):
 
     def head_inputs(self, states: PlantState, actions: Array, next_states: PlantState) -> tuple[Features, ...]:
         numbers, space = self.numbers(actions), self.task.actions
-        low, high = (along(numbers, np.float32(x)) for x in (space.low, space.high))
+        low, high = (along(numbers, np.asarray(x, np.float32)) for x in (space.low, space.high))
         return states.obs, jnp.clip(2 * (numbers - low) / jnp.maximum(high - low, 1e-30) - 1, -1, 1), next_states.obs
 
     def initial_carry(self, num_envs: int) -> PlantState:

@@ -21,8 +21,10 @@ from worldmodel.planners.gradient import descended, moved_up
 from worldmodel.planners.problem import LIMIT_WEIGHT, Cost, Problem
 
 ROUNDS, STEPS, STEP_SIZE = 2, 150, 0.05
-FRACTIONS = np.float32([1, 0.5, 0.2, 0.05, 0])  # of the way to a new plan
-THRESHOLDS = np.float32([0.5, 0.3, 0.7, 0.1, 0.9])  # of the way to an action's next level, from which it is taken
+FRACTIONS = np.asarray([1, 0.5, 0.2, 0.05, 0], np.float32)  # of the way to a new plan
+THRESHOLDS = np.asarray(
+    [0.5, 0.3, 0.7, 0.1, 0.9], np.float32
+)  # of the way to an action's next level, from which it is taken
 FEEDBACK_STEPS = 3  # an error that takes longer to build up is corrected by later decisions
 NEAR_SAFETY = 2.0  # times the interval that far ahead: a limit that is ridden all day is otherwise passed every hour
 SLACK = 0.01  # deviations, by which a penalty lets a plan pass its margin
@@ -52,7 +54,7 @@ class PredictiveControl:
     def __init__(self, model: StateSpace, params: Params, problem: Problem, cost: Cost, widths: np.ndarray) -> None:
         """`widths` [H, O] are half those of the forecasts' 90% intervals on the log."""
         self.model, self.params, self.problem, self.cost = model, params, problem, cost
-        self.horizon, self.widths = len(widths), np.float32(widths)
+        self.horizon, self.widths = len(widths), np.asarray(widths, np.float32)
         self._spread = jax.jit(lambda: problem.spread(cost, params))()
         self._members = len(params["members"]["delays"])
 
@@ -106,7 +108,7 @@ class PredictiveControl:
     def _objective(self, unit_plan: Array, paths: Array, margins: Array, past: Past, inputs: Array) -> Array:
         """The cost is averaged over the members' forecasts [M, H, O], each moved by a quantile of the coming noise."""
         problem, count = self.problem, self._members
-        quantiles = np.float32(ndtri((np.arange(count) + 0.5) / count))[:, None, None]
+        quantiles = np.asarray(ndtri((np.arange(count) + 0.5) / count), np.float32)[:, None, None]
         noisy = paths + quantiles * _capped(self.widths)[None] / DEVIATIONS
         obs = jnp.concatenate([jnp.broadcast_to(past.obs[None, -1:], noisy[:, :1].shape), noisy], axis=1)
         rows = jnp.concatenate([obs, jnp.stack([inputs] * count)], axis=2)
@@ -123,7 +125,7 @@ class PredictiveControl:
     def _realised(self, unit_plan: Array, last: Array, has_last: Array, threshold: Array) -> Array:
         """Actions [H, A] that are allowed. What rounding to a level leaves out is carried on (Sager et al., 2012)."""
         problem = self.problem
-        gaps = np.float32([np.diff(x).mean() if x and x[1:] else 0 for x in problem.levels])
+        gaps = np.asarray([np.diff(x).mean() if x and x[1:] else 0 for x in problem.levels], np.float32)
 
         def take(before: tuple[Array, Array, Array], wanted: Array) -> tuple[tuple[Array, Array, Array], Array]:
             last, has_last, owed = before

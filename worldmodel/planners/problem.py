@@ -44,9 +44,14 @@ class Problem:
         count, limits = len(self.actions), options.limits or {}
         self.are_immediate = np.array(options.are_immediate[count:], bool)
         self.floors, self.ceilings = _bounds(limits, self.observations, -np.inf, np.inf)
-        self.input_low, self.input_high = np.float32(space.low[count:]), np.float32(space.high[count:])
+        self.input_low, self.input_high = (
+            np.asarray(space.low[count:], np.float32),
+            np.asarray(space.high[count:], np.float32),
+        )
         self.low, self.high = _bounds(limits, self.actions, space.low[:count], space.high[:count])
-        self.max_change = np.float32([(options.max_change or {}).get(name, np.inf) for name in self.actions])
+        self.max_change = np.asarray(
+            [(options.max_change or {}).get(name, np.inf) for name in self.actions], np.float32
+        )
         self.levels = [(options.levels or {}).get(name) for name in self.actions]
         for place, name in enumerate(self.actions):
             self._check_action(place, name, *limits.get(name, (None, None)))
@@ -80,7 +85,7 @@ class Problem:
         columns = list(jnp.split(actions, len(self.actions), axis=-1))
         for place, levels in enumerate(self.levels):
             if levels:
-                choices, own = along(actions, np.float32(levels)), np.s_[..., place : place + 1]
+                choices, own = along(actions, np.asarray(levels, np.float32)), np.s_[..., place : place + 1]
                 too_far = jnp.maximum(jnp.abs(choices - last[own]) - reach[own] * (1 + 1e-6), 0)
                 nearest = jnp.argmin(jnp.abs(choices - columns[place]) + 1e6 * too_far, axis=-1)
                 columns[place] = jnp.asarray(levels, jnp.float32)[nearest][..., None] + gradient_only(columns[place])
@@ -88,7 +93,7 @@ class Problem:
 
     def exactly(self, actions: np.ndarray) -> list[float]:
         """Actions [A] in the fewest digits that float32 tells apart, so that a level of 0.1 is 0.1."""
-        return [float(str(x)) for x in np.float32(actions)]
+        return [float(str(x)) for x in np.asarray(actions, np.float32)]
 
     def excess(self, obs: Array, margins: Array | float) -> Array:
         """[..., O]: how far observations are beyond their limits, once those are drawn in by the `margins`."""
@@ -163,6 +168,6 @@ class Problem:
 
 def _bounds(limits: dict[str, Any], names: list[str], low: Any, high: Any) -> tuple[np.ndarray, np.ndarray]:
     given = np.array([limits.get(name, (None, None)) for name in names], float)
-    return np.float32(np.where(np.isnan(given[:, 0]), low, given[:, 0])), np.float32(
-        np.where(np.isnan(given[:, 1]), high, given[:, 1])
+    return np.asarray(np.where(np.isnan(given[:, 0]), low, given[:, 0]), np.float32), np.asarray(
+        np.where(np.isnan(given[:, 1]), high, given[:, 1]), np.float32
     )

@@ -59,7 +59,7 @@ def policy_config(path: str | os.PathLike[str]) -> Tree:
         step := record["step"]
     ) and step.unit != "rows":  # so that another table is read in the model's steps, or refused
         dataset |= {"step": f"{step.size!r}s" if step.unit == "seconds" else step.size}
-    agent = {"model": model}
+    agent: Tree = {"model": model}
     if model["kind"] == "ensemble":
         agent |= {"window_length": max(model["history"], 3), "batch_size": 10 * model["members"]}
     else:

@@ -250,6 +250,10 @@ class DPCOptions(Component, AgentOptions):
     def conflicts(self) -> Iterator[tuple[str, str]]:
         if self.batch_size % (half := self.model.members // 2):
             yield "batch_size", f"must be a multiple of {half}, as each member that plans has stretches of its own"
+        usual = StateSpaceOptions()
+        for name in ("lr", "optimiser", "extra_losses", "ignored", *(x for x, _ in usual if x.endswith("_weight"))):
+            if getattr(self.model, name) != getattr(usual, name):
+                yield f"model.{name}", "has no effect, as the model stays as it was fitted"
 
     def conflicts_with(self, config: Any) -> Problems:
         if config.steps or not (config.dataset and config.dataset.observations):

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
 from scipy.special import stdtrit
 
 from worldmodel.datasets.recording import steps_into_episode
@@ -57,7 +56,7 @@ def assessed(control: Control, rows: Transition) -> Assessment:
     scored_from = scored_from.reshape(-1, count).T.ravel()  # so that each judge has some from all over the log
     starts = scored_from - np.minimum(ages[scored_from], settling)
 
-    def stretch(rows: Transition, starts: Array, steps: int) -> Stretch:
+    def stretch(rows: Transition, starts: np.ndarray, steps: int) -> Stretch:
         return Stretch.of(
             model, problem, windows_around(rows, starts, model.context_rows, steps + 1 + control.preview), steps
         )

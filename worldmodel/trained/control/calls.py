@@ -119,12 +119,14 @@ class PlantCalls:
     def _having_applied(self, actions: np.ndarray, obs: np.ndarray, inputs: np.ndarray) -> Remembered:
         """At the first call, the plant is taken to have rested under them."""
         if self._inputs is not None:
-            drives = np.append(actions, np.full(len(inputs), np.nan, np.float32))[None]
-            return self._remembered._replace(drives=np.where(np.isnan(drives), self._remembered.drives, drives))
+            drives: Any = np.array(self._remembered.drives)
+            np.copyto(drives[0, : len(actions)], actions, where=~np.isnan(actions))
+            return self._remembered._replace(drives=drives)
         if np.isnan(actions).any():
             raise InputError(f"applied: at the first call it needs every action: {', '.join(self._problem.actions)}")
-        drives = np.append(actions, inputs)[None]
-        return Remembered(Past.resting(obs[None], drives, self.control.model.context_rows), drives, np.ones(1, bool))
+        drives = jnp.append(actions, inputs)[None]
+        past = Past.resting(jnp.asarray(obs[None]), drives, self.control.model.context_rows)
+        return Remembered(past, drives, jnp.ones(1, bool))
 
     @cached_property
     def _past(self) -> Any:

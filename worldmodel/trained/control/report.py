@@ -18,7 +18,7 @@ def assessment_page(problem: Problem, found: Assessment) -> Page:
         "It was played against the log's own inputs and disturbances, in members of the model that it did not "
         "plan with. What the log could not teach them, such as what happens far outside its ranges, is left out."
     )
-    lengths = found.logged.running.sum(axis=1)
+    lengths = np.sum(np.asarray(found.logged.running), axis=1)
     for number, stretch in enumerate(np.argsort(-lengths, kind="stable")[1 : 1 + SHOWN_STRETCHES]):
         page.heading(f"Stretch {number + 1}")
         page.figure(

@@ -1,5 +1,6 @@
 """A stored world model, as functions of NumPy arrays that JAX can also transform."""
 
+import copy
 from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from worldmodel.models.contract import TimeStep, is_learned
 from worldmodel.models.states import Packing, are_alike, dense_state, observed_state
 from worldmodel.replay.ring import blank_rows
 from worldmodel.trained.inputs import (
+    LARGEST,
     batch_of,
     checked_actions,
     given_shape,
@@ -52,6 +54,10 @@ class WorldModel:
         self.params = policy.params["model"]
         self._model, self._setup, self._task, self._calls = agent.model, policy.setup, policy.setup.task, 0
         self._columns = getattr(policy.setup.config.dataset, "drives", None)
+        self._accepted = copy.copy(self._task.actions)
+        if inputs := getattr(policy.setup.config.dataset, "inputs", None):  # which may leave the log's ranges
+            self._accepted.low = np.append(self._accepted.low[: -len(inputs)], [-LARGEST] * len(inputs))
+            self._accepted.high = np.append(self._accepted.high[: -len(inputs)], [LARGEST] * len(inputs))
         self._agent, self._cost = agent, agent.cost_under(trust) if isinstance(agent, DPC) else None
         start = TimeStep.at_start(blank_rows(self._task, 1).obs, self._task.action_space)
         observe = partial(observed_state, self._model, self.params, self._model.initial_carry(1))
@@ -80,7 +86,7 @@ class WorldModel:
         if previous is not None:
             previous, _ = batch_of(previous, (self.state_size,), "the model takes states")
             action = self._in_order(action)
-            actions = checked_actions([action] if single else action, self._task.actions, "action")
+            actions = checked_actions([action] if single else action, self._accepted, "action")
             if not len(previous) == len(actions) == len(batch):
                 raise InputError(
                     f"encode got {len(batch)} observations, {len(previous)} states and {len(actions)} actions"
@@ -130,7 +136,7 @@ class WorldModel:
 
     def _actions(self, actions: Any, size: int, single: bool) -> Any:
         """The agent's [H, B, ...], from actions for each of the batch, or for all of it alike."""
-        space, shape = self._task.actions, self._task.actions.shape
+        space, shape = self._accepted, self._task.actions.shape
         if single or given_shape(actions)[1:] != (size, *shape):
             return checked_actions(actions, space, "actions")[:, None].repeat(size, axis=1)
         taken = checked_actions(module_for(actions).asarray(actions).reshape(-1, *shape), space, "actions")

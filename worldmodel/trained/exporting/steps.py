@@ -62,7 +62,7 @@ def _plant_policy_step(policy: Policy, agent: DPC) -> Exportable:
 
     def step(given: Arrays) -> Arrays:
         before, obs = memory.read(given["memory"]), given["observation"][None]
-        inputs = given["inputs"][None] if problem.inputs else np.zeros((1, *shape), np.float32)
+        inputs = given["inputs"][None] if problem.inputs else jnp.zeros((1, *shape))
         past = before.past_at(policy.params["model"], problem, obs, inputs[:, 0])
         actions = agent.decide(policy.params, past, inputs)
         usable = are_usable(obs, actions, *([inputs] if problem.inputs else []))

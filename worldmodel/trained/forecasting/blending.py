@@ -13,9 +13,10 @@ from worldmodel.trained.forecasting.linear import Lagged, fit_linear, in_numbers
 PARTS = "the networks", "the linear model", "the last value"
 # Shares of those. The simple forecasts come first.
 BLENDS = np.array([[0, 0, 2], [0, 2, 0], [2, 0, 0], [1, 1, 0], [1, 0, 1], [0, 1, 1]]) / 2
+FLATTERY = 2.0  # under feedback, the networks' errors count so many times, unless the linear model has an equal share
 
 
-def blended(forecaster: Forecaster, params: Params, rows: Transition, horizon: int) -> Params:
+def blended(forecaster: Forecaster, params: Params, rows: Transition, horizon: int, is_feedback: bool) -> Params:
     """The parameters, with the linear models and the shares that forecast the members' left-out rows best."""
     model = forecaster.model
     assert isinstance(model, StateSpace)
@@ -35,20 +36,25 @@ def blended(forecaster: Forecaster, params: Params, rows: Transition, horizon: i
     in_fold = np.arange(model.num_members) % FOLDS == np.arange(min(FOLDS, model.num_members))[:, None]
     errors_by_fold = [np.stack([x[:, own].mean(axis=1) for x in errors]) for own in in_fold]
     counted = [found.unseen[:, own.argmax()] for own in in_fold]
-    shares = best_shares([x[:, kept] for x, kept in zip(errors_by_fold, counted, strict=True)])
+    shares = best_shares([x[:, kept] for x, kept in zip(errors_by_fold, counted, strict=True)], is_feedback)
 
     first = np.concatenate([x[:, kept[:, 0], 0] for x, kept in zip(errors_by_fold, counted, strict=True)], axis=1)
     noise = np.sqrt(np.square((shares[:, None] * first).sum(axis=0)).mean(axis=0))
-    return with_blend(params, shares=np.float32(shares), noise=np.float32(noise / _units(params)[0]))
+    return with_blend(
+        params, shares=np.asarray(shares, np.float32), noise=np.asarray(noise / _units(params)[0], np.float32)
+    )
 
 
-def best_shares(errors: list[np.ndarray]) -> np.ndarray:
+def best_shares(errors: list[np.ndarray], is_feedback: bool) -> np.ndarray:
     """[3, O], from each fold's errors [3, N, O] of the three parts.
 
     A column keeps the better of the simple forecasts, unless the best blend beats that in all folds but one.
+    Under feedback the coming actions tell of the coming readings. Networks that learn over many steps use that, so
+    their errors flatter them, while least squares over one step is not misled (Forssell and Ljung, 1999).
     """
     squares = np.stack([np.square(np.tensordot(BLENDS, x, 1)).sum(axis=1) for x in errors if x.size])
     totals, columns = np.nan_to_num(squares.sum(axis=0), nan=np.inf), np.arange(squares.shape[2])
+    totals[BLENDS[:, 1] < BLENDS[:, 0]] *= FLATTERY**2 if is_feedback else 1
     simple, best = totals[:2].argmin(axis=0), totals.argmin(axis=0)
     losses = (squares[:, best, columns] > squares[:, simple, columns]).sum(axis=0)
     return BLENDS[np.where(losses <= 1, best, simple)].T
@@ -67,7 +73,7 @@ def _standardised(coefficients: np.ndarray, params: Params, lags: int) -> np.nda
         np.pad(x * unit[:, None], [(lags - own_lags, 0), (0, 0), (0, 0)])
         for x, unit in ((own, obs_unit), (driven, action_unit))
     ]
-    return np.float32(np.vstack([*(x.reshape(-1, len(obs_unit)) for x in parts), constant]) / obs_unit)
+    return np.asarray(np.vstack([*(x.reshape(-1, len(obs_unit)) for x in parts), constant]) / obs_unit, np.float32)
 
 
 def _units(params: Params) -> tuple[np.ndarray, np.ndarray]:

@@ -14,13 +14,12 @@ from worldmodel.models.statistics import STATISTICS
 from worldmodel.replay.offline import windows_around
 from worldmodel.replay.ring import Transition
 from worldmodel.trained.forecasting.blending import PARTS
-from worldmodel.trained.forecasting.excitation import seeming_immediate, unexplained_shares
+from worldmodel.trained.forecasting.excitation import POOR_SHARE, seeming_immediate, unexplained_shares
 from worldmodel.trained.forecasting.forecaster import Forecaster
 from worldmodel.trained.forecasting.linear import Lagged, in_numbers
 
 STARTS, MOST_STEPS, MOST_STEPPED = 16, 200, 24
 STEP_SIZE, TEST_SIZE = 0.25, 0.15  # of a column's range
-POOR_SHARE = 0.5
 TEST_MOVES = 100
 
 

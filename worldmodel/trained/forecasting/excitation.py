@@ -12,6 +12,7 @@ RIDGE = 1e-6
 WORTH_READING = 1.005  # an input is read if some column's error is this much larger without it
 MOST_MULTIPLIED = 12  # columns, of which all pairs' products are regressors
 SUSPICIOUS = 0.7  # of a column's error: what is left once the next row's action or input is known
+POOR_SHARE = 0.5  # an action with less of its moves unexplained was set mostly by feedback
 HABIT_LAGS = 4
 PATIENCE = 50  # steps over which departures from a habit add up
 LEAST_DEPARTURE = 0.7  # deviations of an action, times steps
@@ -23,6 +24,8 @@ def idle_inputs(log: Lagged, actions: int) -> list[int]:
     A set point or a price tells what the controller will do, so a model that reads it credits it with the action's
     effect. The test is of one step, as over several it would foretell the observations through the feedback.
     """
+    if actions == log.actions.shape[2]:
+        return []
     present = np.hstack([log.obs[:, -1] * ~log.counts, log.actions[:, -1, :actions]])[:, :MOST_MULTIPLIED]
     first, second = np.triu_indices(present.shape[1])
     own = log.regressors(range(actions, log.actions.shape[2]))[:, : log.obs[0].size]
@@ -38,7 +41,7 @@ def idle_inputs(log: Lagged, actions: int) -> list[int]:
     def errors(inputs: list[int]) -> np.ndarray:
         return _left_out_errors(side_by_side(always, summaries[..., inputs]), log.changes)
 
-    with_all = errors(read) if read else None
+    with_all = errors(read)
     for candidate in reversed(read.copy()):
         without = errors([x for x in read if x != candidate])
         if (without <= WORTH_READING * with_all).all():
