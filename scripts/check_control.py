@@ -64,7 +64,9 @@ def check(plant: KnownPlant | Task, folder: Path, seed: int) -> None:
     problem: Any = {"cost": plant.cost, "limits": plant.limits}
 
     controller = worldmodel.load_controller(folder / "model", **problem, horizon=plant.horizon)
-    scored(plant, "controller", lambda _: controller.reset() or controller, **controller.assess(log))
+    scored(
+        plant, "controller", lambda _: controller.reset() or controller, **controller.assess(log, preview=plant.preview)
+    )
 
     options = {"model": folder / "model", "preview": plant.preview, "overrides": {"dataset.path": log}, "seed": seed}
     results = worldmodel.train(None, folder / "policy", **problem, **options, overwrite=True, progress=False)

@@ -162,6 +162,14 @@ def test_its_estimate_is_what_it_then_costs(controller):
         controller.assess(log.assign(time=pd.date_range("2024-03-01", periods=300, freq="1h")))
 
 
+@pytest.mark.thorough
+def test_with_no_preview_the_estimate_is_that_of_calls_without_one(controller):
+    log = logged(300, 2)
+    truth = mean_cost(play(lambda reading, _: controller(reading), log.load, log.target)[10:])
+    assert controller.assess(log, preview=0)["cost"] == pytest.approx(truth, rel=0.15)
+    assert controller.assess(log)["cost"] < truth / 2
+
+
 @pytest.fixture(scope="module")
 def policy_run(run):
     small = {"offline_updates": 400, "agent.horizon": 12, "agent.batch_size": 16, "agent.lr": 0.01}
@@ -177,6 +185,8 @@ def test_a_policy_follows_the_function_and_its_limits(policy_run):
     estimate = results["runs"][0]["assessment"]
     assert estimate["cost"] < estimate["logged_cost"] / 5 and (folder / "assessed.html").is_file()
     assert worldmodel.load(folder)["runs"][0]["assessment"] == estimate
+    again = worldmodel.train(folder / "config.json", folder, cost=cost, resume=True, progress=False)
+    assert again["runs"][0]["assessment"] == estimate
 
 
 def test_imagined_rewards_are_the_functions_also_beyond_the_log(policy_run):

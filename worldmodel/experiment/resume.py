@@ -113,7 +113,7 @@ def _changed_data(stored_meta: Tree, meta: Tree) -> str:
 
 
 def check_same_runs(folder: RunFolder, stored: list[Tree], runs: list[Tree]) -> None:
-    if [trees.without(run, "status") for run in stored] != runs:
+    if [trees.without(run, "status", "assessment") for run in stored] != runs:
         raise InputError(f"cannot resume {folder.path}: it holds other runs; give the same --only and --shard")
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
 from scipy.special import stdtrit
 
 from worldmodel.datasets.recording import steps_into_episode
@@ -42,7 +43,7 @@ class Assessment(NamedTuple):
     own: Stretch  # the same, under the controller
 
 
-def assessed(control: Control, rows: Transition) -> Assessment:
+def assessed(control: Control, rows: Transition, preview: int | None = None) -> Assessment:
     """Stretches are spread over the log's rows [N, ...]. The first horizon of each is not scored.
 
     Otherwise a controller would be credited with using up what the logged one had stored, such as a tank's water.
@@ -61,9 +62,13 @@ def assessed(control: Control, rows: Transition) -> Assessment:
             model, problem, windows_around(rows, starts, model.context_rows, steps + 1 + control.preview), steps
         )
 
+    def decide(memory: PyTree, past: Past, inputs: Array) -> tuple[PyTree, Array]:
+        """Inputs beyond the `preview` are held."""
+        return control.decide(memory, past, inputs[:, np.arange(inputs.shape[1]).clip(max=preview)])
+
     def play(rows: Transition) -> Any:
         logged = stretch(rows, starts, steps)
-        _, own = played(model, judges, problem, logged, control.decide, control.initial_memory(logged.past))
+        _, own = played(model, judges, problem, logged, decide, control.initial_memory(logged.past))
         single_steps = stretch(rows, np.arange(len(ages))[:: math.ceil(len(ages) / MOST_LOGGED)], 1)
         return logged, own, cost(*own.rows), problem.excess(own.obs[:, 1:], 0), cost(*single_steps.rows).mean()
 

@@ -27,24 +27,6 @@ from worldmodel.trained.inputs import LARGEST, by_name
 from worldmodel.trained.stored import PathLike
 
 
-def assess(
-    control: Control, step: Step | None, log: Any, output: PathLike | None = None, overwrite: bool = False
-) -> dict[str, float]:
-    """See `PlantCalls.assess`. The log is read in the model's `step`."""
-    fitted, path = control.problem.options, as_path(log)
-    kept = {name: getattr(fitted, name) for name in LAYOUT if name not in ("reward", "step")}
-    options = parse_dataset(
-        kept | {"path": path if isinstance(path, list) else str(path), "time": fitted.time and "auto"}
-    )
-    if output is not None:
-        check_output(Path(output).expanduser(), (".html",), "assess", overwrite, files_read(options.paths))
-    found = assessed(control, rows_of_file(options, control.model.task.spaces, step))
-    if output is not None:
-        with replacing(Path(output).expanduser(), "assess") as file:
-            file.write(assessment_page(control.problem, found).html().encode())
-    return found.summary
-
-
 class PlantCalls:
     """Call it once in every step, with the present reading, to get the actions by name."""
 
@@ -89,19 +71,36 @@ class PlantCalls:
         self._remembered, self._memory, self._inputs = remembered, memory, inputs
         return dict(zip(problem.actions, problem.exactly(actions), strict=True))
 
-    def assess(self, log: Any, output: PathLike | None = None, *, overwrite: bool = False) -> dict[str, float]:
+    def assess(
+        self, log: Any, output: PathLike | None = None, *, preview: int | None = None, overwrite: bool = False
+    ) -> dict[str, float]:
         """Estimate what it will cost, by playing it in the model against a log's own inputs and disturbances.
 
         Args:
             log: A DataFrame or a file, or a list of them, laid out as the fitted one was.
             output: An .html page to write, with both controllers' trajectories.
+            preview: How many coming rows of the inputs you will really know. By default, all that it reads.
             overwrite: Replace even a file that `assess` did not write.
 
         Returns:
             Per step, its `cost`, with a 90% interval from `cost_low` to `cost_high`, and the log's own `logged_cost`;
             and `over_limits`, the share of steps in which a reading is beyond a limit.
         """
-        return assess(self.control, self._step, log, output, overwrite)
+        if not (preview is None or (isinstance(preview, int | np.integer) and preview >= 0)):
+            raise InputError(f"preview: must be a whole number of rows, not {preview!r}")
+        fitted, path = self._problem.options, as_path(log)
+        kept = {name: getattr(fitted, name) for name in LAYOUT if name not in ("reward", "step")}
+        options = parse_dataset(
+            kept | {"path": path if isinstance(path, list) else str(path), "time": fitted.time and "auto"}
+        )
+        if output is not None:
+            check_output(Path(output).expanduser(), (".html",), "assess", overwrite, files_read(options.paths))
+
+        found = assessed(self.control, rows_of_file(options, self.control.model.task.spaces, self._step), preview)
+        if output is not None:
+            with replacing(Path(output).expanduser(), "assess") as file:
+                file.write(assessment_page(self._problem, found).html().encode())
+        return found.summary
 
     def _inputs_from(self, present: np.ndarray, ahead: Any) -> np.ndarray:
         """[1 + N, G], where a missing value is the one before it; and a present one, what was expected."""
