@@ -83,8 +83,9 @@ def _planning(
             total += step_cost(now | rows, read_as | coming).sum() / len(QUANTILES)
         for name, margin in zip(plant.observations, margins, strict=True):
             for limit, sign in zip(plant.limits.get(name, (None, None)), (-1, 1), strict=True):
-                excess = 0 if limit is None else jnp.maximum(sign * (after[name] - limit) + margin, 0)
-                total += LIMIT_WEIGHT * jnp.square(excess / plant.units[name]).sum() * plant.units["cost"]
+                if limit is not None:
+                    excess = jnp.maximum(sign * (after[name] - limit) + margin, 0) / plant.units[name]
+                    total += LIMIT_WEIGHT * jnp.square(excess).sum() * plant.units["cost"]
         return total
 
     @jax.jit

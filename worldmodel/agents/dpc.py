@@ -33,6 +33,7 @@ from worldmodel.replay.samplers import as_rows
 NEWEST_ROWS = 5  # that the policy sees one by one, beside the mean of all that it remembers
 REACH = 1.05  # of the squashed outputs, so that the bounds themselves can be taken
 CHANGES_IN_A_UNIT = 2.0
+INPUT_SHIFT = 0.15  # of an input's range
 HEAD_STRIDE = 12  # the reward head learns from one in so many rows
 MARGIN = 4.0  # deviations of the model's error one step ahead, by which the limits are drawn in
 OVERSHOOT_WEIGHT = 0.01  # which keeps the network's outputs near the actions that can be taken
@@ -77,7 +78,7 @@ class DPC(Agent):
         log = Stretch.of(self.model, self.problem, batch, self.options.horizon)
         parts = {"policy": params["policy"], "reward": params["model"]["reward"]}
 
-        policy_loss = partial(self.policy_loss, params=params, log=log)
+        policy_loss = partial(self.policy_loss, params=params, log=log, inputs=self._shifted(log.inputs, key))
         parts, optimisers, (metrics, own), norm = step("policy", policy_loss, parts, optimisers)
 
         rows = (
@@ -91,7 +92,9 @@ class DPC(Agent):
         params = params | {"policy": parts["policy"], "model": params["model"] | {"reward": parts["reward"]}}
         return AgentState(params, hyper, optimisers), metrics | found | {"policy_grad_norm": norm}
 
-    def policy_loss(self, policy: Params, params: Params, log: Stretch) -> tuple[Array, tuple[Metrics, Stretch]]:
+    def policy_loss(
+        self, policy: Params, params: Params, log: Stretch, inputs: Array
+    ) -> tuple[Array, tuple[Metrics, Stretch]]:
         """The mean over the stretches, as the policy plays them, of cost / its spread + the problem's penalty."""
         problem, model, cost = self.problem, params["model"], self._given_cost or self.learned_cost(params)
 
@@ -101,7 +104,7 @@ class DPC(Agent):
             return overshoot + jnp.square(refused).sum(axis=1).mean(), actions
 
         planners, _ = planners_and_judges(self.model, model)
-        overshoot, own = played(self.model, planners, problem, log, decide, jnp.zeros(()))
+        overshoot, own = played(self.model, planners, problem, log, decide, jnp.zeros(()), inputs)
         costs, obs, actions = cost(*own.rows), own.obs[:, 1:], problem.to_unit(own.actions)
         margins = MARGIN * model[STATISTICS]["blend"]["noise"] * scale_of(model, "obs").unit
         penalties = problem.penalty(model, obs, along(obs, margins), jnp.diff(actions, axis=1, prepend=actions[:, :1]))
@@ -156,6 +159,12 @@ class DPC(Agent):
         if (cost := self.cost_under(ANY_CODE)) is None and self.function:
             raise InputError(f"dataset.cost: was a Python object ({shown_name(self.function)}); pass it again")
         return cost
+
+    def _shifted(self, inputs: Array, key: Array) -> Array:
+        """Each stretch's by an amount of its own, or the policy learns by heart which set point follows which."""
+        low, high = along(inputs, self.problem.input_low), along(inputs, self.problem.input_high)
+        shifts = INPUT_SHIFT * (high - low) * jax.random.normal(key, inputs[:, :1].shape)
+        return jnp.clip(inputs + shifts, low, high)
 
     def _scored(self, *stretches: Stretch) -> Transition:
         """The head learns the function where the policy goes too, for those who load the run without that."""

@@ -123,9 +123,18 @@ class Stretch(NamedTuple):
 
 
 def played(
-    model: StateSpace, params: Params, problem: Problem, log: Stretch, decide: Decide, memory: PyTree
+    model: StateSpace,
+    params: Params,
+    problem: Problem,
+    log: Stretch,
+    decide: Decide,
+    memory: PyTree,
+    inputs: Array | None = None,
 ) -> tuple[PyTree, Stretch]:
-    """Another controller's last memory, and the stretches under it. Each member is the plant for a share."""
+    """Another controller's last memory, and the stretches under it. Each member is the plant for a share.
+
+    Any `inputs` take the place of the log's.
+    """
     steps, members = log.actions.shape[1], len(jax.tree.leaves(params["members"])[0])
     shown = log.inputs.shape[1] - steps
 
@@ -144,6 +153,7 @@ def played(
     start = by_member(begun, log.past)
     misses = log.obs[:, 1:] - by_member(continued, start, problem.drives(log.actions, log.inputs[:, : steps + 1]))[1]
     misses = jnp.where(log.running[..., None], misses, 0)
+    log = log if inputs is None else log._replace(inputs=inputs)
 
     def advance(now: tuple[PyTree, Past, PyTree], given: tuple[Array, Array]) -> tuple[PyTree, tuple[Array, Array]]:
         (forecasts, past, memory), (step, miss) = now, given

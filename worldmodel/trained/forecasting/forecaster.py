@@ -27,7 +27,8 @@ from worldmodel.trained.policy import Policy
 LEVEL = 0.9
 DRIFT = 4.0  # usual changes in each step: how fast a forecast may go wrong, a whole range outside the data
 CALIBRATED_STEPS, CALIBRATED_STARTS, FEWEST_ERRORS = 200, 1024, 20
-BEYOND = 0.35  # of how far a value lies outside its range: what a forecast may be off by, for that
+TOLERATED = 1.6  # times the usual departure from the log's habit, from which on an interval widens
+BEYOND = 0.3  # of how far a value lies outside its range: what a forecast may be off by, for that
 NUMBERS_AT_ONCE = 20_000_000
 
 
@@ -60,12 +61,12 @@ class Intervals(NamedTuple):
     def half_widths(self, ages: np.ndarray, spreads: np.ndarray, outside: Any, departures: Any = 0) -> np.ndarray:
         """[..., O], `ages` [...] steps after the last whole row, with those shares `outside` [..., O].
 
-        w is multiplied by the plan's `departures` [..., 1] from the log's `Habit`, where those are above the usual.
+        w grows with the plan's `departures` [..., 1] from the log's `Habit`, where those are well above the usual.
         """
         ranges = (self.high - self.low)[: len(self.changes)]
         drift = outside * np.fmin(BEYOND * ranges, DRIFT * self.changes * ages[..., None])
         measured = _at(self.widths, ages)
-        doubt = np.fmin(measured * np.maximum(departures - 1, 0), np.nan_to_num(ranges / 2))
+        doubt = np.fmin(measured * np.maximum(departures / TOLERATED - 1, 0), np.nan_to_num(ranges / 2))
         return np.sqrt((measured + doubt) ** 2 + (DEVIATIONS * spreads) ** 2 + drift**2)
 
     def usual_spreads(self, ages: np.ndarray) -> np.ndarray:
