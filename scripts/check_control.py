@@ -61,7 +61,7 @@ def check(plant: KnownPlant | Task, folder: Path, seed: int) -> None:
     log = plant.play(plant.operator(np.random.default_rng(0)), LOGGED_STEPS, 0)
     columns: Any = {"observations": list(plant.observations), "actions": list(plant.actions), "inputs": plant.inputs}
     worldmodel.fit(log, folder / "model", **columns, seed=seed, overwrite=True, progress=False)
-    problem: Any = {"cost": plant.cost, "limits": plant.limits}
+    problem: Any = {"cost": plant.cost, "limits": plant.limits | plant.actions}
 
     controller = worldmodel.load_controller(folder / "model", **problem, horizon=plant.horizon)
     scored(

@@ -36,8 +36,8 @@ class Intervals(NamedTuple):
     """A half-width is √(w² + (1.645 s)² + x²), where s is the deviation among the members' forecasts.
 
     w is the least with which intervals cover nine in ten of the errors that members made that far ahead, on rows that
-    they did not learn from. x is 0 within the data's ranges. Outside them it grows with the steps, up to a share of
-    the column's range: that by which any reading or action, or the column's own forecast, has left its range.
+    they did not learn from. x is 0 within the data's ranges. Outside them it grows with the steps, up to BEYOND
+    times a share of the column's range: that by which any reading or action, or its own forecast, has left its range.
     """
 
     widths: np.ndarray  # [steps, O]: w
