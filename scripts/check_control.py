@@ -68,6 +68,9 @@ def check(plant: KnownPlant | Task, folder: Path, seed: int) -> None:
         plant, "controller", lambda _: controller.reset() or controller, **controller.assess(log, preview=plant.preview)
     )
 
+    controller.reset()
+    print(f"  its stated cost on the log's own inputs: {plant.score(plant.play(controller, LOGGED_STEPS, 0))[1]:.4g}")
+
     options = {"model": folder / "model", "preview": plant.preview, "overrides": {"dataset.path": log}, "seed": seed}
     results = worldmodel.train(None, folder / "policy", **problem, **options, overwrite=True, progress=False)
     worldmodel.export(folder / "policy", folder / "policy.onnx", overwrite=True)

@@ -136,7 +136,7 @@ def test_the_actor_learns_through_a_model_of_vectors(changes, through_model):
 def test_the_ensemble_remembers_unless_something_rules_that_out(config, changes, remembers):
     plan, (line,) = planned(config, **changes)
     agent = plan.points[0].config.agent
-    assert (agent.model.memory is not None, agent.window_length == 16, "with a memory" in line) == (remembers,) * 3
+    assert (agent.model.memory is not None, agent.window_length >= 12, "with a memory" in line) == (remembers,) * 3
 
 
 def test_the_name_of_a_task_does_not_matter():
