@@ -60,7 +60,7 @@ FITTING["agent"] = {"kind": "model_only", "batch_size": 6, "window_length": 2, "
 TABLE = FITTING | {"dataset": {"path": "data.csv", "observations": "x", "actions": "u"}}
 STATE_SPACE = changed(TABLE, {"agent.window_length": 4, "agent.batch_size": 12})
 STATE_SPACE["agent"]["model"] = {"kind": "state_space", "members": 2, "history": 2}
-PLANT = TABLE | {"dataset": TABLE["dataset"] | {"inputs": "y", "reward": "day"}, "init_from": {"run": "fitted"}}
+PLANT = TABLE | {"dataset": TABLE["dataset"] | {"reward": "day"}, "init_from": {"run": "fitted"}}
 PLANT["agent"] = {"kind": "dpc", "horizon": 2, "batch_size": 2, "model": STATE_SPACE["agent"]["model"]}
 FAILING = {"agent.use_calibration": True, "agent.reward_shift": 1, "dataset.path": "failing.npz"}
 # Where each kind or section is tried.
@@ -107,6 +107,8 @@ NEEDS = {
     "dataset.max_episode_steps": {"dataset.path": "unmarked.npz"},
     "real_batch_size": {"agent.learner.real_n_step": 1},
     "rollout_lambda": {"agent.model.kind": "perfect"},
+    "immediate": {"dataset.inputs": "y"},
+    "preview": {"dataset.inputs": "y"},
     "origin": {"agent.model.history": 1},
     "random_hold": {"loop.random_steps": 5},
     "checkpoint.keep": {"checkpoint.every": 10},
@@ -138,9 +140,9 @@ OF_TABLES = {
     "encoding": "cp1252",
     "reward": "y",
 }
-OF_PLANTS = {"inputs": ["t"], "immediate": ["y"], "cost": lambda now, _: now["u"], "preview": 1}
+OF_PLANTS = {"inputs": ["y"], "immediate": ["y"], "cost": lambda now, _: now["u"], "preview": 1}
 OF_PLANTS |= {"limits": {"x": [0, 1]}, "max_change": {"u": 0.1}, "levels": {"u": [0, 1]}}
-VALUES |= {f"dataset.{name}": value for name, value in OF_PLANTS.items()} | {"ignored": [0], "model.members": 4}
+VALUES |= {f"dataset.{name}": value for name, value in OF_PLANTS.items()} | {"model.members": 4}
 OF_TABLES |= {"action_low": [-9], "action_high": [9], "step": 2, "missing": ["1"]}
 VALUES |= {f"dataset.{name}": value for name, value in OF_TABLES.items()} | {"agent.batch_size": 12}
 ON_THE_HOST = ("seed", "num_seeds", "checkpoint", "log", "eval.video_every", "eval.keep_params", "init_from")
@@ -231,7 +233,7 @@ def _steps(jaxpr):
 class Behaviour:
     """Its aspects are traced only when they are asked for, the cheapest first."""
 
-    ASPECTS = ("schedule", "start", "acting", "learning", "data", "advancing", "measuring", "selecting")
+    ASPECTS = ("schedule", "start", "data", "acting", "learning", "advancing", "measuring", "selecting")
 
     def __init__(self, config):
         self.setup, self.hyper, self.key = build(config), hyper_of(config), jax.random.key(0)
@@ -353,6 +355,10 @@ def test_an_option_has_an_effect(path, field, config, folder, monkeypatch):
         config = FITTING
     if path in ("dataset.decimal", "dataset.sheet"):
         pytest.skip("it acts only on a file that leaves it open; see forecasting/test_tables.py")
+    if path == "agent.model.ignored" or (path == "agent.model.extra_losses" and config is STATE_SPACE):
+        pytest.skip("the first acts when the scales are fitted, and the second is refused; see control/test_plant.py")
+    if path == "dataset.limits":
+        pytest.skip("it changes only arrays within a nested program; see control/test_plant.py")
     if path == "agent.value_gradient":
         config = changed(HOMES["agent.model=rssm"], ACTOR_CRITIC)
     needs = by_ending(NEEDS, path)

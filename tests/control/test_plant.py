@@ -74,6 +74,8 @@ def test_a_forecast_follows_the_plans_inputs(run):
     truth = play(lambda *_: {"valve": 60.0, "fan": 0}, [0] * 15 + [2] * 5, [15] * 20)
     found = worldmodel.forecast(run, truth.assign(heat=truth.heat[:10]))
     np.testing.assert_allclose(found.heat[[14, 15, 19]], [16, 18, 18], atol=0.05)
+    other_targets = worldmodel.forecast(run, truth.assign(heat=truth.heat[:10], target=16.5))
+    np.testing.assert_allclose(other_targets.heat, found.heat, atol=1e-5)
     with pytest.raises(InputError, match="row 12 has no value for load"):
         worldmodel.forecast(run, truth.assign(heat=truth.heat[:10], load=truth.load.where(truth.index != 12)))
     page = (run / "fitted.html").read_text()

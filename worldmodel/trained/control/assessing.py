@@ -64,7 +64,9 @@ def assessed(control: Control, rows: Transition, preview: int | None = None) -> 
 
     def decide(memory: PyTree, past: Past, inputs: Array) -> tuple[PyTree, Array]:
         """Inputs beyond the `preview` are held."""
-        return control.decide(memory, past, inputs[:, np.arange(inputs.shape[1]).clip(max=preview)])
+        return control.decide(
+            memory, past, inputs[:, np.arange(inputs.shape[1]).clip(0, control.preview if preview is None else preview)]
+        )
 
     def play(rows: Transition) -> Any:
         logged = stretch(rows, starts, steps)
