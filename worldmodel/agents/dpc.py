@@ -122,9 +122,9 @@ class DPC(Agent):
     def act(self, state: AgentState, carry: Remembered, timestep: TimeStep, key: Array, explore: bool) -> Decision:
         if self.problem.inputs:
             raise InputError("this policy needs its inputs, which no environment gives; use load_policy, or its assess")
-        inputs, carry = jnp.zeros((len(timestep.obs), 2 + self.preview, 0)), carry._replace(begun=~timestep.first)
+        inputs, carry = jnp.zeros((len(timestep.obs), 1, 0)), carry._replace(begun=~timestep.first)
         past = carry.past_at(state.params["model"], self.problem, flatten(timestep.obs), inputs[:, 0])
-        actions = self.decide(state.params, past, inputs[:, :-1])
+        actions = self.decide(state.params, past, inputs)
         chosen = self.task.actions.from_numbers(actions.reshape(-1, *self.task.actions.shape))
         return Decision(Remembered.after(self.problem, past, actions, inputs), chosen)
 

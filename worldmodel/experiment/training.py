@@ -32,8 +32,6 @@ from worldmodel.results.record import NOTES, Record, Results
 from worldmodel.runtime.files import write_json, write_text
 from worldmodel.runtime.hosts import check_all_agree, from_every_host, is_leader, refusing_together
 from worldmodel.runtime.signals import EnvironmentAbandoned, EnvironmentFailure, StopRequest
-from worldmodel.trained.control.assessing import assessed
-from worldmodel.trained.control.policies import control_of
 from worldmodel.trained.policy import Actor
 
 
@@ -284,14 +282,16 @@ class Training:
 
     def _assess(self, setup: Setup, wave: Wave, run_ids: list[int]) -> None:
         """A plant's policy has no environment to be scored in. The page is of the first run."""
+        from worldmodel.trained.control.assessing import assessed  # SciPy and matplotlib are slow to import
+        from worldmodel.trained.control.policies import control_of
+        from worldmodel.trained.control.report import assessment_page
+
         assert setup.dataset and isinstance(setup.agent, DPC)
         for run_id, params in zip(run_ids, wave.params(), strict=True):
             if all(np.isfinite(x).all() for x in jax.tree.leaves(params)):
                 found = assessed(control_of(setup.agent, params, ANY_CODE), Transition(*setup.dataset.rows[:6]))
                 self.record.runs[run_id]["assessment"] = found.summary
                 if self.folder and run_id == 0:
-                    from worldmodel.trained.control.report import assessment_page  # matplotlib is slow to import
-
                     write_text(self.folder.assessment, assessment_page(setup.agent.problem, found).html())
 
     def _checkpoints(self, number: int, run_ids: list[int]) -> Checkpoints | None:

@@ -74,7 +74,7 @@ def assessed(control: Control, rows: Transition, preview: int | None = None) -> 
         single_steps = stretch(rows, np.arange(len(ages))[:: math.ceil(len(ages) / MOST_LOGGED)], 1)
         return logged, own, cost(*own.rows), problem.excess(own.obs[:, 1:], 0), cost(*single_steps.rows).mean()
 
-    logged, own, costs, excess, logged_cost = jax.device_get(jax.jit(play)(jax.tree.map(_single, rows)))
+    logged, own, costs, excess, logged_cost = jax.device_get(jax.jit(play)(rows))
     counted = logged.running & (starts[:, None] + np.arange(steps) >= scored_from[:, None])
     if not np.isfinite(mean := float(costs.mean(where=counted, dtype=float))):
         raise InputError("the cost is not finite on some of the rows that were played")
@@ -95,7 +95,3 @@ def in_words(summary: dict[str, float]) -> str:
         "estimated cost {cost:.3g} a step ({cost_low:.3g} to {cost_high:.3g}), where the log's is {logged_cost:.3g}; "
         "{over_limits:.1%} of steps over a limit"
     ).format(**summary)
-
-
-def _single(values: np.ndarray) -> np.ndarray:
-    return values.astype(np.float32) if values.dtype == float else values

@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.signal import lfilter
 
 from worldmodel.replay.offline import FOLDS, left_out
 from worldmodel.trained.forecasting.linear import Lagged, least_squares, side_by_side
@@ -28,7 +27,7 @@ def idle_inputs(log: Lagged, actions: int) -> list[int]:
         return []
     present = np.hstack([log.obs[:, -1] * ~log.counts, log.actions[:, -1, :actions]])[:, :MOST_MULTIPLIED]
     first, second = np.triu_indices(present.shape[1])
-    own = log.regressors(range(actions, log.actions.shape[2]))[:, : log.obs[0].size]
+    own = log.regressors()[:, : log.obs[0].size]
     curved = (
         np.square(log.obs * ~log.counts),
         np.square(log.actions[..., :actions]),
@@ -66,9 +65,9 @@ def unexplained_shares(log: Lagged, actions: int) -> np.ndarray:
 
     It is 1 in an experiment, and near 0 where a controller alone set the action (Granger, 1969).
     """
-    shares = []
+    shares, known = [], _known_before(log, actions)
     for action in range(actions):
-        target, known = log.actions[:, -1, action : action + 1], _known_before(log, actions)
+        target = log.actions[:, -1, action : action + 1]
         with_all, alone = (_left_out_errors(x, target)[0] for x in (known, log.actions[:, :-1, action]))
         shares.append(min(with_all / alone, 1) if alone > 0 else 0)
     return np.array(shares)
@@ -96,6 +95,8 @@ class Habit(NamedTuple):
 
     def departures(self, rows: np.ndarray) -> np.ndarray:
         """[B, T, actions], in multiples of the usual, for observations and actions [B, L − 1 + T, O + A]."""
+        from scipy.signal import lfilter  # slow to import
+
         steps = rows.shape[1] - len(self.weights) + 1
         each = self.offset + sum(rows[:, lag : lag + steps] @ weights for lag, weights in enumerate(self.weights))
         return np.abs(lfilter([1], [1, 1 / PATIENCE - 1], each, axis=1)) / self.usual
