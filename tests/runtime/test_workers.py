@@ -111,8 +111,6 @@ class Sleeper(gymnasium.Env):
         return np.array([child.exitcode]), {}
 
     def step(self, action):
-        if action:
-            os.killpg(0, signal.SIGINT)
         time.sleep([0, 0.5, 600][action])
         return np.array([action]), 0.0, False, False, {}
 
@@ -121,9 +119,16 @@ workers = Workers(Recipe(Sleeper, Observations(Box(0, 9, (1,))), Actions(Discret
 def show(**request):
     print(workers.serve([Request(0, **request)])[0].obs[0])
 
+def interrupt_while_waiting(action):
+    def wait(*_):
+        os.killpg(0, signal.SIGINT)
+        time.sleep(60)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("multiprocessing.connection.Connection.poll", wait)
+        show(action=np.array(action))
+
 show(seed=7)
-with pytest.raises(KeyboardInterrupt):
-    show(action=np.array(1))
+interrupt_while_waiting(1)
 show(action=np.array(0))
 
 with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -134,8 +139,7 @@ with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
     show(action=np.array(0))
 show(seed=5)
 
-with pytest.raises(KeyboardInterrupt):
-    show(action=np.array(2))
+interrupt_while_waiting(2)
 """
 
 
