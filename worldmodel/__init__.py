@@ -12,6 +12,7 @@ from worldmodel.errors import InputError
 
 _HOMES = {
     "train": "worldmodel.api.training",
+    "Trainer": "worldmodel.machine.trainer",
     "list_names": "worldmodel.config.describe",
     "config_schema": "worldmodel.config.describe",
     "load": "worldmodel.results.loading",

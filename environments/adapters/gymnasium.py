@@ -21,7 +21,7 @@ from environments.contract import SUCCESS_FLAGS, Box, EnvError, as_space
 from environments.drawing import resized
 from environments.goal import Goal
 from environments.host.copies import Copy, Deferred, Recipe
-from environments.host.task import HostEnvironment
+from environments.host.task import IS_ONE_MACHINE, HostEnvironment
 from environments.names import match_name, raised, suggest
 from environments.options import Option, check_options, options_of
 from environments.registry import call_factory
@@ -42,9 +42,12 @@ class GymnasiumEnvironment(HostEnvironment):
     def __init__(self, factory: Callable[..., Any] | None, first: Any) -> None:
         self.known_options: dict[str, Option] = {}
         self.notes: list[str] = []
-        second = first if factory is None else factory()
-        self.spare = [] if second.unwrapped is first.unwrapped else [second]
-        self.factory = factory if factory and self.spare else self._cloning(first)
+        if IS_ONE_MACHINE.get():
+            self.spare, self.factory = [first], lambda **_: first
+        else:
+            second = first if factory is None else factory()
+            self.spare = [] if second.unwrapped is first.unwrapped else [second]
+            self.factory = factory if factory and self.spare else self._cloning(first)
         if missing := [name for name in ("observation_space", "action_space") if not hasattr(first, name)]:
             raise EnvError(f"env: {type(first).__name__} has no {' and no '.join(missing)}")
         self.observation_space, self.action_space = as_space(first.observation_space), as_space(first.action_space)

@@ -70,7 +70,7 @@ class Copy:
         result = self._run("reset", self.env.reset, seed=seed)
         if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict | None)):
             raise EnvError("reset must return (obs, info); gym's old API, with the observation alone, is not read")
-        self._given, self._info = result[0], result[1] or {}
+        self.given, self.info = result[0], result[1] or {}
         return Seen(self._observation("reset"), self.action_mask("reset"))
 
     def step(self, action: np.ndarray) -> Seen:
@@ -90,7 +90,7 @@ class Copy:
             reward, terminated, truncated = self._step_once(recipe.actions.to_env(taken))
             total, self._elapsed, self._last_action = total + reward, self._elapsed + 1, taken
             truncated, mask = truncated or self._elapsed == recipe.time_limit, self.action_mask("step")
-            if flags := [self._info[name] for name in SUCCESS_FLAGS if name in self._info]:
+            if flags := [self.info[name] for name in SUCCESS_FLAGS if name in self.info]:
                 success = success or bool(flags[0])
             if terminated or truncated:
                 self._has_ended = True
@@ -101,10 +101,10 @@ class Copy:
 
     def offered_mask(self) -> Any:
         """The latest mask that is not in the observation, as the environment gives it; or None."""
-        if self._info.get(MASK_KEY) is None and self.env.has_wrapper_attr("action_masks"):
+        if self.info.get(MASK_KEY) is None and self.env.has_wrapper_attr("action_masks"):
             found = self.env.get_wrapper_attr("action_masks")
             return self._run("action_masks", found) if callable(found) else found
-        return self._info.get(MASK_KEY)
+        return self.info.get(MASK_KEY)
 
     def action_mask(self, source: str) -> np.ndarray | None:
         """Read the latest, to which the next action is then held."""
@@ -128,7 +128,7 @@ class Copy:
             raise EnvError(f"step returned {gave}; it must return (obs, reward, terminated, truncated, info)")
         if not isinstance(result[4], dict | None):
             raise EnvError(f"step's fifth value must be a dict, not a {type(result[4]).__name__}")
-        self._given, self._info = result[0], result[4] or {}
+        self.given, self.info = result[0], result[4] or {}
         reward, terminated, truncated = map(_one_number, ("reward", "terminated", "truncated"), result[1:4])
         return reward, bool(terminated), bool(truncated)
 
@@ -143,10 +143,10 @@ class Copy:
         return result
 
     def _observation(self, source: str) -> np.ndarray:
-        if isinstance(self._given, Deferred):
-            self._given = self._run(source, self._given.made)
+        if isinstance(self.given, Deferred):
+            self.given = self._run(source, self.given.made)
         try:
-            given = self.recipe.observations.encode(self._given)
+            given = self.recipe.observations.encode(self.given)
         except Misfit as misfit:
             raise EnvError(f"{source} returned an observation {misfit}") from None
         with np.errstate(over="ignore", invalid="ignore"):

@@ -12,8 +12,8 @@ from probes import Rain
 import worldmodel
 from worldmodel import InputError, extend
 from worldmodel.config.loading.plan import make_plan
+from worldmodel.experiment.experiment import loop_for
 from worldmodel.loop.build import build
-from worldmodel.loop.drivers import loop_for
 from worldmodel.trained.dream.model import WorldModel
 from worldmodel.trained.exporting.onnx_files import converted
 from worldmodel.trained.exporting.steps import model_step

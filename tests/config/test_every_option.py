@@ -23,10 +23,10 @@ from worldmodel.config import trees
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.config.options.schema import Config
 from worldmodel.config.options.section import TRACED, OnlyIf, PlugIn, choices_of, kinds_of, section_classes
+from worldmodel.experiment.experiment import loop_for
 from worldmodel.loop import build as build_module
 from worldmodel.loop.acting import Playing, choose
 from worldmodel.loop.build import build
-from worldmodel.loop.drivers import loop_for
 from worldmodel.loop.evaluation import measure, select_members
 from worldmodel.migrations.spaces import FIRST_SPACES
 from worldmodel.results.loading import load_params

@@ -13,10 +13,9 @@ from probes import Rain
 
 import worldmodel
 from worldmodel.config.loading.plan import make_plan
-from worldmodel.experiment.experiment import Experiment
+from worldmodel.experiment.experiment import Experiment, loop_for
 from worldmodel.experiment.training import Training
 from worldmodel.loop.build import build
-from worldmodel.loop.drivers import loop_for
 from worldmodel.results.folder import RunFolder
 from worldmodel.runtime.signals import StopRequest
 

@@ -13,11 +13,10 @@ import worldmodel
 from worldmodel.agents import building
 from worldmodel.config.loading.plan import make_plan
 from worldmodel.experiment import budget, experiment, program
-from worldmodel.experiment.experiment import Experiment
+from worldmodel.experiment.experiment import Experiment, loop_for
 from worldmodel.experiment.program import Program
 from worldmodel.experiment.wave import Wave
 from worldmodel.loop.build import build
-from worldmodel.loop.drivers import loop_for
 from worldmodel.runtime.devices import compiler_options, free_device_memory, tree_bytes
 
 CART_POLE = {"name": "gymnax/CartPole-v1", "max_episode_steps": 7}

@@ -36,8 +36,9 @@ def build_agent(config: Config, task: Task) -> Agent:
     shares = {name: size // config.loop.devices_per_run for name, size in sizes.items() if size}
     init_from = {"init_from": config.init_from} if config.init_from and options.loads_parts else {}
     dataset = {"dataset": config.dataset} if options.solves_problems else {}
+    machine = {"machine": config.machine} if config.machine and options.foresees else {}
     with networks_in(_usable_precision(config)):
-        agent = options.model_copy(update=shares).build(task, **init_from, **dataset)
+        agent = options.model_copy(update=shares).build(task, **init_from, **dataset, **machine)
     if not (isinstance(agent, Agent) and hasattr(agent, "sampler")):
         raise InputError(
             f"agent ({shown_name(options.kind)}): must be a subclass of worldmodel.extend's Agent, "

@@ -19,6 +19,7 @@ from worldmodel.config.options.section import PlugInOptions
 from worldmodel.maths.pytrees import Carry, Extras, Hyper, Metrics, Params, PyTree
 from worldmodel.models.contract import TimeStep
 from worldmodel.networks.actions import within_bounds
+from worldmodel.planners.limits import Limits
 from worldmodel.replay.replay import BatchSizes, Feedback
 from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import Sampler, UniformWindows
@@ -74,6 +75,7 @@ class Agent(ABC):
     model: Any = None  # a world model, for dreams and `eval.model_errors`; its parameters are params["model"]
     learner: Any = None  # whose values a dream calibrates; its parameters are params["learner"]
     member: "Agent | None" = None  # in a population, the agent that each member is
+    limits: Limits | None = None  # a machine's, if it can foresee breaking them
     batch_sizes: BatchSizes | None = None  # if so, `update` is given `Batches`
 
     def __init__(self, options: Any, task: Task) -> None:
@@ -107,6 +109,13 @@ class Agent(ABC):
     def imagination(self, state: AgentState) -> Any:
         """An `Imagination`, if its policy can be played in its model."""
         return None
+
+    def forecasts(self, state: AgentState, carry: Carry, timestep: TimeStep, actions: Array, steps: int) -> Array:
+        """If it has `limits`: the observations [K, steps, O] that it expects while each of K actions is held.
+
+        The carry and the time step are those that `act` is given, for one machine.
+        """
+        raise NotImplementedError
 
     def on_rows(self, state: AgentState, rows: Transition) -> AgentState:
         """See new real rows [E, ...] once, as normalisers must."""

@@ -10,8 +10,9 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from environments.task import Task
-from worldmodel.agents.contract import Agent, AgentState, Decision
+from worldmodel.agents.contract import Agent, AgentState, Decision, Stage, occasional
 from worldmodel.config.options.agents import DPCOptions
+from worldmodel.config.options.machine import MachineOptions
 from worldmodel.config.options.plug_ins import ANY_CODE, Trust, is_users, shown_name
 from worldmodel.config.options.replay import DatasetOptions, InitFromOptions
 from worldmodel.errors import InputError, as_input_errors
@@ -34,20 +35,27 @@ NEWEST_ROWS = 5  # that the policy sees one by one, beside the mean of all that 
 REACH = 1.05  # of the squashed outputs, so that the bounds themselves can be taken
 CHANGES_IN_A_UNIT = 2.0
 INPUT_SHIFT = 0.15  # of an input's range
+ADAPTED_STEPS = 32  # of the forecasts that the networks learn from on a machine
 HEAD_STRIDE = 12  # the reward head learns from one in so many rows
 MARGIN = 4.0  # deviations of the model's error one step ahead, by which the limits are drawn in
 OVERSHOOT_WEIGHT = 0.01  # which keeps the network's outputs near the actions that can be taken
 
 
 class DPC(Agent):
-    """`params` holds the model, in which only the reward head learns; the policy; and the log's ranges."""
+    """`params` holds the model, the policy, and the log's ranges. The model's dynamics learn only on a machine."""
 
     def __init__(
-        self, options: DPCOptions, task: Task, dataset: DatasetOptions, init_from: InitFromOptions | None = None
+        self,
+        options: DPCOptions,
+        task: Task,
+        dataset: DatasetOptions,
+        init_from: InitFromOptions | None = None,
+        machine: MachineOptions | None = None,
     ) -> None:
         super().__init__(options, task)
         self.model: StateSpace = options.model.build(task)
         self.problem, self.preview = Problem(dataset, task.actions), dataset.preview
+        self.limits, self._adapts = self.problem, machine is not None
         self.network = MLP(options.network, len(self.problem.actions), output_scale=0.01)
         self.sampler = AroundRows(options.batch_size, self.model.context_rows, options.horizon + 1 + self.preview)
 
@@ -57,7 +65,16 @@ class DPC(Agent):
         inputs = jnp.zeros((1, 1 + self.preview, len(self.problem.inputs)))
         params["policy"] = self.network.init(policy_key, self._features(params, self.initial_carry(1).past, inputs))
         parts = {"policy": params["policy"], "reward": params["model"]["reward"]}
-        return AgentState(params, hyper, {name: init_optimiser(x, self.options.optimiser) for name, x in parts.items()})
+        training = {name: init_optimiser(part, self.options.optimiser) for name, part in parts.items()}
+        training["members"] = init_optimiser(params["model"]["members"], self.options.model.optimiser)
+        return AgentState(params, hyper, training | {"online": jnp.zeros((), bool)})
+
+    def on_stage(self, state: AgentState, stage: Stage) -> AgentState:
+        return state._replace(training=state.training | {"online": jnp.asarray(stage.online)})
+
+    def on_rows(self, state: AgentState, rows: Transition) -> AgentState:
+        ranges = update_statistics(state.params["ranges"], flatten(rows.obs))
+        return state._replace(params=state.params | {"ranges": ranges})
 
     def on_dataset(self, state: AgentState, rows: Transition) -> AgentState:
         """The reward may be another than the fit's, so its scale is found anew."""
@@ -69,12 +86,17 @@ class DPC(Agent):
         model = model | {
             STATISTICS: model[STATISTICS] | {"reward": update_statistics(no_statistics(1), rewards[:, None])}
         }
-        ranges = update_statistics(state.params["ranges"], flatten(rows.obs))
-        return state._replace(params=state.params | {"model": model, "ranges": ranges})
+        return self.on_rows(state._replace(params=state.params | {"model": model}), rows)
 
     def update(self, state: AgentState, batch: Transition, updates: Array, key: Array) -> tuple[AgentState, Metrics]:
-        """A step for the policy, and one for the reward head."""
-        (params, hyper, optimisers), step = state, partial(descend, hyper=state.hyper, options=self.options.optimiser)
+        """A step for the policy, and one for the reward head; and first, on a machine, one for the dynamics."""
+        online, of_model = state.training["online"], Metrics()
+        if self._adapts:
+            adapt = partial(self.adapt, windows=batch, key=key)
+            state, of_model = occasional(online, adapt, state)
+        params, hyper, optimisers = state
+        lr = jnp.where(online, hyper["online_lr"], hyper["lr"] / (1 + updates / self.options.halving))
+        step = partial(descend, hyper=hyper | {"lr": lr}, options=self.options.optimiser)
         log = Stretch.of(self.model, self.problem, batch, self.options.horizon)
         parts = {"policy": params["policy"], "reward": params["model"]["reward"]}
 
@@ -90,7 +112,20 @@ class DPC(Agent):
         parts, optimisers, found, _ = step("reward", reward_loss, parts, optimisers)
 
         params = params | {"policy": parts["policy"], "model": params["model"] | {"reward": parts["reward"]}}
-        return AgentState(params, hyper, optimisers), metrics | found | {"policy_grad_norm": norm}
+        return AgentState(params, hyper, optimisers), metrics | found | of_model | {"policy_grad_norm": norm}
+
+    def adapt(self, state: AgentState, windows: Transition, key: Array) -> tuple[AgentState, Metrics]:
+        """The networks descend the loss that they were fitted by, and the linear models follow least squares."""
+        model, hyper = state.params["model"], state.hyper
+        ahead = indexed(windows, np.s_[:, 1 : self.model.context_rows + ADAPTED_STEPS])
+
+        def loss(members: Params) -> tuple[Array, Metrics]:
+            total, terms, _ = self.model.window_loss(model | {"members": members}, None, hyper["model"], ahead, key)
+            return total, {"obs_loss": terms["obs_loss"]}
+
+        descent = descend("members", loss, model, state.training, hyper["model"], self.options.model.optimiser)
+        model = self.model.with_linear_adapted(descent.params, windows, hyper["adaptation"])
+        return AgentState(state.params | {"model": model}, hyper, descent.optimisers), descent.found
 
     def policy_loss(
         self, policy: Params, params: Params, log: Stretch, inputs: Array
@@ -120,13 +155,30 @@ class DPC(Agent):
         return Remembered.blank(self.model, num_envs)
 
     def act(self, state: AgentState, carry: Remembered, timestep: TimeStep, key: Array, explore: bool) -> Decision:
+        """Any inputs follow the actions, as they do in a row."""
+        past, inputs = self._past(state, carry, timestep), self._inputs(timestep, 1 + self.preview)
+        carry = Remembered.after(self.problem, past, self.decide(state.params, past, inputs), inputs)
+        return Decision(carry, self.task.actions.from_numbers(carry.drives.reshape(-1, *self.task.actions.shape)))
+
+    def forecasts(self, state: AgentState, carry: Remembered, timestep: TimeStep, actions: Array, steps: int) -> Array:
+        model, past, drives = state.params["model"], self._past(state, carry, timestep), self.model.numbers(actions)
+        held = jnp.stack([drives[:, : len(self.problem.actions)]] * steps, axis=1)
+        plans = self.problem.drives(held, jnp.repeat(self._inputs(timestep, 1 + steps), len(held), axis=0))
+        start = jax.tree.map(lambda x: jnp.repeat(x, len(held), axis=1), self.model.begun(model, past.obs, past.drives))
+        return self.model.continued(model, start, plans.at[:, 0].set(drives))[1].mean(axis=0)
+
+    def _past(self, state: AgentState, carry: Remembered, timestep: TimeStep) -> Past:
+        carry = carry._replace(drives=self.model.numbers(timestep.last_action), begun=~timestep.first)
+        present = self._inputs(timestep, 1)[:, 0]
+        return carry.past_at(state.params["model"], self.problem, flatten(timestep.obs), present)
+
+    def _inputs(self, timestep: TimeStep, rows: int) -> Array:
+        """[E, rows, G], in which the last known row is held."""
+        if timestep.inputs is not None:
+            return timestep.inputs[:, np.minimum(np.arange(rows), timestep.inputs.shape[1] - 1)]
         if self.problem.inputs:
             raise InputError("this policy needs its inputs, which no environment gives; use load_policy, or its assess")
-        inputs, carry = jnp.zeros((len(timestep.obs), 1, 0)), carry._replace(begun=~timestep.first)
-        past = carry.past_at(state.params["model"], self.problem, flatten(timestep.obs), inputs[:, 0])
-        actions = self.decide(state.params, past, inputs)
-        chosen = self.task.actions.from_numbers(actions.reshape(-1, *self.task.actions.shape))
-        return Decision(Remembered.after(self.problem, past, actions, inputs), chosen)
+        return jnp.zeros((len(timestep.obs), rows, 0))
 
     @property
     def function(self) -> Any:
@@ -164,7 +216,7 @@ class DPC(Agent):
         """Each stretch's by an amount of its own, or the policy learns by heart which set point follows which."""
         low, high = along(inputs, self.problem.input_low), along(inputs, self.problem.input_high)
         shifts = INPUT_SHIFT * (high - low) * jax.random.normal(key, inputs[:, :1].shape)
-        return jnp.clip(inputs + shifts, low, high)
+        return jnp.clip(inputs + shifts, jnp.minimum(low, inputs), jnp.maximum(high, inputs))
 
     def _scored(self, *stretches: Stretch) -> Transition:
         """The head learns the function where the policy goes too, for those who load the run without that."""

@@ -16,20 +16,28 @@ from worldmodel.agents.contract import Agent, AgentState, Decision, Update
 from worldmodel.agents.lead_in import led_in
 from worldmodel.agents.model_training import ModelStep, ModelTrainer
 from worldmodel.config.options.agents import ModelBasedOptions
+from worldmodel.config.options.machine import MachineOptions
 from worldmodel.config.options.replay import InitFromOptions
 from worldmodel.errors import InputError
 from worldmodel.learners.contract import Experience
-from worldmodel.maths.pytrees import Carry, Extras, Hyper, Metrics, Params, PyTree, State, indexed
+from worldmodel.maths.distributions import quiet_key
+from worldmodel.maths.pytrees import Carry, Extras, Hyper, Metrics, Params, PyTree, State, by_time, indexed
+from worldmodel.maths.scales import along
 from worldmodel.models.contract import TimeStep, imagines, is_learned
 from worldmodel.models.masks import MASK_MODEL, MaskModel
-from worldmodel.models.rollouts import Rollout
+from worldmodel.models.rollouts import Rollout, Scenario
+from worldmodel.models.states import observed_state
 from worldmodel.networks.actions import within_bounds
 from worldmodel.networks.optimiser import Frozen
-from worldmodel.planners.contract import Imagination, Planner
+from worldmodel.planners.contract import Imagination, Planner, repeated
+from worldmodel.planners.limits import limits_of
 from worldmodel.replay.goals import uniform_or_hindsight
 from worldmodel.replay.replay import Batches, BatchSizes, Feedback
 from worldmodel.replay.ring import Transition, blank_rows
 from worldmodel.replay.samplers import as_rows, as_windows, pieces
+
+LIMIT_MARGIN = 0.25  # deviations, by which a machine's limits are drawn in
+LIMIT_PENALTY = 10.0  # usual rewards, for each deviation beyond that
 
 
 class Imagined(NamedTuple):
@@ -43,7 +51,13 @@ class Imagined(NamedTuple):
 class ModelBasedAgent(Agent):
     """Its carry is the model's; with a planner, the pair of that and the planner's memory."""
 
-    def __init__(self, options: ModelBasedOptions, task: Task, init_from: InitFromOptions | None = None) -> None:
+    def __init__(
+        self,
+        options: ModelBasedOptions,
+        task: Task,
+        init_from: InitFromOptions | None = None,
+        machine: MachineOptions | None = None,
+    ) -> None:
         super().__init__(options, task)
         loaded, frozen = (init_from.parts, init_from.freeze) if init_from else ([], [])
         self._frozen_model = Frozen("model", frozen)
@@ -57,6 +71,8 @@ class ModelBasedAgent(Agent):
         self.learner = options.learner.build(task)
         self.planner: Planner | None = planner.build(task) if (planner := options.in_effect("planner")) else None
         self.mask_model = MaskModel(self.model, task, options.learner)
+        if machine and is_learned(self.model) and self.model.has_decoder:
+            self.limits = limits_of(machine, task)
         if any(part.split(".")[0] == "learner" for part in loaded) and not hasattr(self.learner, "initial_state"):
             raise InputError("init_from.parts: to be loaded, the learner needs a method initial_state(params)")
         # A plug-in that is no `Model` is refused later, by name.
@@ -209,7 +225,26 @@ class ModelBasedAgent(Agent):
     def imagination(self, state: AgentState, root_mask: Array | None = None) -> Imagination:
         hyper: Hyper = state.hyper
         parts = self.model, self.learner, self.mask_model
-        return Imagination(*parts, state.params, hyper["learner"], hyper["model"], root_mask)
+        is_limited = self.limits and self.limits.are_on_observations
+        scenario = Scenario(penalty=partial(self._penalty, state.params["model"])) if is_limited else None
+        return Imagination(*parts, state.params, hyper["learner"], hyper["model"], root_mask, scenario)
+
+    def forecasts(self, state: AgentState, carry: Carry, timestep: TimeStep, actions: Array, steps: int) -> Array:
+        model, params, key = self.model, self.model.unbounded(state.params["model"]), quiet_key()
+        _, start = observed_state(model, params, carry[0] if self.planner else carry, timestep, key)
+
+        def advance(now: State, _: None) -> tuple[State, Array]:
+            following = model.expected_step(params, now, actions, key)
+            return following, model.decode(params, model.features(following))
+
+        return by_time(jax.lax.scan(advance, repeated(start, len(actions)), length=steps)[1])
+
+    def _penalty(self, model: Params, obs: Array) -> Array:
+        """Of imagined observations [H, B, O], so that the policy itself learns to keep the limits."""
+        assert self.limits
+        obs_unit, reward_unit = self.model.usual_sizes(model)
+        excess = self.limits.excess(obs, along(obs, LIMIT_MARGIN * obs_unit)) / along(obs, obs_unit)
+        return LIMIT_PENALTY * reward_unit * excess.sum(axis=-1)
 
     def init(self, key: Array, hyper: Hyper) -> AgentState:
         model_key, learner_key, mask_key = jax.random.split(key, 3)

@@ -9,7 +9,7 @@ from worldmodel.config.options.learners import SACLearnerOptions
 from worldmodel.config.options.model_free import SACOptions
 from worldmodel.learners import sac
 from worldmodel.learners.contract import Experience
-from worldmodel.maths.pytrees import Hyper, Metrics
+from worldmodel.maths.pytrees import Hyper, Metrics, Params
 from worldmodel.models.contract import TimeStep
 from worldmodel.models.rollouts import Rollout
 from worldmodel.networks.actions import within_bounds
@@ -45,6 +45,10 @@ class SAC(ContinuousAgent):
         statistics = self.inputs.init()
         params, training = self.sac.init(key, self.inputs(statistics, blank_rows(self.task, 1).obs))
         return AgentState(params | statistics, hyper, training)
+
+    def starting_from(self, state: AgentState, stored: dict[str, Params]) -> AgentState:
+        state = super().starting_from(state, stored)
+        return state._replace(training=self.sac.initial_state(state.params))
 
     def act(self, state: AgentState, carry: None, timestep: TimeStep, key: Array, explore: bool) -> tuple[None, Array]:
         features, noisy = self.inputs(state.params, timestep.obs), explore or not self.options.eval_greedy

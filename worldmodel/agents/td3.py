@@ -52,6 +52,10 @@ class TD3(ContinuousAgent):
         training |= {"targets": jax.tree.map(jnp.copy, params), "bc_shares": jnp.ones(2)}  # of β_a and β_c
         return AgentState(params | self.inputs.init(), hyper, training)
 
+    def starting_from(self, state: AgentState, stored: dict[str, Params]) -> AgentState:
+        state = super().starting_from(state, stored)
+        return state._replace(training=state.training | {"targets": {name: state.params[name] for name in NETWORKS}})
+
     def act(self, state: AgentState, carry: None, timestep: TimeStep, key: Array, explore: bool) -> tuple[None, Array]:
         action = self.policy(state.params["actor"], self.features(state.params, timestep.obs))
         if explore:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from environments.checker import CheckReport, check_behaviour
-from worldmodel.config.loading.plan import make_plan
+from worldmodel.config.loading.plan import is_of_a_machine, make_plan
 from worldmodel.config.loading.sources import ConfigLike, replacing_environment
 from worldmodel.errors import InputError, as_input_errors
 from worldmodel.experiment.experiment import Experiment
@@ -32,6 +32,7 @@ def train(
     max_change: Mapping[str, float] | None = None,
     levels: Mapping[str, Any] | None = None,
     preview: int | None = None,
+    one_machine: bool = False,
     on_eval: OnEval | None = None,
     resume: bool = False,
     overwrite: bool = False,
@@ -54,6 +55,8 @@ def train(
         max_change: Likewise.
         levels: Likewise.
         preview: With `model`, how many coming rows of the inputs the policy sees. By default, none.
+        one_machine: The Gymnasium environment stands for a real machine, so it is never copied or evaluated.
+            With both `model` and `env`, it always does.
         on_eval: Called as `on_eval(steps, metrics, policy)` after each evaluation.
         resume: Go on from the checkpoints in `output`.
         overwrite: Replace the run in `output`, once the new one has finished.
@@ -69,18 +72,25 @@ def train(
     """
     if model is not None and config is not None:
         raise InputError("model takes the place of a config; change its options with overrides")
-    config = policy_config(model) if model is not None else {} if config is None else config
+    is_online = model is not None and env is not None
+    config = policy_config(model) if model is not None and not is_online else {} if config is None else config
     problem = {"cost": cost, "limits": limits, "max_change": max_change, "levels": levels, "preview": preview}
     changes = dict(overrides or {}) | ({} if seed is None else {"seed": seed})
     changes |= {f"dataset.{name}": value for name, value in problem.items() if value is not None}
     if env is not None:
         changes = replacing_environment(config, env) | changes
+    changes = {"machine": {}} | changes if one_machine or is_online else changes
     with catching_stop_signals() as stop:
         folder = None if output is None else RunFolder(output)
-        with impatiently():
-            begun = as_begun(folder, resume, config, changes)
-            experiment = Experiment(config, changes, only, shard, devices, begun=begun)
-        results = Training(experiment, folder, stop, on_eval).run(resume, overwrite, progress)
+        if is_of_a_machine(config, changes):
+            from worldmodel.machine.training import train_on_machine  # SciPy and pandas are slow to import
+
+            results = train_on_machine(config, changes, folder, stop, model, resume, (only, shard), on_eval, progress)
+        else:
+            with impatiently():
+                begun = as_begun(folder, resume, config, changes)
+                experiment = Experiment(config, changes, only, shard, devices, begun=begun)
+            results = Training(experiment, folder, stop, on_eval).run(resume, overwrite, progress)
     if stop.signal not in (None, signal.SIGINT):
         sys.exit(EXIT_STOPPED)
     return results

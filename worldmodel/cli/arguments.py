@@ -74,7 +74,12 @@ def add_experiment(parser: ArgumentParser) -> None:
     task.add_argument(
         "--suite", metavar="NAME", help="train on every task of quick, control, minatar or a file's suite"
     )
-    task.add_argument("--model", metavar="RUN", help="learn a policy in the model that `fit` made, from its data alone")
+    parser.add_argument(
+        "--model", metavar="RUN", help="learn a policy in the model that `fit` made; with --env, go on learning there"
+    )
+    parser.add_argument(
+        "--one-machine", action="store_true", help="the environment is a real machine: never copy or evaluate it"
+    )
     parser.add_argument("--tasks", metavar="A,B", help="only these of the suite's tasks")
     parser.add_argument("-s", "--seed", type=count, help="runs of different seeds share no random numbers")
     parser.add_argument("-o", "--output", metavar="DIR", help="the run folder (default: runs/NAME)")
@@ -92,18 +97,19 @@ def experiment_of(options: Namespace) -> tuple[Any, dict[str, Any]]:
     from worldmodel.config.loading.sources import replacing_environment
 
     configs = [config for config in (options.config, options.config_flag) if config is not None]
-    if options.model and not configs:
+    if options.model and (configs or options.suite):
+        raise InputError("--model takes the place of a config or a suite; change its options with --set")
+    if options.model and not options.env:
         from worldmodel.results.fitted import policy_config
 
         configs = [policy_config(options.model)]
-    elif options.model:
-        raise InputError("--model takes the place of a config; change its options with --set")
     if len(configs) > 1 or not (configs or options.env or options.suite):
         raise InputError("give one config (a JSON file, or a preset's name such as quickstart), or --env or --suite")
     config = configs[0] if configs else {}
     flags = {name: getattr(options, name) for name in ("suite", "tasks", "seed") if getattr(options, name) is not None}
     env = {} if options.env is None else replacing_environment(config, options.env)
-    return config, env | parse_assignments(options.set) | flags
+    machine: Any = {"machine": {}} if options.one_machine or (options.model and options.env) else {}
+    return config, machine | env | parse_assignments(options.set) | flags
 
 
 def _numbers(text: str) -> list[int]:

@@ -9,6 +9,7 @@ from environments.spaces.nesting import Misfit, Part, count_of, leaves, name_of,
 from environments.spaces.observations import Observations
 from environments.spaces.spaces import Spaces, stored_space
 from worldmodel.datasets.columns import first_row_where
+from worldmodel.datasets.journal import FORMAT_NAME
 from worldmodel.datasets.recording import Recording, steps_into_episode
 from worldmodel.errors import InputError
 from worldmodel.migrations.spaces import migrated_actions
@@ -88,7 +89,7 @@ def _shaped(values: np.ndarray, name: str, shape: tuple[int, ...], what: str) ->
 def _observations(recording: Recording, column: str, spaces: Spaces) -> np.ndarray:
     values, name, wanted = getattr(recording, column), recording.names[column], spaces.observations
     stated = recording.observation_space
-    one_hot = recording.format == "NPZ"  # as `collect` writes discrete entries; Minari has each as its number
+    one_hot = recording.format in ("NPZ", FORMAT_NAME)  # as we write discrete entries; Minari has each as its number
     try:
         if stated is None or isinstance(stated, Box):
             values = values if (encoded := wanted.from_numbers(values)) is None else encoded

@@ -15,6 +15,7 @@ from worldmodel.config.options.plug_ins import OBJECT_PREFIX, is_users, shown_na
 from worldmodel.config.options.replay import DatasetOptions, parse_dataset
 from worldmodel.datasets.columns import read_columns
 from worldmodel.datasets.hdf5 import open_hdf5
+from worldmodel.datasets.journal import FILE_NAME, SQLITE_MARK, open_journal
 from worldmodel.datasets.minari import read_arrow
 from worldmodel.datasets.npz import open_npz, read_npz_folder
 from worldmodel.datasets.recording import Recording, split_into_episodes
@@ -34,7 +35,7 @@ def read_recording(
     migrated: str | None = None,
     **options: Any,
 ) -> Recording:
-    """From one table or a list of them, an NPZ or HDF5 file, a folder of NPZ episodes, or a Minari dataset.
+    """From tables, an NPZ or HDF5 file, a folder of NPZ episodes, a Minari dataset, or a machine's run.
 
     The `options` are those of a config's `dataset`, and `migrated` is the config's own. With `like`, a table is
     read in those steps.
@@ -61,7 +62,7 @@ def _opened(options: DatasetOptions, like: Step | None) -> AbstractContextManage
     path = _located(options.paths[0])
     if path.is_dir():
         return nullcontext(read_arrow(path) if _is_arrow(path) else read_npz_folder(_episode_files(path)))
-    return open_hdf5(path) if _mark(path) == HDF5_MARK else open_npz(path)
+    return {HDF5_MARK: open_hdf5, SQLITE_MARK: open_journal}.get(_mark(path), open_npz)(path)
 
 
 def _is_table(source: str, options: DatasetOptions) -> bool:
@@ -70,7 +71,7 @@ def _is_table(source: str, options: DatasetOptions) -> bool:
         if data_frame_at(source) is not None:
             return True
         path = _located(source)
-        if path.is_dir() or (mark := _mark(path)) == HDF5_MARK:
+        if path.is_dir() or (mark := _mark(path)) in (HDF5_MARK, SQLITE_MARK):
             return False
         if mark.startswith(ZIP_MARK):
             return zipfile.is_zipfile(path) and _is_workbook(path)
@@ -103,6 +104,8 @@ def _located(path: str | os.PathLike[str]) -> Path:
     given = Path(path).expanduser()
     if os.path.isfile(given):  # noqa: PTH113 (never raises)
         return given
+    if os.path.isfile(given / FILE_NAME):  # noqa: PTH113
+        return given / FILE_NAME
     for folder in (given, given / "data", minari / given / "data"):
         if os.path.isfile(folder / "main_data.hdf5"):  # noqa: PTH113
             return folder / "main_data.hdf5"

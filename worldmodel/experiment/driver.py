@@ -3,6 +3,7 @@
 import signal
 import time
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import jax
 import numpy as np
@@ -18,7 +19,6 @@ from worldmodel.runtime.hosts import from_every_host, refusing_together
 from worldmodel.runtime.signals import StopRequest
 
 BLOCK_SECONDS = 1.0  # long enough to hide the host's work, short enough to answer a signal
-CHECKPOINT_SECONDS = 600
 
 
 @dataclass
@@ -33,15 +33,18 @@ class Driver:
     checkpoints: Checkpoints | None
     seconds: float = 0.0  # that the wave has trained, over all its starts
     _block: int = field(default=1, init=False)
+    checkpoint_seconds: ClassVar[float] = 600
+
+    def __post_init__(self) -> None:
+        self._config = self.wave.setup.config
+        self._counted_at = self._saved_at = time.monotonic()
+        self._saved_position = self._position()
 
     def run(self) -> bool:
         """Train until the end or a request to stop, and say whether the end was reached.
 
         When an environment, a callback or a write fails, the work so far is saved before the error goes on.
         """
-        self._config = self.wave.setup.config
-        self._counted_at = self._saved_at = time.monotonic()
-        self._saved_iteration = self.wave.iteration
         try:
             self._train()
         except BaseException as error:
@@ -113,7 +116,7 @@ class Driver:
         metrics = wave.measure(clear=schedule.evaluation_is_due(wave.iteration))
         metrics = wave.setup.without_unflagged(metrics)
         self._note_problems(metrics.pop("finite"), metrics.pop("fault"), metrics)
-        metrics.setdefault("score", np.full(wave.size, np.nan))  # there is none without an environment
+        metrics["score"] = self._score(metrics)
         metrics["replay_rows"] = np.full(wave.size, schedule.rows_at(wave.iteration))
         if self._config.population:
             metrics["steps_per_member"] = np.full(
@@ -121,12 +124,12 @@ class Driver:
             )
         diverged, steps = record.diverged[self.run_ids], schedule.steps_at(wave.iteration)
         metrics = {name: np.where(diverged, np.nan, values.astype(float).T).T for name, values in metrics.items()}
-        clocks = {"steps": steps, "updates": schedule.updates_at(wave.iteration), "seconds": self._count_seconds()}
+        clocks = {"steps": steps, "updates": wave.updates, "seconds": self._count_seconds()}
         metrics = {name: np.full(wave.size, float(value)) for name, value in clocks.items()} | metrics
         row = {name: values[None] for name, values in metrics.items()}
         record.append(self.run_ids, row)
 
-        if wave.setup.has_environment:
+        if wave.setup.has_environment or np.isfinite(metrics["score"]).any():
             self.progress.scored(np.nan if diverged.all() else metrics["score"][~diverged].mean())
         if self.output:
             self.output.evaluated(wave, self.run_ids, row)
@@ -136,6 +139,12 @@ class Driver:
                 observer.evaluated(evaluation)
             except KeyboardInterrupt:  # raised by a callback, to stop early
                 self.stop.signal = signal.SIGINT
+
+    def _score(self, metrics: dict[str, np.ndarray]) -> np.ndarray:
+        return metrics.get("score", np.full(self.wave.size, np.nan))  # there is none without an environment
+
+    def _position(self) -> tuple[int, ...]:
+        return (self.wave.iteration,)
 
     def _note_problems(self, finite: np.ndarray, fault: np.ndarray, metrics: dict[str, np.ndarray]) -> None:
         """Mark the runs that have diverged, and say so where the environment is the cause or episodes were cut."""
@@ -160,14 +169,14 @@ class Driver:
     def _checkpoint_is_due(self) -> bool:
         every = self._config.checkpoint.every
         if every is None:
-            return time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
+            return time.monotonic() - self._saved_at > self.checkpoint_seconds
         return self.wave.schedule.is_due(self.wave.iteration, every)
 
     def _save(self) -> None:
-        if self.checkpoints and self.wave.iteration > self._saved_iteration:
+        if self.checkpoints and self._position() > self._saved_position:
             table, diverged = self.record.table(self.run_ids), self.record.diverged[self.run_ids]
             with refusing_together():
                 self.checkpoints.save(self.wave, table, diverged, self._count_seconds())
             if self.checkpoints.keep:
                 self.record.meta["checkpointed"] = sorted({*self.record.meta["checkpointed"], self.checkpoints.number})
-            self._saved_at, self._saved_iteration = time.monotonic(), self.wave.iteration
+            self._saved_at, self._saved_position = time.monotonic(), self._position()

@@ -25,13 +25,20 @@ from worldmodel.experiment.suitability import (
     warn_of_raw_units,
 )
 from worldmodel.loop.build import Setup, build, program_key, with_trace_cache
-from worldmodel.loop.drivers import loop_for
+from worldmodel.loop.drivers import CompiledLoop, PythonLoop
+from worldmodel.loop.machine import MachineLoop
 from worldmodel.loop.reuse import stored_parts
 from worldmodel.loop.tasks import Tasks
 from worldmodel.runtime.devices import free_device_memory, set_up_devices, tree_bytes
 from worldmodel.runtime.host_memory import free_host_memory, in_words
 from worldmodel.runtime.hosts import check_all_agree, from_every_host, refusing_together
 from worldmodel.runtime.signals import impatiently
+
+
+def loop_for(setup: Setup) -> CompiledLoop:
+    if setup.config.machine:
+        return MachineLoop(setup)
+    return PythonLoop(setup) if setup.task.on_host else CompiledLoop(setup)
 
 
 class Experiment:
@@ -215,7 +222,9 @@ class Experiment:
         problems: dict[str, tuple[str, ...]] = {}
         for point in points:
             key = self._keys[id(point)] = program_key(point.config)
-            if key not in self._setups and key not in problems:
+            if point.config.machine and (point.config.env or not self._runs_here):
+                problems[key] = ("machine: learns in one run, on this computer; use `worldmodel train`, or a Trainer",)
+            elif key not in self._setups and key not in problems:
                 try:
                     setup = self._setups[key] = build(point.config, tasks=self._tasks)
                     warn_of_other_benchmarks(setup)

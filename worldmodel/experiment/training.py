@@ -21,7 +21,7 @@ from worldmodel.experiment.experiment import Experiment
 from worldmodel.experiment.observers import Callback, Observer, OnEval, Progress, Videos, check_sinks, make_sinks
 from worldmodel.experiment.output import Output, meta_of
 from worldmodel.experiment.program import Program
-from worldmodel.experiment.wave import Wave
+from worldmodel.experiment.wave import Wave, wave_of
 from worldmodel.loop.build import Setup
 from worldmodel.replay.ring import Transition
 from worldmodel.results.diagnosis import findings
@@ -265,10 +265,10 @@ class Training:
 
     def _train_wave(self, program: Program, number: int, run_ids: list[int], progress: Progress) -> bool:
         if latest := self._latest.get(number):
-            wave = Wave.restore(program, latest.states(program.loop), len(run_ids), latest.iteration)
+            wave = wave_of(program).restore(program, latest.states(program.loop), len(run_ids), latest.iteration)
         else:
             runs, stored = self.experiment.runs, self.experiment.stored_parts
-            wave = Wave.start(program, [runs[run_id] for run_id in run_ids], [stored[run_id] for run_id in run_ids])
+            wave = wave_of(program).start(program, [runs[i] for i in run_ids], [stored[i] for i in run_ids])
         checkpoints, seconds = self._checkpoints(number, run_ids), latest.seconds if latest else 0.0
         with contextlib.ExitStack() as stack:
             observers = [stack.enter_context(contextlib.closing(each)) for each in self._observers(program, run_ids)]

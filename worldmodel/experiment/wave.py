@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -33,19 +33,23 @@ class Wave:
         self.is_whole = True  # false in the middle of a compiled call, when its state cannot be saved
         self._slices = slices
 
-    @staticmethod
-    def start(program: Program, runs: list[Run], stored_parts: list[Params] | None = None) -> "Wave":
+    @classmethod
+    def start(cls, program: Program, runs: list[Run], stored_parts: list[Params] | None = None) -> Self:
         identities = [
             (np.uint32(run.point.config.seed), np.uint32(run.index), hyper_of(run.point.config), stored)
             for run, stored in zip(runs, stored_parts or [None] * len(runs), strict=True)
         ]
         replicas = [identity for identity in identities for _ in range(program.replicas_per_run)]
         slices = [program.compiled["start"](*each, program.offline) for each in _sliced(program, replicas)]
-        return _wave_of(program)(program, slices, len(runs), 0)
+        return cls(program, slices, len(runs), 0)
 
-    @staticmethod
-    def restore(program: Program, replicas: Iterable[RunState], size: int, iteration: int) -> "Wave":
-        return _wave_of(program)(program, list(_sliced(program, replicas)), size, iteration)
+    @classmethod
+    def restore(cls, program: Program, replicas: Iterable[RunState], size: int, iteration: int) -> Self:
+        return cls(program, list(_sliced(program, replicas)), size, iteration)
+
+    @property
+    def updates(self) -> int:
+        return self.schedule.updates_at(self.iteration)
 
     def advance(self, until: int) -> None:
         """Train up to iteration `until`, or to the end of the current phase or round of selection."""
@@ -179,7 +183,7 @@ class _Joined:
         return np.concatenate([local_copy(x).ravel() for x in self._arrays])
 
 
-def _wave_of(program: Program) -> type[Wave]:
+def wave_of(program: Program) -> type[Wave]:
     return PythonWave if program.loop.setup.task.on_host else Wave
 
 

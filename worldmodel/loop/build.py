@@ -26,7 +26,7 @@ from worldmodel.errors import InputError
 from worldmodel.loop.data import Dataset, dataset_of
 from worldmodel.loop.reuse import chosen_parts
 from worldmodel.loop.schedule import Schedule
-from worldmodel.loop.tasks import Tasks
+from worldmodel.loop.tasks import Tasks, machine_task
 from worldmodel.runtime.cache import NO_TRACE_CACHE, TraceCache
 
 ON_THE_HOST = ("steps", "checkpoint", "log", "eval.every", "eval.every_updates", "eval.video_every", "eval.keep_params")
@@ -99,7 +99,9 @@ def build(
     """A stored run `reads_data` no more. If it had a dataset, its results give the `data_spaces`."""
     refuse_unloaded(config)
     tasks = tasks or Tasks()
-    task = tasks.take(config) if config.env else None
+    of_machine = machine_task(config)
+    task = tasks.take(config) if config.env else of_machine
+    data_spaces = of_machine.spaces if of_machine and config.env else None if of_machine else data_spaces
     dataset = dataset_of(config, task) if config.dataset and reads_data else None
     if task is None:
         spaces = dataset.spaces if dataset else data_spaces

@@ -225,7 +225,3 @@ class Message:
     def unpack(self, message: Array) -> PyTree:
         pieces = zip(jnp.split(message, np.cumsum(self._sizes)[:-1]), self._leaves, strict=True)
         return jax.tree.unflatten(self._structure, [x.view(like.dtype).reshape(like.shape) for x, like in pieces])
-
-
-def loop_for(setup: Setup) -> CompiledLoop:
-    return PythonLoop(setup) if setup.task.on_host else CompiledLoop(setup)

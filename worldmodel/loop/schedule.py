@@ -76,7 +76,8 @@ class Schedule:
         """The phase, and the iteration at which it ends."""
         online = iteration >= self.offline
         updates = 1 if not online else self._loop.updates_per_iter if iteration >= self._warm_up else 0
-        end = min(end for end in (self.offline, self._warm_up, self._random, self.iterations) if end > iteration)
+        ends = self.offline, self._warm_up, self._random, self.iterations
+        end = min((end for end in ends if end > iteration), default=INT32_MAX)  # a machine may go on beyond `steps`
         length = np.float32(max(self._config.steps, 1))
         return Phase(np.int32(updates), np.bool_(iteration < self._random), np.bool_(online), length), end
 

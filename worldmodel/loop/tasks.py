@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,15 +10,21 @@ import numpy as np
 
 from environments import Discrete
 from environments.checker import check_structure
+from environments.contract import Other
+from environments.goal import Goal
 from environments.host.task import HostEnvironment, HostTask
 from environments.registry import make_and_wrap
-from environments.spaces.nesting import as_box
+from environments.spaces.actions import Actions
+from environments.spaces.masks import find_masks
+from environments.spaces.nesting import Part, as_box
+from environments.spaces.spaces import Spaces
 from environments.task import SpacesTask, Task
 from worldmodel.config import trees
 from worldmodel.config.loading.auto import TaskFacts
+from worldmodel.config.options.machine import GoalOptions
 from worldmodel.config.options.plug_ins import OBJECT_PREFIX, shown_name, stored_name
 from worldmodel.config.options.schema import Config, EnvOptions
-from worldmodel.errors import InputError, as_input_errors
+from worldmodel.errors import InputError, as_input_errors, blaming_file
 from worldmodel.loop.acting import record_windows
 from worldmodel.loop.data import Dataset, dataset_of
 from worldmodel.migrations.spaces import migrated_environment
@@ -51,7 +58,9 @@ class Tasks:
 
     def facts_of(self, config: Config) -> TaskFacts:
         task = self._task_of(config)
-        if config.env is None:
+        if config.machine and config.machine.spaces:
+            steps, (is_grid, symbols) = config.machine.episode_steps, _declared_looks(task)
+        elif config.env is None:
             rows, steps = self._datasets[-1].rows, config.dataset.max_episode_steps if config.dataset else None
             is_grid = is_small_grid(task) and is_binary(rows.next_obs)
             symbols = not (is_grid or task.images) and has_symbols(task, rows.obs)
@@ -109,11 +118,13 @@ class Tasks:
         self._made = {key: task for key, task in self._made.items() if not task.on_host}
 
     def _task_of(self, config: Config) -> Task:
+        if task := machine_task(config):
+            return task
         if config.env is None:
             self._datasets.append(data := dataset_of(config, None))
             return SpacesTask(data.spaces)
-        task = self._made[_key(config.env, config.migrated)] = self.take(config)
-        return task
+        made = self._made[_key(config.env, config.migrated)] = self.take(config)
+        return made
 
     def _guessed_looks(self, task: Task) -> tuple[bool, bool]:
         """By its bounds: between 0 and 1, an observation most likely holds nothing else."""
@@ -130,6 +141,41 @@ def _looks_of(task: Task, seen: np.ndarray | None) -> tuple[bool, bool]:
     """Whether it shows a grid, and whether symbols: by observations that were `seen` [N, ...], or else by play."""
     is_grid = is_small_grid(task) and shows_binary(task, seen)
     return is_grid, not (is_grid or task.images) and has_symbols(task, seen)
+
+
+def _declared_looks(task: Task) -> tuple[bool, bool]:
+    """A machine's, by its spaces alone. Reals between 0 and 1 are taken for measurements."""
+    is_flags = declares_0_to_1(task) and all(as_box(x.space).dtype.kind != "f" for x in _numeric_parts(task))
+    return _looks_of(task, np.full((1, task.observations.size), 1.0 if is_flags else 0.5))
+
+
+def _numeric_parts(task: Task) -> list[Part]:
+    return [part for part in task.observations.parts if not isinstance(part.space, Other)]
+
+
+def machine_task(config: Config) -> Task | None:
+    """Of the spaces that a config holds for its machine. A plant that was fitted has its dataset's instead."""
+    if not ((machine := config.machine) and machine.spaces):
+        return None
+    with blaming_file("machine.spaces"), as_input_errors():
+        stored = Spaces.from_json(machine.spaces)
+        spaces = Spaces(stored.observations, Actions(stored.actions.own, config.agent.needs_discrete()))
+        example = np.ones(sum(spaces.actions.counts), bool) if machine.masks else None
+        task = SpacesTask(replace(spaces, masks=find_masks(spaces.actions, spaces.observations, example)))
+    if machine.masks and not task.masks:
+        raise InputError("machine.masks: has no effect, as the actions are continuous")
+    task.name, task.goal = "the machine", _goal_of(machine.goal, task) if machine.goal else None
+    return task
+
+
+def _goal_of(options: GoalOptions, task: Task) -> Goal:
+    if options.indices is None and not task.observations.has_goals:
+        raise InputError("machine.goal.indices: required, as the observations have no achieved_goal and desired_goal")
+    indices = options.indices or range(task.observations.size)[task.observations.parts[1].place]
+    goal = Goal(task.observations.size - len(indices), indices, **trees.without(options.as_dict(), "indices"))
+    if problems := [f"machine.{problem}" for problem in goal.problems(task.obs_spec.shape)]:
+        raise InputError(*problems)
+    return goal
 
 
 def build_task(

@@ -47,6 +47,7 @@ class TimeStep(NamedTuple):
     first: Array  # [E], true at the start of an episode
     extras: Extras = None  # what the agent stores of the simulator's state; None where that is not at hand
     action_mask: Any = None  # [E, A], of the legal actions, if the task has masks
+    inputs: Any = None  # [E, 1 + N, G]: a plant's, from the present row on
 
     @staticmethod
     def at_start(obs: Array, actions: Box | Discrete, action_mask: Array | None = None) -> "TimeStep":
@@ -175,6 +176,14 @@ class ImaginingModel(Model, ABC):
     def member_disagreement(self, params: Params, state: State, action: Array) -> Array | None:
         """[B], if it is an ensemble: how far its members differ on this step, where 1 is usual on real rows."""
         return None
+
+    def usual_sizes(self, params: Params) -> tuple[Array, Array | float]:
+        """The usual sizes of the observations' deviations [O], and of the reward, if it keeps track of them."""
+        return jnp.ones(self.obs_size), 1.0
+
+    def unbounded(self, params: Params) -> Params:
+        """The same model, but free to forecast beyond the range of what it has seen."""
+        return params
 
     def with_given(self, params: Params, state: State, given: Array) -> State:
         """The state, had its newest observation held the entries of `given` [B, O] that are not NaN."""

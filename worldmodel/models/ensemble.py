@@ -33,6 +33,7 @@ FIRST_DISAGREEMENT = 0.1
 LEAST_USUAL = 0.01  # a floor, so that tiny disagreements do not cost trust or earn a bonus
 LARGEST_DISAGREEMENT = 10.0  # that a bonus or a penalty counts
 SHOCK_CHANCE = 0.1
+UNBOUNDED_RANGES = 100.0
 
 
 class MemberOutputs(NamedTuple):
@@ -155,6 +156,13 @@ class Ensemble(ModelWithHeads):
 
     def member_disagreement(self, params: Params, state: Array, action: Array) -> Array:
         return self._spread(params, self.predict(params, state, action)) / self._usual(params)
+
+    def unbounded(self, params: Params) -> Params:
+        if (seen := params[STATISTICS].get("obs")) is None:
+            return params
+        room = UNBOUNDED_RANGES * (seen["high"] - seen["low"]) * (1 - seen["two_valued"])
+        seen = seen | {"low": seen["low"] - room, "high": seen["high"] + room}
+        return params | {STATISTICS: params[STATISTICS] | {"obs": seen}}
 
     def step(self, params: Params, state: Array, action: Array, key: Array) -> Array:
         return self._sample(params, state, action, self.predict(params, state, action), 1.0, key)

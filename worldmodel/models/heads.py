@@ -94,6 +94,10 @@ class ModelWithHeads(TrainedModel):
     def reward_unit(self, params: Params) -> Array | float:
         return magnitude(params[STATISTICS]["reward"]) if self.normalizes else 1.0
 
+    def usual_sizes(self, params: Params) -> tuple[Array, Array | float]:
+        seen = params[STATISTICS].get("obs") if self.normalizes else None
+        return Scale.of(seen).unit if seen else jnp.ones(self.obs_size), self.reward_unit(params)
+
     def _scaled_inputs(self, params: Params, states: State, actions: Array, next_states: State) -> tuple[Features, ...]:
         if self.features_are_observations:
             states, next_states = jax.tree.map(partial(self.scaled_obs, params), (states, next_states))

@@ -37,6 +37,7 @@ class Scenario(NamedTuple):
 
     given: Array | None = None  # [H, B, O]: each step's next observation, with NaN for every entry to be predicted
     reward: Callable[[Array, Array, Array], Array] | None = None  # of flat (obs, action, next_obs) [H, B, ...]
+    penalty: Callable[[Array], Array] | None = None  # of the next observations [H, B, O], to take from the rewards
 
 
 class Rollout(NamedTuple):

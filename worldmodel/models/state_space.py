@@ -32,7 +32,7 @@ from worldmodel.networks.layers import MLP
 from worldmodel.networks.observations import flatten
 from worldmodel.networks.one_hot import Features, dense
 from worldmodel.replay.ring import Transition
-from worldmodel.replay.samplers import as_windows, in_first_episode
+from worldmodel.replay.samplers import as_rows, as_windows, episode_starts, in_first_episode
 
 LAGS = 10  # L: the rows of the autoregression, and the longest delay that the dynamics read directly
 OBSERVED_RATE = 1.5  # r of an observation, in its usual changes
@@ -40,6 +40,7 @@ HIDDEN_RATES = 0.5, 0.03  # the others' range, so that both quick and slow state
 FIRST_DECAY, FIRST_COUPLING, ENCODER_SCALE = 0.3, 0.2, 0.3
 DELAY_PRIOR = 3.0  # how much harder the weights of earlier actions are pulled towards 0
 FURTHEST_HIDDEN = 30.0
+ADAPTATION_RIDGE = 1e-3  # directions in which new rows vary less than this keep their weights for longer
 ECHO = 1e-5  # deviations: a reading as near to the forecast as this is that forecast, fed back
 
 
@@ -151,6 +152,27 @@ class StateSpace(ModelWithHeads, RecurrentModel):
         )
         terms = jax.tree.map(jnp.mean, terms)
         return WindowLoss(weighted_sum(hyper, terms), terms, windows)
+
+    def with_linear_adapted(self, params: Params, windows: Transition, share: Array) -> Params:
+        """Each linear model moves by that `share` towards least squares on real windows [B, T, ...].
+
+        It is Gauss-Newton on the errors one step ahead, which feedback does not mislead.
+        """
+        obs, next_obs = (scale_of(params, "obs").standardised(x) for x in (windows.obs, windows.next_obs))
+        actions = scale_of(params, "action").standardised(self.numbers(windows.action))
+        lagged = np.arange(obs.shape[1] - self.lags + 1)[:, None] + np.arange(self.lags)[None]
+        rows, actions, changes = as_rows((obs[:, lagged], actions[:, lagged], (next_obs - obs)[:, self.lags - 1 :]))
+        is_whole = ~episode_starts(windows)[:, lagged[:, 1:]].any(axis=2).reshape(-1, 1)
+        is_read = jnp.append(jnp.ones(rows[0, 1:].size), ~are_counters(params[STATISTICS]["history"]))
+        inputs = is_whole * jnp.hstack([_offsets(rows) * is_read[None], flatten(actions), jnp.ones((len(rows), 1))])
+        gram = inputs.T @ inputs / len(inputs) + ADAPTATION_RIDGE * jnp.eye(inputs.shape[1])
+
+        def adapted(linear: Array) -> Array:
+            return linear + share * jnp.linalg.solve(gram, inputs.T @ (changes - inputs @ linear) / len(inputs))
+
+        blend = params[STATISTICS]["blend"]
+        members = jax.vmap(adapted)(blend["member_linear"])
+        return with_blend(params, linear=adapted(blend["linear"]), member_linear=members)
 
     def reading_losses(self, params: Params, rows: Transition) -> dict[str, Array]:
         """The heads' losses on real rows [B, ...]."""
@@ -307,11 +329,15 @@ def _regressed(coefficients: Array, rows: Array, lagged: Array) -> tuple[Array, 
     own, driven = jnp.split(coefficients[:-1], [rows[0].size])
 
     def advance(rows: Array, pushed: Array) -> tuple[Array, Array]:
-        newest = rows[:, -1:]
-        obs = newest[:, 0] + flatten(jnp.concatenate([rows[:, :-1] - newest, newest], axis=1)) @ own + pushed
+        obs = rows[:, -1] + _offsets(rows) @ own + pushed
         return jnp.concatenate([rows[:, 1:], obs[:, None]], axis=1), obs
 
     return _along_time(advance, rows, jax.lax.collapse(lagged, 2) @ driven + coefficients[None, -1:])
+
+
+def _offsets(rows: Array) -> Array:
+    """[B, L · O]: the older rows less the newest, and then that."""
+    return flatten(jnp.concatenate([rows[:, :-1] - rows[:, -1:], rows[:, -1:]], axis=1))
 
 
 def _along_time(advance: Callable[..., tuple[Array, Array]], state: Array, inputs: PyTree) -> tuple[Array, Array]:

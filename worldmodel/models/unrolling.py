@@ -52,10 +52,11 @@ def unroll(
         states = _prepended(starts, kept)
         rollout = Rollout(model.features(states), actions, *model.outcomes(params, without_last(states), taken, kept))
     rollout = rollout._replace(log_probabilities=log_probabilities)
-    if scenario.reward is None:
+    if not (scenario.reward or scenario.penalty):
         return rollout
     obs = model.decode(params, rollout.features)
-    return rollout._replace(rewards=scenario.reward(obs[:-1], taken, obs[1:]))
+    rewards = scenario.reward(obs[:-1], taken, obs[1:]) if scenario.reward else rollout.rewards
+    return rollout._replace(rewards=rewards - scenario.penalty(obs[1:]) if scenario.penalty else rewards)
 
 
 def _corrected(

@@ -21,17 +21,17 @@ from worldmodel.maths.host_functions import differentiable
 from worldmodel.maths.pytrees import Params, gradient_only
 from worldmodel.maths.scales import along
 from worldmodel.models.recent_rows import scale_of
+from worldmodel.planners.limits import Limits
 
 # Of readings with their inputs [..., O + G], actions [..., A], and the next readings with their inputs. It gives [...].
 Cost = Callable[[Array, Array, Array], Array]
 
 LIMIT_WEIGHT, LINEAR_FROM = 400.0, 0.1  # of a violation's square, and where that turns linear, in deviations
 MOVE_WEIGHT = 0.005  # of the square of an action's step, so that plans which cost the same do not jitter
-WIDEST_MARGIN = 0.4  # of the room between two limits
 TRIED_ROWS = 256
 
 
-class Problem:
+class Problem(Limits):
     """Its arrays are in the columns' own units. *Unit* actions go from −1 to 1."""
 
     def __init__(self, options: DatasetOptions, space: Actions) -> None:
@@ -43,15 +43,13 @@ class Problem:
         )
         count, limits = len(self.actions), options.limits or {}
         self.are_immediate = np.array(options.are_immediate[count:], bool)
-        self.floors, self.ceilings = _bounds(limits, self.observations, -np.inf, np.inf)
         self.input_low, self.input_high = (
             np.asarray(space.low[count:], np.float32),
             np.asarray(space.high[count:], np.float32),
         )
-        self.low, self.high = _bounds(limits, self.actions, space.low[:count], space.high[:count])
-        self.max_change = np.asarray(
-            [(options.max_change or {}).get(name, np.inf) for name in self.actions], np.float32
-        )
+        observed = _bounds(limits, self.observations, -np.inf, np.inf)
+        chosen = _bounds(limits, self.actions, space.low[:count], space.high[:count])
+        super().__init__(observed, chosen, np.array([(options.max_change or {}).get(x, np.inf) for x in self.actions]))
         self.levels = [(options.levels or {}).get(name) for name in self.actions]
         for place, name in enumerate(self.actions):
             self._check_action(place, name, *limits.get(name, (None, None)))
@@ -80,8 +78,7 @@ class Problem:
 
         A gradient passes through the choice of a level as if there were none.
         """
-        reach = jnp.where(has_last[..., None], along(last, np.minimum(self.max_change, 1e30)), 1e30)
-        actions = jnp.clip(jnp.clip(wanted, last - reach, last + reach), along(last, self.low), along(last, self.high))
+        actions, reach = super().allowed(wanted, last, has_last), self._reach(last, has_last)
         columns = list(jnp.split(actions, len(self.actions), axis=-1))
         for place, levels in enumerate(self.levels):
             if levels:
@@ -94,12 +91,6 @@ class Problem:
     def exactly(self, actions: np.ndarray) -> list[float]:
         """Actions [A] in the fewest digits that float32 tells apart, so that a level of 0.1 is 0.1."""
         return [float(str(x)) for x in np.asarray(actions, np.float32)]
-
-    def excess(self, obs: Array, margins: Array | float) -> Array:
-        """[..., O]: how far observations are beyond their limits, once those are drawn in by the `margins`."""
-        floors, ceilings = (along(obs, np.clip(x, -1e30, 1e30)) for x in (self.floors, self.ceilings))
-        margins = jnp.minimum(margins, WIDEST_MARGIN * (ceilings - floors))
-        return jnp.maximum(jnp.maximum(floors + margins - obs, obs + margins - ceilings), 0)
 
     def penalty(self, params: Params, obs: Array, margins: Array, moves: Array) -> Array:
         """[...], in units of the cost's `spread`, for observations [..., O] and the unit actions' `moves` [..., A]."""

@@ -104,7 +104,7 @@ class OutsideFolds:
 
 @dataclass(frozen=True)
 class AroundRows:
-    """Windows around rows that are drawn uniformly, as `windows_around` gives them."""
+    """Windows around rows that are drawn uniformly. The newest row ends an episode, and the oldest then follows it."""
 
     batch_size: int
     context: int
@@ -114,8 +114,11 @@ class AroundRows:
     def __call__(
         self, key: Array, ring: Transition, cursor: Cursor, index: PyTree = None, hyper: PyTree = None
     ) -> Transition:
-        starts = jax.random.randint(key, (self.batch_size,), 0, len(ring.reward))
-        return windows_around(jax.tree.map(lambda x: x[:, 0], ring), starts, self.context, self.steps)
+        filled = jnp.maximum(cursor.filled, 1)
+        starts = jax.random.randint(key, (self.batch_size,), 0, filled)
+        places = (starts[:, None] + np.arange(-self.context, self.steps)[None]) % filled
+        windows = gather(ring, (cursor.head - filled + places) % len(ring.reward), jnp.zeros((1, 1), jnp.int32))
+        return windows._replace(truncated=windows.truncated | (places == filled - 1))
 
 
 def windows_around(rows: Transition, starts: Any, context: int, steps: int) -> Transition:

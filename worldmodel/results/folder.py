@@ -10,6 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from worldmodel.datasets.journal import FILE_NAME
 from worldmodel.errors import InputError
 from worldmodel.runtime.files import check_writable, write_text, writing
 
@@ -37,6 +38,7 @@ class RunFolder:
         self.fit_report = self.path / "fitted.html"
         self.fitted_steps = self.path / "fitted.npy"
         self.assessment = self.path / "assessed.html"
+        self.steps = self.path / FILE_NAME  # a machine's, which no command ever removes
         self.checkpoints = self.path / "checkpoints"
         self.waves = self.checkpoints / "waves.json"
         self.snapshots = self.path / "snapshots"
@@ -60,6 +62,11 @@ class RunFolder:
     def tested(self) -> "RunFolder":
         """Of a fit: the model that was tested, before another learned from the held-out rows too."""
         return RunFolder(self.path / "tested-model")
+
+    @property
+    def origin(self) -> "RunFolder":
+        """Of a machine's run: a copy of the run and of the tables that it began from."""
+        return RunFolder(self.path / "begun-from")
 
     @property
     def is_half_replaced(self) -> bool:

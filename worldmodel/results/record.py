@@ -27,10 +27,17 @@ class Record:
         self.config = config
         self.runs = runs
         self.meta = meta
-        self.diverged = np.zeros(len(runs), bool)
-        self._lengths = np.zeros(len(runs), int)
+        self.clear()
+
+    def clear(self) -> None:
+        count = len(self.runs)
+        self.diverged = np.zeros(count, bool)
+        self._lengths = np.zeros(count, int)
         self._capacity = 16
-        self._table: Table = {name: np.full((self._capacity, len(runs)), np.nan) for name in (*CLOCKS, "score")}
+        self._table: Table = {name: np.full((self._capacity, count), np.nan) for name in (*CLOCKS, "score")}
+
+    def forget(self, metric: str) -> None:
+        self._table[metric][:] = np.nan
 
     def append(self, run_ids: Sequence[int], rows: Table) -> None:
         """Add evaluations [n, len(run_ids)] of runs that have had equally many."""

@@ -23,17 +23,25 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> int:
     config, overrides = experiment_of(options)
     with catching_stop_signals() as stop:
-        from worldmodel.config.loading.plan import name_of
+        from worldmodel.config.loading.plan import is_of_a_machine, name_of
         from worldmodel.experiment.experiment import Experiment
         from worldmodel.experiment.training import Training, as_begun
         from worldmodel.results.folder import RunFolder
-        from worldmodel.runtime.hosts import is_leader, join_hosts
+        from worldmodel.runtime.hosts import join_hosts
 
         if options.distributed or options.coordinator or options.process:
             join_hosts(options.coordinator, options.process, options.devices)
         folder = RunFolder(options.output or Path("runs") / name_of(config, overrides))
         if options.shard and not options.output:
             folder = folder.shard(*options.shard)
+        if is_of_a_machine(config, overrides):
+            from worldmodel.machine.training import train_on_machine
+
+            if options.dry_run:
+                raise InputError("--dry-run: would have to connect to the machine; leave out --one-machine for it")
+            shares = options.only, options.shard, options.distributed, options.coordinator
+            results = train_on_machine(config, overrides, folder, stop, options.model, options.resume, shares)
+            return _told(results, folder, " with --resume")
         begun = as_begun(folder, options.resume, config, overrides)
         share = options.only, options.shard, options.devices
         with impatiently():
@@ -46,8 +54,15 @@ def run(options: Namespace) -> int:
         results = training.run(options.resume, options.overwrite)
     if training.had_finished:
         print(f"{folder.path} had already finished; a larger `steps` extends it", file=sys.stderr)
+    flag = " with --resume" + " in place of --overwrite" * options.overwrite if training.has_written else ""
+    return _told(results, folder, flag)
+
+
+def _told(results: dict[str, Any], folder: Any, flag: str) -> int:
+    """Say how it ended, and give the exit status."""
+    from worldmodel.runtime.hosts import is_leader
+
     if not results["meta"]["finished"]:
-        flag = " with --resume" + " in place of --overwrite" * options.overwrite if training.has_written else ""
         print(f"stopped; to go on, repeat the command{flag} ({folder.path})", file=sys.stderr)
         return EXIT_STOPPED
     if is_leader():
@@ -79,7 +94,8 @@ def _summary(results: dict[str, Any]) -> str:
         score = f"last score {sum(last) / len(last):.4g}"
         if min(last) < max(last):
             score += f", from {min(last):.4g} to {max(last):.4g}"
-        score = "not evaluated, as there is no environment" if runs[0].options.get("env") is None else score
+        if not (runs[0].options.get("env") or runs[0].options.get("machine")):
+            score = "not evaluated, as there is no environment"
         lines.append(counted(", ".join(filter(None, [describe(runs[0], keys), score])), runs))
     return "\n".join(lines)
 

@@ -29,7 +29,7 @@ from worldmodel.errors import InputError
 _READ = (
     *("env", "dataset", "offline_updates", "agent.memory", "agent.effort", "agent.model.kind", "agent.learner.kind"),
     *("agent.window_length", "agent.learner.real_n_step"),
-    *("loop.num_envs", "loop.steps_per_iter", "loop.learning_starts", "loop.devices_per_run"),
+    *("loop.num_envs", "loop.steps_per_iter", "loop.learning_starts", "loop.devices_per_run", "machine"),
 )
 _OWN = {"agent.memory", "agent.effort"}  # which the agent that is written out does not have
 WITHOUT_MEMORY = ("replay", "perfect", "observation", "ensemble", "latent")
@@ -99,8 +99,8 @@ class Auto:
     def _choice(self, variant: Variant, setting: Tree) -> Tree:
         raw = at_sweep_point(trees.without(variant.raw, *_swept_switch(variant)), setting)
         read = {path: trees.get(raw, path) for path in (*_READ, "agent.imagine")}
-        if read["agent.effort"] is None:  # a stored run's keys must stay as they are
-            del read["agent.effort"]
+        # A stored run's keys must stay as they are.
+        read = {path: x for path, x in read.items() if x is not None or path not in ("agent.effort", "machine")}
         key = json.dumps([variant.label, setting, read], default=stored_name, sort_keys=True)
         self.choices[key] = self.earlier.get(key) or _choose(_parsed(raw).config, raw, self.facts_of)
         return self.choices[key]
@@ -168,9 +168,13 @@ def _parsed(raw: Tree) -> Parsed:
 
 
 def _lengths(raw: Tree) -> Tree:
+    is_machine = trees.get(raw, "machine") is not None
+    lengths: Tree = {"num_seeds": 1} if is_machine else {}
     if trees.get(raw, "dataset") is None:
-        return {}
-    return {"offline_updates": OFFLINE_UPDATES} | ({} if trees.get(raw, "env") else {"steps": 0})
+        return lengths
+    return (
+        lengths | {"offline_updates": OFFLINE_UPDATES} | ({} if is_machine or trees.get(raw, "env") else {"steps": 0})
+    )
 
 
 def _unchosen(variant: Variant) -> Variant:
@@ -248,6 +252,8 @@ def _settings_for(config: Config, raw: Tree, facts: TaskFacts, model: str, learn
         parts.append({"agent": {"model": {"bonus": 0}}})
     if trees.get(settings["actions"][facts.actions], "loop.bursts") is not None:
         parts.append({"loop": {"bursts": {"fade_steps": exploring}}})
+    if config.machine:
+        parts.append(settings["on a machine"])
     if config.dataset:
         parts += [settings["offline"]["shared"], settings["offline"].get(model, {})]
     return reduce(trees.merge, parts)
@@ -341,15 +347,18 @@ def _schedule(config: Config, raw: Tree, options: Tree, effort: float) -> Tree:
     each = loop.steps_per_iter if trees.has(raw, "loop.steps_per_iter") else math.ceil(between / loop.num_envs)
     iteration = each * loop.num_envs
     warm_up = trees.get(raw, "loop.learning_starts")
+    learning_starts = warm_up
     if type(warm_up) not in (int, float):
-        warm_up = max(min(steps // 10, LONGEST_WARM_UP), window * loop.num_envs)
+        learning_starts = warm_up = max(min(steps // 10, LONGEST_WARM_UP), window * loop.num_envs)
+        if config.machine and config.machine.limits and not config.machine.fallback:
+            learning_starts = min(warm_up, 2 * window)  # so that the model soon checks the random actions
     return {
         "steps": steps,
         "offline_updates": config.offline_updates,
         "loop": {
             "steps_per_iter": each,
             "updates_per_iter": max(round(effort * iteration / per_update), 1),
-            "learning_starts": warm_up,
+            "learning_starts": learning_starts,
             "random_steps": 0 if config.dataset else warm_up,
             "buffer_size": min(max(steps, loop.buffer_size), LARGEST_REPLAY),
         },

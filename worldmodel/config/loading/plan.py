@@ -9,7 +9,7 @@ from typing import Any
 from worldmodel.config import trees
 from worldmodel.config.loading.auto import Auto, without_a_task
 from worldmodel.config.loading.flat import AGENT_TYPES, clean_flat, in_flat_terms, is_flat, model_kind, to_nested
-from worldmodel.config.loading.layers import Draft, Variant, check_size, expanded, layered
+from worldmodel.config.loading.layers import Draft, Variant, check_size, expanded, flattened, layered
 from worldmodel.config.loading.reading import WHAT_A_CONFIG_NEEDS, is_finite, plain
 from worldmodel.config.loading.sources import ConfigLike, as_read, find
 from worldmodel.config.loading.suites import on_every_task
@@ -197,6 +197,11 @@ def _with_defaults(variant: Variant, defaults: Tree) -> Variant:
         if any(config and trees.has(config.as_dict(), path) for config in configs):
             variant = changed
     return variant
+
+
+def is_of_a_machine(config: ConfigLike, overrides: Mapping[str, Any]) -> bool:
+    written = trees.merge(flattened(find(config).with_parents()), as_read(trees.from_paths(plain(overrides))))
+    return trees.get(written, "machine") is not None
 
 
 def name_of(config: ConfigLike, overrides: Mapping[str, Any] | None) -> str:

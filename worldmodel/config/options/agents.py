@@ -84,7 +84,7 @@ class ModelBasedOptions(Component, AgentOptions):
     """A learner trained on the rollouts of a model."""
 
     implementation = "worldmodel.agents.model_based:ModelBasedAgent"
-    splits_over_devices = loads_parts = True
+    splits_over_devices = loads_parts = foresees = True
     batch_options = ("batch_size", "rollout_batch_size", "learner_batch_size", "real_batch_size")
 
     kind: Literal["model_based"] = "model_based"
@@ -189,6 +189,8 @@ class ModelBasedOptions(Component, AgentOptions):
             yield "loop.devices_per_run", "must be 1, as only our learners and their subclasses share their gradients"
         if self.used_model.kind == "perfect" and self.planner and config.eval.env:
             yield "eval.env", "cannot be searched with the perfect model, which simulates `env`"
+        if self.used_model.kind == "perfect" and config.machine:
+            yield "agent.model.kind", "perfect needs a simulator, which a machine has not"
         if self.used_model.kind == "perfect" and config.dataset:
             yield "agent.model.kind", "perfect starts from the simulator's states, which a dataset does not hold"
         yield from _conflicts_of_history(self, self.used_model, config)
@@ -235,31 +237,40 @@ class DPCOptions(Component, AgentOptions):
     """A plant's policy, which descends its cost through a fitted model. `worldmodel train --model` sets it up."""
 
     implementation = "worldmodel.agents.dpc:DPC"
-    loads_parts = takes_inputs = solves_problems = True
+    loads_parts = takes_inputs = solves_problems = foresees = True
 
     kind: Literal["dpc"] = "dpc"
     model: StateSpaceOptions = StateSpaceOptions()
     batch_size: Size = Field(20, description="Stretches of the log that are played in each update.")
     horizon: Size = Field(96, description="The steps of each.")
     lr: Weight = Field(0.003, description="The step size.")
+    halving: Size = Field(300, description="It is divided by 1 + updates / halving.")
+    online_lr: Weight = Field(0.0004, description="On a machine, the step size once that takes steps.")
+    adaptation: Probability = Field(
+        0.01, description="There, the share of the way to its best fit that the linear model moves in each update."
+    )
     network: NetworkOptions = with_defaults(EnsembleNetworkOptions, hidden_units=96)()
-    optimiser: OptimiserOptions = with_defaults(
-        OptimiserOptions, eps=1e-8, weight_decay=0.0, clip_norm=1.0, halving=300
-    )()
+    optimiser: OptimiserOptions = with_defaults(OptimiserOptions, eps=1e-8, weight_decay=0.0, clip_norm=1.0)()
 
     def conflicts(self) -> Iterator[tuple[str, str]]:
         if self.batch_size % (half := self.model.members // 2):
             yield "batch_size", f"must be a multiple of {half}, as each member that plans has stretches of its own"
-        usual = StateSpaceOptions()
-        for name in ("lr", "optimiser", "extra_losses", "ignored", *(x for x, _ in usual if x.endswith("_weight"))):
-            if getattr(self.model, name) != getattr(usual, name):
-                yield f"model.{name}", "has no effect, as the model stays as it was fitted"
 
     def conflicts_with(self, config: Any) -> Problems:
-        if config.steps or not (config.dataset and config.dataset.observations):
+        usual = StateSpaceOptions()
+        of_training = "lr", "optimiser", *(name for name, _ in usual if name.endswith("_weight"))
+        for name in ("extra_losses", "ignored", *(() if config.machine else of_training)):
+            if getattr(self.model, name) != getattr(usual, name):
+                yield f"agent.model.{name}", "has no effect, as the model stays as it was fitted"
+        for name in ("online_lr", "adaptation"):
+            if not config.machine and getattr(self, name) != DPCOptions.model_fields[name].default:
+                yield f"agent.{name}", "has no effect without a machine"
+        if (config.steps and not config.machine) or not (config.dataset and config.dataset.observations):
             yield "agent.kind", "dpc learns in the model of a table, so it takes that as its dataset, and 0 steps"
         elif config.env and config.dataset.inputs:
             yield "env", "cannot give this policy its inputs; use load_policy, or its assess"
+        if config.machine and self.batch_size % self.model.members:
+            yield "agent.batch_size", f"must be a multiple of {self.model.members}, as each member goes on learning"
 
 
 class AutoOptions(ModelBasedOptions):

@@ -20,6 +20,7 @@ class AgentOptions(Section):
     has_policy: ClassVar[bool] = True
     takes_inputs: ClassVar[bool] = False  # a table's, which follow the actions in each row, and are not its to choose
     solves_problems: ClassVar[bool] = False  # it takes the argument `dataset`, with a plant's cost and limits
+    foresees: ClassVar[bool] = False  # it takes the argument `machine`, and may keep that one's limits
     reads_dataset_extras: ClassVar[bool] = False  # a dataset's rows come with `DatasetExtras`
 
     def rows_per_window(self) -> int:

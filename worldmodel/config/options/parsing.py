@@ -44,7 +44,7 @@ class Parsed:
 
 def parse(raw: dict[str, Any]) -> Parsed:
     parsed = Parsed()
-    if trees.get(raw, "env") is None and trees.get(raw, "dataset") is None:
+    if all(trees.get(raw, source) is None for source in ("env", "dataset", "machine")):
         parsed.invalid["env"] = "required"
     parsed.config = _section(Config, raw, "", parsed)
     if any(path.split(".")[0] == "env" for path in parsed.invalid) and parsed.config and parsed.config.env is None:

@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field, ValidationInfo, field_validator
 
 from worldmodel.config.options.agents import AutoOptions, DPCOptions, ModelBasedOptions, ModelOnlyOptions
 from worldmodel.config.options.capabilities import AgentOptions, Problems
+from worldmodel.config.options.machine import MachineOptions
 from worldmodel.config.options.model_free import CRLOptions, ReBRACOptions, SACOptions, TD3Options
 from worldmodel.config.options.plug_ins import Unloaded, shown_name
 from worldmodel.config.options.population import PopulationOptions
@@ -158,6 +159,7 @@ class Config(Section):
     loop: LoopOptions = Field(LoopOptions(), validate_default=True)
     init_from: InitFromOptions | None = None
     dataset: DatasetOptions | None = None
+    machine: MachineOptions | None = None
     population: PopulationOptions | None = None
     eval: EvalOptions = EvalOptions()
     checkpoint: CheckpointOptions = CheckpointOptions()
@@ -180,6 +182,7 @@ class Config(Section):
     def conflicts(self) -> Problems:
         """Options of different sections that are valid alone, but not together."""
         yield from _with_a_dataset(self) if self.dataset else _without_a_dataset(self)
+        yield from _on_a_machine(self) if self.machine else ()
         if self.eval.every_updates and not self.offline_updates:
             yield "eval.every_updates", "has no effect without offline_updates"
         if self.population and self.population.pbt and not self.steps:
@@ -192,7 +195,7 @@ class Config(Section):
 
 def _beyond_the_agent(config: Any) -> Problems:
     agent, name = config.agent, shown_name(config.agent.kind)
-    if config.init_from and not agent.loads_parts:
+    if config.init_from and not agent.loads_parts and (config.init_from.freeze or not config.machine):
         yield "init_from", f"loads a model or a learner, and {name} has neither"
     if config.dataset and (config.dataset.inputs or config.dataset.immediate) and not agent.takes_inputs:
         yield (
@@ -234,5 +237,18 @@ def _with_a_dataset(config: Any) -> Problems:
     for name in ("action_low", "action_high"):
         if config.env and getattr(config.dataset, name):
             yield f"dataset.{name}", "has no effect, as the bounds are the environment's"
-    if config.env is None and (config.steps or config.eval.env or config.eval.video_every):
+    if not (config.env or config.machine) and (config.steps or config.eval.env or config.eval.video_every):
         yield "env", "required, unless steps is 0 and nothing is evaluated"
+
+
+def _on_a_machine(config: Any) -> Problems:
+    for path in ("num_seeds", "loop.num_envs", "loop.devices_per_run"):
+        if config.value_at(path) > 1:
+            yield path, "must be 1, as there is one machine"
+    if config.population:
+        yield "population", "needs an environment for each member, and there is one machine"
+    for name in ("env", "video_every"):
+        if getattr(config.eval, name):
+            yield f"eval.{name}", "has no effect on a machine, whose scores are those of its training"
+    if not config.steps:
+        yield "steps", "must be at least 1 on a machine"

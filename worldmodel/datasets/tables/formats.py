@@ -40,7 +40,7 @@ _COUNTS_ITSELF = re.compile(r"(?i).*(time|date|step|sample|index|count).*|[tkin]
 
 def read_cells(source: str, wanted: list[str], options: DatasetOptions) -> Cells:
     if (frame := data_frame_at(source)) is not None:
-        return _of_data_frame(frame)
+        return of_data_frame(frame)
     path = Path(source).expanduser()
     with path.open("rb") as file:
         mark = file.read(16)
@@ -53,7 +53,7 @@ def read_cells(source: str, wanted: list[str], options: DatasetOptions) -> Cells
     return read_csv(path, wanted, options.encoding)
 
 
-def _of_data_frame(frame: pd.DataFrame, kind: str = "DataFrame") -> Cells:
+def of_data_frame(frame: pd.DataFrame, kind: str = "DataFrame") -> Cells:
     """An index is a column too, unless it is nameless numbers. It comes last, so the others keep their numbers."""
     index, frame = frame.index, frame.reset_index(drop=True)
     if any(index.names) or index.dtype.kind not in "biuf":
@@ -68,7 +68,7 @@ def _read_parquet(path: Path) -> Cells:
 
     metadata = read_metadata(path)
     check_fits(24 * metadata.num_rows * metadata.num_columns)
-    return _of_data_frame(pd.read_parquet(path), "Parquet")
+    return of_data_frame(pd.read_parquet(path), "Parquet")
 
 
 def _read_workbook(path: Path, wanted: list[str], sheet: str | None) -> Cells:

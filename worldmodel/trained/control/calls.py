@@ -1,6 +1,5 @@
 """What a plant's controller and its policy share: being called with named readings, and being assessed."""
 
-from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 from jax import Array
 
 from worldmodel.config.data_frames import as_path
@@ -21,9 +19,9 @@ from worldmodel.planners.closed_loop import Past, Remembered
 from worldmodel.results.outputs import check_output, files_read
 from worldmodel.runtime.files import replacing
 from worldmodel.trained.control.assessing import Control, assessed
+from worldmodel.trained.control.readings import named_numbers, rows_of_inputs
 from worldmodel.trained.control.report import assessment_page
 from worldmodel.trained.forecasting.held_out import rows_of_file
-from worldmodel.trained.inputs import LARGEST, by_name
 from worldmodel.trained.stored import PathLike
 
 
@@ -52,7 +50,7 @@ class PlantCalls:
         """
         problem, remembered = self._problem, self._remembered
         obs, present = np.split(
-            _numbers(reading, [*problem.observations, *problem.inputs], "reading"), [len(problem.observations)]
+            named_numbers(reading, [*problem.observations, *problem.inputs], "reading"), [len(problem.observations)]
         )
         names = np.array([*problem.observations, *problem.inputs])
         if self._inputs is None and (missing := names[np.isnan(np.append(obs, present))]).size:
@@ -60,7 +58,7 @@ class PlantCalls:
         inputs = self._inputs_from(present, ahead)
         if applied is not None:
             remembered = self._having_applied(
-                _numbers(applied, problem.actions, "applied", partly=True), obs, inputs[0]
+                named_numbers(applied, problem.actions, "applied", partly=True), obs, inputs[0]
             )
 
         past = self._past(remembered, obs[None], inputs[None, 0])
@@ -104,16 +102,9 @@ class PlantCalls:
 
     def _inputs_from(self, present: np.ndarray, ahead: Any) -> np.ndarray:
         """[1 + N, G], where a missing value is the one before it; and a present one, what was expected."""
-        names, count = self._problem.inputs, self.control.preview
-        rows = np.full((1 + count, len(names)), np.nan, np.float32)
+        count = self.control.preview
         expected = present if self._inputs is None else self._inputs[min(1, count)]
-        rows[0] = np.where(np.isnan(present), expected, present)
-        if ahead is not None and names:
-            for place, values in enumerate(_named(ahead, names, "ahead").values()):
-                coming = _as_numbers(values, f"ahead: {names[place]}").ravel()[:count]
-                rows[1 : 1 + len(coming), place] = coming
-        known = np.maximum.accumulate(np.arange(len(rows))[:, None] * ~np.isnan(rows), axis=0)
-        return np.take_along_axis(rows, known, axis=0)
+        return rows_of_inputs(self._problem.inputs, np.where(np.isnan(present), expected, present), ahead, count)
 
     def _having_applied(self, actions: np.ndarray, obs: np.ndarray, inputs: np.ndarray) -> Remembered:
         """At the first call, the plant is taken to have rested under them."""
@@ -151,33 +142,3 @@ class PlantCalls:
             return Remembered.after(self._problem, past, actions, inputs), memory, actions
 
         return jax.jit(decide)
-
-
-def _named(values: Any, names: list[str], what: str) -> Mapping[str, Any]:
-    if (named := by_name(values, names, f"{what}: was given")) is None:
-        raise InputError(f"{what}: must give {', '.join(names)} by name, as a dict or a row of a DataFrame does")
-    return named
-
-
-def _numbers(values: Any, names: list[str], what: str, partly: bool = False) -> np.ndarray:
-    """[names], with NaN for what is missing. If they are given only `partly`, names may be left out too."""
-    if partly and isinstance(values, Mapping) and values and set(values) <= set(names):
-        values = dict.fromkeys(names) | dict(values)
-    found = [_as_numbers(value, f"{what}: {name}") for name, value in _named(values, names, what).items()]
-    if several := [name for name, value in zip(names, found, strict=True) if value.size != 1]:
-        raise InputError(f"{what}: {several[0]} must be one number")
-    return np.concatenate([value.ravel() for value in found])
-
-
-def _as_numbers(values: Any, what: str) -> np.ndarray:
-    """What is infinite, or an instrument's mark of an overload, is missing too."""
-    try:
-        values = np.asarray(values)
-        numbers = (
-            np.where(pd.isna(values), np.nan, values).astype(float)
-            if values.dtype.kind == "O"
-            else values.astype(float)
-        )
-    except (TypeError, ValueError):
-        raise InputError(f"{what} must hold only numbers") from None
-    return np.where(np.abs(numbers) < LARGEST, numbers, np.nan).astype(np.float32)

@@ -108,6 +108,9 @@ def errors_on_file(stored: StoredRun, policy: Policy) -> dict[str, Any]:
 
 def _rows_to_test(stored: StoredRun, policy: Policy) -> Transition:
     config, spaces = policy.setup.config, policy.setup.task.spaces
+    if config.machine and not stored.has_new_dataset:
+        warnings.warn("the model has learned from these steps; for others, set dataset.path", stacklevel=2)
+        return as_rows(read_recording(stored.folder.steps), spaces, str(stored.folder.steps))
     options = config.dataset
     fitted = read_fitted(stored.folder) or {}
     assert options is not None

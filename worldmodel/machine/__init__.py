@@ -1,0 +1,1 @@
+"""Learning on one real machine: what is said to it, how actions are chosen for it, and learning from its steps."""

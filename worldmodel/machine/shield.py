@@ -1,0 +1,53 @@
+"""A predictive safety filter (Wabersich and Zeilinger, 2021), which tries a few actions in the model.
+
+Actions are the machine's numbers here, [K, A]. A plant's inputs follow them, and are left as they are.
+"""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.stats import qmc
+
+from environments.spaces.actions import Actions
+from worldmodel.planners.limits import Limits
+
+MARGIN = 3.0  # deviations of the model's recent errors, by which the limits are drawn in
+SHARES_OF_FALLBACK = np.linspace(0, 1, 9)[:, None]
+SHARES_OF_OTHERS = (0.3, 1.0)
+OTHERS = 12  # actions that are spread over the space, for when there is no fallback
+
+
+class Shield:
+    def __init__(self, limits: Limits, actions: Actions) -> None:
+        self.limits, self._count = limits, len(limits.low)
+        self._whole = actions.whole[None, : self._count]
+        spread = qmc.Halton(self._count, scramble=False).random(OTHERS - 1)
+        self._others = limits.low + np.vstack([spread, np.ones(self._count)]) * (limits.high - limits.low)
+
+    def allowed(self, actions: Array, last: Array, has_last: Array) -> Array:
+        """Within the bounds, and within `max_change` of the `last` [1, A]."""
+        own, inputs = jnp.split(actions, [self._count], axis=1)
+        own = self.limits.allowed(own, jnp.broadcast_to(last[:, : self._count], own.shape), has_last)
+        return jnp.concatenate([jnp.where(self._whole, jnp.round(own), own), inputs], axis=1)
+
+    def candidates(self, wanted: Array, fallback: Array | None) -> Array:
+        """The `wanted` action [1, A] comes first, and any `fallback` last."""
+        if fallback is not None:
+            return wanted * (1 - SHARES_OF_FALLBACK) + fallback * SHARES_OF_FALLBACK
+        others = jnp.repeat(wanted, OTHERS, axis=0).at[:, : self._count].set(self._others)
+        return jnp.concatenate([wanted, *(wanted + share * (others - wanted) for share in SHARES_OF_OTHERS)])
+
+    def choice(self, candidates: Array, forecast: Callable[[Array], Array], errors: Array, has_fallback: bool) -> Array:
+        """The number of the safe candidate nearest to the first. If none is safe: the fallback, or the least harmful.
+
+        `forecast` gives each one's coming observations [K, H, O], and `errors` [O] the deviation of its errors.
+        """
+        obs = forecast(candidates)
+        excess = self.limits.excess(obs, MARGIN * errors[None, None]) / jnp.maximum(errors, 1e-9)[None, None]
+        harm = jnp.nan_to_num(excess.sum(axis=(1, 2)), nan=jnp.inf)
+        widths = np.maximum(self.limits.high - self.limits.low, 1e-30)[None]
+        distances = jnp.square((candidates - candidates[:1])[:, : self._count] / widths).sum(axis=1)
+        nearest = jnp.where(harm == 0, distances, jnp.inf).argmin()
+        return jnp.where((harm == 0).any(), nearest, len(candidates) - 1 if has_fallback else harm.argmin())
