@@ -239,3 +239,34 @@ def test_other_agents_refuse_what_they_would_ignore(run):
         worldmodel.train(model=run, cost=cost, overrides={"agent.model.lr": 0.1})
     with pytest.raises(InputError, match="or give a cost"):
         worldmodel.train(model=run)
+
+
+def test_a_trainer_goes_on_from_the_fit_and_its_model_follows_a_change_of_the_plant(run):
+    overrides = {"offline_updates": 2, "agent.batch_size": 4, "agent.horizon": 24, "agent.adaptation": 0.3}
+    overrides |= {"agent.network.hidden_units": 8, "dataset.mixing_ratio": 1, "loop.learning_starts": 30}
+    problem = {"cost": cost, "limits": {"heat": (None, 18)}, "max_change": {"valve": 30}, "preview": 2}
+    random, applied = np.random.default_rng(0), []
+
+    def control(reading, ahead):
+        if applied:
+            with pytest.raises(InputError, match="reading: heat is not a finite number"):
+                trainer.observe(reading | {"heat": None})
+            trainer.observe(reading, action=applied[-1])
+        chosen = trainer.act(reading, ahead)
+        assert chosen["fan"] in (0, 1) and abs(chosen["valve"] - (applied or [chosen])[-1]["valve"]) < 30.001
+        applied.append({"valve": random.uniform(0, 100)})
+        return chosen | applied[-1]
+
+    given = {"start_from": run, "dataset": logged(600, 0), "overrides": overrides}
+    with worldmodel.Trainer("run", steps=80, **problem, **given) as trainer:
+        log = play(control, random.uniform(0, 2, 81), [15] * 81, leak=2)
+    rows = worldmodel.datasets.reading.read_recording("run")
+    drives = np.column_stack([log.valve[:-1], log.fan[:-1], log.load[1:], log.target[:-1]])
+    np.testing.assert_allclose(rows.actions, drives, rtol=1e-6)
+    assert -rows.rewards.mean() == pytest.approx(mean_cost(log), rel=1e-4)
+
+    policy = worldmodel.load_policy("run", plug_ins=[cost])
+    assert set(policy({"heat": 15, "load": 0, "target": 15})) == {"valve", "fan"}
+    model, resting = policy.control.model, jnp.tile(jnp.array([60.0, 0, 0, 15]), (1, 20, 1))
+    start = model.begun(policy.control.params, jnp.full((1, 3, 1), 14.0), resting[:, :3])
+    assert model.continued(policy.control.params, start, resting)[1][:, 0, -1].mean() == pytest.approx(14, abs=0.2)

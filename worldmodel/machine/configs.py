@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from environments.spaces.spaces import Spaces, stored_observations, stored_space
@@ -95,7 +96,7 @@ def reopened_config(asked: Asked, folder: RunFolder) -> Tree:
             stored = trees.without(stored, f"machine.{name}", f"dataset.{name}")
     tree = _with_problem(trees.merge(stored, options), asked)
     _check_code(tree, asked)
-    return _with_paths_in(tree, folder.origin.path.absolute())
+    return _with_paths_in(tree, folder.origin.path)
 
 
 def _with_paths_in(tree: Tree, origin: Path) -> Tree:
@@ -169,7 +170,7 @@ def _of_a_policy(results: Results, source: RunFolder) -> tuple[Tree, Spaces | No
         raise InputError(f"start_from: {source.path} holds no single policy, and no model that `fit` made")
     loop = trees.without(options["loop"], "num_envs", "devices_per_run", "bursts", "random_steps")
     loop["steps_per_iter"] *= options["loop"]["num_envs"]
-    parts = [name for name, part in (load_params(source.params)[0] or {}).items() if part]
+    parts = [name for name, part in (load_params(source.params)[0] or {}).items() if jax.tree.leaves(part)]
     tree = {name: options[name] for name in ("agent", "precision", "dataset", "migrated") if options.get(name)}
     tree |= {"loop": loop, "init_from": {"run": str(source.path), "parts": parts}}
     machine = trees.without(options.get("machine") or {}, "env", "fallback", "background", "handover")
@@ -203,7 +204,6 @@ def _check_code(tree: Tree, asked: Asked) -> None:
 
 
 def _with_own_copies(tree: Tree, origin: RunFolder) -> Tree:
-    origin = RunFolder(origin.path.absolute())
     if isinstance(run := trees.get(tree, "init_from.run"), str) and (source := RunFolder.holding(run)).params.is_file():
         for name in ("config", "results", "params", "fitted"):
             if getattr(source, name).is_file():

@@ -138,6 +138,9 @@ class Learning(Driver):
             self._has_steps.set()
         else:
             self.catch_up(steps)
+        if self.stop:  # as `on_eval` may ask
+            self.stop = StopRequest()
+            raise KeyboardInterrupt
 
     def close(self) -> None:
         """Updates that are still owed are left for the next start."""

@@ -110,7 +110,7 @@ class Trainer:
             options, plain(problem), spaces, None if start_from is None else os.fspath(start_from), trust_code
         )
 
-        folder = RunFolder(path)
+        folder = RunFolder(RunFolder(path).path.absolute())  # the working directory may change while it is open
         folder.check_writable()
         with contextlib.ExitStack() as stack:
             stack.enter_context(folder.locked())
@@ -159,7 +159,7 @@ class Trainer:
         action: Any = None,
         action_mask: Any = None,
     ) -> None:
-        """Say what followed the last action. It is on the disk when this returns; if this raises, call it again.
+        """Say what followed the last action. It is on the disk when this returns. After an `InputError`, call it again.
 
         Args:
             obs: The next observation, from before any reset.

@@ -1,5 +1,6 @@
 """`train` with a Gymnasium environment that stands for one machine: a loop around a `Trainer`."""
 
+import signal
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -55,6 +56,8 @@ def train_on_machine(
     with Trainer(folder.path, *spaces, **given) as trainer:
         try:
             _drive(trainer, task, stop)
+        except KeyboardInterrupt:
+            stop.signal = signal.SIGINT
         except EnvironmentAbandoned as error:
             warnings.warn(str(error), stacklevel=2)
         except EnvironmentFailure as error:
