@@ -1,4 +1,6 @@
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import nbclient
@@ -27,7 +29,8 @@ def run_example(monkeypatch):
     return run
 
 
-TRAINING = [path for path in EXAMPLES.glob("*.py") if path.name not in ("make_plant_log.py", "inverse_dynamics.py")]
+OTHERS = "make_plant_log.py", "inverse_dynamics.py", "rig.py", "learn_on_a_rig.py"
+TRAINING = [path for path in EXAMPLES.glob("*.py") if path.name not in OTHERS]
 
 
 @pytest.mark.parametrize("name", thorough_but(sorted(path.name for path in TRAINING), "latent_consistency.py"))
@@ -35,6 +38,12 @@ def test_an_example_trains(run_example, name):
     results = run_example(name)
     loss = results["metrics"]["critic_loss" if name == "latent_consistency.py" else "q_loss"]
     assert results["meta"]["finished"] and np.isfinite(loss[-1]).all()
+
+
+@pytest.mark.thorough
+def test_the_rig_in_another_process_is_learned_on():
+    subprocess.run([sys.executable, EXAMPLES / "learn_on_a_rig.py", "60"], check=True, timeout=600)
+    assert worldmodel.describe_dataset("runs/rig")["transitions"] == 60
 
 
 def test_the_plants_plan_goes_on_from_its_log():

@@ -165,6 +165,8 @@ def options(cls, prefix="", home=HOMES[""]):
                 if kind not in ("rebrac", "auto", "replay", "perfect"):
                     below = options(section, f"{path}.", HOMES[f"{path}={kind}"])
                     yield from ((label or kind, *rest) for label, *rest in below)
+        elif name == "machine":  # whose options need a `Trainer`; see tests/machine
+            continue
         elif (sections := section_classes(field)) and sections[0].model_fields:
             if name == "her" and home["agent"]["kind"] == "model_based":
                 config = tiny(env={"name": Hopping})
@@ -357,6 +359,8 @@ def test_an_option_has_an_effect(path, field, config, folder, monkeypatch):
         pytest.skip("it acts only on a file that leaves it open; see forecasting/test_tables.py")
     if path == "agent.model.ignored" or (path == "agent.model.extra_losses" and config is STATE_SPACE):
         pytest.skip("the first acts when the scales are fitted, and the second is refused; see control/test_plant.py")
+    if path in ("agent.online_lr", "agent.adaptation"):
+        pytest.skip("they act only on a machine; see control/test_plant.py")
     if path == "dataset.limits":
         pytest.skip("it changes only arrays within a nested program; see control/test_plant.py")
     if path == "agent.value_gradient":
