@@ -171,7 +171,12 @@ def from_nothing(given: Any) -> None:
         options["fallback"] = lambda reading, operator=operator: operator(reading, pd.DataFrame())
         with worldmodel.Trainer(given.folder / name, seen, chosen, **options) as trainer:
             control = learning(trainer, lambda x, y, z: (z, -plant.cost({**x, **y}, z)), lambda reading, _: (reading,))
-            print(f"{name}:", in_parts(plant, plant.play(control, steps, given.seed)))
+            log, warm_up = plant.play(control, steps, given.seed), trainer.config.loop.random_steps
+        print(
+            f"{name}:",
+            in_parts(plant, log),
+            f"of which {round(plant.score(log[:warm_up])[2] * warm_up)} in the warm-up",
+        )
 
 
 def in_parts(plant: Plant, log: pd.DataFrame, parts: int = 5, per: int = 1) -> str:

@@ -50,6 +50,15 @@ def test_steps_are_weighted_by_survival_only_on_episodic_tasks(episodic, expecte
     assert learner.loss(online, target, hyper, ROLLOUT)[0] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize(("mask", "error"), [(None, 0.9 - 0.5 * 3 - 2), ([True, False], 0.9 - 2)])
+def test_a_target_loses_a_share_of_the_gap_to_the_best_legal_action(mask, error):
+    learner, hyper = dqn(gap_increase=0.5)
+    masks = mask and jnp.array([[mask], [[True, True]]])
+    step = Rollout(jnp.eye(2)[:, None], jnp.zeros((1, 1), int), jnp.zeros((1, 1)), jnp.ones((1, 1)), action_masks=masks)
+    loss, _ = learner.loss(table([[2, 5], [0, 0]]), table([[9, 9], [1, 0]]), hyper, step)
+    assert loss == pytest.approx(error**2, rel=1e-5)
+
+
 def test_the_target_is_copied_every_period():
     learner, hyper = dqn(target_period=3, lr=0.1)
     params, state = learner.init(KEY, jnp.eye(4))

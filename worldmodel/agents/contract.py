@@ -111,9 +111,9 @@ class Agent(ABC):
         return None
 
     def forecasts(self, state: AgentState, carry: Carry, timestep: TimeStep, actions: Array, steps: int) -> Array:
-        """If it has `limits`: the observations [K, steps, O] that it expects while each of K actions is held.
+        """If it has `limits`: the observations [K, steps, O] that it expects after each of K actions.
 
-        The carry and the time step are those that `act` is given, for one machine.
+        The action is held, or the policy follows it. The carry and the time step are `act`'s, for one machine.
         """
         raise NotImplementedError
 

@@ -16,16 +16,17 @@ from worldmodel.config.options.machine import MachineOptions
 from worldmodel.config.options.plug_ins import ANY_CODE, Trust, is_users, shown_name
 from worldmodel.config.options.replay import DatasetOptions, InitFromOptions
 from worldmodel.errors import InputError, as_input_errors
-from worldmodel.maths.pytrees import Hyper, Metrics, Params, indexed
+from worldmodel.maths.pytrees import Hyper, Metrics, Params, by_time, indexed
 from worldmodel.maths.scales import along, no_statistics, update_statistics
 from worldmodel.models.contract import TimeStep
 from worldmodel.models.recent_rows import are_counters, scale_of
-from worldmodel.models.state_space import StateSpace
+from worldmodel.models.state_space import Forecast, StateSpace
 from worldmodel.models.statistics import STATISTICS
 from worldmodel.networks.layers import MLP
 from worldmodel.networks.observations import flatten
 from worldmodel.networks.optimiser import descend, init_optimiser
 from worldmodel.planners.closed_loop import Past, Remembered, Stretch, planners_and_judges, played
+from worldmodel.planners.contract import repeated
 from worldmodel.planners.problem import Cost, Problem
 from worldmodel.replay.offline import AroundRows
 from worldmodel.replay.ring import Transition
@@ -161,11 +162,21 @@ class DPC(Agent):
         return Decision(carry, self.task.actions.from_numbers(carry.drives.reshape(-1, *self.task.actions.shape)))
 
     def forecasts(self, state: AgentState, carry: Remembered, timestep: TimeStep, actions: Array, steps: int) -> Array:
-        model, past, drives = state.params["model"], self._past(state, carry, timestep), self.model.numbers(actions)
-        held = jnp.stack([drives[:, : len(self.problem.actions)]] * steps, axis=1)
-        plans = self.problem.drives(held, jnp.repeat(self._inputs(timestep, 1 + steps), len(held), axis=0))
-        start = jax.tree.map(lambda x: jnp.repeat(x, len(held), axis=1), self.model.begun(model, past.obs, past.drives))
-        return self.model.continued(model, start, plans.at[:, 0].set(drives))[1].mean(axis=0)
+        """After each action the policy goes on, as it has learned to keep the limits."""
+        model, problem = state.params["model"], self.problem
+        past, inputs = self._past(state, carry, timestep), self._inputs(timestep, 1 + steps + self.preview)
+        past, inputs = repeated((past, inputs), len(actions))
+
+        def advance(now: tuple[Forecast, Past, Array], step: Array) -> tuple[tuple[Forecast, Past, Array], Array]:
+            forecasts, past, drives = now
+            forecasts, obs = self.model.continued(model, forecasts, drives[:, None])
+            past = past.after(drives, obs[:, :, 0].mean(axis=0))
+            coming = jax.lax.dynamic_slice_in_dim(inputs, step + 1, 1 + self.preview, axis=1)
+            drives = Remembered.after(problem, past, self.decide(state.params, past, coming), coming).drives
+            return (forecasts, past, drives), past.obs[:, -1]
+
+        start = self.model.begun(model, past.obs, past.drives), past, self.model.numbers(actions)
+        return by_time(jax.lax.scan(advance, start, jnp.arange(steps))[1])
 
     def _past(self, state: AgentState, carry: Remembered, timestep: TimeStep) -> Past:
         carry = carry._replace(drives=self.model.numbers(timestep.last_action), begun=~timestep.first)

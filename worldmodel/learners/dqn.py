@@ -112,6 +112,7 @@ class DQN(OffPolicyLearner):
 
         On an episodic task, wₜ = c₀ ⋯ cₜ₋₁ is the chance that the episode still runs. Otherwise it is 1.
         With `rollout_lambda`, Rₜ is Watkins's λ-return, which follows the rollout while its actions are greedy.
+        Rₜ loses gap_increase · (maxₐ Q(sₜ, a) − Q(sₜ, aₜ)), which keeps the best policy (Bellemare et al., 2016).
         """
         options, discounts = self.options, hyper["gamma"] * rollout.continuations
         next_features, next_masks = without_first((rollout.features, rollout.action_masks))
@@ -122,7 +123,11 @@ class DQN(OffPolicyLearner):
             greedy = (next_q if choosing_q is None else choosing_q).argmax(axis=-1)
             lambdas = rollout.lambdas(options.rollout_lambda) * (greedy == jnp.roll(rollout.actions, -1, axis=0))
             targets = lambda_returns(rollout.rewards, discounts, value_of(next_q, greedy), lambdas)
-        chosen = value_of(self.q(params["q"], without_last(rollout.features)), rollout.actions)
+        q = self.q(params["q"], without_last(rollout.features))
+        chosen = value_of(q, rollout.actions)
+        if options.gap_increase:
+            best = only_legal(q, without_last(rollout.action_masks)).max(axis=-1)
+            targets -= options.gap_increase * jnp.maximum(best - chosen, 0)
         weights = rollout.weighted(survival_weights(rollout.continuations) if self.episodic else jnp.ones_like(chosen))
         loss = jnp.mean(weights * jnp.square(chosen - jax.lax.stop_gradient(targets)))
         return loss, {"q_loss": loss, "q_mean": chosen[0].mean()}

@@ -238,7 +238,7 @@ def _settings_for(config: Config, raw: Tree, facts: TaskFacts, model: str, learn
     if model == "ensemble":
         parts.append(settings["with the ensemble"].get(learner, {}))
     if _adds_memory(model, config, raw, facts):
-        parts += [settings["memory"]["shared"], settings["memory"][facts.actions]]
+        parts += [settings["memory"].get(name, {}) for name in ("shared", learner, facts.actions)]
     if facts.has_symbols:
         parts += [settings["symbols"].get(kind, {}) for kind in (model, learner)]
     if facts.has_images and model != "grid":

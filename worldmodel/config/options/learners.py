@@ -79,6 +79,12 @@ class DQNOptions(OffPolicyOptions):
     )
     double: bool = Field(False, description="Double DQN: the online network chooses the next action.")
     dueling: bool = Field(False, description="Q is a value of the state, plus advantages whose mean is 0.")
+    gap_increase: float = Field(
+        0.0,
+        ge=0,
+        lt=1,
+        description="An action's target loses this share of its gap to the best, so noise reorders fewer.",
+    )
     use_target: bool = Field(True, description="Bootstrap from a copy of Q instead of Q itself.")
     target_period: Annotated[Size, OnlyIf("use_target", (True,))] = Field(100, description="Updates between copies.")
     target_tau: Annotated[float, OnlyIf("use_target", (True,))] = Field(

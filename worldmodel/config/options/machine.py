@@ -30,7 +30,7 @@ class MachineOptions(Section):
         None, description="Each action's largest step, by name or position."
     )
     lookahead: Whole = Field(
-        8, ge=1, le=200, description="An action is safe if the model expects no limit broken in so many steps of it."
+        8, ge=1, le=200, description="An action is safe if the model expects no broken limit for so many steps."
     )
     fallback: Any = Field(None, description="Your present controller, as `module:name`.")
     handover: Steps | None = Field(
