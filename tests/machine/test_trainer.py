@@ -140,7 +140,7 @@ def test_scores_are_returns_or_else_the_reward_per_step(episode, scores):
     np.testing.assert_allclose(results["metrics"]["score"][:, 0], scores)
     lines = [json.loads(line)["score"][0] for line in Path("run/metrics.jsonl").read_text().splitlines()]
     np.testing.assert_allclose(np.array(lines, float), scores)
-    assert f"{scores[-1]:g}" in worldmodel.report(["run"])
+    assert f"{scores[-1]:g}" in (report := worldmodel.report(["run"])) and "nan" not in report
 
 
 def test_a_wrong_call_gets_an_error_and_changes_nothing():
@@ -249,6 +249,8 @@ def test_max_change_binds_random_actions_and_goes_by_what_was_applied():
 def test_a_diverged_run_goes_on_with_its_last_finite_policy():
     with opened(overrides={"agent.lr": 1e30}) as trainer, pytest.warns(UserWarning, match="has diverged"):
         assert np.isfinite(play(trainer, 20)).all()
+    with Trainer("run") as trainer:
+        assert np.isfinite(play(trainer, 22)).all()
 
 
 def test_in_the_background_no_call_waits_for_learning(monkeypatch):

@@ -251,6 +251,8 @@ def _curves(source: str, results: Results, metric: str, metas: list[Tree]) -> It
                 "reference_scores": _reference_scores(results, run_id, full),
             }
         evaluated = np.isfinite(all_steps[:, run_id])
+        if metric == "score" and setups[point]["options"].get("machine"):  # it has none until steps have shown one
+            evaluated[: np.isfinite(all_values[:, run_id]).argmax()] = False
         if evaluated.any():
             labels = {"source": source, **_names(run, setups[point]["options"]), **run["sweep"]}
             steps, values = all_steps[evaluated, run_id], all_values[evaluated, run_id].astype(float)

@@ -99,7 +99,7 @@ class Learning(Driver):
         observers += [Callback(on_eval, Actor(setup), 1)] if on_eval else []
         output = Output(folder, experiment.plan, record)
         super().__init__(wave, [0], record, shown, StopRequest(), observers, output, self.checkpoints, seconds)
-        self.policy, _ = wave.policy(self.device)
+        self.policy, self._is_finite = wave.policy(self.device)
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
         self._has_steps, self._is_closing = threading.Event(), False
@@ -197,16 +197,20 @@ class Learning(Driver):
         return self.wave.schedule.steps_at(self.wave.iteration + 1) <= steps
 
     def _after_work(self, work: int, saves: bool = False) -> None:
-        policy, is_finite = self.wave.policy(self.device)
-        if is_finite:
+        policy, self._is_finite = self.wave.policy(self.device)
+        if self._is_finite:
             self.policy = policy
         else:
             self.record.warn("warnings", "learning has diverged, and the last finite policy goes on acting")
         self.progress.advance(work)
         with self._writing():
             self._evaluate_if_due()
-            if is_finite and (saves or self._checkpoint_is_due()):
+            if saves or self._checkpoint_is_due():
                 self._save()
+
+    def _save(self) -> None:
+        if self._is_finite:  # or the next start would have no policy to act with
+            super()._save()
 
     def _evaluate_if_due(self) -> None:
         if self.wave.schedule.evaluation_is_due(self.wave.iteration) and not self._is_evaluated():
