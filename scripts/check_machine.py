@@ -199,7 +199,10 @@ if __name__ == "__main__":
     parser.add_argument("--only-limits", action="store_true", help="leave out the run that has none")
     parser.add_argument("--set", action="append", default=[])
     arguments = parser.parse_args()
-    arguments.overrides, arguments.folder = parse_assignments(arguments.set), arguments.folder / arguments.check
+    arguments.overrides, arguments.folder = (
+        parse_assignments(arguments.set),
+        arguments.folder / f"{arguments.check}-{arguments.seed}",
+    )
     shutil.rmtree(arguments.folder, ignore_errors=True)
     warnings.simplefilter("ignore")
     checks[arguments.check](arguments)

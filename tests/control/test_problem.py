@@ -9,6 +9,7 @@ from environments import Box
 from environments.spaces.actions import Actions
 from worldmodel import InputError
 from worldmodel.config.options.replay import parse_dataset
+from worldmodel.planners.closed_loop import Actuators
 from worldmodel.planners.gradient import descended
 from worldmodel.planners.problem import Problem
 
@@ -84,3 +85,9 @@ def test_a_problem_that_contradicts_itself_is_refused(options, cause):
 def test_descending_finds_a_minimum_within_the_bounds_or_on_them():
     found = descended(lambda x: jnp.square(x - jnp.array([0.3, 4])).sum(), jnp.zeros(2), 150, 0.05)
     np.testing.assert_allclose(found, [0.3, 1], atol=2e-3)
+
+
+def test_an_actuator_is_late_by_its_lag_and_overdoes_a_move_by_its_gain():
+    earlier, drives = jnp.array([[[9.0], [1], [2], [3]]]), jnp.array([[[7.0]]])
+    late, strong = Actuators(0.25, 0), Actuators(0, 0.5)
+    assert (late.applied(drives, earlier).item(), strong.applied(drives, earlier).item()) == (6, 9.5)

@@ -18,8 +18,10 @@ from worldmodel.planners.limits import Limits
         (0, 2.0, 0.0, 0, 2.0),  # it is safe
         (0, 8.0, 0.0, 0, 5.0),  # the nearest that is
         (0, 8.0, 0.0, 0.5, 4.0),  # with a margin of 1.5
-        (11, 8.0, 3.0, 0, 3.0),  # none is, so the fallback acts
-        (11, 8.0, None, 0, 0.0),  # or else the least harmful
+        (0, 8.0, 7.0, 0, 5.0),  # another, where the fallback is not safe either
+        (20, 8.0, 3.0, 0, 3.0),  # none is, so the fallback acts
+        (11, 8.0, 3.0, 0, 0.0),  # unless another does far less harm
+        (11, 8.0, None, 0, 0.0),  # as without a fallback
         (0, 8.0, None, 0, 5.0),
     ],
 )

@@ -25,7 +25,7 @@ from worldmodel.models.statistics import STATISTICS
 from worldmodel.networks.layers import MLP
 from worldmodel.networks.observations import flatten
 from worldmodel.networks.optimiser import descend, init_optimiser
-from worldmodel.planners.closed_loop import Past, Remembered, Stretch, planners_and_judges, played
+from worldmodel.planners.closed_loop import Actuators, Past, Remembered, Stretch, planners_and_judges, played
 from worldmodel.planners.contract import repeated
 from worldmodel.planners.problem import Cost, Problem
 from worldmodel.replay.offline import AroundRows
@@ -101,7 +101,7 @@ class DPC(Agent):
         log = Stretch.of(self.model, self.problem, batch, self.options.horizon)
         parts = {"policy": params["policy"], "reward": params["model"]["reward"]}
 
-        policy_loss = partial(self.policy_loss, params=params, log=log, inputs=self._shifted(log.inputs, key))
+        policy_loss = partial(self.policy_loss, params=params, log=log, key=key)
         parts, optimisers, (metrics, own), norm = step("policy", policy_loss, parts, optimisers)
 
         rows = (
@@ -129,7 +129,7 @@ class DPC(Agent):
         return AgentState(state.params | {"model": model}, hyper, descent.optimisers), descent.found
 
     def policy_loss(
-        self, policy: Params, params: Params, log: Stretch, inputs: Array
+        self, policy: Params, params: Params, log: Stretch, key: Array
     ) -> tuple[Array, tuple[Metrics, Stretch]]:
         """The mean over the stretches, as the policy plays them, of cost / its spread + the problem's penalty."""
         problem, model, cost = self.problem, params["model"], self._given_cost or self.learned_cost(params)
@@ -140,7 +140,9 @@ class DPC(Agent):
             return overshoot + jnp.square(refused).sum(axis=1).mean(), actions
 
         planners, _ = planners_and_judges(self.model, model)
-        overshoot, own = played(self.model, planners, problem, log, decide, jnp.zeros(()), inputs)
+        inputs_key, actuators_key = jax.random.split(key)
+        varied = self._shifted(log.inputs, inputs_key), Actuators.drawn(actuators_key, problem, len(log.inputs))
+        overshoot, own = played(self.model, planners, problem, log, decide, jnp.zeros(()), *varied)
         costs, obs, actions = cost(*own.rows), own.obs[:, 1:], problem.to_unit(own.actions)
         margins = MARGIN * model[STATISTICS]["blend"]["noise"] * scale_of(model, "obs").unit
         penalties = problem.penalty(model, obs, along(obs, margins), jnp.diff(actions, axis=1, prepend=actions[:, :1]))

@@ -14,9 +14,10 @@ from environments.spaces.actions import Actions
 from worldmodel.planners.limits import Limits
 
 MARGIN = 3.0  # deviations of the model's recent errors, by which the limits are drawn in
-SHARES_OF_FALLBACK = np.linspace(0, 1, 9)[:, None]
+SHARES_OF_FALLBACK = np.linspace(0, 1, 9)[1:, None]
 SHARES_OF_OTHERS = (0.3, 1.0)
-OTHERS = 12  # actions that are spread over the space, for when there is no fallback
+OTHERS = 12  # actions that are spread over the space
+FAR_LESS = 0.5  # of the harm that the fallback would do
 
 
 class Shield:
@@ -33,15 +34,17 @@ class Shield:
         return jnp.concatenate([jnp.where(self._whole, jnp.round(own), own), inputs], axis=1)
 
     def candidates(self, wanted: Array, fallback: Array | None) -> Array:
-        """The `wanted` action [1, A] comes first, and any `fallback` last."""
-        if fallback is not None:
-            return wanted * (1 - SHARES_OF_FALLBACK) + fallback * SHARES_OF_FALLBACK
+        """The `wanted` action [1, A] comes first, then others, and last those on the way to any `fallback`."""
         others = jnp.repeat(wanted, OTHERS, axis=0).at[:, : self._count].set(self._others)
-        return jnp.concatenate([wanted, *(wanted + share * (others - wanted) for share in SHARES_OF_OTHERS)])
+        found = [wanted, *(wanted + share * (others - wanted) for share in SHARES_OF_OTHERS)]
+        if fallback is not None:
+            found.append(wanted * (1 - SHARES_OF_FALLBACK) + fallback * SHARES_OF_FALLBACK)
+        return jnp.concatenate(found)
 
     def choice(self, candidates: Array, forecast: Callable[[Array], Array], errors: Array, has_fallback: bool) -> Array:
-        """The number of the safe candidate nearest to the first. If none is safe: the fallback, or the least harmful.
+        """The number of the safe candidate nearest to the first, if possible on the way to the fallback.
 
+        If none is safe, it is the fallback, unless another does far less harm.
         `forecast` gives each one's coming observations [K, H, O], and `errors` [O] the deviation of its errors.
         """
         obs = forecast(candidates)
@@ -49,5 +52,8 @@ class Shield:
         harm = jnp.nan_to_num(excess.sum(axis=(1, 2)), nan=jnp.inf)
         widths = np.maximum(self.limits.high - self.limits.low, 1e-30)[None]
         distances = jnp.square((candidates - candidates[:1])[:, : self._count] / widths).sum(axis=1)
-        nearest = jnp.where(harm == 0, distances, jnp.inf).argmin()
-        return jnp.where((harm == 0).any(), nearest, len(candidates) - 1 if has_fallback else harm.argmin())
+        least_harmful = harm.argmin()
+        if has_fallback:
+            distances = distances.at[1 : -len(SHARES_OF_FALLBACK)].add(self._count)  # which no distance exceeds
+            least_harmful = jnp.where(harm.min() < FAR_LESS * harm[-1], least_harmful, len(harm) - 1)
+        return jnp.where((harm == 0).any(), jnp.where(harm == 0, distances, jnp.inf).argmin(), least_harmful)

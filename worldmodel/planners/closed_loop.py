@@ -20,6 +20,8 @@ from worldmodel.planners.problem import Problem
 from worldmodel.replay.ring import Transition
 from worldmodel.replay.samplers import as_rows, as_windows, episode_starts, in_first_episode
 
+LONGEST_LAG, LARGEST_GAIN, QUICK_STEPS = 0.5, 0.7, 3  # of `Actuators`
+
 
 class Past(NamedTuple):
     """The last K readings of B plants, in their own units, and the drives that led to each."""
@@ -122,6 +124,27 @@ class Stretch(NamedTuple):
         return both[:, :-1], self.actions, both[:, 1:]
 
 
+class Actuators(NamedTuple):
+    """Ones that are slower, and stronger in quick moves, than the model's. Each is [B, 1, A + G], and 0 for an input.
+
+    A log says least about quick moves. A policy that bears these has a phase and a gain margin, and does not oscillate.
+    """
+
+    lag: Array  # the share of a step by which an action is late
+    gain: Array  # what is added of its move from the mean of the last few
+
+    @staticmethod
+    def drawn(key: Array, problem: Problem, count: int) -> "Actuators":
+        is_real = np.array([not levels for levels in problem.levels] + [False] * len(problem.inputs))
+        lag, gain = jax.random.uniform(key, (2, count, 1, len(is_real))) * is_real[None, None, None]
+        return Actuators(LONGEST_LAG * lag, LARGEST_GAIN * gain)
+
+    def applied(self, drives: Array, earlier: Array) -> Array:
+        """[B, 1, A + G], after the `earlier` drives [B, K, A + G]."""
+        usual = earlier[:, -QUICK_STEPS:].mean(axis=1, keepdims=True)
+        return drives + self.lag * (earlier[:, -1:] - drives) + self.gain * (drives - usual)
+
+
 def played(
     model: StateSpace,
     params: Params,
@@ -130,10 +153,11 @@ def played(
     decide: Decide,
     memory: PyTree,
     inputs: Array | None = None,
+    actuators: Actuators | None = None,
 ) -> tuple[PyTree, Stretch]:
     """Another controller's last memory, and the stretches under it. Each member is the plant for a share.
 
-    Any `inputs` take the place of the log's.
+    Any `inputs` take the place of the log's, and any `actuators` lie between the controller and the plant.
     """
     steps, members = log.actions.shape[1], len(jax.tree.leaves(params["members"])[0])
     shown = log.inputs.shape[1] - steps
@@ -159,7 +183,8 @@ def played(
         (forecasts, past, memory), (step, miss) = now, given
         memory, actions = decide(memory, past, jax.lax.dynamic_slice_in_dim(log.inputs, step, shown, axis=1))
         drives = problem.drives(actions[:, None], jax.lax.dynamic_slice_in_dim(log.inputs, step, 2, axis=1))
-        forecasts, obs = by_member(continued, forecasts, drives)
+        acting = actuators.applied(drives, past.drives) if actuators else drives
+        forecasts, obs = by_member(continued, forecasts, acting)
         obs = obs[:, 0] + miss
         return (forecasts, past.after(drives[:, 0], obs), memory), (obs, actions)
 
