@@ -92,7 +92,10 @@ def timing(given: Any) -> None:
     with worldmodel.Trainer(given.folder, *pendulum_spaces(), **options) as trainer:
         pendulum_steps(trainer, 12_000, given.seed, after_step)
     shares = 50, 99, 99.9, 100
-    print("ms, by percentile:", dict(zip(shares, (1000 * np.percentile(seconds[2000:], shares)).round(2), strict=True)))
+    print(
+        "ms, by percentile:",
+        dict(zip(shares, (1000 * np.percentile(seconds[2000:], shares)).round(2).tolist(), strict=True)),
+    )
     print("MB, every 2,000 steps:", megabytes, "updates:", trainer.close()["metrics"]["updates"][-1, 0])
 
 

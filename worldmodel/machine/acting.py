@@ -9,6 +9,7 @@ from jax import Array
 
 from environments.batch import select
 from worldmodel.errors import InputError
+from worldmodel.loop.drivers import Message
 from worldmodel.loop.evaluation import is_finite
 from worldmodel.loop.exploration import Bursts
 from worldmodel.loop.loop import RunState
@@ -65,7 +66,9 @@ class Actor:
         bursts = Bursts.none(1) if config.loop.bursts else None
         self._memory = jax.device_put((loop.agent.initial_carry(1), bursts), device)
         nothing = np.zeros(self._actions.shape, np.float32)
-        moment = self._moment(example, policy, 0, True, None, nothing if self._has_fallback else None)
+        moment: Any = self._moment(example, policy, 0, True, None, nothing if self._has_fallback else None)
+        self._message = Message(moment)
+        moment = self._message.pack(moment)[0]
         traced = jax.jit(self._choose).lower(policy.published, self._memory, moment)
         self._compiled = traced.compile(compiler_options(device))
         jax.block_until_ready(self._compiled(policy.published, self._memory, moment))  # a first call is slower
@@ -78,7 +81,7 @@ class Actor:
         `last` and `fallback` are such numbers, or None.
         """
         moment = self._moment(reading, policy, steps, first, last, fallback)
-        memory, found = self._compiled(policy.published, self._memory, moment)
+        memory, found = self._compiled(policy.published, self._memory, self._message.pack(moment)[0])
         *numbers, is_replaced = np.asarray(found)
         if not np.isfinite(numbers).all():
             raise InputError("there is no finite action: the run has diverged, or the readings are far too large")
@@ -106,7 +109,8 @@ class Actor:
             step=np.int32(step),
         )
 
-    def _choose(self, packed: Array, memory: tuple[Carry, Bursts | None], now: _Moment) -> tuple[Any, Array]:
+    def _choose(self, packed: Array, memory: tuple[Carry, Bursts | None], message: Array) -> tuple[Any, Array]:
+        now: _Moment = self._message.unpack(message)
         loop, (carry, bursts), (obs, mask, inputs) = self._loop, memory, now.reading
         published: Published = indexed(loop.packing.unpack(packed[None]), 0)
         bursts = bursts and published.bursts and published.bursts._replace(active=bursts.active)

@@ -15,8 +15,8 @@ from worldmodel.planners.limits import Limits
 
 MARGIN = 3.0  # deviations of the model's recent errors, by which the limits are drawn in
 SHARES_OF_FALLBACK = np.linspace(0, 1, 9)[1:, None]
-SHARES_OF_OTHERS = (0.3, 1.0)
-OTHERS = 12  # actions that are spread over the space
+SHARES_OF_OTHERS = (0.04, 0.12, 0.35, 1.0)  # of the way to each
+OTHERS = 9  # actions that are spread over the space
 FAR_LESS = 0.5  # of the harm that the fallback would do
 
 

@@ -36,10 +36,10 @@ class BySpaces:
     def reading(self, who: str, obs: Any, ahead: Any, action_mask: Any) -> Reading:
         if ahead is not None:
             raise InputError("ahead: is for a plant that was fitted with inputs; put what is known in the observation")
-        batch, single = observations_of(self._setup, self._encoded(who, obs), who)
+        batch, single = observations_of(self._setup, self._encoded(who, obs), who, in_numpy=True)
         if not single:
             raise InputError(f"{who} takes one observation, not a batch of {len(batch)}")
-        given = np.asarray(batch)[0]
+        given = batch[0]
         if ((flat := given.astype(self._task.obs_spec.dtype)) != given).any() and flat.dtype.kind != "f":
             raise InputError(f"{who} was given an observation that its space's dtype {flat.dtype} cannot hold")
         if action_mask is not None and not self._task.masks:

@@ -32,7 +32,9 @@ def are_usable(*batches: Array) -> Array:
     return usable
 
 
-def batch_of(values: Any, shape: tuple[int, ...], what: str, task: Task | None = None) -> tuple[Array, bool]:
+def batch_of(
+    values: Any, shape: tuple[int, ...], what: str, task: Task | None = None, in_numpy: bool = False
+) -> tuple[Any, bool]:
     """[B, *shape], and whether `values` was a single one. A `task` names the entries, for messages."""
     try:
         values = module_for(values).asarray(values)
@@ -49,10 +51,10 @@ def batch_of(values: Any, shape: tuple[int, ...], what: str, task: Task | None =
         _refuse_unusable(batch, single, what, task)
         if batch.dtype.kind in "iu" and (batch.astype(np.int32) != batch).any():  # JAX would wrap them around
             batch = batch.astype(np.float32)
-    return jnp.asarray(batch), single
+    return (batch if in_numpy else jnp.asarray(batch)), single
 
 
-def observations_of(setup: Setup, obs: Any, who: str) -> tuple[Array, bool]:
+def observations_of(setup: Setup, obs: Any, who: str, in_numpy: bool = False) -> tuple[Any, bool]:
     """[B, ...] as the agent sees them, except that single frames are not yet stacked; and whether it was one."""
     task, observations = setup.task, setup.task.observations
     if isinstance(observations.space, Box):
@@ -69,7 +71,8 @@ def observations_of(setup: Setup, obs: Any, who: str) -> tuple[Array, bool]:
             raise InputError(f"{who} was given an observation {misfit}") from None
     shape = given_shape(obs)
     is_frame = task.obs_spec.shape not in (shape, shape[1:]) and task.frame_spec.shape in (shape, shape[1:])
-    return batch_of(obs, (task.frame_spec if is_frame else task.obs_spec).shape, f"{who} takes observations", task)
+    spec = task.frame_spec if is_frame else task.obs_spec
+    return batch_of(obs, spec.shape, f"{who} takes observations", task, in_numpy)
 
 
 def sequence_of(setup: Setup, observations: Any, who: str) -> tuple[Array, bool]:
