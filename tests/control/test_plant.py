@@ -174,7 +174,7 @@ def test_with_no_preview_the_estimate_is_that_of_calls_without_one(controller):
 
 @pytest.fixture(scope="module")
 def policy_run(run):
-    small = {"offline_updates": 400, "agent.horizon": 12, "agent.batch_size": 16, "agent.lr": 0.01}
+    small = {"offline_updates": 700, "agent.horizon": 18, "agent.batch_size": 16, "agent.lr": 0.01}
     options = {"cost": cost, "limits": {"heat": (None, 16.5)}, "preview": 4, "overrides": small, "progress": False}
     return run.parent / "policy", worldmodel.train(None, run.parent / "policy", model=run, **options)
 

@@ -12,7 +12,7 @@ from environments import Box, Discrete, Step
 from worldmodel import extend
 from worldmodel.experiment.experiment import Experiment
 from worldmodel.experiment.program import Program
-from worldmodel.experiment.wave import Wave
+from worldmodel.experiment.wave import wave_of
 from worldmodel.runtime.signals import EnvironmentFailure
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -93,7 +93,8 @@ class Remembering(extend.Agent):
 def started(config, env, devices=1, width=1):
     experiment = Experiment(config | {"env": {"name": env, "max_episode_steps": 5}})
     experiment.try_environments()
-    return Wave.start(Program(experiment.groups[0].loop, experiment.devices[:devices], width), experiment.runs)
+    program = Program(experiment.groups[0].loop, experiment.devices[:devices], width)
+    return wave_of(program).start(program, experiment.runs)
 
 
 def same_run(config, envs, **layout):
