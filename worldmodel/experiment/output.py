@@ -95,6 +95,10 @@ class Output:
         write_pickle(self.folder.results, results)
 
 
+def new_record(experiment: Experiment, **meta: Any) -> Record:
+    return Record(experiment.plan.resolved, [run.description() for run in experiment.runs], meta_of(experiment) | meta)
+
+
 def meta_of(experiment: Experiment) -> dict[str, Any]:
     packages = ("worldmodel", "jax", "jaxlib", "dm-haiku", "optax", "gymnax", "mctx", "numpy")
     return {

@@ -19,7 +19,7 @@ from worldmodel.experiment.checkpoints import Checkpoint, Checkpoints
 from worldmodel.experiment.driver import Driver
 from worldmodel.experiment.experiment import Experiment
 from worldmodel.experiment.observers import Callback, Observer, OnEval, Progress, Videos, check_sinks, make_sinks
-from worldmodel.experiment.output import Output, meta_of
+from worldmodel.experiment.output import Output, new_record
 from worldmodel.experiment.program import Program
 from worldmodel.experiment.wave import Wave, wave_of
 from worldmodel.loop.build import Setup
@@ -28,7 +28,7 @@ from worldmodel.results.diagnosis import findings
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.loading import load_params
 from worldmodel.results.outputs import keep_written_config
-from worldmodel.results.record import NOTES, Record, Results
+from worldmodel.results.record import NOTES, Results
 from worldmodel.runtime.files import write_json, write_text
 from worldmodel.runtime.hosts import check_all_agree, from_every_host, is_leader, refusing_together
 from worldmodel.runtime.signals import EnvironmentAbandoned, EnvironmentFailure, StopRequest
@@ -56,7 +56,7 @@ class Training:
         self.stop = stop
         self.on_eval = on_eval
         plan = experiment.plan
-        self.record = self._new_record()
+        self.record = new_record(self.experiment)
         self.output: Output | None = None
         self.had_finished = False  # so that resuming found nothing to do
         self._is_flat = plan.flat is not None
@@ -98,14 +98,10 @@ class Training:
         keep_written_config(home, results["config"])
         home.complete_replacement()
 
-    def _new_record(self) -> Record:
-        experiment = self.experiment
-        return Record(experiment.plan.resolved, [run.description() for run in experiment.runs], meta_of(experiment))
-
     def _try_environments(self) -> None:
         """One may be a machine, so this follows every refusal that needs none of its steps."""
         if self.experiment.try_environments():
-            self.record = self._new_record()
+            self.record = new_record(self.experiment)
             if self.folder:
                 self._write_to(self.folder)
 

@@ -57,7 +57,7 @@ class Actor:
         config = loop.setup.config
         assert config.machine
         self._loop, self._options, self._actions = loop, config.machine, loop.setup.task.actions
-        self._shield, self._device = Shield(loop.limits, self._actions), device
+        self._shield = Shield(loop.limits, self._actions)
         self._has_fallback = config.machine.fallback is not None
         starts_able = config.offline_updates or (config.init_from and set(config.init_from.parts) - {"model"})
         self._warm_up = 0 if starts_able else max(config.loop.learning_starts, config.loop.random_steps)

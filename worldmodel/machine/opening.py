@@ -13,7 +13,7 @@ from worldmodel.errors import InputError, brief
 from worldmodel.experiment import resume as resuming
 from worldmodel.experiment.experiment import Experiment
 from worldmodel.experiment.observers import check_sinks
-from worldmodel.experiment.output import meta_of
+from worldmodel.experiment.output import new_record
 from worldmodel.machine.configs import MAY_CHANGE, Asked, first_config, reopened_config, unlike
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.identity import Identities, changes
@@ -61,25 +61,23 @@ def _new(folder: RunFolder, asked: Asked) -> tuple[Experiment, Record]:
     if folder.steps.exists() and not (asked.spaces or asked.start_from):  # another run's, to be learned anew
         asked = asked._replace(spaces=_spaces_of_steps(folder))
     experiment = Experiment(first_config(asked, folder))
-    return experiment, _record(experiment, {"asked": asked.at_the_start})
+    return experiment, new_record(experiment, asked=asked.at_the_start)
 
 
 def _reopened(folder: RunFolder, asked: Asked) -> tuple[Experiment, Record]:
     config = reopened_config(asked, folder)
     experiment = Experiment(config, begun=resuming.as_begun(folder, config, {}))
     if not (stored := resuming.stored_results(folder)):
-        return experiment, _record(experiment, {})
-    record = _record(experiment, {key: stored["meta"].get(key, []) for key in ("started", "auto", "asked", *NOTES)})
+        return experiment, new_record(experiment)
+    record = new_record(
+        experiment, **{key: stored["meta"].get(key, []) for key in ("started", "auto", "asked", *NOTES)}
+    )
     _check_same_run(folder, stored, experiment, record)
     resuming.warn_of_edits(folder, stored["meta"], record.meta)
     for name, value in asked.at_the_start.items():
         if (record.meta["asked"] or {}).get(name) != value:
             warnings.warn(f"{name} is not what {folder.path} began with, and has no effect now", stacklevel=2)
     return experiment, record
-
-
-def _record(experiment: Experiment, meta: dict) -> Record:
-    return Record(experiment.plan.resolved, [run.description() for run in experiment.runs], meta_of(experiment) | meta)
 
 
 def _check_same_run(folder: RunFolder, stored: Results, experiment: Experiment, record: Record) -> None:
