@@ -21,8 +21,8 @@ from worldmodel.loop.evaluation import measure, select_members
 from worldmodel.maths.pytrees import PyTree
 from worldmodel.maths.replicas import AXIS
 from worldmodel.runtime.cache import keep_compilations
+from worldmodel.runtime.compiling import compiled
 from worldmodel.runtime.devices import compiler_options, lowered, tree_bytes
-from worldmodel.runtime.host_memory import return_freed_memory
 
 COPY_BYTES = 256_000_000
 _RUNS, _SHARED = PartitionSpec(("runs", AXIS)), PartitionSpec()
@@ -132,8 +132,7 @@ class Program:
         ready = None if cache.has(key) else lower()
 
         def make() -> _Compiled:
-            function = (ready or lower()).compile(self._options)
-            return_freed_memory()
+            function = compiled(ready or lower(), self._options)
             return _Compiled(function, function.memory_analysis().temp_size_in_bytes)
 
         def load(stored: _Compiled) -> _Compiled:

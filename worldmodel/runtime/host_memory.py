@@ -1,9 +1,7 @@
 """How much memory this process can still use."""
 
 import contextlib
-import ctypes
 import os
-import platform
 from itertools import product
 from pathlib import Path
 
@@ -26,12 +24,6 @@ def in_words(size: float) -> str:
 def free_host_memory() -> int:
     """The bytes that are free, within the limits of a container, a scheduler, or the user."""
     return max(min([psutil.virtual_memory().available, *_cgroup_headroom(), *user_limit()]), 0)
-
-
-def return_freed_memory() -> None:
-    """Linux's C library would keep most of what a compiler has freed, and that would count against every limit."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def user_limit() -> list[int]:

@@ -1,0 +1,64 @@
+"""Compiling a large program for the CPU, in little memory.
+
+One of XLA's threads writes the kernels, and a pool of others compiles them. Each kernel that waits for the pool gets
+a compiler of its own, which costs a megabyte and as much time as the kernel does. With few cores, thousands wait.
+So the writing thread is given a lower priority, and the pool keeps up with it.
+"""
+
+import contextlib
+import ctypes
+import os
+import platform
+import sys
+import threading
+import uuid
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import xla
+
+NICENESS = 10  # a ninth of the usual share of a busy core
+
+
+def compiled(program: jax.stages.Lowered, options: dict[str, Any]) -> jax.stages.Compiled:
+    # Only Linux gives each thread a priority of its own.
+    is_paced = sys.platform == "linux" and jax.default_backend() == "cpu"
+    with _paced() if is_paced else contextlib.nullcontext():
+        function = program.compile(options)
+    _return_freed_memory()
+    return function
+
+
+@contextlib.contextmanager
+def _paced() -> Iterator[None]:
+    """XLA's last pass over a program runs in the thread that then writes its kernels."""
+    _start_the_pool()
+    own_pass: dict[str, Any] = {"name": uuid.uuid4().hex, "stage": xla.PipelineStage.POST_SCHEDULER, "platforms": "cpu"}
+    xla.register_hlo_module_transformation(_give_way, **own_pass)
+    try:
+        yield
+    finally:
+        xla.clear_hlo_module_transformation(**own_pass)
+
+
+@cache
+def _start_the_pool() -> None:
+    """Its threads inherit the priority of the one that first needs them."""
+    jax.jit(lambda x: x + 1).lower(np.float32(0)).compile()
+
+
+def _give_way(_: bytes) -> None:
+    """A priority cannot be raised again, so a thread that also runs Python keeps its own."""
+    this = threading.get_native_id()
+    if all(thread.native_id != this for thread in threading.enumerate()):
+        with contextlib.suppress(OSError):  # which a sandbox may raise
+            os.setpriority(os.PRIO_PROCESS, this, os.getpriority(os.PRIO_PROCESS, os.getpid()) + NICENESS)
+
+
+def _return_freed_memory() -> None:
+    """Linux's C library would keep most of what the compiler has freed, and that would count against every limit."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
