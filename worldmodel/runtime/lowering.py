@@ -4,6 +4,7 @@ Doing it here reaches the operations that differentiating makes, and leaves the 
 It uses JAX's private names, so only `devices.lowered` imports it, for the versions that it knows.
 """
 
+import importlib
 import math
 from collections.abc import Callable
 from functools import partial, reduce
@@ -18,6 +19,8 @@ from jax.extend.core import Primitive
 from jax.extend.mlir.dialects import chlo, stablehlo
 from jax.extend.random import threefry2x32_p
 from jax.interpreters import mlir
+
+from worldmodel.runtime.backward_scans import BackwardScan
 
 SHORT_AXIS = 32  # XLA sums a longer one in three kernels, and does not vectorise exp along one this short
 MOST_PARTS = 16  # each is compiled apart
@@ -36,12 +39,20 @@ def with_faster_forms(traced: jax.stages.Traced) -> jax.stages.Lowered:
         (threefry2x32_p, _threefry_rule),
         (jax.lax.reduce_sum_p, _as_rule(_sum)),
         (jax.lax.reduce_max_p, _as_rule(_max)),
+        (jax.lax.scan_p, _scan_rule),
         (jax.lax.exp_p, _exp_rule),
         (jax.lax.erf_inv_p, _as_rule(partial(_apart, chlo.erf_inv))),
         (jax.lax.asinh_p, _as_rule(partial(_apart, chlo.asinh))),
         (jax.lax.log1p_p, _as_rule(partial(_apart, stablehlo.log_plus_one))),
     )
     return traced.lower(_private_parameters=mlir.LoweringParameters(override_lowering_rules=rules))
+
+
+def _scan_rule(context: Any, *arguments: Any, **params: Any) -> Any:
+    if params["reverse"] and (scan := BackwardScan(**params)).is_faster:
+        return mlir.lower_fun(scan.__call__, multiple_results=True)(context, *arguments)
+    usual = importlib.import_module("jax._src.interpreters.mlir")._lowerings[jax.lax.scan_p]
+    return usual.rule(context, *arguments, **params)
 
 
 def _sum(x: Array, *, axes: tuple[int, ...], **_: Any) -> Array:
