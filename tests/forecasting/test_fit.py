@@ -12,16 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import NETWORK, RSSM, assert_same_trees, snapshot
+from helpers import NETWORK, RSSM, assert_same_trees, snapshot, trivial
 
 import worldmodel
 from environments import Box, Step
 from worldmodel import InputError, extend
+from worldmodel.api import fitting
+from worldmodel.api.training import train_side_by_side
 from worldmodel.config.options.replay import parse_dataset
 from worldmodel.datasets.spaces import inferred_spaces
 from worldmodel.experiment.experiment import Experiment
 from worldmodel.replay.offline import OutsideFolds, left_out
 from worldmodel.replay.ring import Transition
+from worldmodel.results.folder import RunFolder
 from worldmodel.results.loading import load_params
 from worldmodel.trained.forecasting.held_out import held_out_rows, read_to_test
 from worldmodel.trained.forecasting.scores import _verdicts
@@ -259,3 +262,21 @@ def test_a_model_that_would_learn_in_raw_units_is_warned_of(unit, normalize_data
     agent = {"kind": "model_only", "model": {"kind": "observation", "normalize_data": normalize_data}}
     Experiment({"dataset": {"path": "log.csv", **COLUMNS}, "agent": agent, "offline_updates": 1, "steps": 0})
     assert any("set agent.model.normalize_data" in str(each.message) for each in recwarn) == warned
+
+
+def test_when_one_of_two_trainings_fails_the_other_is_stopped():
+    Path("taken").mkdir()
+    Path("taken/results.pkl").write_text("")
+    endless = trivial(steps=10**9, num_seeds=1, eval={"every": 10**9})
+    with pytest.raises(InputError, match="exists"):
+        train_side_by_side([(endless, RunFolder("taken")), (endless, RunFolder("other"))], progress=False)
+    assert not Path("other/results.pkl").exists() or not worldmodel.load("other")["meta"]["finished"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "observations", "updates"),
+    [(3000, 32, 2000), (3000, 64, 1000), (3000, 500, 400), (30_000, 500, 3000), (10**6, 2, 4000)],
+)
+def test_only_a_short_and_wide_table_gets_fewer_updates(rows, observations, updates):
+    assert fitting._updates("state_space", rows, observations) == updates
+    assert fitting._updates("ensemble", rows, observations) == max(updates, 2000)

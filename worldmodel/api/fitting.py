@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from worldmodel.api.training import train
+from worldmodel.api.training import train_side_by_side
 from worldmodel.config import trees
 from worldmodel.config.data_frames import as_path
 from worldmodel.config.loading.plan import make_plan
@@ -33,6 +33,7 @@ from worldmodel.results.fitted import FORMAT
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.loading import stored_params
 from worldmodel.results.outputs import replacing_run
+from worldmodel.results.record import Results
 from worldmodel.runtime.devices import set_up_devices
 from worldmodel.runtime.files import with_nulls, write_json, write_pickle, write_text, writing
 from worldmodel.trained.forecasting.blending import blended
@@ -48,7 +49,8 @@ from worldmodel.trained.stored import PathLike, StoredRun
 HOLDOUT, FEWEST_STEPS, LONGEST_HORIZON = 0.25, 60, 100_000
 ROWS_PER_INPUT, ROWS_FOR_THE_PRIOR = 5, 3000
 READ_AND_FORECAST = {"state_space": (20, 64), "ensemble": (10, 32)}  # rows of a window
-FEWEST_UPDATES, MOST_UPDATES = 2000, 4000
+FEWEST_UPDATES, USUAL_UPDATES, MOST_UPDATES = 400, 2000, 4000
+WIDE = 32  # observations
 
 
 def fit(
@@ -121,19 +123,21 @@ def fit(
         warnings.warn(warning.message, stacklevel=2)
 
     set_up_devices()
-    with _scratch_folder(home, overwrite) as folder:
+    with _scratch_folders(home, overwrite) as (folder, scratch):
         record = {"format": FORMAT, "test_path": test_path, "horizon": horizon, "step": step and step._asdict()}
         record["levels"] = recording.table and recording.table.levels
-        if last is not first:  # before the other, as training clears its folder
-            last.train(folder, horizon, progress)
-        first_folder = folder if first is last else folder.tested
-        tested = test_forecasts(first.train(first_folder, horizon, progress), held_out, horizon)
+        places = {last: folder} | ({} if first is last else {first: scratch})
+        trained = train_side_by_side([(each.config, place) for each, place in places.items()], progress)
+        for (each, place), results in zip(places.items(), trained, strict=True):
+            each.finish(results, place, horizon)
+        tested = test_forecasts(first.forecaster, held_out, horizon)
         causes = causes_of(last.forecaster, last.rows, last.options, horizon) if recording.table else None
         tested.summary.update(causes.summary if causes else {})
         if recording.table:
             tested.summary["data"] = recording.table.account.as_dict()
-        for each, place in {first: first_folder, last: folder}.items():
+        for each, place in places.items():
             each.store(place, record | {"test": tested.summary})
+        scratch.move_to(folder.tested)
         notes = [str(warning.message) for warning in noted]
         page = fit_report(_short(chosen.paths), source, last is not first, held_out, tested, causes, notes)
         write_text(folder.fit_report, page.html())
@@ -153,16 +157,16 @@ class _Fit:
         self.rows = as_rows(learned, self.dataset.spaces, self.options.name)
         if (steps := len(self.rows.obs)) < FEWEST_STEPS:
             raise InputError(f"{self.options.name}: has {steps} steps to learn from, and fit needs {FEWEST_STEPS}")
-        self._config = reduce(trees.merge, [defaults, _sizes(self.dataset, config.agent), given])
+        self.config = reduce(trees.merge, [defaults, _sizes(self.dataset, config.agent), given])
         self._log = Lagged.of(in_numbers(self.rows, self.dataset.spaces.actions)) if recording.table else None
         if self._log and config.agent.value_at("model.kind") == "state_space":
             idle = idle_inputs(self._log, len(self.options.actions or ()))
-            self._config = trees.merge({"agent": {"model": {"ignored": idle}}}, self._config)
+            self.config = trees.merge({"agent": {"model": {"ignored": idle}}}, self.config)
         self._plug_ins = [value for _, value in trees.leaves(given)]
         self._measured: Tree = {}
 
-    def train(self, folder: RunFolder, horizon: int, progress: bool) -> Forecaster:
-        results = train(self._config, folder.path, overwrite=True, progress=progress)
+    def finish(self, results: Results, folder: RunFolder, horizon: int) -> None:
+        """Make a forecaster of the trained model: blend it with the simple forecasts, and measure its intervals."""
         if not results["meta"]["finished"]:
             raise KeyboardInterrupt
         if results["runs"][0]["status"] == "diverged":
@@ -181,7 +185,6 @@ class _Fit:
         forecaster.linear = fit_linear(Lagged.of(self.rows, space, lags), ignored)
         self._measured = intervals._asdict() | {"linear": forecaster.linear}
         self._measured["habit"] = forecaster.habit and forecaster.habit._asdict()
-        return forecaster
 
     def store(self, folder: RunFolder, record: dict[str, Any]) -> None:
         write_json(folder.fitted, with_nulls(record | jax.tree.map(np.ndarray.tolist, self._measured)))
@@ -220,13 +223,13 @@ def _check_folder(home: RunFolder, overwrite: bool) -> None:
 
 
 @contextlib.contextmanager
-def _scratch_folder(home: RunFolder | None, overwrite: bool) -> Iterator[RunFolder]:
-    """A scratch folder. Only if nothing goes wrong does its run take the place of the one at `home`."""
+def _scratch_folders(home: RunFolder | None, overwrite: bool) -> Iterator[tuple[RunFolder, RunFolder]]:
+    """Two empty ones. Only if nothing goes wrong does the run in the first take the place of the one at `home`."""
     with tempfile.TemporaryDirectory() as scratch, home.locked() if home else contextlib.nullcontext():
         if home:
             _check_folder(home, overwrite)
-        folder = RunFolder(scratch)
-        yield folder
+        folder = RunFolder(Path(scratch, "run"))
+        yield folder, RunFolder(Path(scratch, "tested"))
         if home:
             with replacing_run(home) as new, writing(home.path):
                 folder.move_to(new)
@@ -244,13 +247,22 @@ def _short(paths: list[str]) -> str:
     return Path(paths[0]).name + (f" and {len(paths) - 1} more" if paths[1:] else "")
 
 
+def _updates(kind: Any, rows: int, obs_size: int) -> int:
+    """In whole hundreds. The model of a wide table learns a short log by heart long before the usual ones are over."""
+    fewest = (
+        max(USUAL_UPDATES * WIDE // max(obs_size, WIDE), FEWEST_UPDATES) if kind == "state_space" else USUAL_UPDATES
+    )
+    return min(max(rows // 10, fewest), MOST_UPDATES) // 100 * 100
+
+
 def _sizes(dataset: Dataset, agent: Any) -> Tree:
     """What follows from the numbers of rows and columns."""
     rows, obs_size = len(dataset.rows.reward), dataset.spaces.observations.size
     width = obs_size + math.prod(dataset.spaces.actions.shape)
-    updates = min(max(rows // 1000 * 100, FEWEST_UPDATES), MOST_UPDATES)
+    kind = agent.value_at("model.kind")
+    updates = _updates(kind, rows, obs_size)
     lengths = {"offline_updates": updates, "eval": {"every_updates": updates // 5}}
-    if (kind := agent.value_at("model.kind")) not in READ_AND_FORECAST or not agent.model.history:
+    if kind not in READ_AND_FORECAST or not agent.model.history:
         return lengths
     read, forecast = READ_AND_FORECAST[kind]
     history = max(min(read, rows // (ROWS_PER_INPUT * width), 1024 // width), 2)

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
 from environments.checker import CheckReport, check_behaviour
@@ -18,7 +19,7 @@ from worldmodel.results.fitted import policy_config
 from worldmodel.results.folder import RunFolder
 from worldmodel.results.record import Results
 from worldmodel.runtime.devices import set_up_devices
-from worldmodel.runtime.signals import EXIT_STOPPED, catching_stop_signals, impatiently
+from worldmodel.runtime.signals import EXIT_STOPPED, StopRequest, catching_stop_signals, impatiently
 
 
 def train(
@@ -91,9 +92,33 @@ def train(
                 begun = as_begun(folder, resume, config, changes)
                 experiment = Experiment(config, changes, only, shard, devices, begun=begun)
             results = Training(experiment, folder, stop, on_eval).run(resume, overwrite, progress)
+    _exit_if_asked(stop)
+    return results
+
+
+def train_side_by_side(jobs: list[tuple[ConfigLike, RunFolder]], progress: bool) -> list[Results]:
+    """Configs of one run each, into new folders, on a device each as far as there are any."""
+    devices = set_up_devices()
+    with catching_stop_signals() as stop, ThreadPoolExecutor(len(devices)) as threads:
+        pending = []
+        try:
+            for number, (config, folder) in enumerate(jobs):
+                with impatiently():
+                    experiment = Experiment(config, devices=[devices[number % len(devices)]])
+                is_shown = progress and number % len(devices) == 0  # two bars would overwrite each other
+                pending.append(threads.submit(Training(experiment, folder, stop).run, progress=is_shown))
+            for each in as_completed(pending):
+                each.result()  # which raises the first failure at once
+        except BaseException:
+            stop.signal = stop.signal or signal.SIGINT  # so that the others end too
+            raise
+    _exit_if_asked(stop)
+    return [each.result() for each in pending]
+
+
+def _exit_if_asked(stop: StopRequest) -> None:
     if stop.signal not in (None, signal.SIGINT):
         sys.exit(EXIT_STOPPED)
-    return results
 
 
 def check_env(env: Any, options: Mapping[str, Any] | None = None) -> CheckReport:

@@ -53,7 +53,7 @@ class Experiment:
         overrides: Mapping[str, Any] | None = None,
         only: Iterable[int] | None = None,
         shard: tuple[int, int] | None = None,
-        devices: int | None = None,
+        devices: int | list[jax.Device] | None = None,
         runs_here: bool = True,
         is_a_command: bool = False,
         begun: Begun | None = None,
@@ -63,7 +63,7 @@ class Experiment:
         A run that is resumed says how it has `begun`.
         """
         self._runs_here = runs_here  # false where it is only checked, for a cluster's nodes
-        self.devices = set_up_devices(devices)
+        self.devices = devices if isinstance(devices, list) else set_up_devices(devices)
         self.shard = shard
         self._begun = begun
         self._make_plan = partial(

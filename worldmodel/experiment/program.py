@@ -132,7 +132,7 @@ class Program:
         ready = None if cache.has(key) else lower()
 
         def make() -> _Compiled:
-            function = compiled(ready or lower(), self._options)
+            function: Any = compiled(ready or lower(), self._options)
             return _Compiled(function, function.memory_analysis().temp_size_in_bytes)
 
         def load(stored: _Compiled) -> _Compiled:

@@ -18,7 +18,8 @@ from worldmodel.trained.forecasting.excitation import POOR_SHARE, seeming_immedi
 from worldmodel.trained.forecasting.forecaster import Forecaster
 from worldmodel.trained.forecasting.linear import Lagged, in_numbers
 
-STARTS, MOST_STEPS, MOST_STEPPED = 16, 200, 24
+STARTS, MOST_STEPS = 16, 200
+MOST_RESPONSES, MOST_ADVISED = 6, 24  # that are drawn; and actions for which a test signal is advised
 STEP_SIZE, TEST_SIZE = 0.25, 0.15  # of a column's range
 TEST_MOVES = 100
 
@@ -43,16 +44,17 @@ def causes_of(forecaster: Forecaster, rows: Transition, options: DatasetOptions,
     names, actions = [label_of(name) for name in options.drives], len(options.actions or ())
     log, lines = Lagged.of(in_numbers(rows, forecaster.task.actions)), []
     ignored = getattr(forecaster.model.options, "ignored", [])
+    shares, varies = unexplained_shares(log, actions), np.isfinite(log.units[len(forecaster.columns) :])
+    acting = [place for place in range(len(names)) if varies[place] and place not in ignored]
+    poor = [place for place in acting if place < actions and shares[place] < POOR_SHARE]
     responses = {
-        place: step_response(forecaster, rows, place, name, min(horizon, MOST_STEPS))
-        for place, name in enumerate(names[:MOST_STEPPED])
-        if place not in ignored and np.isfinite(log.units[len(forecaster.columns) + place])
+        place: step_response(forecaster, rows, place, names[place], min(horizon, MOST_STEPS))
+        for place in sorted({*acting[:MOST_RESPONSES], *poor[:MOST_ADVISED]})
     }
 
-    shares = unexplained_shares(log, actions)
     listed = ", ".join(f"{share:.0%} for {name}" for name, share in zip(names, shares, strict=False))
     lines.append(f"The share of an action's moves that readings and inputs do not explain is {listed}.")
-    advice = [_test_signal(responses[x]) for x in range(actions) if shares[x] < POOR_SHARE and x in responses]
+    advice = [_test_signal(responses[x]) for x in poor[:MOST_ADVISED]]
     advice += [
         _immediate(names[x], options.drives[x], x < actions)
         for x in seeming_immediate(log)

@@ -35,10 +35,17 @@ def idle_inputs(log: Lagged, actions: int) -> list[int]:
     )
     always = side_by_side(own, log.actions[..., :actions], *curved)
     summaries = np.stack([log.actions[:, -1], log.actions[:, -3:].mean(axis=1), log.actions.mean(axis=1)], axis=1)
-    read = list(range(actions, log.actions.shape[2]))
+    read, size = list(range(actions, log.actions.shape[2])), log.changes.shape[1]
+    # What `always` explains is taken out once, which leaves each test a small regression (Frisch and Waugh, 1933).
+    folds, both = left_out(FOLDS, len(always)), side_by_side(log.changes, summaries)
+    unexplained = [both - _predicted(always, both, ~fold) for fold in folds]
 
     def errors(inputs: list[int]) -> np.ndarray:
-        return _left_out_errors(side_by_side(always, summaries[..., inputs]), log.changes)
+        missed = []
+        for fold, rest in zip(folds, unexplained, strict=True):
+            changes, candidates = rest[:, :size], side_by_side(rest[:, size:].reshape(summaries.shape)[..., inputs])
+            missed.append((changes - _predicted(candidates, changes, ~fold))[fold])
+        return _root_mean_square(missed)
 
     with_all = errors(read)
     for candidate in reversed(read.copy()):
@@ -65,12 +72,10 @@ def unexplained_shares(log: Lagged, actions: int) -> np.ndarray:
 
     It is 1 in an experiment, and near 0 where a controller alone set the action (Granger, 1969).
     """
-    shares, known = [], _known_before(log, actions)
-    for action in range(actions):
-        target = log.actions[:, -1, action : action + 1]
-        with_all, alone = (_left_out_errors(x, target)[0] for x in (known, log.actions[:, :-1, action]))
-        shares.append(min(with_all / alone, 1) if alone > 0 else 0)
-    return np.array(shares)
+    present, past = log.actions[:, -1, :actions], log.actions[:, :-1]
+    with_all = _left_out_errors(_known_before(log, actions), present)
+    alone = np.array([_left_out_errors(past[..., action], present[:, [action]])[0] for action in range(actions)])
+    return np.divide(with_all, alone, out=np.zeros(actions), where=alone > 0).clip(max=1)
 
 
 class Habit(NamedTuple):
@@ -109,15 +114,16 @@ def _known_before(log: Lagged, actions: int) -> np.ndarray:
     return side_by_side(rows)
 
 
-def _predicted(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    found = least_squares(inputs, targets, RIDGE)
+def _predicted(inputs: np.ndarray, targets: np.ndarray, fitted_on: Any = slice(None)) -> np.ndarray:
+    found = least_squares(inputs[fitted_on], targets[fitted_on], RIDGE)
     return inputs @ found[:-1] + found[-1]
 
 
 def _left_out_errors(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """[targets]: the root mean square, where each fold is predicted from the others."""
-    errors = np.zeros_like(targets)
-    for fold in left_out(FOLDS, len(inputs)):
-        found = least_squares(inputs[~fold], targets[~fold], RIDGE)
-        errors[fold] = inputs[fold] @ found[:-1] + found[-1] - targets[fold]
-    return np.sqrt(np.square(errors).mean(axis=0))
+    """[targets], where each fold is predicted from the others."""
+    folds = left_out(FOLDS, len(inputs))
+    return _root_mean_square([(targets - _predicted(inputs, targets, ~fold))[fold] for fold in folds])
+
+
+def _root_mean_square(errors: list[np.ndarray]) -> np.ndarray:
+    return np.sqrt(np.square(np.concatenate(errors)).mean(axis=0))

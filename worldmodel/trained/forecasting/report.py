@@ -8,10 +8,11 @@ from worldmodel.analysis.charts import COLOURS, NotebookFigure
 from worldmodel.analysis.page import Page
 from worldmodel.datasets.source import account_lines
 from worldmodel.replay.ring import Transition
-from worldmodel.trained.forecasting.causes import Causes, Response
+from worldmodel.trained.forecasting.causes import MOST_RESPONSES, Causes, Response
 from worldmodel.trained.forecasting.scores import BASELINES, Tested, as_table, method_in_words, not_overlapping
 
-MOST_COLUMNS, MOST_DRAWN, MOST_RESPONSES = 24, 10, 6
+MOST_COLUMNS, MOST_DRAWN = 24, 10
+MARGINS = {"left": 0.12, "right": 0.98, "top": 0.94, "bottom": 0.09, "hspace": 0.33, "wspace": 0.27}
 _LINES = {"rmse": "the model", **BASELINES}
 
 
@@ -70,8 +71,8 @@ def _responses(responses: list[Response], columns: list[str]) -> Figure:
 
 
 def _figure(rows: Transition, tested: Tested, number: int, column: str) -> Figure:
-    figure = NotebookFigure((7.5, 5.6), layout="constrained")
-    panels = figure.subplot_mosaic("aa;bc")
+    figure = NotebookFigure((7.5, 5.6))
+    panels = figure.subplot_mosaic("aa;bc", gridspec_kw=MARGINS)  # finding them would take longer than drawing
     _draw_forecasts(panels["a"], rows, tested, number)
     by_horizon, steps = tested.summary["by_horizon"], np.arange(tested.real.shape[1]) + 1
     errors = {name: np.array(by_horizon[name][column], float) for name in _LINES}
