@@ -9,16 +9,20 @@ from typing import Any, NamedTuple
 Options = dict[str, Any]
 
 
+OURS = "auto"
+EVERY = 200  # steps between evaluations, where a learner learns that often
+
+
 class Race(NamedTuple):
     score: float
-    steps: int  # that `auto` is given, as in the suite `quick`
+    steps: int  # that `auto` is given, as in the task's suite
     sbx: dict[str, tuple[str, Options]]
     rejax: dict[str, Options]
+    library: str = "gymnax"  # that we take the task from
+    action_repeat: int = 1
+    every: int = EVERY
+    episodes: int = 16
 
-
-# The first is what peers are compared with. `auto` updates more often when it is told that steps are few.
-OUR_SIDES: dict[str, Options] = {"auto": {}, "auto, 1,000 steps": {"steps": 1000}}
-EVERY = 200  # steps between evaluations, where a learner learns that often
 
 _WIDE = {"policy_kwargs": {"net_arch": [256, 256]}}
 _SAC = {"steps": 20_000, "every": EVERY, "learning_rate": 1e-3}
@@ -35,6 +39,12 @@ _DQN_ACROBOT |= {"exploration_fraction": 0.12, "exploration_final_eps": 0.1, **_
 _PPO_CARTPOLE: Options = {"steps": 100_000, "every": 256, "n_envs": 8, "n_steps": 32, "batch_size": 256}
 _PPO_CARTPOLE |= {"gae_lambda": 0.8, "gamma": 0.98, "n_epochs": 20, "learning_rate": 1e-3, "clip_range": 0.2}
 _PPO_CARTPOLE |= {"fading": ["learning_rate", "clip_range"]}
+
+_SAC_BODY: Options = {"steps": 1_000_000, "every": 2500, "learning_starts": 10_000}
+_CROSSQ_BODY: Options = {"steps": 1_000_000, "every": 1000, "learning_starts": 5000, "learning_rate": 1e-3}
+_CROSSQ_BODY |= {"policy_delay": 3, "policy_kwargs": {"net_arch": {"pi": [256, 256], "qf": [2048, 2048]}}}
+_DROQ_BODY = _DROQ | _SAC_BODY | {"every": 1000}
+_ON_BODIES = {"SAC": ("SAC", _SAC_BODY), "DroQ": ("SAC", _DROQ_BODY), "CrossQ": ("CrossQ", _CROSSQ_BODY)}
 
 _TANH, _SWISH = ({"agent_kwargs": {"activation": name}, "gamma": 0.99} for name in ("tanh", "swish"))
 _REJAX_PPO = _TANH | {"num_envs": 5, "num_steps": 100, "num_epochs": 5, "num_minibatches": 5, "learning_rate": 7.5e-4}
@@ -60,6 +70,8 @@ RACES = {
         {"DQN": ("DQN", _DQN_ACROBOT)},
         {"ppo": _REJAX_PPO | {"normalize_observations": True}, "sac": _DISCRETE_SAC | {"target_entropy_ratio": 0.1}},
     ),
+    "HalfCheetah-v4": Race(5000, 25_000, _ON_BODIES, {}, "gymnasium", every=1000, episodes=5),
+    "walker-walk": Race(800, 25_000, _ON_BODIES, {}, "dm_control", action_repeat=2, every=1000, episodes=5),
 }
 
 SHEEPRL = [

@@ -5,11 +5,10 @@ from statistics import mean
 
 from matplotlib.figure import Figure
 
-from speed.peers import OUR_SIDES, RACES
+from speed.peers import OURS, RACES
 from speed.racing import Finish
 
 MEASURES = {"real steps": lambda finish: mean(finish.steps), "seconds": lambda finish: finish.seconds}
-OURS = next(iter(OUR_SIDES))
 
 
 def draw_races(races: dict[str, dict[str, Finish]], output: Path) -> None:
@@ -25,14 +24,14 @@ def draw_races(races: dict[str, dict[str, Finish]], output: Path) -> None:
             axes.set_yticks(range(0, -len(sides), -1), list(sides))
             axes.set(xticks=[], xlim=(0, 1.5 * max(map(measure, sides.values()))))
             goal = f"{RACES[task].score:g}".replace("-", "−")
-            axes.set_title(f"{task.partition('-')[0]} to {goal}: {unit}", loc="left", fontsize=10, fontweight="bold")
+            axes.set_title(f"{task.partition('-v')[0]} to {goal}: {unit}", loc="left", fontsize=10, fontweight="bold")
             axes.spines[["top", "right", "bottom"]].set_visible(False)
             axes.tick_params(length=0, labelsize=9)
     figure.savefig(output, dpi=90)
 
 
 def _drawn(sides: dict[str, Finish]) -> dict[str, Finish]:
-    """`auto` as it comes, and then the peers that finished, by their steps."""
+    """`auto`, and then the peers that finished, by their steps."""
     finished = {name: finish for name, finish in sides.items() if all(finish.reached)}
-    peers = sorted((name for name in finished if name not in OUR_SIDES), key=lambda name: mean(finished[name].steps))
+    peers = sorted((name for name in finished if name != OURS), key=lambda name: mean(finished[name].steps))
     return {name: finished[name] for name in (OURS, *peers) if name in finished}

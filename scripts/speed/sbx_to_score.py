@@ -1,18 +1,47 @@
-"""Run by the Python that has SBX: ALGORITHM TASK OPTIONS SEED EPISODES."""
+"""Run by the Python that has SBX: ALGORITHM LIBRARY/TASK OPTIONS SEED EPISODES ACTION_REPEAT.
+
+dm_control's tasks need shimmy.
+"""
 
 import json
 import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
+import gymnasium
 import sbx
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 
+class Repeating(gymnasium.Wrapper):
+    def __init__(self, env: gymnasium.Env, repeats: int) -> None:
+        super().__init__(env)
+        self.repeats = repeats
+
+    def step(self, action: Any) -> Any:
+        total = 0.0
+        for _ in range(self.repeats):
+            obs, reward, terminated, truncated, info = self.env.step(action)
+            total += float(reward)
+            if terminated or truncated:
+                break
+        return obs, total, terminated, truncated, info
+
+
+def make_env(name: str, repeats: int) -> gymnasium.Env:
+    library, task = name.split("/")
+    if library != "dm_control":
+        return gymnasium.make(task)
+    return Repeating(gymnasium.wrappers.FlattenObservation(gymnasium.make(f"shimmy:{name}-v0")), repeats)
+
+
 class Scores(BaseCallback):
     """Its evaluations are dear, so they grow rarer: one for each twentieth more steps."""
 
-    def __init__(self, task: str, seed: int, episodes: int, every: int) -> None:
+    def __init__(self, task: Callable[[], gymnasium.Env], seed: int, episodes: int, every: int) -> None:
         super().__init__()
         self.envs, self.seed, self.every, self.last = make_vec_env(task, episodes, 1000 * (seed + 1)), seed, every, 0
 
@@ -24,8 +53,8 @@ class Scores(BaseCallback):
 
 
 def main() -> None:
-    name, task, text, seed, episodes = sys.argv[1:]
-    options = json.loads(text)
+    name, env_name, text, seed, episodes, repeats = sys.argv[1:]
+    task, options = partial(make_env, env_name, int(repeats)), json.loads(text)
     steps, every, envs = options.pop("steps"), options.pop("every"), options.pop("n_envs", 1)
     for key in options.pop("fading", ()):
         options[key] = lambda left, start=options[key]: left * start

@@ -27,6 +27,10 @@ def spread(values: np.ndarray, form: str) -> str:
     return f"{np.median(values):{form}} ({values.min():{form}}–{values.max():{form}})"
 
 
+def peak_bytes(usage: Any) -> int:
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 class Side:
     """A process that prints a line with `time:` after each block, and is paused between its turns."""
 
@@ -53,4 +57,4 @@ class Side:
     def end(self) -> int:
         """Its peak memory, in bytes."""
         os.kill(self.process.pid, signal.SIGKILL)
-        return os.wait4(self.process.pid, 0)[2].ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return peak_bytes(os.wait4(self.process.pid, 0)[2])
