@@ -79,6 +79,14 @@ def test_merged_shards_are_the_unsharded_experiment(whole):
     assert_same_trees(load_params(Path("merged/params.pkl")), whole[1])
 
 
+def test_a_program_that_cannot_be_compiled_in_the_free_memory_is_refused(monkeypatch):
+    monkeypatch.setenv("WORLDMODEL_MEMORY_GB", "0.005")
+    monkeypatch.setenv("WORLDMODEL_CACHE", "off")
+    with pytest.raises(InputError, match=r"compiling needs at least \d+\.\d MB of memory, and 5.0 MB is free"):
+        train(REAL, "run")
+    assert not Path("run/config.json").exists()
+
+
 def test_runs_that_do_not_fit_together_go_in_waves(real, monkeypatch):
     monkeypatch.setenv("WORLDMODEL_MEMORY_GB", "0.0002")
     waves = Experiment(REAL).waves()

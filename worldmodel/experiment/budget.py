@@ -53,7 +53,7 @@ class Group:
 
 # The share of free memory for the runs' states. On an accelerator, working memory grows with the runs too.
 CPU_SHARE, ACCELERATOR_SHARE = 0.8, 0.5
-COMPILER_BYTES = 2_000_000_000
+COMPILER_BYTES = 1_500_000_000  # the most that any of our agents takes to compile
 WAVE_SHARE = 0.9  # for states and working memory together; the allocator loses some between arrays
 BYTES_PER_EVALUATION = 16 * 8 * 3  # about 16 metrics in float64, with room to grow
 
@@ -78,6 +78,14 @@ def for_states(groups: list[Group], devices: list[jax.Device]) -> float:
 def check_wave_fits(needed: int, devices: list[jax.Device]) -> None:
     if needed > (free := free_device_memory(devices)):
         raise InputError(f"resuming needs {in_words(needed)} of memory at once, and {in_words(free)} is free")
+
+
+def check_compiling_fits(needed: int) -> None:
+    if needed > (free := free_host_memory()):
+        raise InputError(
+            f"compiling needs at least {in_words(needed)} of memory, and {in_words(free)} is free; "
+            "allow more, or choose an agent with fewer networks"
+        )
 
 
 def check_training_fits(states: int, scratch: int, devices: list[jax.Device]) -> None:

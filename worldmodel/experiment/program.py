@@ -16,12 +16,13 @@ import numpy as np
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from worldmodel.experiment.budget import check_compiling_fits
 from worldmodel.loop.drivers import Call, CompiledLoop
 from worldmodel.loop.evaluation import measure, select_members
 from worldmodel.maths.pytrees import PyTree
 from worldmodel.maths.replicas import AXIS
 from worldmodel.runtime.cache import keep_compilations
-from worldmodel.runtime.compiling import compiled
+from worldmodel.runtime.compiling import compiled, least_bytes
 from worldmodel.runtime.devices import compiler_options, lowered, tree_bytes
 
 COPY_BYTES = 256_000_000
@@ -167,6 +168,7 @@ class Program:
         traced = jax.jit(sharded, out_shardings=self.sharding, donate_argnums=0 if call.donates else ()).trace(
             *slices, *shared
         )
+        check_compiling_fits(least_bytes(traced))
         return lowered(traced, self.devices[0])
 
 

@@ -13,21 +13,34 @@ import sys
 import threading
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend import xla
+from jax.extend.core import Jaxpr, jaxprs_in_params
 
 NICENESS = 10  # a ninth of the usual share of a busy core
+BYTES_PER_EQUATION = 25_000
+THREAD_NAME = "worldmodel-compiler"
+
+
+def least_bytes(traced: jax.stages.Traced) -> int:
+    """That compiling takes. With two cores it can be three times as much."""
+
+    def equations(jaxpr: Jaxpr) -> int:
+        return sum(1 + sum(map(equations, jaxprs_in_params(each.params))) for each in jaxpr.eqns)
+
+    return BYTES_PER_EQUATION * equations(traced.jaxpr.jaxpr)
 
 
 def compiled(program: jax.stages.Lowered, options: dict[str, Any]) -> jax.stages.Compiled:
     # Only Linux gives each thread a priority of its own.
     is_paced = sys.platform == "linux" and jax.default_backend() == "cpu"
-    with _paced() if is_paced else contextlib.nullcontext():
-        function = program.compile(options)
+    with _paced() if is_paced else contextlib.nullcontext(), ThreadPoolExecutor(1, THREAD_NAME) as thread:
+        function = thread.submit(program.compile, options).result()
     _return_freed_memory()
     return function
 
@@ -51,9 +64,12 @@ def _start_the_pool() -> None:
 
 
 def _give_way(_: bytes) -> None:
-    """A priority cannot be raised again, so a thread that also runs Python keeps its own."""
+    """A priority cannot be raised again, so only a thread that does nothing but compile may lower its own.
+
+    JAX 0.10 has such threads, which Python does not know. Later versions compile in the caller's.
+    """
     this = threading.get_native_id()
-    if all(thread.native_id != this for thread in threading.enumerate()):
+    if all(each.name.startswith(THREAD_NAME) for each in threading.enumerate() if each.native_id == this):
         with contextlib.suppress(OSError):  # which a sandbox may raise
             os.setpriority(os.PRIO_PROCESS, this, os.getpriority(os.PRIO_PROCESS, os.getpid()) + NICENESS)
 
