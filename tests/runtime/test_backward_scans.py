@@ -8,7 +8,8 @@ from worldmodel.runtime.devices import is_tuned_for
 
 pytestmark = pytest.mark.skipif(not is_tuned_for(jax.devices()[0]), reason="this JAX gets the plain forms")
 
-STEPS, ROWS, WIDTH = 6, 2, 12
+STEPS, ROWS, WIDTH = 7, 2, 12
+ALL_ROWS = f"(tensor<{STEPS * ROWS}x{WIDTH}xf32>, tensor<{STEPS * ROWS}x{WIDTH}xf32>)"
 layer = jax.jit(lambda weights, x: jnp.tanh(x @ weights))
 CELLS = {
     "one layer": lambda w, x: layer(w[0], x),
@@ -42,12 +43,12 @@ def checked_text(function, *given):
 
 @pytest.mark.parametrize("name", CELLS)
 def test_gradients_are_the_same_and_come_from_one_product_over_steps_and_rows(name):
-    assert "contracting_dims = [0, 1] x [0, 1]" in checked_text(gradient_of(CELLS[name]), *arguments())
+    assert ALL_ROWS in checked_text(gradient_of(CELLS[name]), *arguments())
 
 
 def test_members_keep_their_own_gradients():
     text = checked_text(jax.vmap(gradient_of(CELLS["one layer"])), *arguments(3))
-    assert "batching_dims = [1] x [1], contracting_dims = [0, 2] x [0, 2]" in text
+    assert f"(tensor<3x{STEPS * ROWS}x{WIDTH}xf32>, tensor<3x{STEPS * ROWS}x{WIDTH}xf32>)" in text
 
 
 def added(total, x):
@@ -71,4 +72,4 @@ def added(total, x):
 def test_a_carry_that_is_more_than_a_sum_stays_in_the_loop(step):
     weights, _, inputs = arguments()
     text = checked_text(lambda *given: jax.lax.scan(step, *given, reverse=True), weights[0], inputs)
-    assert "contracting_dims = [0, 1]" not in text
+    assert f"tensor<{STEPS * ROWS}x" not in text

@@ -161,5 +161,12 @@ def _swapped(matrices: Any) -> Any:
 def _over_all_steps(product: JaxprEqn, left: Array, right: Array) -> Array:
     """The sum of the product over the first axis [T, ...] of its factors."""
     summed, batches = jax.tree.map(lambda axis: axis + 1, product.params["dimension_numbers"])
-    axes = tuple((0, *own) for own in summed), batches
-    return dot_general_p.bind(left, right, **product.params | {"dimension_numbers": axes})
+
+    def with_steps_in_rows(x: Array, summed: tuple[int, ...], batches: tuple[int, ...]) -> Array:
+        """Left to itself, XLA would choose a layout in which the product is several times slower."""
+        leading = (*batches, 0, *summed)
+        return jax.lax.collapse(jnp.moveaxis(x, leading, range(len(leading))), len(batches), len(leading))
+
+    factors, count = map(with_steps_in_rows, (left, right), summed, batches), len(batches[0])
+    axes = ((count,), (count,)), (tuple(range(count)),) * 2
+    return dot_general_p.bind(*factors, **product.params | {"dimension_numbers": axes})
