@@ -16,6 +16,7 @@ from worldmodel.loop.build import Setup
 from worldmodel.loop.evaluation import check_evaluation_fits, cut_warning, evaluate
 from worldmodel.models.contract import is_learned
 from worldmodel.results.outputs import check_output
+from worldmodel.runtime.cache import keep_compilations
 from worldmodel.runtime.devices import free_device_memory
 from worldmodel.runtime.host_memory import in_words
 from worldmodel.runtime.signals import guarded
@@ -64,6 +65,7 @@ def evaluate_run(
     if video is not None:
         check_output(Path(video).expanduser(), (".gif",), "eval", overwrite)
     changes = dict(overrides or {}) | ({} if episodes is None else {"eval.episodes": episodes})
+    keep_compilations()
     stored = StoredRun(path, changes, trust_code, at, plug_ins, _EVAL, {} if seed is None else {"seed": seed})
     run_ids = range(len(stored.results["runs"])) if run is None else [run]
     policies = {run_id: stored.policy(run_id, member) for run_id in run_ids}  # any refusal precedes the first step

@@ -53,6 +53,7 @@ class Actor:
         """It gives the next memory, the agent's actions [B, ...] within the masks, and which rows it could use.
 
         Compiled code cannot raise. So a row that it cannot use keeps its memory, and repeats its last action.
+        A seed may stand for the key.
         """
         return jax.jit(self._act, static_argnums=6)
 
@@ -60,6 +61,7 @@ class Actor:
         self, state: AgentState, memory: Memory | None, obs: Array, mask: Any, first: Array, key: Array, explore: bool
     ) -> tuple[Memory, Array, Array]:
         task: Any = self.setup.task
+        key = jax.random.key(key) if key.shape == () and jnp.issubdtype(key.dtype, jnp.integer) else key
         blank, usable = self.blank_memory(len(obs)), are_usable(obs)
         memory = memory or blank
         begun = memory.begun & ~first
@@ -146,8 +148,8 @@ class Policy:
             action_mask: The environment's, where that is no part of the observation.
         """
         run = self.runs[0] if run is None else run
-        draws = jax.random.key(self._calls) if key is None else key
-        memory, actions = self._decide(self._memories.get(run), obs, draws, run, explore, first, action_mask)
+        draws = np.uint32(self._calls % 2**32) if key is None else key
+        memory, actions, rows = self._decide(self._memories.get(run), obs, draws, run, explore, first, action_mask)
         traced = isinstance(actions, jax.core.Tracer)
         if self.recurrent and traced:
             raise InputError("a recurrent policy cannot keep its memory under jit or vmap; use policy.step")
@@ -155,9 +157,8 @@ class Policy:
         if self.recurrent:
             self._memories[run] = memory
         translation = self.setup.task.actions
-        if translation.are_plain:
-            return actions if traced else np.asarray(actions)[()]
-        return translation.to_env(actions if traced else np.asarray(actions))
+        asked = actions[rows] if traced else np.asarray(actions)[rows, ...]
+        return asked[()] if translation.are_plain else translation.to_env(asked)
 
     def step(
         self,
@@ -183,20 +184,21 @@ class Policy:
             first: Where to forget the memory, as an episode begins: one flag, or [B].
             action_mask: The environment's, where that is no part of the observation.
         """
-        memory, actions = self._decide(memory, obs, key, run, explore, first, action_mask)
-        return memory, self.setup.task.actions.to_env(actions)
+        memory, actions, rows = self._decide(memory, obs, key, run, explore, first, action_mask)
+        return memory, self.setup.task.actions.to_env(actions[rows])
 
     def _decide(
-        self, memory: Memory | None, obs: Any, key: Array, run: int | None, explore: bool, first: Any, action_mask: Any
-    ) -> tuple[Memory, Array]:
+        self, memory: Memory | None, obs: Any, key: Any, run: int | None, explore: bool, first: Any, action_mask: Any
+    ) -> tuple[Memory, Array, int | slice]:
+        """Also gives the index of the actions that were asked for. Each call of JAX's takes as long as the policy."""
         batch, single = observations_of(self.setup, obs, "the policy")
         if memory is not None and len(memory.begun) != len(batch):
             raise InputError(f"the policy remembers {len(memory.begun)} episodes, not {len(batch)}; call reset() first")
         if np.shape(first) not in ((), (len(batch),)):
             raise InputError(f"first must be one flag, or {len(batch)} of them, not of shape {np.shape(first)}")
         mask = masks_of(self.setup.task, action_mask, len(batch), single)
-        first = jnp.asarray(first, bool)
+        first = np.asarray(first) if isinstance(first, bool) else jnp.asarray(first, bool)
         memory, actions, usable = self.actor.act(self.state(run), memory, batch, mask, first, key, explore)
-        if not isinstance(usable, jax.core.Tracer) and not np.all(usable):
+        if not isinstance(usable, jax.core.Tracer) and not np.asarray(usable).all():
             raise InputError("the policy has no finite action: its run diverged, or the readings are far too large")
-        return memory, actions[0] if single else actions
+        return memory, actions, 0 if single else slice(None)

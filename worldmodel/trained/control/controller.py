@@ -19,6 +19,7 @@ from worldmodel.planners.closed_loop import planners_and_judges
 from worldmodel.planners.predictive import PredictiveControl
 from worldmodel.planners.problem import Problem
 from worldmodel.results.fitted import levels_of, read_fitted, refuse_blurred
+from worldmodel.runtime.cache import keep_compilations
 from worldmodel.trained.control.assessing import Control
 from worldmodel.trained.control.calls import PlantCalls
 from worldmodel.trained.forecasting.forecaster import Forecaster
@@ -92,6 +93,7 @@ def load_controller(
         controller = worldmodel.load_controller("runs/tank", cost, limits={"level": (None, 8)})
         controller({"level": 3.2})["pump"]
     """
+    keep_compilations()
     stored = StoredRun(path, trust_code=trust_code, plug_ins=plug_ins)
     if (fitted := read_fitted(stored.folder)) is None:
         raise InputError(f"{path} was not made by `worldmodel fit`, or that did not finish")

@@ -18,6 +18,7 @@ from worldmodel.loop.evaluation import CONTEXT, HORIZON
 from worldmodel.loop.schedule import Stream, run_key, stream_key
 from worldmodel.models.contract import imagines
 from worldmodel.results.outputs import check_output
+from worldmodel.runtime.cache import keep_compilations
 from worldmodel.runtime.devices import copy_bytes
 from worldmodel.runtime.files import check_writable, is_marked, mark_of, replacing, with_nulls, write_json, writing
 from worldmodel.runtime.host_memory import free_host_memory, in_words
@@ -89,6 +90,7 @@ def dream_run(
     # With `model_errors`, a plug-in's decoder is checked.
     own_changes = {"eval.model_errors": True} | ({} if seed is None else {"seed": seed})
     use = Use("this dream", (False, not greedy), "eval.env", ("eval.max_steps", "eval.step_cap"), dreams=True)
+    keep_compilations()
     stored = StoredRun(path, overrides, trust_code, at, plug_ins, use, own_changes)
     policy = stored.policy(run)
     setup, agent, description = policy.setup, policy.state(), stored.results["runs"][run]

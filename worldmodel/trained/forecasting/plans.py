@@ -21,6 +21,7 @@ from worldmodel.maths.distributions import DEVIATIONS
 from worldmodel.replay.ring import Transition
 from worldmodel.results.fitted import read_fitted
 from worldmodel.results.outputs import check_output, files_read
+from worldmodel.runtime.cache import keep_compilations
 from worldmodel.runtime.files import replacing
 from worldmodel.trained.forecasting.forecaster import Forecaster
 from worldmodel.trained.stored import PathLike, StoredRun
@@ -63,6 +64,7 @@ def forecast(
     Example:
         worldmodel.forecast("runs/tank", "tomorrow.csv")[["level_low", "level", "level_high"]]
     """
+    keep_compilations()
     stored = StoredRun(path, trust_code=trust_code, plug_ins=plug_ins)
     if (fitted := read_fitted(stored.folder)) is None:
         raise InputError(f"{path} was not made by `worldmodel fit`, or that did not finish")
