@@ -238,7 +238,7 @@ def test_it_learns_in_any_units_and_a_run_outlives_a_change_of_its_settings(monk
     worldmodel.train(output="run", env=Priced, overrides=options, on_eval=stopping_at(200), progress=False)
     assert json.loads(Path("run/config.json").read_text())["agent"]["kind"] == "model_based"
 
-    monkeypatch.setattr(auto, "_choose", lambda *_: pytest.fail("it chose anew"))
+    monkeypatch.setattr(auto, "choose", lambda *_: pytest.fail("it chose anew"))
     results = worldmodel.train(
         output="run", env=Priced, overrides=options, resume=True, on_eval=lambda *x: policies.append(x[2])
     )

@@ -20,7 +20,7 @@ from environments.spaces.nesting import Part, as_box
 from environments.spaces.spaces import Spaces
 from environments.task import SpacesTask, Task
 from worldmodel.config import trees
-from worldmodel.config.loading.auto import TaskFacts
+from worldmodel.config.loading.choice import TaskFacts
 from worldmodel.config.options.machine import GoalOptions
 from worldmodel.config.options.plug_ins import OBJECT_PREFIX, shown_name, stored_name
 from worldmodel.config.options.schema import Config, EnvOptions

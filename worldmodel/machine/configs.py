@@ -12,7 +12,7 @@ import numpy as np
 from environments.spaces.spaces import Spaces, stored_observations, stored_space
 from worldmodel.config import trees
 from worldmodel.config.data_frames import data_frame_at
-from worldmodel.config.loading.auto import EVALUATIONS, LARGEST_REPLAY
+from worldmodel.config.loading.choice import EVALUATIONS, LARGEST_REPLAY
 from worldmodel.config.loading.layers import inherit, is_auto, layered
 from worldmodel.config.loading.presets import presets_folder
 from worldmodel.config.loading.reading import plain, read_config_file
