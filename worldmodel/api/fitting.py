@@ -249,9 +249,9 @@ def _short(paths: list[str]) -> str:
 
 def _updates(kind: Any, rows: int, obs_size: int) -> int:
     """In whole hundreds. The model of a wide table learns a short log by heart long before the usual ones are over."""
-    fewest = (
-        max(USUAL_UPDATES * WIDE // max(obs_size, WIDE), FEWEST_UPDATES) if kind == "state_space" else USUAL_UPDATES
-    )
+    fewest = USUAL_UPDATES
+    if kind == "state_space" and obs_size > WIDE:
+        fewest = max(USUAL_UPDATES * WIDE // obs_size, FEWEST_UPDATES)
     return min(max(rows // 10, fewest), MOST_UPDATES) // 100 * 100
 
 
