@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
@@ -15,7 +16,7 @@ from worldmodel.learners.contract import Experience
 from worldmodel.learners.off_policy import OffPolicyLearner, networks_of
 from worldmodel.maths.distributions import sample_categorical
 from worldmodel.maths.kernels import on_cpu
-from worldmodel.maths.pytrees import Hyper, Metrics, Params, weighted_mean, without_first, without_last
+from worldmodel.maths.pytrees import Hyper, Metrics, Params, indexed, weighted_mean, without_first, without_last
 from worldmodel.maths.returns import lambda_returns, survival_weights, value_of
 from worldmodel.models.rollouts import Rollout
 from worldmodel.networks.actions import discrete_actions, only_legal
@@ -116,14 +117,16 @@ class DQN(OffPolicyLearner):
         """
         options, discounts = self.options, hyper["gamma"] * rollout.continuations
         next_features, next_masks = without_first((rollout.features, rollout.action_masks))
-        next_q = only_legal(self.q(target["q"], next_features), next_masks)
-        choosing_q = only_legal(self.q(params["q"], next_features), next_masks) if options.double else None
+        q = self.q(params["q"], without_last(rollout.features))
+        next_q, choosing_q = only_legal(self.q(target["q"], next_features), next_masks), None
+        if options.double:
+            last_q = self.q(params["q"], indexed(rollout.features, np.s_[-1:]))
+            choosing_q = only_legal(jnp.concatenate([q[1:], last_q]), next_masks)
         targets = q_learning_targets(rollout.rewards, discounts, next_q, choosing_q)
         if options.rollout_lambda and len(targets) > 1:
             greedy = (next_q if choosing_q is None else choosing_q).argmax(axis=-1)
             lambdas = rollout.lambdas(options.rollout_lambda) * (greedy == jnp.roll(rollout.actions, -1, axis=0))
             targets = lambda_returns(rollout.rewards, discounts, value_of(next_q, greedy), lambdas)
-        q = self.q(params["q"], without_last(rollout.features))
         chosen = value_of(q, rollout.actions)
         if options.gap_increase:
             best = only_legal(q, without_last(rollout.action_masks)).max(axis=-1)
