@@ -118,14 +118,14 @@ class SplitWave(Wave):
     """Of a `SplitLoop`."""
 
     def _train(self, count: int) -> None:
-        schedule, compiled = self.schedule, self.program.compiled
+        loop, compiled = self.program.loop, self.program.compiled
+        assert isinstance(loop, SplitLoop)
         self.is_whole = False
-        for iteration in range(self.iteration, self.iteration + count):
-            clock, phase = schedule.clock_at(iteration), schedule.phase_at(iteration)[0]
-            filled = clock._replace(cursor=schedule.clock_at(iteration + 1).cursor)
-            for number, state in enumerate(self._slices):
-                state = compiled["collect"](state, clock, phase)
-                learned = compiled["learn"](state._replace(episodes=None), filled, phase, self.program.offline)
+        for time in map(loop.time, range(self.iteration, self.iteration + count)):
+            for number, before in enumerate(self._slices):
+                state = compiled["collect"](*loop.agent_apart(before), time)
+                agent = jax.tree.map(lambda old, new: old if new is None else new, before.agent, state.agent)
+                learned = compiled["learn"](state._replace(agent=agent, episodes=None), time, self.program.offline)
                 self._slices[number] = learned._replace(episodes=state.episodes)
         jax.block_until_ready(self._slices)
         self.iteration, self.is_whole = self.iteration + count, True

@@ -15,7 +15,7 @@ from jax import Array
 
 from environments.host.task import HostBatch
 from worldmodel.agents.building import hyper_of
-from worldmodel.agents.contract import Agent
+from worldmodel.agents.contract import Agent, AgentState
 from worldmodel.loop.acting import Episodes, take_step
 from worldmodel.loop.build import Setup
 from worldmodel.loop.loop import Kept, Loop, RealStep, RunState
@@ -123,22 +123,46 @@ class CompiledLoop(Loop):
 class SplitLoop(CompiledLoop):
     """For a JAX environment beside long updates. `learn` is then a program of its own, which other tasks can share."""
 
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._time_message = Message(self._time(0))
+
     @staticmethod
     def suits(setup: Setup) -> bool:
-        """Two calls for each iteration cost a fraction of a millisecond, which only many gradient steps hide."""
+        """Two calls for each iteration cost over a millisecond, which only many gradient steps hide."""
         return setup.has_environment and on_cpu() and setup.agent.gradient_steps >= MANY_GRADIENT_STEPS
 
     def calls(self, offline: Offline | None) -> dict[str, Call]:
-        state, now = self.state_spec, (self.setup.schedule.clock_at(0), self.setup.schedule.phase_at(0)[0])
-        learning = (state._replace(episodes=None),), (*now, offline)
+        state, time = self.state_spec, self.time(0)
+        learning = (state._replace(episodes=None),), (time, offline)
         return {
-            "learn": Call(self.learn, *learning, donates=True, knows_the_task=False),
+            "learn": Call(self.learn_after, *learning, donates=True, knows_the_task=False),
             "start": super().calls(offline)["start"],
-            "collect": Call(self.collect, (state,), now, donates=True),
+            "collect": Call(self.collect, self.agent_apart(state), (time,), donates=True),
         }
 
-    def collect(self, state: RunState, clock: Clock, phase: Phase) -> RunState:
-        return self._real_steps(self._take_step, state, clock, phase)[0]
+    def time(self, iteration: int) -> np.ndarray:
+        """The clock, the phase, and replay's cursor after the real steps, as one message."""
+        return self._time_message.pack(self._time(iteration))[0]
+
+    @staticmethod
+    def agent_apart(state: Any) -> tuple[RunState, AgentState]:
+        """As `collect` takes them, since only the first is donated."""
+        return state._replace(agent=None), state.agent
+
+    def collect(self, state: RunState, agent: AgentState, time: Array) -> RunState:
+        """The agent's arrays that stay as they were come back as None: a call takes time for every array."""
+        clock, phase, _ = self._time_message.unpack(time)
+        state, _ = self._real_steps(self._take_step, state._replace(agent=agent), clock, phase)
+        return state._replace(agent=jax.tree.map(lambda new, old: None if new is old else new, state.agent, agent))
+
+    def learn_after(self, state: RunState, time: Array, offline: Offline | None) -> RunState:
+        clock, phase, cursor = self._time_message.unpack(time)
+        return self.learn(state, clock._replace(cursor=cursor), phase, offline)
+
+    def _time(self, iteration: int) -> tuple[Clock, Phase, Cursor]:
+        schedule = self.setup.schedule
+        return schedule.clock_at(iteration), schedule.phase_at(iteration)[0], schedule.clock_at(iteration + 1).cursor
 
 
 class Acting(NamedTuple):
