@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import os
 import warnings
 from collections.abc import Mapping
 from functools import partial
@@ -83,6 +84,8 @@ def make_registered(name: str, options: Mapping[str, Any], time_limit: int | Non
 
 
 def _suite() -> Any:
+    # OSMesa then draws in the caller's thread, as EGL does. Its own would have ended before the copies are closed.
+    os.environ.setdefault("DISABLE_RENDER_THREAD_OFFLOADING", "1")
     with warnings.catch_warnings(action="ignore"):  # it warns where there is no screen, which only drawing needs
         from dm_control import suite
     return suite

@@ -1,4 +1,7 @@
+import ctypes.util
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -61,3 +64,16 @@ def test_without_opengl_it_says_what_to_set(monkeypatch):
     monkeypatch.setattr("dm_control.mujoco.Physics.render", no_screen)
     with pytest.raises(InputError, match=r"no OpenGL.*MUJOCO_GL"):
         task_of("cartpole-swingup", pixels=32)
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("OSMesa"), reason="needs OSMesa")
+def test_a_program_that_drew_with_osmesa_ends_without_errors():
+    program = """
+from worldmodel.config.options.schema import EnvOptions
+from worldmodel.loop.tasks import build_task
+task = build_task(EnvOptions(name="dm_control/cartpole-swingup", wrap={"pixels": 16}))
+task.copy_bytes
+"""
+    environment = {name: x for name, x in os.environ.items() if "OFFLOADING" not in name} | {"MUJOCO_GL": "osmesa"}
+    ended = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True, check=True)
+    assert "Traceback" not in ended.stderr
