@@ -81,7 +81,7 @@ def test_merged_shards_are_the_unsharded_experiment(whole):
 
 def test_a_program_that_cannot_be_compiled_in_the_free_memory_is_refused(monkeypatch):
     monkeypatch.setenv("WORLDMODEL_MEMORY_GB", "0.005")
-    monkeypatch.setenv("WORLDMODEL_CACHE", "off")
+    monkeypatch.setattr("worldmodel.experiment.experiment.loop_for", CompiledLoop)  # which no test has compiled
     with pytest.raises(InputError, match=r"compiling needs at least \d+\.\d MB of memory, and 5.0 MB is free"):
         train(REAL, "run")
     assert not Path("run/config.json").exists()
