@@ -1,8 +1,10 @@
 """Names for the kinds of pytree that pass between modules. JAX has no type for one, so these only inform the reader."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
 PyTree = Any
@@ -30,6 +32,15 @@ def indexed(tree: PyTree, index: Any) -> PyTree:
 def by_time(tree: PyTree) -> PyTree:
     """[B, T, ...] to [T, B, ...], or back."""
     return jax.tree.map(lambda x: x.swapaxes(0, 1), tree)
+
+
+def along_time(advance: Callable[..., tuple[Array, Array]], state: Array, inputs: PyTree) -> tuple[Array, Array]:
+    """A scan over the axis T of [B, T, ...]. A single step has no loop, which an ONNX file is better without."""
+    if jax.tree.leaves(inputs)[0].shape[1] == 1:
+        state, found = advance(state, indexed(inputs, np.s_[:, 0]))
+        return state, found[:, None]
+    state, found = jax.lax.scan(advance, state, by_time(inputs))
+    return state, by_time(found)
 
 
 def weighted_mean(trees: list[PyTree], weights: list[float]) -> PyTree:

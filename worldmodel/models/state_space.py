@@ -8,7 +8,6 @@ Each learns from the errors of its own forecasts over many steps. In each column
 forecast, a linear autoregression's, and the last reading. `fit` sets those shares; until then the first has it all.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,8 +21,9 @@ from environments.batch import select
 from environments.task import Task
 from worldmodel.config.options.models import StateSpaceOptions
 from worldmodel.errors import InputError
-from worldmodel.maths.pytrees import Hyper, Params, PyTree, by_time, indexed
+from worldmodel.maths.pytrees import Hyper, Params, PyTree, along_time, by_time, indexed
 from worldmodel.maths.scales import along, no_statistics
+from worldmodel.models import autoregression
 from worldmodel.models.contract import RecurrentModel, TimeStep, WindowLoss
 from worldmodel.models.heads import ModelWithHeads, weighted_sum
 from worldmodel.models.recent_rows import RecentRows, are_counters, bounds_from, measured_from, scale_of
@@ -40,7 +40,6 @@ HIDDEN_RATES = 0.5, 0.03  # the others' range, so that both quick and slow state
 FIRST_DECAY, FIRST_COUPLING, ENCODER_SCALE = 0.3, 0.2, 0.3
 DELAY_PRIOR = 3.0  # how much harder the weights of earlier actions are pulled towards 0
 FURTHEST_HIDDEN = 30.0
-ADAPTATION_RIDGE = 1e-3  # directions in which new rows vary less than this keep their weights for longer
 ECHO = 1e-5  # deviations: a reading as near to the forecast as this is that forecast, fed back
 
 
@@ -145,30 +144,23 @@ class StateSpace(ModelWithHeads, RecurrentModel):
 
         members = params["members"]
         squares = partial(optax.tree.norm, squared=True)
+        networks, delays = squares([members["encoder"], members["dynamics"]]), squares(members["delays"])
         terms = self.reading_losses(params, indexed(windows, np.s_[:, rows - 1]))
         terms["obs_loss"] = self.num_members * jnp.sum(errors * running) / running.sum()
-        terms["prior_loss"] = squares([members["encoder"], members["dynamics"]]) + DELAY_PRIOR * squares(
-            members["delays"]
-        )
+        terms["prior_loss"] = networks + DELAY_PRIOR * delays
         terms = jax.tree.map(jnp.mean, terms)
         return WindowLoss(weighted_sum(hyper, terms), terms, windows)
 
     def with_linear_adapted(self, params: Params, windows: Transition, share: Array) -> Params:
-        """Each linear model moves by that `share` towards least squares on real windows [B, T, ...].
-
-        It is Gauss-Newton on the errors one step ahead, which feedback does not mislead.
-        """
+        """Each linear model moves by that `share` towards least squares on real windows [B, T, ...]."""
         obs, next_obs = (scale_of(params, "obs").standardised(x) for x in (windows.obs, windows.next_obs))
         actions = scale_of(params, "action").standardised(self.numbers(windows.action))
         lagged = np.arange(obs.shape[1] - self.lags + 1)[:, None] + np.arange(self.lags)[None]
         rows, actions, changes = as_rows((obs[:, lagged], actions[:, lagged], (next_obs - obs)[:, self.lags - 1 :]))
-        is_whole = ~episode_starts(windows)[:, lagged[:, 1:]].any(axis=2).reshape(-1, 1)
-        is_read = jnp.append(jnp.ones(rows[0, 1:].size), ~are_counters(params[STATISTICS]["history"]))
-        inputs = is_whole * jnp.hstack([_offsets(rows) * is_read[None], flatten(actions), jnp.ones((len(rows), 1))])
-        gram = inputs.T @ inputs / len(inputs) + ADAPTATION_RIDGE * jnp.eye(inputs.shape[1])
-
-        def adapted(linear: Array) -> Array:
-            return linear + share * jnp.linalg.solve(gram, inputs.T @ (changes - inputs @ linear) / len(inputs))
+        is_whole = ~episode_starts(windows)[:, lagged[:, 1:]].any(axis=2).ravel()
+        is_counter = are_counters(params[STATISTICS]["history"])
+        inputs = is_whole[:, None] * autoregression.regressors(rows, actions, is_counter)
+        adapted = partial(autoregression.adapted, inputs=inputs, changes=changes, share=share)
 
         blend = params[STATISTICS]["blend"]
         members = jax.vmap(adapted)(blend["member_linear"])
@@ -297,7 +289,7 @@ class StateSpace(ModelWithHeads, RecurrentModel):
     ) -> tuple[Forecast, Array]:
         lagged = self._with_earlier(params, start, actions)
         x, simulated = self._simulated(params, member, start, lagged)
-        last_rows, regressed = _regressed(linear, start.linear, lagged)
+        last_rows, regressed = autoregression.forecast(linear, start.linear, lagged)
         shares = params[STATISTICS]["blend"]["shares"][:, None, None]
         obs = shares[0] * simulated + shares[1] * regressed + shares[2] * start.reading[:, None]
         floor, ceiling = bounds_from(params, start.reading)
@@ -321,32 +313,7 @@ class StateSpace(ModelWithHeads, RecurrentModel):
             x = jnp.clip(x + rates[None] * change, floor, ceiling)
             return x, x[:, : self.obs_size]
 
-        return _along_time(advance, start.x, (lagged[:, :, -1], jax.lax.collapse(lagged, 2) @ member["delays"]))
-
-
-def _regressed(coefficients: Array, rows: Array, lagged: Array) -> tuple[Array, Array]:
-    """The last rows [B, L, O], and all [B, T, O]. A change is regressed on the newest row and the others' offsets."""
-    own, driven = jnp.split(coefficients[:-1], [rows[0].size])
-
-    def advance(rows: Array, pushed: Array) -> tuple[Array, Array]:
-        obs = rows[:, -1] + _offsets(rows) @ own + pushed
-        return jnp.concatenate([rows[:, 1:], obs[:, None]], axis=1), obs
-
-    return _along_time(advance, rows, jax.lax.collapse(lagged, 2) @ driven + coefficients[None, -1:])
-
-
-def _offsets(rows: Array) -> Array:
-    """[B, L · O]: the older rows less the newest, and then that."""
-    return flatten(jnp.concatenate([rows[:, :-1] - rows[:, -1:], rows[:, -1:]], axis=1))
-
-
-def _along_time(advance: Callable[..., tuple[Array, Array]], state: Array, inputs: PyTree) -> tuple[Array, Array]:
-    """A scan over the axis T of [B, T, ...]. A single step has no loop, which an ONNX file is better without."""
-    if jax.tree.leaves(inputs)[0].shape[1] == 1:
-        state, found = advance(state, indexed(inputs, np.s_[:, 0]))
-        return state, found[:, None]
-    state, found = jax.lax.scan(advance, state, by_time(inputs))
-    return state, by_time(found)
+        return along_time(advance, start.x, (lagged[:, :, -1], jax.lax.collapse(lagged, 2) @ member["delays"]))
 
 
 def with_blend(params: Params, **changed: Any) -> Params:
