@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from speed.sides import spread
@@ -21,6 +22,7 @@ import worldmodel
 
 PROJECT = Path(__file__).resolve().parents[1]
 COMMANDS = {"`quickstart`": "quickstart", "`auto` on CartPole": "--env gymnax/CartPole-v1 --set steps=10000"}
+SILENT: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 OWN_TASK = """
 import gymnasium, sys, worldmodel
 
@@ -46,7 +48,7 @@ VARIANTS = {
 def launched(arguments: list[str], output: Path, checkout: Path = PROJECT) -> subprocess.Popen[bytes]:
     environment = os.environ | {"PYTHONPATH": str(checkout.resolve()), "WORLDMODEL_CACHE": str(output.parent / "cache")}
     command = [sys.executable, *arguments, str(output)]
-    return subprocess.Popen(command, cwd=output.parent, env=environment, stderr=subprocess.DEVNULL)
+    return subprocess.Popen(command, cwd=output.parent, env=environment, **SILENT)
 
 
 def has_trained(metrics: Path) -> bool:
