@@ -64,6 +64,19 @@ def test_it_finds_the_delay_and_its_intervals_hold(fitted):
     assert "For level, the model is no better than a linear model." in (run / "fitted.html").read_text()
 
 
+def test_a_later_launch_fits_the_same_model_with_stored_programs(monkeypatch):
+    """It needs new processes: in this one, tracing has long since set up the libraries that programs call."""
+    monkeypatch.setenv("WORLDMODEL_CACHE", str(Path("cache").absolute()))
+    tank().to_csv("log.csv", index=False)
+    code = f"import sys, worldmodel; worldmodel.fit('log.csv', sys.argv[1], **{COLUMNS}, overrides={BRIEFLY})"
+    stored = []
+    for launch in ("first", "later"):
+        subprocess.run([sys.executable, "-c", code, launch], check=True)
+        stored.append({entry: entry.stat().st_ino for entry in Path("cache").glob("*/programs/*")})
+    assert stored[0] and stored[0] == stored[1]
+    assert_same_trees(*(load_params(Path(launch, "params.pkl")) for launch in ("first", "later")))
+
+
 def test_held_out_rows_reach_the_model_for_use_but_not_the_tested_one(fitted):
     spoiled = tank()
     spoiled.loc[600:, ["level", "pump"]] *= -3

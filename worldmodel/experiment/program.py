@@ -137,6 +137,7 @@ class Program:
             return _Compiled(function, function.memory_analysis().temp_size_in_bytes)
 
         def load(stored: _Compiled) -> _Compiled:
+            _load_lapack()
             payload, inputs, outputs = stored.function
             function = deserialize_and_load(payload, inputs, outputs, execution_devices=self.devices)
             return stored._replace(function=function)
@@ -170,6 +171,11 @@ class Program:
         )
         check_compiling_fits(least_bytes(traced))
         return lowered(traced, self.devices[0])
+
+
+def _load_lapack() -> None:
+    """JAX does so when it lowers linear algebra. A stored program is not lowered, and would call a null pointer."""
+    jax.jit(jax.lax.linalg.cholesky).lower(np.eye(1, dtype=np.float32))
 
 
 @jax.tree_util.register_static
