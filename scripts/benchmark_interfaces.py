@@ -12,27 +12,23 @@ import time
 from pathlib import Path
 
 from speed.calls import Call, calls, write_inputs
-from speed.sides import peak_bytes
 
 
-def launch(arguments: list[str], folder: Path, cache: Path) -> tuple[float, int]:
-    """Its seconds, and its peak memory."""
+def seconds_of(arguments: list[str], folder: Path, cache: Path) -> float:
     environment, started = os.environ | {"WORLDMODEL_CACHE": str(cache)}, time.perf_counter()
-    with (folder / "output").open("w") as log:
-        process = subprocess.Popen([sys.executable, *arguments], cwd=folder, env=environment, stdout=log, stderr=log)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"a call failed:\n{(folder / 'output').read_text()[-2000:]}")
-    return time.perf_counter() - started, peak_bytes(usage)
+    done = subprocess.run([sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"a call failed, with the status {done.returncode}:\n{done.stderr[-2000:]}")
+    return time.perf_counter() - started
 
 
 def row(call: Call, folder: Path) -> list[str]:
     python = ["-c", f"import worldmodel\n{call.python}"]
+    command = call.command and ["-m", "worldmodel", *call.command.split()]
     with tempfile.TemporaryDirectory() as caches:
-        command = call.command and launch(["-m", "worldmodel", *call.command.split()], folder, Path(caches, "command"))
-        first, later = (launch(python, folder, Path(caches, "python")) for _ in range(2))
-    seconds = [f"{each[0]:.1f}" if each else "" for each in (command, first, later)]
-    return [f"`{call.name}`", call.input, *seconds, f"{first[1] / 1e6:,.0f}"]
+        cells = [f"{seconds_of(command, folder, Path(caches, 'command')):.1f}" if command else ""]
+        cells += [f"{seconds_of(python, folder, Path(caches, 'python')):.1f}" for _ in range(2)]
+    return [f"`{call.name}`", call.input, *cells]
 
 
 def main() -> None:
@@ -44,7 +40,7 @@ def main() -> None:
         parser.error(f"unknown names: {', '.join(unknown)}")
     options.folder.mkdir(parents=True, exist_ok=True)
     write_inputs(options.folder)
-    print("|Call|Input|The command, s|Python, s|A later launch, s|Peak, MB|\n|-|-|-|-|-|-|")
+    print("|Call|Input|The command, s|Python, s|A later launch, s|\n|-|-|-|-|-|")
     for call in calls():
         if call.name in options.names or not options.names:
             print("", *row(call, options.folder), "", sep="|", flush=True)

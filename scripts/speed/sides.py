@@ -27,8 +27,10 @@ def spread(values: np.ndarray, form: str) -> str:
     return f"{np.median(values):{form}} ({values.min():{form}}–{values.max():{form}})"
 
 
-def peak_bytes(usage: Any) -> int:
-    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+def peak_bytes(pid: int) -> int:
+    """Of a living process, on Linux. `ru_maxrss` would count the peak of the process that launched it."""
+    status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+    return 1024 * int(status["VmHWM"].split()[0])
 
 
 class Side:
@@ -56,5 +58,7 @@ class Side:
 
     def end(self) -> int:
         """Its peak memory, in bytes."""
-        os.kill(self.process.pid, signal.SIGKILL)
-        return peak_bytes(os.wait4(self.process.pid, 0)[2])
+        peak = peak_bytes(self.process.pid) if self.process.poll() is None else 0
+        self.process.kill()
+        self.process.wait()
+        return peak
