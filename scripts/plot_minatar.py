@@ -4,7 +4,8 @@ import argparse
 from pathlib import Path
 
 from worldmodel.analysis.charts import curve_line, draw, save_figure, spread_in_words
-from worldmodel.analysis.curves import curves_of, named_results
+from worldmodel.analysis.curves import curves_of
+from worldmodel.analysis.sources import named_results
 
 METHODS = {True: "with the model", False: "with no model"}
 

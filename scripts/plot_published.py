@@ -8,7 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter
 
 from worldmodel.analysis.charts import Line, draw, save_figure
-from worldmodel.analysis.curves import Curve, curves_of, group_by, named_results
+from worldmodel.analysis.curves import Curve, curves_of, group_by
+from worldmodel.analysis.sources import named_results
 from worldmodel.analysis.statistics import without_interval
 from worldmodel.config.loading.suites import Suite, built_in_suites
 

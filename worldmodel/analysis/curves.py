@@ -1,12 +1,10 @@
 """Every run of some results as a curve that knows its options, ready to be grouped, compared and chosen."""
 
 import json
-import os
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any, TypeGuard, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,13 +17,8 @@ from worldmodel.config.tasks import scored_task
 from worldmodel.config.trees import Tree
 from worldmodel.errors import InputError
 from worldmodel.results.identity import BOOKKEEPING, Identities
-from worldmodel.results.loading import load
-from worldmodel.results.merging import differing_between
-from worldmodel.results.outputs import check_output, files_read
-from worldmodel.results.record import NOTES, Results, run_options
+from worldmodel.results.record import Results, run_options
 
-OneResult = Results | str | os.PathLike[str]
-ResultsLike = OneResult | Sequence[OneResult] | Mapping[str, OneResult]
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 ROUNDING = 0.01  # lengths count as equal within this share, as steps are rounded up to whole iterations
@@ -58,47 +51,6 @@ class Curve:
         span = self.steps[-1] if self.steps[-1] > 0 else self.steps[-1] - self.steps[0]
         late = self.values[self.steps >= self.steps[-1] - share * span - 1e-6]
         return float(np.nanmean(late)) if np.isfinite(late).any() else np.nan
-
-
-def named_results(results: ResultsLike) -> dict[str, Results]:
-    """A path is named after its last part, or in full where that would be ambiguous."""
-    if _is_named(results):
-        return {str(name): _opened(each) for name, each in results.items()}
-    listed = _listed(results)
-    names = [each["meta"].get("name", "run") if isinstance(each, dict) else _short_name(each) for each in listed]
-    named = {}
-    for number, (name, each) in enumerate(zip(names, listed, strict=True)):
-        if names.count(name) > 1:
-            name = f"{name} {number + 1}" if isinstance(each, dict) else str(each)
-        named[name] = _opened(each)
-    return named
-
-
-def checked_output(
-    output: str | os.PathLike[str], suffixes: tuple[str, ...], command: str, overwrite: bool, results: ResultsLike
-) -> Path:
-    """The path, unless the `command` may not write it, or it holds the data of one of the `results`."""
-    path = Path(output).expanduser()
-    sources = results.values() if _is_named(results) else _listed(results)
-    check_output(path, suffixes, command, overwrite, files_read(sources))
-    return path
-
-
-def caveats(named: Mapping[str, Results]) -> list[str]:
-    """What a reader of these results must know."""
-    found = []
-    for name, results in named.items():
-        if not results["meta"].get("finished", True):
-            found.append(f"{name} has not finished: each set-up is scored on its runs that have come furthest.")
-        if shards := results["meta"].get("shards"):
-            found.append(f"{name} holds only {len(shards)} of {shards[0][1]} shards.")
-        if edited := results["meta"].get("code_edited"):
-            found.append(f"{name} was trained with more than one version of {', '.join(edited)}.")
-        found += [f"In {name}, {note}." for kind in NOTES for note in results["meta"].get(kind, [])]
-    metas = [results["meta"] for results in named.values()]
-    if differing := differing_between(metas, "code"):
-        found.append(f"These folders were trained with different versions of {', '.join(differing)}.")
-    return found
 
 
 def curves_of(named: Mapping[str, Results], metric: str = "score") -> list[Curve]:
@@ -301,23 +253,6 @@ def _floored(curve: Curve, floor: float) -> Curve:
     if curve.options.get("steps", 0) > steps[-1]:  # it was stopped early, with nothing left to learn
         steps, values = np.append(steps, curve.options["steps"]), np.append(values, floor)
     return replace(curve, steps=steps, values=values)
-
-
-def _is_named(results: ResultsLike) -> TypeGuard[Mapping[str, OneResult]]:
-    return isinstance(results, Mapping) and not isinstance(results.get("runs"), list)
-
-
-def _listed(results: ResultsLike) -> list[Any]:
-    return list(results) if isinstance(results, list | tuple) else [results]
-
-
-def _opened(each: OneResult) -> Results:
-    return each if isinstance(each, dict) else load(each)
-
-
-def _short_name(path: str | os.PathLike[str]) -> str:
-    full = Path(path).resolve()
-    return full.parent.name if full.name == "results.pkl" else full.name.removesuffix(".out")
 
 
 @dataclass(frozen=True)

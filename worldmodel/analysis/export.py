@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from worldmodel.analysis.curves import ResultsLike, checked_output, named_results
+from worldmodel.analysis.sources import ResultsLike, checked_output, named_results
 from worldmodel.errors import InputError
 from worldmodel.results.paper import to_paper_results
 from worldmodel.results.record import Results

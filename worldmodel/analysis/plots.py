@@ -14,20 +14,17 @@ from worldmodel.analysis import charts
 from worldmodel.analysis.charts import COLOURS, Line, curve_line, draw, save_figure
 from worldmodel.analysis.curves import (
     Curve,
-    ResultsLike,
-    caveats,
-    checked_output,
     choose_best,
     curves_of,
     describe,
     differing_options,
     furthest,
     group_by_options,
-    named_results,
     plural,
     resolve_keys,
     varying_labels,
 )
+from worldmodel.analysis.sources import ResultsLike, caveats, checked_output, named_results
 from worldmodel.analysis.statistics import Estimate
 from worldmodel.config import trees
 from worldmodel.errors import InputError

@@ -11,20 +11,10 @@ from matplotlib.figure import Figure
 from worldmodel.analysis import plots, statistics, tables
 from worldmodel.analysis.charts import Line, curve_line, draw, spread_in_words
 from worldmodel.analysis.comparison import Cell, Comparison
-from worldmodel.analysis.curves import (
-    ROUNDING,
-    Curve,
-    ResultsLike,
-    caveats,
-    checked_output,
-    curves_of,
-    group_by_options,
-    named_results,
-    resolve_keys,
-    varying_labels,
-)
+from worldmodel.analysis.curves import ROUNDING, Curve, curves_of, group_by_options, resolve_keys, varying_labels
 from worldmodel.analysis.page import Page
 from worldmodel.analysis.plots import Keys, check_final, counted
+from worldmodel.analysis.sources import ResultsLike, caveats, checked_output, named_results
 from worldmodel.analysis.statistics import RUNS_FOR_A_MEAN, RUNS_FOR_A_MEDIAN, Scores
 from worldmodel.errors import InputError
 from worldmodel.results.diagnosis import findings

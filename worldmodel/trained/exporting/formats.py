@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from worldmodel.analysis.curves import ResultsLike
 from worldmodel.analysis.export import export as export_metrics
+from worldmodel.analysis.sources import ResultsLike
 from worldmodel.errors import InputError
 
 
