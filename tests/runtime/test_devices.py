@@ -29,6 +29,15 @@ def test_products_go_to_ynnpack_at_widths_that_collide_in_the_cache(width, libra
     assert options["xla_cpu_experimental_ynn_fusion_type"].endswith(library)
 
 
+def test_kernels_are_ordered_for_memory_only_where_runs_fill_the_cores_and_give_the_same_bits(monkeypatch):
+    monkeypatch.setattr(devices, "usable_cores", lambda: 4)
+    spare, full = (devices.compiler_options(jax.devices("cpu")[0], device_count=count) for count in (3, 4))
+    assert full.keys() - spare.keys() == {"xla_cpu_scheduler_type"}
+    x = np.float32(np.random.default_rng(0).normal(size=(64, 64)))
+    program = jax.jit(jax.grad(lambda x: jax.nn.logsumexp(x @ x) + jax.nn.silu(x.T @ x).mean())).lower(x)
+    np.testing.assert_array_equal(program.compile(spare)(x), program.compile(full)(x))
+
+
 def test_the_accelerators_form_lowers_for_cuda(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
     from check_cuda import lower_for_cuda

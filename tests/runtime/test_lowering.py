@@ -80,8 +80,26 @@ def test_the_sums_of_a_norm_and_of_its_gradient_need_no_windows():
     np.testing.assert_allclose(compiled(x)[0], np.eye(64)[0] - 1 / 64, rtol=1e-6)
 
 
-def test_maxima_are_exact_whatever_the_signs_and_keep_what_is_not_a_number():
-    x = np.float32(np.random.default_rng(0).normal(size=(256, 32)))
+def test_the_sum_of_a_tall_matrix_is_right_and_stays_one_over_rows():
+    x = np.float32(np.random.default_rng(0).integers(-9, 9, (8, 1024, 3)))
+    compiled = as_in_training(lowered(lambda x: x.reshape(-1, 3).sum(axis=0), x))
+    assert "size=32x1 " in compiled.as_text()
+    np.testing.assert_array_equal(compiled(x), x.sum(axis=(0, 1)))
+
+
+@pytest.mark.parametrize(("rows", "inputs", "made_as"), [(512, 32, "[4,32]"), (511, 32, "[32,4]"), (512, 8, "[8,4]")])
+def test_a_narrow_weights_gradient_over_many_rows_is_made_with_its_longer_side_last(rows, inputs, made_as):
+    x, slopes = (np.float32(np.random.default_rng(n).integers(-9, 9, (rows, n))) for n in (inputs, 4))
+    arguments = np.zeros((inputs, 4), np.float32), x, slopes
+    compiled = as_in_training(lowered(jax.grad(lambda w, x, slopes: (x @ w * slopes).sum()), *arguments))
+    assert f"f32{made_as}{{1,0}} dot(" in compiled.as_text()
+    np.testing.assert_array_equal(compiled(*arguments), x.T @ slopes)
+
+
+@pytest.mark.parametrize("width", [32, 33, 64, 255])
+def test_maxima_are_exact_whatever_the_signs_and_keep_what_is_not_a_number(width):
+    x = np.float32(np.random.default_rng(0).normal(size=(512, width)))
+    x[6 : 6 + width] += 10 * np.eye(width)  # every place holds a maximum
     x[0], x[1], x[2, 3], x[3, 3], x[4, 5] = -np.abs(x[0]), -np.inf, np.nan, -np.nan, np.inf
     arrays = [x, x[:5], np.int8(9 * x[5:] - 60), x[5:] > 2, np.uint8(x[5:] > 2)]
 

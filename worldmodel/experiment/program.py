@@ -51,8 +51,8 @@ class Program:
         self.compile_seconds = 0.0  # that the caller has waited
         self._pending: dict[str, Future[_Compiled]] = {}
         self._layout = str([width, [(device.id, device.device_kind) for device in self.devices]])
-        deterministic = loop.setup.config.loop.deterministic
-        self._options = compiler_options(self.devices[0], loop.state_spec.agent.params, deterministic)
+        params, deterministic = loop.state_spec.agent.params, loop.setup.config.loop.deterministic
+        self._options = compiler_options(self.devices[0], params, deterministic, len(self.devices))
 
     def begin_compiling(self) -> None:
         """It returns once all is traced. XLA compiles in other threads, while Python traces the next function."""

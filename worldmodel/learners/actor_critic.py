@@ -24,7 +24,7 @@ from worldmodel.maths.distributions import (
     mix_with_uniform,
     sample_categorical,
 )
-from worldmodel.maths.pytrees import Hyper, Metrics, Params, indexed, without_last
+from worldmodel.maths.pytrees import Hyper, Metrics, Params, indexed
 from worldmodel.maths.replicas import from_all_replicas
 from worldmodel.maths.returns import lambda_returns, survival_weights, value_of
 from worldmodel.models.rollouts import Rollout
@@ -165,7 +165,8 @@ class ActorCritic(Learner):
 
         The scale is the running distance between the returns' 5th and 95th percentiles, and at least 1.
         """
-        policy, output = self._distribution(actor, *without_last((rollout.features, rollout.action_masks)))
+        policy, output = self._distribution(actor, rollout.features, rollout.action_masks)
+        output = output[:-1]  # slicing the features would copy them all
         advantages = (targets.returns - targets.values) / scale
         entropy = policy.entropy(output)
         objective = policy.log_probability(output, rollout.actions) * advantages + hyper["entropy_weight"] * entropy

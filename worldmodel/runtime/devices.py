@@ -75,8 +75,15 @@ def lowered(traced: jax.stages.Traced, device: jax.Device) -> jax.stages.Lowered
     return traced.lower()
 
 
-def compiler_options(device: jax.Device, params: Any = None, deterministic: bool = False) -> dict[str, Any]:
-    """Options for our own programs alone, less those that the user set in XLA_FLAGS."""
+def compiler_options(
+    device: jax.Device, params: Any = None, deterministic: bool = False, device_count: int = 0
+) -> dict[str, Any]:
+    """Options for our own programs alone, less those that the user set in XLA_FLAGS.
+
+    Args:
+        params: The weights that the program multiplies by.
+        device_count: How many devices will run it at once.
+    """
     if device.platform == "gpu" and deterministic:
         return {"xla_gpu_deterministic_ops": True}
     if not is_tuned_for(device):
@@ -86,6 +93,8 @@ def compiler_options(device: jax.Device, params: Any = None, deterministic: bool
     collide = any(x.ndim > 1 and any(size % 256 == 0 for size in x.shape[-2:]) for x in jax.tree.leaves(params))
     for_ynnpack = "LIBRARY_FUSION_TYPE_INDIVIDUAL_" + ("DOT" if collide else "CONVOLUTION")
     options: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": for_ynnpack}
+    if device_count >= usable_cores():  # no core is left to run kernels side by side, so their order may suit the cache
+        options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
     if _has_avx512():
         options["xla_cpu_prefer_vector_width"] = 512
     return {name: value for name, value in options.items() if not _user_set(name)}

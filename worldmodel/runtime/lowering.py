@@ -25,6 +25,8 @@ from worldmodel.runtime.backward_scans import BackwardScan
 SHORT_AXIS = 32  # XLA sums a longer one in three kernels, and does not vectorise exp along one this short
 MOST_PARTS = 16  # each is compiled apart
 MANY = 8192
+MANY_ROWS, WIDER = 512, 4
+OVER_ROWS = ((0,), (0,)), ((), ())
 LOG_2_ROUNDED = 355 / 512  # so few bits that its multiples are exact
 ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 PARITY = np.uint32(0x1BD11BDA)
@@ -39,6 +41,7 @@ def with_faster_forms(traced: jax.stages.Traced) -> jax.stages.Lowered:
         (threefry2x32_p, _threefry_rule),
         (jax.lax.reduce_sum_p, _as_rule(_sum)),
         (jax.lax.reduce_max_p, _as_rule(_max)),
+        (jax.lax.dot_general_p, _product_rule),
         (jax.lax.scan_p, _scan_rule),
         (jax.lax.exp_p, _exp_rule),
         (jax.lax.erf_inv_p, _as_rule(partial(_apart, chlo.erf_inv))),
@@ -51,8 +54,21 @@ def with_faster_forms(traced: jax.stages.Traced) -> jax.stages.Lowered:
 def _scan_rule(context: Any, *arguments: Any, **params: Any) -> Any:
     if params["reverse"] and (scan := BackwardScan(**params)).is_faster:
         return mlir.lower_fun(scan.__call__, multiple_results=True)(context, *arguments)
-    usual = importlib.import_module("jax._src.interpreters.mlir")._lowerings[jax.lax.scan_p]
-    return usual.rule(context, *arguments, **params)
+    return _usual_rule(jax.lax.scan_p)(context, *arguments, **params)
+
+
+def _product_rule(context: Any, left: Any, right: Any, **params: Any) -> Any:
+    """JAX makes a weight's gradient transposed. For a narrow layer that is twice as fast, but XLA would undo it."""
+    usual, first, second = _usual_rule(jax.lax.dot_general_p), *(x.shape for x in context.avals_in)
+    sums_rows = params["dimension_numbers"] == OVER_ROWS and len(first) == len(second) == 2
+    if not (sums_rows and first[0] >= MANY_ROWS and second[1] >= WIDER * first[1]):
+        return usual(context, left, right, **params)
+    return stablehlo.OptimizationBarrierOp(usual(context, left, right, **params)).results
+
+
+def _usual_rule(primitive: Primitive) -> Callable[..., Any]:
+    rules: Any = importlib.import_module("jax._src.interpreters.mlir")
+    return (rules._platform_specific_lowerings["cpu"].get(primitive) or rules._lowerings[primitive]).rule
 
 
 def _sum(x: Array, *, axes: tuple[int, ...], **_: Any) -> Array:
@@ -60,6 +76,8 @@ def _sum(x: Array, *, axes: tuple[int, ...], **_: Any) -> Array:
     if x.ndim - 1 in axes and (width := x.shape[-1]) > SHORT_AXIS:
         counts = range(math.ceil(width / SHORT_AXIS), MOST_PARTS + 1)
         x = reduce(jnp.add, jnp.split(x, next((count for count in counts if width % count == 0), 1), axis=-1))
+    if axes == (0,) and x.ndim == 2 and len(x) >= MANY:  # XLA would undo a reshape before it, and sum slowly
+        x = jax.lax.optimization_barrier(x)
     return _reduced(x, 0, jax.lax.add, axes)
 
 
@@ -69,6 +87,9 @@ def _max(x: Array, *, axes: tuple[int, ...], **_: Any) -> Array:
     def in_order(bits: Array) -> Array:
         return bits ^ (bits >> 31 & 0x7FFFFFFF)
 
+    if axes == (x.ndim - 1,) and x.size >= MANY and SHORT_AXIS < (width := x.shape[-1]) <= SHORT_AXIS * MOST_PARTS:
+        starts = [*range(0, width - SHORT_AXIS, SHORT_AXIS), width - SHORT_AXIS]  # an overlap changes no maximum
+        x = reduce(jnp.maximum, [x[..., start : start + SHORT_AXIS] for start in starts])
     if axes == (x.ndim - 1,) and _are_many_logits(x):
         bits = jnp.where(jnp.isnan(x), jnp.nan, x).view(jnp.int32)  # one with its sign set would sort first
         return in_order(_max(in_order(bits), axes=axes)).view(jnp.float32)
