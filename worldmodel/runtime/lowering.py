@@ -25,8 +25,9 @@ from worldmodel.runtime.backward_scans import BackwardScan
 SHORT_AXIS = 32  # XLA sums a longer one in three kernels, and does not vectorise exp along one this short
 MOST_PARTS = 16  # each is compiled apart
 MANY = 8192
-MANY_ROWS, WIDER = 512, 4
-OVER_ROWS = ((0,), (0,)), ((), ())
+MANY_ROWS = 512
+NARROWING = 4  # a narrow layer has this many inputs for each output, or more
+OVER_ROWS = ((0,), (0,)), ((), ())  # the dimension numbers of xᵀ · y
 LOG_2_ROUNDED = 355 / 512  # so few bits that its multiples are exact
 ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 PARITY = np.uint32(0x1BD11BDA)
@@ -59,11 +60,12 @@ def _scan_rule(context: Any, *arguments: Any, **params: Any) -> Any:
 
 def _product_rule(context: Any, left: Any, right: Any, **params: Any) -> Any:
     """JAX makes a weight's gradient transposed. For a narrow layer that is twice as fast, but XLA would undo it."""
-    usual, first, second = _usual_rule(jax.lax.dot_general_p), *(x.shape for x in context.avals_in)
-    sums_rows = params["dimension_numbers"] == OVER_ROWS and len(first) == len(second) == 2
-    if not (sums_rows and first[0] >= MANY_ROWS and second[1] >= WIDER * first[1]):
-        return usual(context, left, right, **params)
-    return stablehlo.OptimizationBarrierOp(usual(context, left, right, **params)).results
+    product = _usual_rule(jax.lax.dot_general_p)(context, left, right, **params)
+    slopes, inputs = (x.shape for x in context.avals_in)
+    sums_rows = params["dimension_numbers"] == OVER_ROWS and len(slopes) == len(inputs) == 2
+    if sums_rows and inputs[0] >= MANY_ROWS and inputs[1] >= NARROWING * slopes[1]:
+        return stablehlo.OptimizationBarrierOp(product).results
+    return product
 
 
 def _usual_rule(primitive: Primitive) -> Callable[..., Any]:
